@@ -1,98 +1,91 @@
 //! Aligned memory that a device owns.
 
 use std::fmt;
-use std::ops::Range;
 
-use memmap2::MmapMut;
-
-use crate::{Error, Place};
-
-/// From this size on, memory comes straight from the system, in huge pages where it has them.
-const MAPPED_BYTES: usize = 4 << 20;
-
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; Buffer::ALIGNMENT]);
+use crate::host::HostMemory;
+use crate::{Device, Error, Place};
 
 enum Storage {
-    Heap(Vec<Line>),
-    Mapped(MmapMut),
+    Host(HostMemory),
+    Device { device: Device, address: usize, length: usize },
 }
 
-/// Memory at a place, freed when dropped. Its bytes do not move when the buffer does.
-pub struct Buffer {
-    storage: Storage,
-    length: usize,
+/// Memory at a place. Its bytes do not move when the buffer does.
+///
+/// Dropping it frees it. Do so only once the work that uses it is known to have ended: CUDA would block until the GPU is
+/// idle, and the simulated device reports a use after free.
+pub struct Buffer(Storage);
+
+/// The end of `length` bytes at `offset`, if they lie within `size`.
+pub(crate) fn check_range(offset: usize, length: usize, size: usize) -> Result<usize, Error> {
+    offset.checked_add(length).filter(|&end| end <= size).ok_or(Error::OutOfRange { offset, length, size })
 }
 
 impl Buffer {
     /// The alignment of every buffer's first byte.
     pub const ALIGNMENT: usize = 64;
 
-    pub(crate) fn on_host(length: usize) -> Result<Self, Error> {
-        let refused = Error::OutOfMemory { place: Place::Cpu, bytes: length };
-        let storage = if length < MAPPED_BYTES {
-            let (mut lines, count) = (Vec::new(), length.div_ceil(Self::ALIGNMENT));
-            lines.try_reserve_exact(count).map_err(|_| refused)?;
-            lines.resize(count, Line([0; Self::ALIGNMENT]));
-            Storage::Heap(lines)
-        } else {
-            let map = MmapMut::map_anon(length).map_err(|_| refused)?;
-            // Only advice: it saves page faults and TLB misses, and nothing depends on it.
-            #[cfg(target_os = "linux")]
-            let _ = map.advise(memmap2::Advice::HugePage);
-            Storage::Mapped(map)
+    pub(crate) fn new(device: &Device, length: usize) -> Result<Self, Error> {
+        let Some(backend) = device.backend() else {
+            let memory = HostMemory::new(length).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
+            return Ok(Self(Storage::Host(memory)));
         };
-        Ok(Self { storage, length })
+        let address = if length == 0 { Self::ALIGNMENT } else { backend.allocate(length)? };
+        Ok(Self(Storage::Device { device: device.clone(), address, length }))
     }
 
     /// Where it is.
     pub fn place(&self) -> Place {
-        Place::Cpu
+        self.device().map_or(Place::Cpu, Device::place)
+    }
+
+    /// Its device, unless it is in the host's memory.
+    pub fn device(&self) -> Option<&Device> {
+        if let Storage::Device { device, .. } = &self.0 { Some(device) } else { None }
     }
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
-        self.length
+        match &self.0 {
+            Storage::Host(memory) => memory.len(),
+            Storage::Device { length, .. } => *length,
+        }
     }
 
     /// Whether it has no bytes.
     pub fn is_empty(&self) -> bool {
-        self.length == 0
+        self.len() == 0
+    }
+
+    /// Where its first byte is, as its device's kernels see it.
+    pub fn address(&self) -> usize {
+        match &self.0 {
+            Storage::Host(memory) => memory.address(),
+            Storage::Device { address, .. } => *address,
+        }
     }
 
     /// Its bytes, if the host can reach them.
     pub fn host_bytes(&self) -> Option<&[u8]> {
-        Some(self.bytes())
+        if let Storage::Host(memory) = &self.0 { Some(memory) } else { None }
     }
 
     /// Its bytes, if the host can reach them.
     pub fn host_bytes_mut(&mut self) -> Option<&mut [u8]> {
-        Some(self.bytes_mut())
+        if let Storage::Host(memory) = &mut self.0 { Some(memory) } else { None }
     }
+}
 
-    pub(crate) fn bytes(&self) -> &[u8] {
-        match &self.storage {
-            Storage::Heap(lines) => &bytemuck::cast_slice(lines)[..self.length],
-            Storage::Mapped(map) => map,
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(backend) = self.device().and_then(Device::backend).filter(|_| !self.is_empty()) {
+            backend.free(self.address());
         }
-    }
-
-    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        match &mut self.storage {
-            Storage::Heap(lines) => &mut bytemuck::cast_slice_mut(lines)[..self.length],
-            Storage::Mapped(map) => map,
-        }
-    }
-
-    pub(crate) fn range(&self, offset: usize, length: usize) -> Result<Range<usize>, Error> {
-        let end = offset.checked_add(length).filter(|&end| end <= self.length);
-        end.map(|end| offset..end).ok_or(Error::OutOfRange { offset, length, size: self.length })
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes on {})", self.length, self.place())
+        write!(f, "Buffer({} bytes on {})", self.len(), self.place())
     }
 }

@@ -1,75 +1,138 @@
-//! A pool of contexts: each a stream and whatever its user keeps with it, leased to one run at a time.
+//! A pool of contexts: each a stream and whatever its user keeps with it, leased to one binding at a time.
 
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Device, Error, Event, Stream};
+use crate::{Binding, Device, Error, Event, Stream};
 
-#[derive(Debug)]
-struct Entry<State> {
-    stream: Stream,
-    state: State,
+pub(crate) struct Entry<State> {
+    pub state: State,
+    pub own_stream: Stream,
+    /// The id of the caller's stream that it last served, if it is kept for such streams.
+    guest: Option<u64>,
     /// The end of the last lease's work.
-    returned: Option<Event>,
+    returned: Event,
 }
 
-/// Contexts that hold a `State` each, such as library handles and a workspace. It grows to the most that were ever
-/// leased at once.
-#[derive(Debug)]
+impl<State> Drop for Entry<State> {
+    fn drop(&mut self) {
+        // The state may own buffers that queued work uses. A failure means that the work has been abandoned.
+        let _ = self.returned.synchronize();
+    }
+}
+
+type Create<State> = dyn Fn(&Device) -> Result<State, Error> + Send + Sync;
+
+/// Contexts that hold a `State` each, such as library handles and a workspace.
+///
+/// It grows to the most that were ever leased at once, plus [a few](Self::external_limit) for callers' streams.
+/// Dropping it waits for their work.
 pub struct ContextPool<State> {
-    device: Device,
-    idle: Mutex<Vec<Entry<State>>>,
+    create: Box<Create<State>>,
+    external_limit: usize,
+    generations: AtomicU64,
+    /// The most recently returned comes last.
+    #[allow(clippy::vec_box)]
+    idle: Mutex<Vec<Box<Entry<State>>>>,
 }
 
 /// The exclusive use of a context. Dropping it returns the context behind an event on its stream.
-#[derive(Debug)]
-pub struct Context<'a, State> {
+pub(crate) struct Lease<'a, State> {
     pool: &'a ContextPool<State>,
-    entry: Option<Entry<State>>,
+    entry: Option<Box<Entry<State>>>,
+    guest: Option<Stream>,
 }
 
 impl<State> ContextPool<State> {
-    /// A pool with no contexts yet.
-    pub fn new(device: Device) -> Self {
-        Self { device, idle: Mutex::default() }
+    /// A pool with no contexts yet. `create` makes the state of each new one.
+    pub fn new(create: impl Fn(&Device) -> Result<State, Error> + Send + Sync + 'static) -> Self {
+        Self { create: Box::new(create), external_limit: 4, generations: AtomicU64::new(0), idle: Mutex::default() }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Entry<State>>> {
+    /// How many contexts of a device may lie waiting for callers' streams to catch up: 4 by default, and at least 1.
+    /// Past that, a new stream takes over the one that was returned first, and its work waits behind that one's.
+    #[must_use]
+    pub fn external_limit(self, contexts: usize) -> Self {
+        Self { external_limit: contexts.max(1), ..self }
+    }
+
+    /// A binding that has leased nothing yet.
+    pub fn bind(&self) -> Binding<'_, State> {
+        Binding::new(self)
+    }
+
+    /// The number of contexts that are not leased.
+    pub fn idle_count(&self) -> usize {
+        self.idle().len()
+    }
+
+    /// Visits the state of each context that is not leased, with the event at which its work ends, as to free its
+    /// memory. `visit` must not use the pool.
+    pub fn for_each_idle(&self, mut visit: impl FnMut(&mut State, &Event)) {
+        self.idle().iter_mut().for_each(|entry| visit(&mut entry.state, &entry.returned));
+    }
+
+    #[allow(clippy::vec_box)]
+    fn idle(&self) -> MutexGuard<'_, Vec<Box<Entry<State>>>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Leases the context that was returned last, or a new one whose state `create` makes.
-    pub fn lease(&self, create: impl FnOnce(&Device) -> Result<State, Error>) -> Result<Context<'_, State>, Error> {
-        let idle = self.idle().pop();
-        let entry = match idle {
+    pub(crate) fn next_generation(&self) -> u64 {
+        self.generations.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn take_idle(&self, device: &Device, guest: Option<u64>) -> Option<Box<Entry<State>>> {
+        let mut idle = self.idle();
+        let of_device = || idle.iter().enumerate().filter(|(_, entry)| entry.own_stream.device() == device);
+        let external = || of_device().filter(|(_, entry)| guest.is_some() && entry.guest.is_some());
+        let (position, _) = (of_device().rfind(|(_, entry)| entry.guest == guest))
+            .or_else(|| external().rfind(|(_, entry)| entry.returned.is_complete()))
+            .or_else(|| external().next().filter(|_| external().count() >= self.external_limit))?;
+        Some(idle.remove(position))
+    }
+
+    /// Leases a context whose work goes to `guest`, or else to its own stream.
+    pub(crate) fn lease(&self, device: &Device, guest: Option<&Stream>) -> Result<Lease<'_, State>, Error> {
+        let id = guest.map(Stream::id);
+        let mut entry = match self.take_idle(device, id) {
             Some(entry) => entry,
-            None => Entry { stream: self.device.create_stream()?, state: create(&self.device)?, returned: None },
+            None => {
+                let (own_stream, state) = (device.create_stream()?, (self.create)(device)?);
+                Box::new(Entry { state, own_stream, guest: id, returned: Event::default() })
+            }
         };
-        Ok(Context { pool: self, entry: Some(entry) })
-    }
-
-    /// Visits the state of each idle context whose work has ended, as to free its memory. `visit` must not use the pool.
-    pub fn for_each_idle(&self, mut visit: impl FnMut(&mut State)) {
-        for entry in self.idle().iter_mut().filter(|entry| entry.returned.as_ref().is_none_or(Event::is_complete)) {
-            visit(&mut entry.state);
+        if let Some(guest) = guest.filter(|_| entry.guest != id) {
+            guest.wait(&entry.returned)?;
+            entry.guest = id;
         }
+        Ok(Lease { pool: self, entry: Some(entry), guest: guest.cloned() })
     }
 }
 
-impl<State> Context<'_, State> {
-    /// The context's stream and state. The work of earlier leases is ahead on that same stream.
-    pub fn parts(&mut self) -> (&Stream, &mut State) {
-        let entry = self.entry.as_mut().expect("a context is held until it is dropped");
-        (&entry.stream, &mut entry.state)
+impl<State> Lease<'_, State> {
+    /// The stream that work goes to now, the context's own, and its state.
+    pub fn parts(&mut self) -> (&Stream, &Stream, &mut State) {
+        let Entry { state, own_stream, .. } =
+            &mut **self.entry.as_mut().expect("a context is held until it is dropped");
+        (self.guest.as_ref().unwrap_or(own_stream), own_stream, state)
     }
 }
 
-impl<State> Drop for Context<'_, State> {
+impl<State> Drop for Lease<'_, State> {
     fn drop(&mut self) {
-        // A context that a panic interrupted, or whose stream has failed, is not used again.
-        if let Some(entry) = self.entry.take().filter(|_| !std::thread::panicking())
-            && let Ok(event) = entry.stream.record()
-        {
-            self.pool.idle().push(Entry { returned: Some(event), ..entry });
+        // A context whose stream has failed, or that a panic interrupted, is not used again.
+        if let (Ok(event), Some(mut entry)) = (self.parts().0.record(), self.entry.take()) {
+            entry.returned = event;
+            if !std::thread::panicking() {
+                self.pool.idle().push(entry);
+            }
         }
+    }
+}
+
+impl<State> fmt::Debug for ContextPool<State> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContextPool").field("idle", &self.idle_count()).finish_non_exhaustive()
     }
 }

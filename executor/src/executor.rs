@@ -47,7 +47,6 @@ pub struct Executor {
     /// The program before it was optimised, so that a size that does not fit is reported in the model's own terms.
     original: Option<Program>,
     signature: Signature,
-    workers: Option<Arc<rayon::ThreadPool>>,
 }
 
 fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error> {
@@ -99,9 +98,12 @@ impl Executor {
         let weights = Weights::load(&program, &plan, &machine, &device, options.memory_limit)?;
         let signature = Signature::new(&program, bound)?;
         program.forget_weights();
-        let memory = Memory::new(device, options.memory_limit.map(|limit| limit - weights.byte_count()));
+        let contexts = oarlock_device::ContextPool::new(move |_| {
+            Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() })
+        });
+        let memory = Memory::new(device, options.memory_limit.map(|limit| limit - weights.byte_count()), contexts);
         let compiled = Compiled { program, weights, machine, options, memory, misses: Mutex::default() };
-        Ok(Self { compiled, plan, original, signature, workers })
+        Ok(Self { compiled, plan, original, signature })
     }
 
     /// The inputs, in the model's order.
@@ -167,9 +169,9 @@ impl Executor {
     /// The executor's memory and caches now.
     pub fn statistics(&self) -> Statistics {
         let (memory, mut arenas, mut cached_plans) = (&self.compiled.memory, 0, 0);
-        memory
-            .contexts
-            .for_each_idle(|workspace| arenas += workspace.tables.arena.as_ref().map_or(0, |arena| arena.capacity()));
+        memory.contexts.for_each_idle(|workspace, _| {
+            arenas += workspace.tables.arena.as_ref().map_or(0, |arena| arena.capacity())
+        });
         self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
         let (plan_misses, last_miss) = self.compiled.misses.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let pool = memory.pool.statistics();
@@ -198,9 +200,9 @@ impl Executor {
             profile: options.profile,
         };
         let device_failed = |cause| Error::new(ErrorKind::Memory, cause);
-        let create = |_: &Device| Ok(Workspace { team: Team::new(self.workers.clone()), tables: Tables::default() });
-        let mut context = compiled.memory.contexts.lease(create).map_err(device_failed)?;
-        let (stream, Workspace { team, tables }) = context.parts();
+        let mut binding = compiled.memory.contexts.bind();
+        let handle = binding.handle(&compiled.memory.pool.allocator().0).map_err(device_failed)?;
+        let Workspace { team, tables } = binding.context(handle).map_err(device_failed)?.state;
 
         let (mut frame, mut results) = (tables.take_frame(self.plan.slots.len()), tables.take_frame(0));
         let mut shapes = std::mem::take(&mut tables.input_shapes);
@@ -228,7 +230,7 @@ impl Executor {
             finite.as_ref().map_or(Ok(()), |finite| finite.check_outputs(&outputs))?;
             Ok(outputs)
         };
-        let outcome = stream.run_on_host(attempt).map_err(device_failed).flatten();
+        let outcome = attempt();
         tables.input_shapes = shapes;
         tables.return_frame(results);
         tables.return_frame(frame);

@@ -80,13 +80,9 @@ pub(crate) struct Memory {
 
 impl Memory {
     /// `budget` is what the limit leaves beside the weights.
-    pub fn new(device: Device, budget: Option<usize>) -> Self {
+    pub fn new(device: Device, budget: Option<usize>, contexts: ContextPool<Workspace>) -> Self {
         let options = budget.map_or(PoolOptions::default(), |bytes| PoolOptions::default().limit(bytes).exact(true));
-        Self {
-            contexts: ContextPool::new(device.clone()),
-            pool: Arc::new(Pool::new(OnDevice(device), options)),
-            turn: budget.map(|_| Mutex::new(())),
-        }
+        Self { contexts, pool: Arc::new(Pool::new(OnDevice(device), options)), turn: budget.map(|_| Mutex::new(())) }
     }
 
     pub fn lend_out(&self, lease: Lease) -> Block {
@@ -111,7 +107,7 @@ impl Memory {
 
     fn free_idle(&self, own_arena: &mut Option<Lease>) {
         *own_arena = None;
-        self.contexts.for_each_idle(|workspace| workspace.tables.arena = None);
+        self.contexts.for_each_idle(|workspace, _| workspace.tables.arena = None);
         self.pool.trim(0);
     }
 

@@ -1,6 +1,6 @@
 //! The CPU behind the device interface.
 
-use oarlock_device::{Buffer, ContextPool, Device, Error, Place};
+use oarlock_device::{Buffer, Device, Error, Place};
 
 fn cpu() -> Device {
     Device::open(Place::Cpu).unwrap()
@@ -25,14 +25,18 @@ fn an_impossible_size_or_range_is_an_error() {
 }
 
 #[test]
-fn a_context_is_leased_to_one_user_and_keeps_its_state() {
-    let pool = ContextPool::new(cpu());
-    let (mut first, mut second) = (pool.lease(|_| Ok(1)).unwrap(), pool.lease(|_| Ok(2)).unwrap());
-    let id = first.parts().0.id();
-    assert_ne!(id, second.parts().0.id());
-    drop(first);
-    pool.for_each_idle(|state| *state += 10);
-    let mut again = pool.lease(|_| Ok(3)).unwrap();
-    let (stream, state) = again.parts();
-    assert_eq!((stream.id(), *state, *second.parts().1), (id, 11, 2));
+fn places_are_read_as_they_are_printed() {
+    for place in [Place::Cpu, Place::Sim, Place::Cuda(3)] {
+        assert_eq!(place.to_string().parse(), Ok(place));
+    }
+    assert_eq!(" CUDA".parse(), Ok(Place::Cuda(0)));
+    for text in ["gpu", "cuda:", "cuda:-1", ""] {
+        assert!(text.parse::<Place>().unwrap_err().to_string().contains("use cpu, sim or cuda:N"));
+    }
+}
+
+#[test]
+fn a_gpu_that_is_not_there_is_an_error_about_the_driver() {
+    let error = Device::open(Place::Cuda(u32::MAX)).unwrap_err();
+    assert!(matches!(error, Error::Unavailable { .. }) && error.to_string().contains("driver"), "{error}");
 }

@@ -1,0 +1,155 @@
+//! Which context each device has for one piece of work, and switching that to a caller's stream.
+//!
+//! A handle names a slot of a binding, never a context. So a switch, which replaces what the slot holds, leaves no
+//! handle behind.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use smallvec::SmallVec;
+
+use crate::context::Lease;
+use crate::{ContextPool, Device, Error, Stream};
+
+/// Stands for a device's current context in one [`Binding`], through every switch, until it is released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle<'pool> {
+    /// The pool's address, which no other has while it is borrowed.
+    pool: usize,
+    generation: u64,
+    borrow: PhantomData<&'pool ()>,
+}
+
+/// What a [`Handle`] stands for at one moment.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Context<'a, State> {
+    /// Where work goes. All earlier work that used `state` is ordered before it.
+    pub stream: &'a Stream,
+    /// The stream that the context owns: the same as `stream`, unless the binding is switched. It is for work that
+    /// must not touch a caller's stream, such as capturing a graph.
+    pub own_stream: &'a Stream,
+    /// What the pool's user keeps with the context.
+    pub state: &'a mut State,
+}
+
+struct Slot<'pool, State> {
+    handle: Handle<'pool>,
+    lease: Lease<'pool, State>,
+}
+
+/// Maps devices to the contexts that it has leased for them. Dropping it returns those behind events.
+pub struct Binding<'pool, State> {
+    pool: &'pool ContextPool<State>,
+    slots: SmallVec<[Slot<'pool, State>; 1]>,
+}
+
+/// A binding that is switched to a caller's stream until this is dropped.
+pub struct Switched<'a, 'pool, State> {
+    binding: &'a mut Binding<'pool, State>,
+    /// What the slot held before.
+    parked: Option<Slot<'pool, State>>,
+}
+
+impl<'pool, State> Binding<'pool, State> {
+    pub(crate) fn new(pool: &'pool ContextPool<State>) -> Self {
+        Self { pool, slots: SmallVec::new() }
+    }
+
+    fn slot_of(&mut self, device: &Device) -> Option<usize> {
+        self.slots.iter_mut().position(|slot| slot.lease.parts().0.device() == device)
+    }
+
+    fn position(&self, handle: Handle<'pool>) -> Result<usize, Error> {
+        self.slots.iter().position(|slot| slot.handle == handle).ok_or(Error::StaleHandle)
+    }
+
+    fn add_slot(&mut self, lease: Lease<'pool, State>) -> Handle<'pool> {
+        let (pool, generation) = (std::ptr::from_ref(self.pool).addr(), self.pool.next_generation());
+        let handle = Handle { pool, generation, borrow: PhantomData };
+        self.slots.push(Slot { handle, lease });
+        handle
+    }
+
+    /// Puts `lease` in a slot, with its work ordered after that of the one that it replaces.
+    fn sync_slot(&mut self, position: usize, mut lease: Lease<'pool, State>) -> Result<Slot<'pool, State>, Error> {
+        let slot = &mut self.slots[position];
+        lease.parts().0.wait(&slot.lease.parts().0.record()?)?;
+        Ok(Slot { handle: slot.handle, lease: std::mem::replace(&mut slot.lease, lease) })
+    }
+
+    /// The handle of the device's context. The first call leases one, with its own stream.
+    pub fn handle(&mut self, device: &Device) -> Result<Handle<'pool>, Error> {
+        match self.slot_of(device) {
+            Some(position) => Ok(self.slots[position].handle),
+            None => Ok(self.add_slot(self.pool.lease(device, None)?)),
+        }
+    }
+
+    /// The context that a handle stands for now.
+    pub fn context(&mut self, handle: Handle<'pool>) -> Result<Context<'_, State>, Error> {
+        let position = self.position(handle)?;
+        let (stream, own_stream, state) = self.slots[position].lease.parts();
+        Ok(Context { stream, own_stream, state })
+    }
+
+    /// Sends its device's work to `stream` from now on, after the work so far. The host does not block. Handles that
+    /// were taken earlier, and the one that is returned, stand for a context on that stream.
+    pub fn switch(&mut self, stream: &Stream) -> Result<Handle<'pool>, Error> {
+        let lease = self.pool.lease(stream.device(), Some(stream))?;
+        match self.slot_of(stream.device()) {
+            Some(position) => Ok(self.sync_slot(position, lease)?.handle),
+            None => Ok(self.add_slot(lease)),
+        }
+    }
+
+    /// The same until the result is dropped. Then the earlier context is back, with its work after that on `stream`.
+    pub fn switch_scoped(&mut self, stream: &Stream) -> Result<Switched<'_, 'pool, State>, Error> {
+        let handle = self.handle(stream.device())?;
+        let parked = self.sync_slot(self.position(handle)?, self.pool.lease(stream.device(), Some(stream))?)?;
+        Ok(Switched { binding: self, parked: Some(parked) })
+    }
+
+    /// Returns a context to the pool early. The handle is stale from then on.
+    pub fn release(&mut self, handle: Handle<'pool>) -> Result<(), Error> {
+        self.slots.remove(self.position(handle)?);
+        Ok(())
+    }
+}
+
+impl<State> Drop for Switched<'_, '_, State> {
+    fn drop(&mut self) {
+        let Some(Slot { handle, lease }) = self.parked.take() else { return };
+        // If the streams cannot be ordered, the handle goes stale rather than stay on the caller's stream.
+        if self.binding.position(handle).and_then(|position| self.binding.sync_slot(position, lease)).is_err() {
+            let _ = self.binding.release(handle);
+        }
+    }
+}
+
+impl<'pool, State> Deref for Switched<'_, 'pool, State> {
+    type Target = Binding<'pool, State>;
+
+    fn deref(&self) -> &Self::Target {
+        self.binding
+    }
+}
+
+impl<State> DerefMut for Switched<'_, '_, State> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.binding
+    }
+}
+
+impl<State> fmt::Debug for Binding<'_, State> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Binding").field("contexts", &self.slots.len()).finish_non_exhaustive()
+    }
+}
+
+impl<State> fmt::Debug for Switched<'_, '_, State> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Switched").field(&self.binding).finish()
+    }
+}

@@ -1,0 +1,40 @@
+//! The crate's one error type.
+
+use crate::Place;
+use crate::sim::Fault;
+
+/// Why a device refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    /// An allocation failed.
+    #[error("{place} has no memory for {bytes} bytes")]
+    #[non_exhaustive]
+    OutOfMemory { place: Place, bytes: usize },
+    /// A copy reaches past the end of a buffer.
+    #[error("{length} bytes at offset {offset} do not fit a buffer of {size}")]
+    #[non_exhaustive]
+    OutOfRange { offset: usize, length: usize, size: usize },
+    /// The text is not the name of a place.
+    #[error("{0:?} is not a device; use cpu, sim or cuda:N")]
+    UnknownPlace(String),
+    /// The place cannot be opened on this machine.
+    #[error("cannot open {place}: {cause}")]
+    #[non_exhaustive]
+    Unavailable { place: Place, cause: String },
+    /// A buffer, stream, event or graph was given to a device that it does not belong to.
+    #[error("this {what} belongs to another device than this {place}")]
+    #[non_exhaustive]
+    WrongDevice { what: &'static str, place: Place },
+    /// A context handle has been released, or belongs to another binding.
+    #[error("the context handle has been released, or belongs to another binding")]
+    StaleHandle,
+    /// The device failed, or does not allow the call.
+    #[error("{place} failed: {cause}")]
+    #[non_exhaustive]
+    Failed { place: Place, cause: String },
+    /// The simulated device found a mistake in the work that it was given.
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}

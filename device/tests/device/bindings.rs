@@ -1,0 +1,119 @@
+//! Handles, and switching to a caller's stream.
+
+#![allow(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use oarlock_device::sim::{Call, Simulator};
+use oarlock_device::{Buffer, ContextPool, Error, Stream};
+
+use crate::{all_of, fill, increment};
+
+fn workspaces() -> ContextPool<Buffer> {
+    ContextPool::new(|device| device.allocate(16))
+}
+
+fn first_byte(stream: &Stream, buffer: &Buffer) -> u8 {
+    let mut byte = [0];
+    stream.download(buffer, 0, &mut byte).unwrap();
+    byte[0]
+}
+
+#[test]
+fn a_handle_taken_before_a_switch_allocates_and_launches_on_the_new_stream() {
+    let (simulator, pool) = (Simulator::new(1), workspaces());
+    let (device, mut binding) = (simulator.device(), pool.bind());
+    let (handle, shared) = (binding.handle(device).unwrap(), device.allocate(4).unwrap());
+    simulator.launch(binding.context(handle).unwrap().stream, fill("before", all_of(&shared), 5)).unwrap();
+
+    let callers = device.create_stream().unwrap();
+    assert_eq!(binding.switch(&callers), Ok(handle));
+    assert_eq!((simulator.count(Call::Synchronize), simulator.statistics().queued), (0, 1), "the host blocked");
+
+    let context = binding.context(handle).unwrap();
+    assert_eq!(context.stream.id(), callers.id());
+    let mut fresh = context.stream.device().allocate(4).unwrap();
+    simulator.launch(context.stream, increment(&shared)).unwrap();
+    context.stream.copy((&shared, 0), (&mut fresh, 0), 4).unwrap();
+    assert_eq!(first_byte(&callers, &fresh), 6);
+}
+
+#[test]
+fn a_switch_leaves_other_bindings_alone_and_a_stale_handle_is_an_error() {
+    let (simulator, pool, other_pool) = (Simulator::new(1), workspaces(), workspaces());
+    let (device, mut first, mut second) = (simulator.device(), pool.bind(), pool.bind());
+    let (a, b) = (first.handle(device).unwrap(), second.handle(device).unwrap());
+    let before = second.context(b).unwrap().stream.id();
+    first.switch(&device.create_stream().unwrap()).unwrap();
+    assert_eq!(second.context(b).unwrap().stream.id(), before);
+
+    let mut foreign = other_pool.bind();
+    foreign.handle(device).unwrap();
+    assert_eq!([second.context(a).err(), foreign.context(a).err()], [const { Some(Error::StaleHandle) }; 2]);
+    first.release(a).unwrap();
+    assert_ne!(first.handle(device).unwrap(), a);
+    assert_eq!(first.context(a).err(), Some(Error::StaleHandle));
+}
+
+#[test]
+fn a_scoped_switch_is_undone_by_a_return_and_by_a_panic() {
+    let (simulator, pool) = (Simulator::new(2), workspaces());
+    let (device, mut binding) = (simulator.device(), pool.bind());
+    let (handle, callers) = (binding.handle(device).unwrap(), device.create_stream().unwrap());
+    let (own, buffer) = (binding.context(handle).unwrap().stream.clone(), device.allocate(1).unwrap());
+    simulator.launch(&own, fill("start", all_of(&buffer), 0)).unwrap();
+    for panics in [false, true] {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let mut switched = binding.switch_scoped(&callers).unwrap();
+            simulator.launch(switched.context(handle).unwrap().stream, increment(&buffer)).unwrap();
+            assert!(!panics, "planted");
+        }));
+        assert_eq!((outcome.is_err(), binding.context(handle).unwrap().stream.id()), (panics, own.id()));
+        simulator.launch(&own, increment(&buffer)).unwrap();
+    }
+    assert_eq!(first_byte(&own, &buffer), 4);
+}
+
+#[test]
+fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
+    let (simulator, pool) = (Simulator::new(3), workspaces());
+    let (device, mut binding) = (simulator.device(), pool.bind());
+    let (streams, counter) = ([(); 2].map(|()| device.create_stream().unwrap()), device.allocate(1).unwrap());
+    let handle = binding.switch(&streams[0]).unwrap();
+    simulator.launch(&streams[0], fill("start", all_of(&counter), 0)).unwrap();
+    let mut held = Vec::new();
+    for turn in 1..=10_000 {
+        binding.switch(&streams[turn % 2]).unwrap();
+        simulator.launch(binding.context(handle).unwrap().stream, increment(&counter)).unwrap();
+        held.extend((turn % 2500 == 0).then(|| simulator.statistics()));
+    }
+    assert!(
+        held.iter().all(|now| (now.bytes, now.streams, now.events) == (33, 4, 2) && now.queued <= 1024),
+        "{held:?}"
+    );
+    assert_eq!(simulator.count(Call::Synchronize), 0);
+    assert_eq!(first_byte(&streams[0], &counter), (10_000 % 256) as u8);
+}
+
+#[test]
+fn a_new_stream_at_a_destroyed_ones_address_waits_for_the_context_and_contexts_stay_few() {
+    let (simulator, pool) = (Simulator::new(4), workspaces().external_limit(2));
+    let (device, mut addresses) = (simulator.device(), Vec::new());
+    for round in 0..50 {
+        let owner = device.create_stream().unwrap();
+        addresses.push(owner.as_raw());
+        let mut binding = pool.bind();
+        // SAFETY: `owner` is dropped after the binding.
+        let handle = binding.switch(&unsafe { device.borrow_stream(owner.as_raw()) }).unwrap();
+        let context = binding.context(handle).unwrap();
+        for _ in 0..8 {
+            simulator.launch(context.stream, fill("use", all_of(context.state), round)).unwrap();
+        }
+        drop(binding);
+        owner.record().expect("a borrowed stream is not destroyed");
+    }
+    assert!(addresses.iter().all(|&address| address == addresses[0]));
+    assert_eq!(pool.idle_count(), 2);
+    drop(pool);
+    assert_eq!((simulator.take_faults(), simulator.statistics().bytes), (vec![], 0));
+}
