@@ -11,6 +11,7 @@ mod observe;
 mod options;
 mod report;
 mod run;
+mod scope;
 mod signature;
 mod specialize;
 mod tensor;
@@ -23,6 +24,7 @@ pub use oarlock_ir::{self as ir, DType, Element, Type};
 pub use observe::{Observer, Profile, Span};
 pub use options::{Cancellation, Mode, Options, RunOptions};
 pub use report::{Ceilings, Report, Statistics, Step};
+pub use scope::Scope;
 pub use signature::Port;
 pub use tensor::{Outputs, Tensor, TensorMut, TensorView};
 
