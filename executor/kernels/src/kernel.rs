@@ -5,6 +5,7 @@ use std::cell::Cell;
 use bytemuck::Pod;
 use oarlock_ir::{Fact, Op};
 
+use crate::cuda::Launch;
 use crate::{Crew, Layout};
 
 /// Why a kernel cannot be prepared, or cannot finish. The caller adds which instruction it was.
@@ -106,6 +107,7 @@ pub struct Call<'a> {
     pub(crate) inputs: &'a [Bytes],
     pub(crate) outputs: &'a [Bytes],
     pub(crate) scratch: Bytes,
+    pub(crate) launch: Option<&'a Launch<'a>>,
     /// The threads that can share the work.
     pub crew: Crew<'a>,
     /// The run's seed, mixed with the trips of the enclosing loops.
@@ -122,7 +124,14 @@ impl<'a> Call<'a> {
     /// kernel was prepared for, and the scratch space must be what the kernel asked for. Nothing else may write the
     /// inputs, or touch the rest. No result may overlap another range, except as [`Kernel::works_in_place`] allows.
     pub unsafe fn new(inputs: &'a [Bytes], outputs: &'a [Bytes], scratch: Bytes, crew: Crew<'a>, seed: u64) -> Self {
-        Self { inputs, outputs, scratch, crew, seed, lent: Cell::new((0, false)) }
+        Self { inputs, outputs, scratch, launch: None, crew, seed, lent: Cell::new((0, false)) }
+    }
+
+    /// The call for a kernel that a [`Gpu`](crate::cuda::Gpu) prepared. What [`new`](Self::new) asks for then holds of
+    /// device memory, until the queued work has run, and the launch must be as its fields say.
+    #[must_use]
+    pub fn on_gpu(self, launch: &'a Launch<'a>) -> Self {
+        Self { launch: Some(launch), ..self }
     }
 
     /// The same call on other memory.

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod cuda;
 mod kernel;
 mod layout;
 mod machine;

@@ -20,7 +20,7 @@ mod reduce;
 mod rows;
 mod simd;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tiles;
 mod walk;
 

@@ -66,7 +66,7 @@ impl Draw {
     }
 
     /// The same elements under other strides, with NaN in the gaps.
-    fn scatter(&mut self, value: &Value, accepts: Accepts) -> Value {
+    pub fn scatter(&mut self, value: &Value, accepts: Accepts) -> Value {
         let (mut layout, size) = (value.layout.clone(), value.layout.dtype.size());
         let mut order: Vec<usize> = (0..layout.rank()).rev().collect();
         (0..order.len()).for_each(|position| order.swap(position, self.below(position + 1)));
@@ -159,7 +159,7 @@ pub fn execute(
 }
 
 /// Builds a request, and gives it to `prepare`.
-fn prepared(
+pub fn prepared(
     op: &Op,
     values: &[Value],
     prepare: impl FnOnce(&Request<'_>) -> Box<dyn Kernel>,

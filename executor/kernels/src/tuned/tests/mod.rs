@@ -1,7 +1,7 @@
 //! Every tuned kernel against its reference, on awkward sizes and strides, in every tier.
 
 mod emulated;
-mod harness;
+pub mod harness;
 
 use oarlock_ir::{
     Attention, BinaryOp, Conv, DType, Formula, Normalize, Op, Padding, Pool, PoolKind, Reduce, Reduction, Term,
@@ -72,19 +72,19 @@ fn check_with_epilogue(draw: &mut Draw, op: Op, mut values: Vec<Value>, toleranc
     check(draw, &op, &values, 4.0 * tolerance.max(1e-6) * shrinkage);
 }
 
-fn shape(draw: &mut Draw, rank: usize, longest: usize) -> Vec<usize> {
+pub fn shape(draw: &mut Draw, rank: usize, longest: usize) -> Vec<usize> {
     let long = draw.below(rank.max(1));
     (0..rank).map(|axis| if axis == long { draw.size(longest) } else { draw.size(7) }).collect()
 }
 
-fn sprinkle(draw: &mut Draw, value: &mut Value, specials: &[f32]) {
+pub fn sprinkle(draw: &mut Draw, value: &mut Value, specials: &[f32]) {
     for _ in 0..draw.below(4) {
         let position = draw.below(value.layout.count());
         value.bytes[4 * position..][..4].copy_from_slice(&draw.pick(specials).to_ne_bytes());
     }
 }
 
-const SPECIALS: [f32; 5] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0];
+pub const SPECIALS: [f32; 5] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0];
 
 #[test]
 fn elementwise() {
@@ -249,7 +249,7 @@ fn dynamic_quantization_is_exact() {
     });
 }
 
-fn window(draw: &mut Draw, axes: usize, most_stride: usize) -> Window {
+pub fn window(draw: &mut Draw, axes: usize, most_stride: usize) -> Window {
     let mut window = Window::new(axes);
     window.strides = (0..axes).map(|_| 1 + draw.below(most_stride)).collect();
     window.dilations = (0..axes).map(|_| draw.pick(&[1, 1, 1, 1, 2, 3, 7])).collect();

@@ -1,0 +1,107 @@
+// Attention in one pass over the keys, with a running softmax, so that the scores never reach memory.
+//
+// A block of WARPS warps takes ROWS queries and TILE columns of the values. Each warp has OWN of the queries. Each of
+// its threads has two keys of a tile while scoring, and two columns while mixing the values.
+
+constexpr int WARPS = 4, OWN = 4, ROWS = WARPS * OWN, TILE = 2 * WARP;
+
+struct Strides { i64 down, across; };
+
+// Copies the corner of a matrix to a tile, with zeros beyond its rows and columns. Neighbouring threads follow the
+// shorter stride, and all loads are issued before the first store.
+template <int HEIGHT, int PITCH>
+DEVICE void load_tile(f32 (&tile)[HEIGHT][PITCH], const f32* matrix, Strides strides, i64 rows, i64 columns) {
+    constexpr int THREADS = WARPS * WARP, EACH = HEIGHT * TILE / THREADS;
+    bool runs_down = strides.down < strides.across;
+    int thread = threadIdx.x, height = least(rows, i64(HEIGHT)), width = least(columns, i64(TILE));
+    int row = runs_down ? thread % HEIGHT : thread / TILE, column = runs_down ? thread / HEIGHT : thread % TILE;
+    int down = runs_down ? 0 : THREADS / TILE, across = runs_down ? THREADS / HEIGHT : 0;
+    i64 first = row * strides.down + column * strides.across, step = down * strides.down + across * strides.across;
+    f32 held[EACH];
+    UNROLL for (int turn = 0; turn < EACH; turn++) {
+        held[turn] = row + turn * down < height && column + turn * across < width ? matrix[first + turn * step] : 0;
+    }
+    UNROLL for (int turn = 0; turn < EACH; turn++) tile[row + turn * down][column + turn * across] = held[turn];
+}
+
+// Adds to a thread's part of left * right. Both hold zeros beyond `depth`.
+DEVICE void multiply_tiles(f32 (&sums)[OWN][2], const f32 (&left)[ROWS][TILE], const f32 (&right)[TILE][TILE + 1],
+                           i64 depth) {
+    int first = threadIdx.x / WARP * OWN, lane = threadIdx.x % WARP, end = least(depth, i64(TILE));
+    for (int start = 0; start < end; start += 8) {
+        UNROLL for (int step = 0; step < 8; step++) {
+            UNROLL for (int row = 0; row < OWN; row++) {
+                UNROLL for (int half = 0; half < 2; half++) {
+                    f32 x = left[first + row][start + step], y = right[start + step][lane + half * WARP];
+                    sums[row][half] = fma(x, y, sums[row][half]);
+                }
+            }
+        }
+    }
+}
+
+KERNEL attention(const A& a) {
+    __shared__ __align__(16) f32 queries[ROWS][TILE];
+    __shared__ __align__(16) f32 weights[ROWS][TILE];
+    __shared__ f32 keys[TILE][TILE + 1];
+    __shared__ f32 values[TILE][TILE + 1];
+
+    i64 bands = (a.rows + ROWS - 1) / ROWS, strips = (a.width + TILE - 1) / TILE, block = blockIdx.x;
+    i64 top = block % bands * ROWS, left = block / bands % strips * TILE, matrix = block / bands / strips;
+    auto at = a.batch(matrix);
+    const Strides q = a.strides[0], k = a.strides[1], v = a.strides[2], m = a.strides[3];
+    int first = threadIdx.x / WARP * OWN, lane = threadIdx.x % WARP;
+
+    f32 largest[OWN], totals[OWN] = {}, mixed[OWN][2] = {};
+    UNROLL for (int row = 0; row < OWN; row++) largest[row] = lowest<f32>();
+    for (i64 key = 0; key < a.positions; key += TILE) {
+        f32 scores[OWN][2] = {};
+        for (i64 step = 0; step == 0 || step < a.depth; step += TILE) {
+            i64 depth = a.depth - step;
+            __syncthreads();
+            if (key == 0 || a.depth > TILE) {
+                load_tile(queries, a.queries + at[0] + top * q.down + step * q.across, q, a.rows - top, depth);
+            }
+            load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, a.positions - key);
+            if (step == 0) {
+                load_tile(values, a.values + at[2] + key * v.down + left * v.across, v, a.positions - key, a.width - left);
+            }
+            __syncthreads();
+            multiply_tiles(scores, queries, keys, depth);
+        }
+
+        UNROLL for (int row = 0; row < OWN; row++) {
+            f32 peak = largest[row];
+            UNROLL for (int half = 0; half < 2; half++) {
+                i64 query = top + first + row, position = key + lane + half * WARP;
+                bool is_inside = query < a.rows && position < a.positions;
+                f32 mask = a.has_mask && is_inside ? a.mask[at[3] + query * m.down + position * m.across] : 0;
+                scores[row][half] = is_inside ? fma(scores[row][half], a.scale, mask) : lowest<f32>();
+                peak = fmax(peak, scores[row][half]);
+            }
+            UNROLL for (int bit = 1; bit < WARP; bit *= 2) peak = fmax(peak, __shfl_xor_sync(0xffffffffu, peak, bit));
+            // While every key so far is masked out, every weight is 0.
+            f32 base = peak == lowest<f32>() ? 0 : peak, decay = exp(largest[row] - base);
+            largest[row] = peak;
+            totals[row] *= decay;
+            UNROLL for (int half = 0; half < 2; half++) {
+                totals[row] += weights[first + row][lane + half * WARP] = exp(scores[row][half] - base);
+                mixed[row][half] *= decay;
+            }
+        }
+        __syncthreads();
+        multiply_tiles(mixed, weights, values, a.positions - key);
+    }
+
+    UNROLL for (int row = 0; row < OWN; row++) {
+        f32 total = totals[row];
+        UNROLL for (int bit = 1; bit < WARP; bit *= 2) total += __shfl_xor_sync(0xffffffffu, total, bit);
+        bool is_zero = a.positions == 0 || (a.zero_nan && !(total > 0));
+        UNROLL for (int half = 0; half < 2; half++) {
+            i64 query = top + first + row, column = left + lane + half * WARP;
+            if (query < a.rows && column < a.width) {
+                a.y[(matrix * a.rows + query) * a.width + column] = is_zero ? 0 : mixed[row][half] / total;
+            }
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Products of `f32` matrices by cuBLASLt.
+//!
+//! Its matrices are column-major, so it sees each of ours transposed, and is asked for `b * a`.
+
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance_mut as pointer;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
+use cudarc::cublaslt::sys::cudaDataType_t::CUDA_R_32F;
+use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasLtReductionScheme_t, cublasStatus_t};
+use oarlock_ir::DType;
+
+use super::Launch;
+use super::library::{Owned, call, load, not_installed, workspace, workspace_room};
+use super::plan::{Address, Plan, Step, Tensor};
+use crate::{Call, Error};
+
+/// What NVIDIA recommends for Hopper. A product gets only what its algorithm asks for.
+const MOST_WORKSPACE: u64 = 32 << 20;
+
+/// Sets an attribute to a value, which must have the type that cublasLt.h gives for it.
+macro_rules! set {
+    ($function:ident($object:expr, $attribute:ident, $value:expr)) => {{
+        let value = $value;
+        call!($function($object, $attribute, (&raw const value).cast(), size_of_val(&value)))
+    }};
+}
+
+pub fn load() -> Result<(), Error> {
+    let is_installed = load!("cuBLASLt": cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
+        cublasLtMatmulDescCreate cublasLtMatmulDescSetAttribute cublasLtMatmulDescDestroy
+        cublasLtMatrixLayoutCreate cublasLtMatrixLayoutSetAttribute cublasLtMatrixLayoutDestroy
+        cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy)?;
+    if is_installed { Ok(()) } else { Err(not_installed("cuBLASLt", "libcublasLt")) }
+}
+
+pub struct Handle(Owned<sys::cublasLtContext, cublasStatus_t>);
+
+impl Handle {
+    /// The library must be loaded, and the context current.
+    pub fn new() -> Result<Self, Error> {
+        // SAFETY: the two functions belong together.
+        unsafe { Owned::new(|new| call!(cublasLtCreate(new)), sys::cublasLtDestroy).map(Self) }
+    }
+}
+
+/// What is added to a product.
+#[derive(Clone, Copy, Default)]
+pub struct Addends {
+    /// One element for each column.
+    pub bias: Option<Address>,
+    /// Laid out as the product is.
+    pub residual: Option<Address>,
+}
+
+/// For a batch of matrices that cuBLASLt can read: whether it is column-major, and the leading dimension.
+pub fn storage(matrices: &Tensor) -> Option<(bool, usize)> {
+    let [rows, columns] = [1, 2].map(|axis| (matrices.shape[axis], matrices.strides[axis]));
+    let leading = |(count, distance): (usize, usize), (length, step): (usize, usize)| {
+        let distance = if count == 1 { length } else { distance };
+        ((step == 1 || length == 1) && distance >= length).then_some(distance)
+    };
+    leading(rows, columns).map(|distance| (false, distance)).or_else(|| Some((true, leading(columns, rows)?)))
+}
+
+type Description = Owned<sys::cublasLtMatmulDescOpaque_t, cublasStatus_t>;
+type Matrices = Owned<sys::cublasLtMatrixLayoutOpaque_t, cublasStatus_t>;
+
+/// A layout, and whether it is transposed. `None` if cuBLASLt cannot read it.
+fn describe(matrices: &Tensor) -> Result<Option<(Matrices, bool)>, Error> {
+    let fits = |size: usize| (1..=i32::MAX as usize).contains(&size);
+    let Some((transposed, leading)) = storage(matrices).filter(|&(_, leading)| fits(leading)) else { return Ok(None) };
+    let [count, rows, columns] = [0, 1, 2].map(|axis| matrices.shape[axis]);
+    if ![count, rows, columns].into_iter().all(fits) {
+        return Ok(None);
+    }
+    let (height, width) = if transposed { (rows as u64, columns as u64) } else { (columns as u64, rows as u64) };
+    // SAFETY: the two functions belong together, and the attributes have their documented types.
+    unsafe {
+        let create = |new| call!(cublasLtMatrixLayoutCreate(new, CUDA_R_32F, height, width, leading as i64));
+        let layout = Owned::new(create, sys::cublasLtMatrixLayoutDestroy)?;
+        if count > 1 {
+            let distance = matrices.strides[0] as i64;
+            set!(cublasLtMatrixLayoutSetAttribute(layout.0, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count as i32))?;
+            set!(cublasLtMatrixLayoutSetAttribute(layout.0, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, distance))?;
+        }
+        Ok(Some((layout, transposed)))
+    }
+}
+
+struct Product {
+    /// Each run writes its bias's address here.
+    description: Mutex<Description>,
+    /// Those of cuBLASLt's A, B and D. Its C is laid out as D.
+    layouts: [Matrices; 3],
+    addresses: [Address; 3],
+    addends: Addends,
+    /// Each with the alignment that it needs, the strictest first.
+    algorithms: Vec<(usize, sys::cublasLtMatmulHeuristicResult_t)>,
+    room: Address,
+}
+
+/// Adds the product of two batches of matrices to a plan, unless cuBLASLt has no algorithm for it.
+pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, y: &Tensor) -> Result<bool, Error> {
+    let (Some((first, first_transposed)), Some((second, second_transposed)), Some((result, _))) =
+        (describe(b)?, describe(a)?, describe(y)?)
+    else {
+        return Ok(false);
+    };
+    let tf32 = plan.gpu.tf32;
+    let compute =
+        if tf32 { cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32 } else { cublasComputeType_t::CUBLAS_COMPUTE_32F };
+    // SAFETY: the two functions belong together, and the attributes have their documented types. CUBLAS_OP_T is 1.
+    let description = unsafe {
+        let create = |new| call!(cublasLtMatmulDescCreate(new, compute, CUDA_R_32F));
+        let made = Owned::new(create, sys::cublasLtMatmulDescDestroy)?;
+        set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(first_transposed)))?;
+        set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(second_transposed)))?;
+        if addends.bias.is_some() {
+            let epilogue = cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
+            set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue))?;
+        }
+        made
+    };
+
+    // In true `f32`, one algorithm serves at any address. Tensor cores need 16 bytes, which only a view that starts in
+    // the middle of its buffer can lack, so such a view gets the same algorithm on every run too.
+    let (layouts, mut algorithms) = ([first, second, result], Vec::new());
+    let advisers = plan.gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
+    for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
+        if addends.bias.is_some() {
+            // The heuristic reads the bias's alignment from its address.
+            set_bias(&description, 256 + alignment)?;
+        }
+        algorithms
+            .extend(choose(&advisers.blas, &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
+    }
+    drop(advisers);
+    if algorithms.last().is_none_or(|&(alignment, _)| alignment != 4) {
+        return Ok(false);
+    }
+    let bytes = algorithms.iter().map(|(_, algorithm)| algorithm.workspaceSize).max().unwrap_or(0);
+    let room = plan.temporary(DType::U8, &[workspace_room(bytes)])?.address;
+    let (description, addresses) = (Mutex::new(description), [b.address, a.address, y.address]);
+    plan.push(Product { description, layouts, addresses, addends: *addends, algorithms, room });
+    Ok(true)
+}
+
+fn set_bias(description: &Description, address: usize) -> Result<(), Error> {
+    // SAFETY: the attribute is a pointer, which is only stored.
+    unsafe { set!(cublasLtMatmulDescSetAttribute(description.0, CUBLASLT_MATMUL_DESC_BIAS_POINTER, address)) }
+}
+
+/// The heuristic's first choice. Nothing is timed, so it is the same on every run.
+fn choose(
+    handle: &Handle,
+    description: &Description,
+    layouts: &[Matrices; 3],
+    alignment: u32,
+) -> Result<Option<sys::cublasLtMatmulHeuristicResult_t>, Error> {
+    use cublasLtReductionScheme_t::{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, CUBLASLT_REDUCTION_SCHEME_INPLACE};
+    // Both of these add the parts of a split sum in a fixed order.
+    let schemes = CUBLASLT_REDUCTION_SCHEME_INPLACE as u32 | CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+    let [a, b, d] = layouts.each_ref().map(|layout| layout.0);
+    // SAFETY: every object is live, the attributes have their documented types, and a result may be all zeros.
+    unsafe {
+        let wish = Owned::new(|new| call!(cublasLtMatmulPreferenceCreate(new)), sys::cublasLtMatmulPreferenceDestroy)?;
+        set!(cublasLtMatmulPreferenceSetAttribute(wish.0, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE))?;
+        set!(cublasLtMatmulPreferenceSetAttribute(wish.0, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes))?;
+        for matrix in [
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+        ] {
+            set!(cublasLtMatmulPreferenceSetAttribute(wish.0, matrix, alignment))?;
+        }
+        let (mut best, mut found): (sys::cublasLtMatmulHeuristicResult_t, _) = (std::mem::zeroed(), 0);
+        match sys::cublasLtMatmulAlgoGetHeuristic(
+            handle.0.0,
+            description.0,
+            a,
+            b,
+            d,
+            d,
+            wish.0,
+            1,
+            &mut best,
+            &mut found,
+        ) {
+            cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok((found > 0 && best.state.result().is_ok()).then_some(best)),
+            cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED => Ok(None),
+            failure => Err(Error(format!("cublasLtMatmulAlgoGetHeuristic gave {failure:?}"))),
+        }
+    }
+}
+
+impl Step for Product {
+    unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
+        let [a, b, d] = self.addresses.map(|address| address.in_call(call));
+        let [bias, residual] = [self.addends.bias, self.addends.residual].map(|at| at.map(|at| at.in_call(call)));
+        let (c, alpha, beta) = (residual.unwrap_or(d), 1.0_f32, f32::from(residual.is_some()));
+        let all = a | b | c | d | bias.unwrap_or(0);
+        let Some((_, chosen)) = self.algorithms.iter().find(|&&(alignment, _)| all % alignment == 0) else {
+            return Err(Error("a matrix is not aligned for its elements".into()));
+        };
+        let description = self.description.lock().unwrap_or_else(PoisonError::into_inner);
+        bias.map_or(Ok(()), |bias| set_bias(&description, bias))?;
+        let [a_layout, b_layout, d_layout] = self.layouts.each_ref().map(|layout| layout.0);
+        // SAFETY: our caller vouches for the memory. The description is read before the call returns.
+        unsafe {
+            call!(cublasLtMatmul(
+                launch.handles.blas.0.0,
+                description.0,
+                (&raw const alpha).cast(),
+                pointer::<c_void>(a),
+                a_layout,
+                pointer::<c_void>(b),
+                b_layout,
+                (&raw const beta).cast(),
+                pointer::<c_void>(c),
+                d_layout,
+                pointer(d),
+                d_layout,
+                &chosen.algo,
+                workspace(self.room.in_call(call), chosen.workspaceSize),
+                chosen.workspaceSize,
+                pointer(launch.stream),
+            ))
+        }
+    }
+}

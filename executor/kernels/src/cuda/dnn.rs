@@ -1,0 +1,176 @@
+//! Forward convolutions over two axes by cuDNN, with channels first in every tensor, as the weights arrive.
+
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance_mut as pointer;
+use std::sync::PoisonError;
+
+use cudarc::cudnn::sys::cudnnDataType_t::CUDNN_DATA_FLOAT;
+use cudarc::cudnn::sys::cudnnTensorFormat_t::CUDNN_TENSOR_NCHW;
+use cudarc::cudnn::sys::{self, cudnnConvolutionMode_t, cudnnDeterminism_t, cudnnMathType_t, cudnnStatus_t};
+use oarlock_ir::DType;
+use oarlock_ir::geometry::Sweep;
+
+use super::library::{Owned, call, load, workspace, workspace_room};
+use super::plan::{Address, Plan, Step};
+use super::{Gpu, Launch};
+use crate::{Call, Error};
+
+const MOST_WORKSPACE: usize = 256 << 20;
+
+/// Whether it is installed.
+pub fn load() -> Result<bool, Error> {
+    load!("cuDNN": cudnnCreate cudnnDestroy cudnnSetStream cudnnConvolutionForward
+        cudnnCreateTensorDescriptor cudnnSetTensor4dDescriptor cudnnDestroyTensorDescriptor
+        cudnnCreateFilterDescriptor cudnnSetFilter4dDescriptor cudnnDestroyFilterDescriptor
+        cudnnCreateConvolutionDescriptor cudnnSetConvolution2dDescriptor cudnnDestroyConvolutionDescriptor
+        cudnnSetConvolutionGroupCount cudnnSetConvolutionMathType
+        cudnnGetConvolutionForwardAlgorithm_v7 cudnnGetConvolutionForwardWorkspaceSize)
+    .map_err(with_way_out)
+}
+
+fn with_way_out(cause: Error) -> Error {
+    Error(format!("{cause}; set OARLOCK_CUDNN=0 to do without cuDNN"))
+}
+
+pub struct Handle(Owned<sys::cudnnContext, cudnnStatus_t>);
+
+impl Handle {
+    /// The library must be loaded, and the context current.
+    pub fn new() -> Result<Self, Error> {
+        // SAFETY: the two functions belong together.
+        unsafe { Owned::new(|new| call!(cudnnCreate(new)), sys::cudnnDestroy).map(Self).map_err(with_way_out) }
+    }
+
+    fn raw(&self) -> sys::cudnnHandle_t {
+        self.0.0
+    }
+}
+
+/// A convolution for which cuDNN has an algorithm.
+pub struct Convolution {
+    input: Owned<sys::cudnnTensorStruct, cudnnStatus_t>,
+    filter: Owned<sys::cudnnFilterStruct, cudnnStatus_t>,
+    window: Owned<sys::cudnnConvolutionStruct, cudnnStatus_t>,
+    result: Owned<sys::cudnnTensorStruct, cudnnStatus_t>,
+    algorithm: sys::cudnnConvolutionFwdAlgo_t,
+    workspace: usize,
+}
+
+impl Convolution {
+    /// `None` if cuDNN is not in use, or has no deterministic algorithm of the right precision. Nothing is timed.
+    pub fn new(gpu: &Gpu, batch: usize, channels: [usize; 2], groups: usize, sweeps: &[Sweep]) -> Option<Self> {
+        let &[down, across] = sweeps else { return None };
+        // cuDNN pads both ends alike, which does as well wherever it gives the same number of outputs.
+        let is_symmetric = |sweep: Sweep| {
+            let room = (sweep.input + 2 * sweep.before).checked_sub((sweep.taps - 1) * sweep.dilation + 1);
+            room.is_some_and(|room| room / sweep.stride + 1 == sweep.output)
+        };
+        if !gpu.has_cudnn || !is_symmetric(down) || !is_symmetric(across) {
+            return None;
+        }
+        let narrow = |sizes: [usize; 4]| {
+            let count = sizes.iter().try_fold(1_i32, |count, &size| count.checked_mul(size.try_into().ok()?));
+            count.filter(|&count| count > 0).map(|_| sizes.map(|size| size as i32))
+        };
+        let shapes = [
+            narrow([batch, channels[0], down.input, across.input])?,
+            narrow([channels[1], channels[0] / groups, down.taps, across.taps])?,
+            narrow([batch, channels[1], down.output, across.output])?,
+        ];
+        let pair = |pick: fn(Sweep) -> usize| Some([pick(down).try_into().ok()?, pick(across).try_into().ok()?]);
+        let window = [pair(|sweep| sweep.before)?, pair(|sweep| sweep.stride)?, pair(|sweep| sweep.dilation)?];
+        // Whatever cuDNN objects to, our own lowering can do.
+        Self::describe(shapes, window, groups as i32).ok()?.choose(gpu).ok()?
+    }
+
+    fn describe([input, filter, result]: [[i32; 4]; 3], window: [[i32; 2]; 3], groups: i32) -> Result<Self, Error> {
+        let ([[top, left], [down, across], [tall, wide]], [outputs, inputs, height, width]) = (window, filter);
+        let (format, float, mode) =
+            (CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION);
+        // SAFETY: each descriptor is made with the function that destroys it, and is live when it is set.
+        unsafe {
+            let tensor = |[batch, channels, height, width]: [i32; 4]| {
+                let made =
+                    Owned::new(|new| call!(cudnnCreateTensorDescriptor(new)), sys::cudnnDestroyTensorDescriptor)?;
+                call!(cudnnSetTensor4dDescriptor(made.0, format, float, batch, channels, height, width)).map(|()| made)
+            };
+            let filter = Owned::new(|new| call!(cudnnCreateFilterDescriptor(new)), sys::cudnnDestroyFilterDescriptor)?;
+            call!(cudnnSetFilter4dDescriptor(filter.0, float, format, outputs, inputs, height, width))?;
+            let window =
+                Owned::new(|new| call!(cudnnCreateConvolutionDescriptor(new)), sys::cudnnDestroyConvolutionDescriptor)?;
+            call!(cudnnSetConvolution2dDescriptor(window.0, top, left, down, across, tall, wide, mode, float))?;
+            call!(cudnnSetConvolutionGroupCount(window.0, groups))?;
+            let algorithm = sys::cudnnConvolutionFwdAlgo_t::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM;
+            Ok(Self { input: tensor(input)?, filter, window, result: tensor(result)?, algorithm, workspace: 0 })
+        }
+    }
+
+    fn choose(mut self, gpu: &Gpu) -> Result<Option<Self>, Error> {
+        use cudnnMathType_t::{CUDNN_DEFAULT_MATH, CUDNN_FMA_MATH};
+        let advisers = gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(handle) = advisers.dnn.as_ref().map(Handle::raw) else { return Ok(None) };
+        let (x, filter, window, y) = (self.input.0, self.filter.0, self.window.0, self.result.0);
+        // SAFETY: every descriptor is live, the handle is locked, and a choice may be all zeros.
+        unsafe {
+            // The default allows TF32. The descriptor keeps this setting, whatever the heuristic would prefer.
+            call!(cudnnSetConvolutionMathType(window, if gpu.tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH }))?;
+            let (mut choices, mut found): ([sys::cudnnConvolutionFwdAlgoPerf_t; 16], _) = (std::mem::zeroed(), 0);
+            let (room, list) = (choices.len() as i32, choices.as_mut_ptr());
+            call!(cudnnGetConvolutionForwardAlgorithm_v7(handle, x, filter, window, y, room, &mut found, list))?;
+            for choice in choices.iter().take(found as usize) {
+                let (algorithm, size) = (choice.algo, &raw mut self.workspace);
+                if choice.status.result().is_ok()
+                    && choice.determinism == cudnnDeterminism_t::CUDNN_DETERMINISTIC
+                    && call!(cudnnGetConvolutionForwardWorkspaceSize(handle, x, filter, window, y, algorithm, size))
+                        .is_ok()
+                    && self.workspace <= MOST_WORKSPACE
+                {
+                    return Ok(Some(Self { algorithm, ..self }));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Adds it to a plan, with the dense input, weights and result at these addresses.
+    pub fn push(self, plan: &mut Plan<'_>, addresses: [Address; 3]) -> Result<(), Error> {
+        let room = plan.temporary(DType::U8, &[workspace_room(self.workspace)])?.address;
+        plan.push(Forward { convolution: self, addresses, room });
+        Ok(())
+    }
+}
+
+struct Forward {
+    convolution: Convolution,
+    addresses: [Address; 3],
+    room: Address,
+}
+
+impl Step for Forward {
+    unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
+        let Some(handle) = launch.handles.dnn.as_ref().map(Handle::raw) else {
+            return Err(Error("the library handles were made without cuDNN".into()));
+        };
+        let [x, weights, y] = self.addresses.map(|address| pointer::<c_void>(address.in_call(call)));
+        let (own, alpha, beta) = (&self.convolution, 1.0_f32, 0.0_f32);
+        // SAFETY: our caller vouches for the memory, and that no other thread has the handle. Descriptors are only read.
+        unsafe {
+            call!(cudnnSetStream(handle, pointer(launch.stream)))?;
+            call!(cudnnConvolutionForward(
+                handle,
+                (&raw const alpha).cast(),
+                own.input.0,
+                x,
+                own.filter.0,
+                weights,
+                own.window.0,
+                own.algorithm,
+                workspace(self.room.in_call(call), own.workspace),
+                own.workspace,
+                (&raw const beta).cast(),
+                own.result.0,
+                y,
+            ))
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The words on the device in which a kernel records a fault: its kind, the launch's tag, and three details.
+
+use oarlock_ir::DType;
+
+use crate::Error;
+use crate::reference::out_of_range;
+
+/// The size of the flag.
+pub const FLAG_BYTES: usize = 40;
+
+/// The tag of the kernel that set a flag, and the error that the CPU's kernel gives. `None` if it is not set.
+pub fn read_flag(flag: &[u8]) -> Option<(u64, Error)> {
+    let [kind, tag, first, second, third]: [u64; 5] = bytemuck::pod_read_unaligned(flag.get(..FLAG_BYTES)?);
+    // The kinds are those of `Fault` in prelude.cu.
+    let error = match kind {
+        0 => return None,
+        1 => out_of_range(DType::I64, first as i64, second as usize, third as usize),
+        2 => out_of_range(DType::U64, first as i64, second as usize, third as usize),
+        3 => Error("an integer is divided by zero".into()),
+        4 => Error(format!("{first} elements are not zero, but their count was given as {second}")),
+        5 => Error("a window holds nothing but padding".into()),
+        _ => Error("the GPU's error flag was overwritten".into()),
+    };
+    Some((tag, error))
+}

@@ -1,0 +1,85 @@
+//! Products of matrices: brought into a form that cuBLASLt takes, or else left to a plain kernel.
+
+use oarlock_ir::DType;
+
+use super::blas::{self, Addends};
+use super::map::{self, Epilogue};
+use super::plan::{Plan, Tensor};
+use super::source::{File, Source, total};
+use crate::{Error, Sizes};
+
+/// `y` is dense, and the epilogue does not enlarge it.
+pub fn prepare(
+    plan: &mut Plan<'_>,
+    a: &Tensor,
+    b: &Tensor,
+    epilogue: Option<Epilogue<'_>>,
+    y: &Tensor,
+) -> Result<(), Error> {
+    let a = if a.rank() == 1 { a.along([(1, 0)].into_iter().chain(a.axes())) } else { a.clone() };
+    let b = if b.rank() == 1 { b.along(b.axes().chain([(1, 0)])) } else { b.clone() };
+    let (rows, depth, columns) = (a.shape[a.rank() - 2], a.shape[a.rank() - 1], b.shape[b.rank() - 1]);
+    let batch = &y.shape[..a.rank().max(b.rank()) - 2];
+    let (mut count, mut height) = (batch.iter().product::<usize>(), rows);
+    let mut b = b.broadcast(&[batch, &[depth, columns]].concat());
+    if b.strides[..batch.len()].iter().all(|&stride| stride == 0) {
+        // Every product has the same right side, so the left sides are the rows of one.
+        (count, height, b) = (1, count * rows, b.along(b.axes().skip(batch.len())));
+    }
+    let a = matrices(plan, &a.broadcast(&[batch, &[rows, depth]].concat()), [count, height, depth])?;
+    let b = matrices(plan, &b, [count, depth, columns])?;
+    multiply(plan, &a, &b, epilogue, y)
+}
+
+/// The same elements as a batch of matrices that cuBLASLt can read. They are copied if no strides will do.
+pub fn matrices(plan: &mut Plan<'_>, tensor: &Tensor, shape: [usize; 3]) -> Result<Tensor, Error> {
+    match tensor.reshaped(&shape).filter(|matrices| blas::storage(matrices).is_some()) {
+        Some(matrices) => Ok(matrices),
+        None => Ok(map::densify(plan, tensor)?.reshaped(&shape).expect("it is dense")),
+    }
+}
+
+/// Multiplies two batches of [`matrices`] into the dense `y`, of any shape, against which the epilogue broadcasts.
+pub fn multiply(
+    plan: &mut Plan<'_>,
+    a: &Tensor,
+    b: &Tensor,
+    epilogue: Option<Epilogue<'_>>,
+    y: &Tensor,
+) -> Result<(), Error> {
+    let product = y.reshaped(&[a.shape[0], a.shape[1], b.shape[2]]).expect("a result is dense");
+    if let Some(addends) = epilogue.and_then(|epilogue| addends(epilogue, &product, y))
+        && blas::multiply(plan, a, b, &addends, &product)?
+    {
+        return Ok(());
+    }
+    if y.dtype != DType::F32 || !blas::multiply(plan, a, b, &Addends::default(), &product)? {
+        let strides = [[a.strides[0], a.strides[1], 0], [b.strides[0], 0, b.strides[2]]];
+        let source = Source::new(File::Matmul, "matmul").alias("Total", total(y.dtype));
+        let source = source.reads("left", a).reads("right", b).writes("y", y).walk("walk", &product.shape, &strides);
+        let source = source.size("left_step", a.strides[2]).size("right_step", b.strides[1]);
+        plan.for_each(y.count(), source.size("depth", a.shape[2]))?;
+    }
+    epilogue.map_or(Ok(()), |epilogue| epilogue.apply(plan, y, y))
+}
+
+/// The epilogue as a bias and a residual, if that is all it is. cuBLASLt's activations are left alone: its GELU is an
+/// approximation, and its ReLU is not documented to keep a NaN.
+fn addends(epilogue: Epilogue<'_>, product: &Tensor, y: &Tensor) -> Option<Addends> {
+    if !epilogue.only_adds() || product.shape[0] != 1 {
+        return None;
+    }
+    let mut addends = Addends::default();
+    for operand in epilogue.operands {
+        let operand = operand.broadcast(&y.shape).reshaped(&product.shape)?;
+        let steps: Sizes = operand.broadcast_strides(3);
+        if addends.bias.is_none() && steps[1] == 0 && (steps[2] == 1 || operand.shape[2] == 1) {
+            addends.bias = Some(operand.address);
+        } else if addends.residual.is_none() && operand.is_dense() {
+            addends.residual = Some(operand.address);
+        } else {
+            return None;
+        }
+    }
+    Some(addends)
+}

@@ -1,0 +1,212 @@
+//! Kernels for NVIDIA GPUs: our own, which NVRTC compiles, and calls of cuBLASLt and cuDNN.
+//!
+//! Preparing a kernel compiles and loads all that it needs. Running it only queues work, so it can be captured in a
+//! graph. The call's seed is captured with it.
+
+mod attention;
+mod blas;
+mod border;
+mod compiler;
+mod dnn;
+mod flag;
+mod indexing;
+mod lanes;
+mod library;
+mod map;
+mod matmul;
+mod plan;
+mod source;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::sync::Mutex;
+
+use oarlock_device::Device;
+use oarlock_ir::{DType, Op};
+
+use compiler::Compiler;
+pub use flag::{FLAG_BYTES, read_flag};
+use plan::{Plan, Port, Tensor};
+
+use crate::{Accepts, Error, Kernel, Layout, Part, Request};
+
+/// A GPU with its libraries, and the kernels that have been compiled for it.
+pub struct Gpu {
+    device: Device,
+    tf32: bool,
+    compiler: Compiler,
+    has_cudnn: bool,
+    /// For asking the libraries which algorithm to use.
+    advisers: Mutex<Handles>,
+}
+
+/// The libraries' state for one stream at a time.
+pub struct Handles {
+    blas: blas::Handle,
+    dnn: Option<dnn::Handle>,
+    device: Device,
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        // The fields are dropped next. If the context is broken, there is nothing to be done about them.
+        let _ = self.device.make_current();
+    }
+}
+
+/// Where a kernel queues its work.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    /// A `CUstream` of the current context.
+    pub stream: usize,
+    /// Made by the [`Gpu`] that prepared the kernel, and in use by no other thread.
+    pub handles: &'a Handles,
+    /// The device address of [`FLAG_BYTES`] bytes, aligned to 8, that are zero until a kernel meets a fault.
+    pub flag: usize,
+    /// What [`read_flag`] gives back if this kernel is the first to meet one.
+    pub tag: u64,
+}
+
+fn make_current(device: &Device) -> Result<(), Error> {
+    device.make_current().map_err(|cause| Error(cause.to_string()))
+}
+
+impl Handles {
+    fn new(device: &Device, has_cudnn: bool) -> Result<Self, Error> {
+        make_current(device)?;
+        let (blas, dnn) = (blas::Handle::new()?, has_cudnn.then(dnn::Handle::new).transpose()?);
+        Ok(Self { blas, dnn, device: device.clone() })
+    }
+}
+
+impl Gpu {
+    /// Loads NVRTC and cuBLASLt, and cuDNN if it is installed and `OARLOCK_CUDNN` is not 0. With `tf32`, products and
+    /// convolutions may round their operands to 11 bits.
+    pub fn new(device: &Device, tf32: bool) -> Result<Self, Error> {
+        if !matches!(device.place(), oarlock_device::Place::Cuda(_)) {
+            return Err(Error(format!("{} is not a CUDA device", device.place())));
+        }
+        make_current(device)?;
+        let compiler = Compiler::new(device)?;
+        blas::load()?;
+        let has_cudnn = std::env::var_os("OARLOCK_CUDNN").is_none_or(|value| value != "0") && dnn::load()?;
+        let advisers = Mutex::new(Handles::new(device, has_cudnn)?);
+        Ok(Self { device: device.clone(), tf32, compiler, has_cudnn, advisers })
+    }
+
+    /// The same GPU, with every convolution done by our own lowering.
+    #[must_use]
+    pub fn without_cudnn(self) -> Self {
+        Self { has_cudnn: false, ..self }
+    }
+
+    /// Whether convolutions may go to cuDNN.
+    pub fn has_cudnn(&self) -> bool {
+        self.has_cudnn
+    }
+
+    /// Makes a set of library handles. This may allocate and synchronise.
+    pub fn handles(&self) -> Result<Handles, Error> {
+        Handles::new(&self.device, self.has_cudnn)
+    }
+
+    /// Prepares an operation that [`supports`] allows, other than the views and concatenations that
+    /// [`copy`](Self::copy) makes. This makes the GPU's context current.
+    pub fn prepare(&self, request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
+        let op = request.op;
+        let missing = || Error(format!("{} has no CUDA kernel for these types", op.name()));
+        let inputs = request.operands.iter().enumerate();
+        let inputs: Vec<_> = inputs.map(|(index, operand)| Tensor::new(Port::Input(index), operand.layout)).collect();
+        if !supports(op, &inputs.iter().map(|input| input.dtype).collect::<Vec<_>>()) {
+            return Err(missing());
+        }
+        let (mut plan, y) = (Plan::new(self)?, Tensor::new(Port::Output(0), &request.results[0]));
+        let (p, x) = (&mut plan, inputs.first().ok_or_else(missing)?);
+        let epilogue = op
+            .epilogue()
+            .map(|formula| map::Epilogue { formula, operands: &inputs[inputs.len() - op.epilogue_operands()..] });
+        match op {
+            _ if op.is_elementwise() => map::elementwise(p, op, &inputs, &y),
+            Op::Shape => map::shape(p, x, &y),
+            Op::Tile => map::tile(p, x, &y),
+            Op::Range => map::range(p, request, &y),
+            Op::Random { distribution, stream } => map::random(p, *distribution, *stream, &y),
+            Op::Pad(mode) => border::pad(p, request, *mode, &inputs, &y),
+            Op::Resize(resize) => border::resize(p, request, resize, x, &y),
+            Op::Gather { axis } => indexing::gather(p, *axis, &inputs, &y),
+            Op::GatherElements { axis } => indexing::Lookup::elements(&inputs, *axis)?.gather(p, &y),
+            Op::GatherNd { batch_axes } => indexing::Lookup::slices(&inputs, *batch_axes).gather(p, &y),
+            Op::ScatterElements { axis, reduction } => {
+                indexing::Lookup::elements(&inputs, *axis)?.scatter(p, &inputs[2], *reduction, &y)
+            }
+            Op::ScatterNd { reduction } => indexing::Lookup::slices(&inputs, 0).scatter(p, &inputs[2], *reduction, &y),
+            Op::NonZero => lanes::non_zero(p, x, &y),
+            Op::Reduce(reduce) => lanes::reduce(p, request, reduce, x, &y),
+            Op::ArgReduce { axis, largest, last, .. } => lanes::arg_reduce(p, *axis, *largest, *last, x, &y),
+            Op::CumSum { exclusive, reverse } => lanes::cum_sum(p, request, *exclusive, *reverse, x, &y),
+            Op::TopK { axis, largest } => lanes::top_k(p, *axis, *largest, x, &y),
+            Op::Softmax { axis, log } => lanes::softmax(p, *axis, *log, x, &y),
+            Op::Normalize(normalize) => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
+                lanes::normalize(p, normalize, x, epilogue, y)
+            }),
+            Op::MatMul { .. } => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
+                matmul::prepare(p, x, &inputs[1], epilogue, y)
+            }),
+            Op::Conv(conv) => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
+                window::conv(p, conv, x, &inputs[1], epilogue, y)
+            }),
+            Op::Pool(pool) => window::pool(p, pool, x, &y),
+            Op::Attention(attention) => attention::prepare(p, *attention, &inputs, &y),
+            _ => Err(missing()),
+        }?;
+        Ok(plan.finish())
+    }
+
+    /// Copies each part into a block of a result that has the strides of `target`.
+    pub fn copy(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, Error> {
+        let mut plan = Plan::new(self)?;
+        for Part { input, source, offset } in parts {
+            // A stride that runs backwards is kept as its two's complement.
+            let (shape, strides) = source.axes.iter().map(|&(length, stride)| (length, stride as usize)).unzip();
+            let from = Layout { dtype: target.dtype, shape, strides };
+            let to = Layout { strides: target.strides.clone(), ..from.clone() };
+            let from = Tensor::new(Port::Input(input), &from).skip(source.start);
+            map::copy(&mut plan, &from, &Tensor::new(Port::Output(0), &to).skip(offset))?;
+        }
+        Ok(plan.finish())
+    }
+}
+
+/// Whether an operation on operands of these element types can run on a GPU. Floats of 16 bits can only be moved.
+pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
+    let is_half = |dtype: &DType| matches!(dtype, DType::F16 | DType::BF16);
+    let computes = || !(0..).zip(dtypes).any(|(operand, dtype)| is_half(dtype) && !op.reads_as_size(operand));
+    match op {
+        _ if op.is_view() => true,
+        Op::Constant(_) | Op::If | Op::Loop | Op::Shape | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Select => {
+            true
+        }
+        Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::Random { .. } => true,
+        Op::ScatterElements { reduction, .. } | Op::ScatterNd { reduction } => reduction.is_none() || computes(),
+        Op::Cast(to) => computes() && !is_half(to),
+        Op::Range => !dtypes.iter().any(is_half),
+        Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Resize(_) | Op::NonZero | Op::Reduce(_) => computes(),
+        Op::ArgReduce { .. } | Op::CumSum { .. } | Op::TopK { .. } | Op::Softmax { .. } | Op::Normalize(_) => {
+            computes()
+        }
+        Op::MatMul { .. } | Op::Attention(_) | Op::Conv(_) | Op::Pool(_) => computes(),
+        _ => false,
+    }
+}
+
+/// The strides that [`Gpu::prepare`] takes for one of an operation's operands, which have these element types.
+pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
+    match (op, operand) {
+        _ if operand + op.epilogue_operands() >= dtypes.len() || op.is_elementwise() => Accepts::Any,
+        (Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Resize(_) | Op::Reduce(_), _) => Accepts::Any,
+        (Op::MatMul { .. } | Op::Attention(_), _) => Accepts::Any,
+        (Op::Conv(_) | Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }, 0) => Accepts::Any,
+        _ => Accepts::Dense,
+    }
+}

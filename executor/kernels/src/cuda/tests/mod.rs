@@ -1,0 +1,313 @@
+//! Every CUDA kernel against its reference. These need GPU 0, or the stand-in of `cargo xtask test --cuda`.
+//!
+//! Each element type and formula is compiled apart, so tests draw many shapes and few of those.
+
+mod harness;
+mod products;
+
+use oarlock_device::{Device, Place};
+use oarlock_ir::DType::{Bool, F16, F32, F64, I8, I32, I64, U8, U64};
+use oarlock_ir::{
+    BinaryOp, Coordinates, DType, Distribution, Interpolation, Normalize, Op, PadMode, Pool, PoolKind, Reduce,
+    Reduction, Resize, Rounding, Scalar, UnaryOp,
+};
+
+use super::{Gpu, supports};
+use crate::tuned::tests::harness::{Draw, Value, execute as execute_on_cpu, for_seeds};
+use crate::tuned::tests::{SPECIALS, shape, sprinkle, window};
+use crate::{Layout, Machine, Part, Team, Window};
+use harness::{EXACT, Way, check, execute, failure, filled, ints, prepare, tensor};
+use products::{check_with_epilogue, image};
+
+#[test]
+fn what_has_no_kernel_is_not_supported() {
+    assert!(!supports(&Op::DynamicQuantize, &[F32]));
+    assert!(!supports(&Op::Binary(BinaryOp::Add), &[F16, F16]) && !supports(&Op::Cast(F16), &[F32]));
+    assert!(supports(&Op::Gather { axis: 0 }, &[F16, I64]) && supports(&Op::Binary(BinaryOp::Add), &[U8, U8]));
+    let refusal = Gpu::new(&Device::open(Place::Cpu).unwrap(), false).err().unwrap();
+    assert_eq!(refusal.0, "cpu is not a CUDA device");
+}
+
+fn any_shape(draw: &mut Draw, least_rank: usize, longest: usize) -> Vec<usize> {
+    let rank = least_rank + draw.below(4 - least_rank);
+    shape(draw, rank, longest)
+}
+
+/// With some NaN, infinities and zeros, if it holds `f32`.
+fn awkward(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
+    let mut value = tensor(draw, dtype, shape);
+    if dtype == F32 && value.layout.count() > 0 {
+        sprinkle(draw, &mut value, &SPECIALS);
+    }
+    value
+}
+
+/// Checks an element-wise operation on operands that broadcast, if its shape rule takes these types.
+fn check_elementwise(op: &Op, dtypes: &[DType]) {
+    for_seeds(6, |draw| {
+        let shape = any_shape(draw, 0, 100);
+        let mut operand = |&dtype: &DType| {
+            let own = if draw.flag() { shape.clone() } else { draw.within(&shape) };
+            awkward(draw, dtype, &own)
+        };
+        let values: Vec<_> = dtypes.iter().map(&mut operand).collect();
+        check(draw, op, &values, if dtypes[0] == F64 { 1e-14 } else { 1e-6 });
+    });
+}
+
+/// Indices along axes of these lengths, which now and then are out of range.
+fn indices(draw: &mut Draw, dtype: DType, shape: &[usize], lengths: &[usize]) -> Value {
+    let (beyond, mut lengths) = (usize::from(draw.below(4) == 0), lengths.iter().cycle());
+    filled(dtype, shape, || {
+        let reach = lengths.next().unwrap() + beyond;
+        Scalar::Int(draw.below(2 * reach) as i64 - reach as i64)
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn unary_functions() {
+    UnaryOp::ALL.iter().for_each(|&op| check_elementwise(&Op::Unary(op), &[F32]));
+    for (op, dtype) in [UnaryOp::Neg, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Not].into_iter().zip([I64, I8, U64, I32]) {
+        check_elementwise(&Op::Unary(op), &[dtype]);
+    }
+    check_elementwise(&Op::Unary(UnaryOp::Not), &[Bool]);
+    check_elementwise(&Op::Unary(UnaryOp::GeluTanh), &[F64]);
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn binary_functions() {
+    use BinaryOp::{And, Div, Less, Mod, Pow, ShiftRight};
+    let everywhere = BinaryOp::ALL.iter().flat_map(|&op| [(op, F32), (op, I64)]);
+    for (op, dtype) in everywhere.chain([(Div, U64), (Less, U64), (ShiftRight, U64), (Mod, I8), (And, Bool)]) {
+        check_elementwise(&Op::Binary(op), &[dtype; 2]);
+    }
+    check_elementwise(&Op::Binary(Pow), &[I32, F32]);
+    check_elementwise(&Op::Select, &[Bool, F16, F16]);
+    check_elementwise(&Op::Formula(products::formula(3)), &[F32; 3]);
+    for_seeds(1, |draw| {
+        let overflows = [ints(&[i64::MIN, 7, -7, 6]), ints(&[-1, -2, 2, -3])];
+        [Div, Mod, BinaryOp::Rem].into_iter().for_each(|op| assert!(check(draw, &Op::Binary(op), &overflows, 0.0)));
+        let by_zero = [ints(&[1, 2]), ints(&[1, 0])];
+        assert!(failure(&Op::Binary(Div), &by_zero).is_some() && check(draw, &Op::Binary(Div), &by_zero, 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn casts() {
+    let limits = [f32::NAN, f32::INFINITY, f32::MIN, -0.9, 127.5, -129.0, 256.0, 2147483648.0, 9.3e18, 1.9e19];
+    for to in [I8, I32, I64, U64, Bool, F64] {
+        for_seeds(1, |draw| assert!(check(draw, &Op::Cast(to), &[Value::of(&[limits.len()], &limits)], 0.0)));
+    }
+    for (from, to) in [(I64, F32), (U64, F32), (Bool, I64), (I64, U8)] {
+        check_elementwise(&Op::Cast(to), &[from]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn copies() {
+    for_seeds(60, |draw| {
+        let (dtype, shape) = (draw.pick(&[U8, F16, F32, I64]), any_shape(draw, 1, 70));
+        let values = [draw.tensor(dtype, &shape)];
+        let mut window = Window::from(&values[0].layout);
+        for (length, stride) in &mut window.axes {
+            match draw.below(6) {
+                0 => (window.start, *stride) = (window.start + (*length - 1) * *stride as usize, -*stride),
+                1 => (*length, *stride) = (length.div_ceil(2), 2 * *stride),
+                2 => *stride = 0,
+                _ => {}
+            }
+        }
+        window.axes.swap(0, draw.below(shape.len()));
+        // The window twice, side by side along one axis.
+        let (axis, mut sizes): (_, Vec<_>) = (draw.below(shape.len()), window.axes.iter().map(|axis| axis.0).collect());
+        sizes[axis] *= 2;
+        let target = [Layout::dense(dtype, &sizes)];
+        let offsets = [0, sizes[axis] / 2 * target[0].strides[axis]];
+        let parts = offsets.map(|offset| Part { input: 0, source: window.clone(), offset });
+        let on_cpu = crate::copy(&Machine::detect(1).unwrap(), parts.clone(), &target[0]);
+        let wanted = execute_on_cpu(&*on_cpu, &mut Team::new(None), &[&values[0].bytes], &target, None);
+        let kernel = EXACT.gpu.copy(parts, &target[0]).unwrap();
+        let got = execute(&EXACT, &*kernel, &values, &target, Way { skewed: true, ..Way::default() }).unwrap();
+        assert!(got[0].bytes == wanted[0].bytes, "{window:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn generated_values() {
+    for_seeds(10, |draw| {
+        let (shape, stream) = (any_shape(draw, 0, 300), draw.below(3) as u64);
+        let sizes = [ints(&shape.iter().map(|&size| size as i64).collect::<Vec<_>>())];
+        assert!(check(draw, &Op::Random { distribution: Distribution::Uniform, stream }, &sizes, 0.0));
+        assert!(check(draw, &Op::Random { distribution: Distribution::Normal, stream }, &sizes, 3e-7));
+        let end = draw.size(900);
+        assert!(check(draw, &Op::Range, &[5, -(end as i64), -3].map(|value| Value::of(&[], &[value])), 0.0));
+        assert!(check(draw, &Op::Range, &[0.5, end as f32, 0.3].map(|value| Value::of(&[], &[value])), 0.0));
+        assert!(check(draw, &Op::Shape, &[Value::of(&[0, end], &[0_u8; 0])], 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn tiles_and_pads() {
+    for_seeds(100, |draw| {
+        let shape = any_shape(draw, 1, 9);
+        let (x, value) = (draw.floats(&shape), draw.floats(&[]));
+        let repeats: Vec<_> = shape.iter().map(|_| draw.size(3) as i64).collect();
+        assert!(check(draw, &Op::Tile, &[x.clone(), ints(&repeats)], 0.0));
+        let pads: Vec<_> = (0..2 * shape.len()).map(|_| draw.pick(&[0, 0, 0, 1, 2, 11, -1])).collect();
+        let op = Op::Pad(draw.pick(PadMode::ALL));
+        check(draw, &op, &[x, ints(&pads), value], 0.0);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn resizes() {
+    for_seeds(200, |draw| {
+        let mut resize = Resize::new(draw.pick(Interpolation::ALL));
+        (resize.rounding, resize.coordinates) = (draw.pick(Rounding::ALL), draw.pick(Coordinates::ALL));
+        (resize.antialias, resize.exclude_outside) = (draw.flag(), draw.below(4) == 0);
+        (resize.axes, resize.extrapolation) = (Some(draw.pick(&[vec![1, 2], vec![2, 0]])), 9.0);
+        let shape = shape(draw, 3, 12);
+        let target = match draw.flag() {
+            true => ints(&[0; 2].map(|_| draw.size(15) as i64)),
+            false => Value::of(&[2], &[0; 2].map(|_| draw.pick(&[0.4_f32, 1.0, 1.5, 2.0, 3.0]))),
+        };
+        let values = [draw.floats(&shape), target, Value::of(&[4], &[0.25_f32, -0.25, 0.75, 1.125])];
+        check(draw, &Op::Resize(Box::new(resize)), &values, 1e-6);
+    });
+    for_seeds(5, |draw| {
+        let values = [draw.tensor(U8, &[9]), ints(&[18])];
+        assert!(check(draw, &Op::Resize(Box::new(Resize::new(Interpolation::Cubic))), &values, 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn gathers() {
+    for_seeds(100, |draw| {
+        let shape = any_shape(draw, 1, 40);
+        let (axis, data, count) = (draw.below(shape.len()), draw.floats(&shape), draw.size(30));
+        let dtype = draw.pick(&[I64, I64, I32, U64]);
+        let values = [data.clone(), indices(draw, dtype, &[2, count], &shape[axis..=axis])];
+        assert!(check(draw, &Op::Gather { axis: axis as i64 }, &values, 0.0));
+
+        let own: Vec<_> =
+            (0..shape.len()).map(|other| if other == axis { count } else { draw.size(shape[other]) }).collect();
+        let values = [data.clone(), indices(draw, I64, &own, &shape[axis..=axis])];
+        assert!(check(draw, &Op::GatherElements { axis: axis as i64 }, &values, 0.0));
+
+        let depth = draw.size((shape.len() - axis).min(2));
+        let values = [data, indices(draw, I64, &[&shape[..axis], &[count, depth]].concat(), &shape[axis..][..depth])];
+        assert!(check(draw, &Op::GatherNd { batch_axes: axis }, &values, 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn scatters_apply_repeated_indices_in_order() {
+    for_seeds(80, |draw| {
+        let reduction = draw.pick(&[None, None, Some(Reduction::Sum), Some(Reduction::Max)]);
+        let (shape, count) = (any_shape(draw, 1, 20), draw.size(300));
+        let (axis, data, mut own) = (draw.below(shape.len()), draw.floats(&shape), shape.clone());
+        own[axis] = count.min(30);
+        let values = [data.clone(), indices(draw, I64, &own, &shape[axis..=axis]), draw.floats(&own)];
+        assert!(check(draw, &Op::ScatterElements { axis: axis as i64, reduction }, &values, 0.0));
+
+        let (depth, count) = (draw.size(shape.len().min(2)), draw.pick(&[0, count, count, count]));
+        let updates = draw.floats(&[&[count], &shape[depth..]].concat());
+        let values = [data, indices(draw, I64, &[count, depth], &shape[..depth]), updates];
+        assert!(check(draw, &Op::ScatterNd { reduction }, &values, 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn reductions() {
+    use Reduction::{Max, Mean, Min, Product, Sum};
+    let kinds = [(Sum, F32), (Mean, F32), (Max, F32), (Product, F32), (Mean, I64), (Min, I8), (Max, Bool), (Min, U64)];
+    for_seeds(150, |draw| {
+        let ((reduction, dtype), mut shape) = (draw.pick(&kinds), any_shape(draw, 1, 200));
+        if draw.below(10) == 0 {
+            shape[0] = 0;
+        }
+        let axes: Vec<_> = (0..shape.len() as i64).filter(|_| draw.flag()).collect();
+        let values = [awkward(draw, dtype, &shape), ints(&axes)];
+        check(draw, &Op::Reduce(Reduce::new(reduction, false)), &values, 2e-7);
+    });
+    // These are long enough to be reduced in parts.
+    for_seeds(1, |draw| {
+        for (shape, axis) in [([2, 20_011], 1), ([4_999, 5], 0)] {
+            let values = [draw.floats(&shape), ints(&[axis])];
+            assert!(check(draw, &Op::Reduce(Reduce::new(Mean, true)), &values, 2e-7));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn softmax_and_normalization() {
+    for_seeds(60, |draw| {
+        let shape = any_shape(draw, 1, 900);
+        let axis = -1 - draw.below(shape.len()) as i64;
+        let (mut x, mut normalize) = (draw.floats(&shape), Normalize::new(axis, 1e-2));
+        normalize.center = draw.flag();
+        assert!(check_with_epilogue(&EXACT, draw, Op::Normalize(normalize), vec![x.clone()], 2e-6));
+        sprinkle(draw, &mut x, &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 200.0, f32::MIN]);
+        let op = Op::Softmax { axis, log: draw.flag() };
+        assert!(check(draw, &op, &[x], 1e-6));
+    });
+    let x = [Value::of(&[2], &[0.0_f32, -30.0])];
+    let (kernel, results) = prepare(&EXACT, &Op::Softmax { axis: 0, log: true }, &x).unwrap();
+    let near_zero = execute(&EXACT, &*kernel, &x, &results, Way::default()).unwrap()[0].numbers()[0];
+    assert!((near_zero / -(-30.0_f64).exp() - 1.0).abs() < 1e-6, "{near_zero}");
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn scans_and_orders() {
+    for_seeds(60, |draw| {
+        let (shape, dtype) = (any_shape(draw, 1, 300), draw.pick(&[F32, I64]));
+        let (axis, [first, second]) = (draw.below(shape.len()), [draw.flag(), draw.flag()]);
+        let (x, kept, axis) = (awkward(draw, dtype, &shape), draw.size(shape[axis].min(20)) as i64, axis as i64);
+        assert!(check(draw, &Op::CumSum { exclusive: first, reverse: second }, &[x.clone(), ints(&[axis])], 2e-7));
+        let op = Op::ArgReduce { axis, largest: first, keep_axis: true, last: second };
+        assert!(check(draw, &op, std::slice::from_ref(&x), 0.0));
+        assert!(check(draw, &Op::TopK { axis, largest: first }, &[x, ints(&[kept])], 0.0));
+
+        let mask = filled(Bool, &shape, || Scalar::Int(draw.flag().into()));
+        let count = mask.bytes.iter().map(|&truth| i64::from(truth)).sum::<i64>() + draw.pick(&[0, 0, 0, 1, -1]);
+        check(draw, &Op::NonZero, &[mask, Value::of(&[], &[count])], 0.0);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn pools() {
+    for_seeds(150, |draw| {
+        let (axes, kind) = (draw.pick(&[1, 2, 2]), draw.pick(PoolKind::ALL));
+        let mut pool = Pool::new(kind, (0..axes).map(|_| draw.size(4)).collect());
+        (pool.window, pool.ceil) = (window(draw, axes, 3), draw.flag());
+        pool.window.channels_last &= !matches!(kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor);
+        let mut x = image(draw, &pool.window, 3);
+        sprinkle(draw, &mut x, &SPECIALS);
+        check(draw, &Op::Pool(Box::new(pool)), &[x], 1e-6);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn new_shapes_compile_nothing_new() {
+    let gpu = Gpu::new(&EXACT.gpu.device, false).unwrap();
+    for length in 1..40 {
+        let x = Layout::dense(F32, &[length % 3 + 1, length, 3]);
+        let source = Window { start: 0, axes: Window::from(&x).axes.into_iter().rev().collect() };
+        gpu.copy([Part { input: 0, source, offset: 0 }], &Layout::dense(F32, &[3, length, length % 3 + 1])).unwrap();
+        assert_eq!(gpu.compiler.module_count(), 1);
+    }
+}
