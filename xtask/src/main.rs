@@ -1,6 +1,7 @@
 //! Oarlock's chores: `cargo xtask test`, `lint` and `bench`.
 
 mod bench;
+mod cuda;
 mod layers;
 mod planning;
 mod tools;
@@ -14,6 +15,10 @@ const USAGE: &str = "Usage: cargo xtask COMMAND
 Commands:
   test         Run the tests that need only a Rust toolchain
   test --full  Also run ONNX's operator tests, and compare real models with ONNX Runtime (Python and downloads)
+  test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
+  gpu [PART...]
+               Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
+  gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
   lint         Run rustfmt, clippy, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
@@ -26,7 +31,11 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(),
-        ["test", "--full"] => test().and_then(|()| test_against_onnx()),
+        ["test", "--full"] => test().and_then(|()| cuda::test_on_stand_in()).and_then(|()| test_against_onnx()),
+        ["test", "--cuda"] => cuda::test_on_stand_in(),
+        ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
+        ["gpu-bundle"] => cuda::bundle(false),
+        ["gpu-bundle", "--dev"] => cuda::bundle(true),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {

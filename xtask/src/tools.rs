@@ -9,11 +9,11 @@ use serde_json::Value;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-fn root() -> &'static Path {
+pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
 }
 
-fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(root());
     command
@@ -47,7 +47,7 @@ pub fn metadata() -> Result<Value> {
     serde_json::from_slice(&output.stdout).map_err(|_| "`cargo metadata` failed".into())
 }
 
-fn target() -> Result<PathBuf> {
+pub fn target() -> Result<PathBuf> {
     Ok(metadata()?["target_directory"].as_str().ok_or("cargo names no target directory")?.into())
 }
 

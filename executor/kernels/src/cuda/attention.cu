@@ -7,21 +7,28 @@ constexpr int WARPS = 4, OWN = 4, ROWS = WARPS * OWN, TILE = 2 * WARP;
 
 struct Strides { i64 down, across; };
 
-// Copies the corner of a matrix to a tile, with zeros beyond its rows and columns. Neighbouring threads follow the
-// shorter stride, and all loads are issued before the first store.
+// Copies the corner of a matrix to the LINES lines of a tile, with zeros beyond its `lines` and their `length`.
+// Neighbouring threads follow a line, and all loads are issued before the first store.
+template <int LINES, int LENGTH, int BETWEEN, int ALONG>
+DEVICE void load_lines(f32* tile, const f32* matrix, i64 between, i64 along, i64 lines, i64 length) {
+    constexpr int AT_ONCE = WARPS * WARP / LENGTH;
+    int line = threadIdx.x / LENGTH, place = threadIdx.x % LENGTH;
+    int left = place < length ? int(least(lines, i64(LINES))) - line : 0;
+    matrix += line * between + place * along;
+    tile += line * BETWEEN + place * ALONG;
+    f32 held[LINES / AT_ONCE];
+    UNROLL for (int turn = 0; turn < LINES / AT_ONCE; turn++, matrix += AT_ONCE * between) {
+        held[turn] = turn * AT_ONCE < left ? *matrix : 0;
+    }
+    UNROLL for (int turn = 0; turn < LINES / AT_ONCE; turn++) tile[turn * AT_ONCE * BETWEEN] = held[turn];
+}
+
+// Loads a tile along the matrix's shorter stride.
 template <int HEIGHT, int PITCH>
 DEVICE void load_tile(f32 (&tile)[HEIGHT][PITCH], const f32* matrix, Strides strides, i64 rows, i64 columns) {
-    constexpr int THREADS = WARPS * WARP, EACH = HEIGHT * TILE / THREADS;
-    bool runs_down = strides.down < strides.across;
-    int thread = threadIdx.x, height = least(rows, i64(HEIGHT)), width = least(columns, i64(TILE));
-    int row = runs_down ? thread % HEIGHT : thread / TILE, column = runs_down ? thread / HEIGHT : thread % TILE;
-    int down = runs_down ? 0 : THREADS / TILE, across = runs_down ? THREADS / HEIGHT : 0;
-    i64 first = row * strides.down + column * strides.across, step = down * strides.down + across * strides.across;
-    f32 held[EACH];
-    UNROLL for (int turn = 0; turn < EACH; turn++) {
-        held[turn] = row + turn * down < height && column + turn * across < width ? matrix[first + turn * step] : 0;
-    }
-    UNROLL for (int turn = 0; turn < EACH; turn++) tile[row + turn * down][column + turn * across] = held[turn];
+    auto [down, across] = strides;
+    if (down < across) load_lines<TILE, HEIGHT, 1, PITCH>(&tile[0][0], matrix, across, down, columns, rows);
+    else load_lines<HEIGHT, TILE, PITCH, 1>(&tile[0][0], matrix, down, across, rows, columns);
 }
 
 // Adds to a thread's part of left * right. Both hold zeros beyond `depth`.
@@ -64,7 +71,8 @@ KERNEL attention(const A& a) {
             }
             load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, a.positions - key);
             if (step == 0) {
-                load_tile(values, a.values + at[2] + key * v.down + left * v.across, v, a.positions - key, a.width - left);
+                const f32* corner = a.values + at[2] + key * v.down + left * v.across;
+                load_tile(values, corner, v, a.positions - key, a.width - left);
             }
             __syncthreads();
             multiply_tiles(scores, queries, keys, depth);
