@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Timeout,
     /// The run was cancelled.
     Cancelled,
+    /// A task of a pipeline panicked, or the caller's own code in one failed.
+    Task,
 }
 
 /// A failure, with a message in the model's own names. The executor is as good as new after it.

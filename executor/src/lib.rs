@@ -9,6 +9,7 @@ mod finite;
 mod model;
 mod observe;
 mod options;
+pub mod pipeline;
 mod report;
 mod run;
 mod scope;

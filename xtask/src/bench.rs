@@ -1,9 +1,9 @@
 //! `cargo xtask bench`.
 
-use crate::planning;
-use crate::tools::{Result, cargo, python, release_command, run};
+use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
+use crate::{mpi, planning};
 
-const PARTS: [&str; 4] = ["planning", "plans", "shapes", "peers"];
+const PARTS: [&str; 5] = ["planning", "plans", "shapes", "pipelines", "peers"];
 
 /// Runs the named parts, or all of them.
 pub fn bench(parts: &[&str]) -> Result<()> {
@@ -17,6 +17,12 @@ pub fn bench(parts: &[&str]) -> Result<()> {
             }
             "planning" => planning::report(),
             "plans" => run(cargo().args(["bench", "--no-default-features", "--bench", "plans"]))?,
+            "pipelines" => match mpi::features() {
+                [] => eprintln!("skipped: the part `pipelines`"),
+                features => {
+                    run(python()?.arg("xtask/python/pipelines.py").env("OARLOCK", release_command_with(features)?))?
+                }
+            },
             script => run(python()?.arg(format!("xtask/python/{script}.py")).env("OARLOCK", release_command()?))?,
         }
     }

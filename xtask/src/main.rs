@@ -3,6 +3,7 @@
 mod bench;
 mod cuda;
 mod layers;
+mod mpi;
 mod planning;
 mod tools;
 
@@ -13,7 +14,7 @@ use tools::{Result, cargo, python, run};
 const USAGE: &str = "Usage: cargo xtask COMMAND
 
 Commands:
-  test         Run the tests that need only a Rust toolchain
+  test         Run the tests that need only a Rust toolchain, and those of MPI if Open MPI is installed
   test --full  Also run ONNX's operator tests, and compare real models with ONNX Runtime (Python and downloads)
   test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
   gpu [PART...]
@@ -25,6 +26,7 @@ Commands:
                  planning  the scheduler and the collector on up to a million tasks
                  plans     lanes against trace order, and memory over many shapes
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
+                 pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
                  peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)";
 
 fn main() -> ExitCode {
@@ -57,7 +59,7 @@ fn main() -> ExitCode {
 }
 
 fn test() -> Result<()> {
-    run(cargo().args(["test", "--workspace"]))
+    run(cargo().args(["test", "--workspace"]).args(mpi::features()))
 }
 
 fn test_against_onnx() -> Result<()> {
@@ -73,7 +75,10 @@ fn lint() -> Result<()> {
     let outcomes = [
         layers::check(),
         run(cargo().args(["fmt", "--all", "--check"])),
-        run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"])),
+        run(cargo()
+            .args(["clippy", "--workspace", "--all-targets"])
+            .args(mpi::features())
+            .args(["--", "-D", "warnings"])),
         module(&["ruff", "format", "--check"]),
         module(&["ruff", "check"]),
         module(&["mypy"]),

@@ -54,7 +54,12 @@ pub fn target() -> Result<PathBuf> {
 /// Builds the `oarlock` command for release, and gives its path. The hub's client would double the time, and is left
 /// out.
 pub fn release_command() -> Result<PathBuf> {
-    run(cargo().args(["build", "--release", "--package", "oarlock-cli", "--no-default-features"]))?;
+    release_command_with(&[])
+}
+
+/// The same, with more flags for cargo.
+pub fn release_command_with(flags: &[&str]) -> Result<PathBuf> {
+    run(cargo().args(["build", "--release", "--package", "oarlock-cli", "--no-default-features"]).args(flags))?;
     Ok(target()?.join(format!("release/oarlock{EXE_SUFFIX}")))
 }
 

@@ -1,5 +1,6 @@
 //! `oarlock bench`: warms a model up, then times its runs.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use oarlock_executor::{Ceilings, Profile};
 use serde_json::json;
 
 use crate::output;
+use crate::pipeline::Transport;
 use crate::profile::{self, Breakdown};
 use crate::session::{ModelArgs, milliseconds, parse_seconds};
 
@@ -19,6 +21,9 @@ pub struct Args {
     /// How long to time runs for, after warming up for a fifth as long
     #[arg(long, value_name = "S", default_value = "2", value_parser = parse_seconds)]
     seconds: Duration,
+    /// Time streams of N batches, between which a pipeline is not drained, and give the times for one batch
+    #[arg(long, value_name = "N")]
+    batches: Option<NonZeroU32>,
     /// Then show where the time goes, by operation and by node, beside what the processor can do
     #[arg(long)]
     by_operation: bool,
@@ -26,17 +31,20 @@ pub struct Args {
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 }
 
-pub fn execute(args: &Args) -> Result<()> {
-    let mut opened = args.model.open()?;
+pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
+    let mut opened = args.model.open(transport)?;
     opened.offered.default_to_fixed_shapes(&opened.declared);
-    let session = opened.start()?;
+    let session = opened.start(transport)?;
     let run = |profile: Option<&Profile>| anyhow::Ok(session.run(args.model.plan.run_options(profile))?.1);
     let load = milliseconds(session.loading + run(None)?);
     repeat(args.seconds / 5, 1, || run(None))?;
-    let mut times = repeat(args.seconds, FEWEST_RUNS, || run(None))?;
+    let mut times = repeat(args.seconds, FEWEST_RUNS, || match args.batches.map(NonZeroU32::get) {
+        Some(count) => Ok(session.stream(count, args.model.plan.run_options(None))? / count),
+        None => run(None),
+    })?;
     times.sort_unstable();
     let runs = times.len();
     let [least, median, p90] = [0, runs / 2, (runs * 9).div_ceil(10) - 1].map(|rank| milliseconds(times[rank]));

@@ -1,13 +1,17 @@
 //! `oarlock inspect`: a model's inputs, outputs and weights, and its plan once the inputs' shapes are known.
 
 use anyhow::Result;
+use oarlock_executor::pipeline::Partition;
 use oarlock_executor::{Executor, Report};
 use oarlock_ir::Type;
 use serde_json::{Value, json};
 
+use crate::inputs::Inputs;
 use crate::output::{self, bytes_text};
+use crate::pipeline::Transport;
 use crate::profile::{node_name, result_text};
 use crate::session::ModelArgs;
+use crate::stages::Stages;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,8 +26,8 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let mut opened = args.model.open()?;
-    if args.ir {
+    let mut opened = args.model.open(Transport::Threads)?;
+    if args.ir && opened.pipeline.is_none() {
         return output::print(oarlock_executor::optimize(&opened.program, &opened.options)?.to_string());
     }
     let program = &opened.program;
@@ -32,25 +36,42 @@ pub fn execute(args: &Args) -> Result<()> {
     let outputs: Vec<_> =
         program.outputs().iter().map(|port| Port::new(&port.name, program.ty(port.value), true)).collect();
     opened.offered.default_to_fixed_shapes(&opened.declared);
-    let (weight_bytes, plan) = if opened.offered.is_empty() && inputs.iter().any(|input| input.required) {
+    let given = if opened.offered.is_empty() && inputs.iter().any(|input| input.required) {
         output::tell("note: the plan depends on the inputs' shapes; give them with --shape NAME=1x128 or --inputs");
-        (Executor::new(opened.program, opened.options)?.statistics().weight_bytes, None)
+        None
     } else {
-        let session = opened.start()?;
-        let plan = session.executor.inspect_with(session.inputs.views(), args.model.plan.run_options(None))?;
-        (plan.weight_bytes, Some(plan))
+        Some(opened.offered.fit(&opened.declared, opened.seed)?)
+    };
+    let run_options = args.model.plan.run_options(None);
+    let (weight_bytes, plan, stages) = if let Some(options) = opened.pipeline {
+        let partition = Partition::new(opened.program, options, given.iter().flat_map(Inputs::views))?;
+        if args.ir {
+            let text = |(stage, program)| format!("# stage {stage}\n{program}\n");
+            return output::print(partition.programs().enumerate().map(text).collect::<String>());
+        }
+        let plans = given.map(|given| partition.inspect(given.views(), run_options)).transpose()?;
+        let stages = Stages::new(&partition, plans.unwrap_or_default());
+        (stages.weight_bytes(), stages.whole_plan(), Some(stages))
+    } else {
+        let executor = Executor::new(opened.program, opened.options)?;
+        let plan = given.map(|given| executor.inspect_with(given.views(), run_options)).transpose()?;
+        (executor.statistics().weight_bytes, plan, None)
     };
     if args.model.json {
         let mut report = plan.map_or_else(|| json!({}), |plan| plan_json(&plan, args.steps));
         report["inputs"] = inputs.iter().map(Port::to_json).collect();
         report["outputs"] = outputs.iter().map(Port::to_json).collect();
         report["weight_bytes"] = weight_bytes.into();
+        if let Some(stages) = stages {
+            report["stages"] = stages.to_json();
+        }
         return output::print_json(&report);
     }
     let table = |ports: &[Port]| output::table(&ports.iter().map(Port::to_row).collect::<Vec<_>>(), 3);
     let plan = plan.map(|plan| plan_text(&plan, args.steps)).unwrap_or_default();
     let (inputs, outputs, weights) = (table(&inputs), table(&outputs), bytes_text(weight_bytes));
-    output::print(format!("Inputs:\n{inputs}Outputs:\n{outputs}Weights: {weights}\n{plan}"))
+    let stages = stages.map(|stages| stages.to_text()).unwrap_or_default();
+    output::print(format!("Inputs:\n{inputs}Outputs:\n{outputs}Weights: {weights}\n{stages}{plan}"))
 }
 
 struct Port {

@@ -9,9 +9,11 @@ mod inspect;
 mod npy;
 mod output;
 mod pack;
+mod pipeline;
 mod profile;
 mod run;
 mod session;
+mod stages;
 mod values;
 
 use std::process::ExitCode;
@@ -23,6 +25,7 @@ Examples:
   oarlock inspect model.onnx
   oarlock run model.onnx --inputs in.npz --outputs out.npz
   oarlock bench model.onnx --shape image=1x3x224x224 --threads 2 --by-operation
+  oarlock run model.onnx --inputs in.npz --stages 2 --micro-batches 8
   oarlock run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx \\
       --shape input_ids=1x16 --shape attention_mask=1x16 --shape token_type_ids=1x16
 
@@ -51,8 +54,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Run(args) => run::execute(&args),
-        Command::Bench(args) => bench::execute(&args),
+        Command::Run(args) => pipeline::launch(&args.model, |transport| run::execute(&args, transport)),
+        Command::Bench(args) => pipeline::launch(&args.model, |transport| bench::execute(&args, transport)),
         Command::Inspect(args) => inspect::execute(&args),
         Command::Check(args) => check::execute(&args),
         Command::Pack(args) => pack::execute(&args),

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 /// Text that cannot move the cursor or change the terminal's state. Line breaks stay if `keep_lines`.
-fn escaped(text: &str, keep_lines: bool) -> String {
+pub fn escaped(text: &str, keep_lines: bool) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         match character.is_control() && !(keep_lines && character == '\n') {

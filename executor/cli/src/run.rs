@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use oarlock_executor::{Profile, Tensor};
 use serde_json::json;
 
+use crate::pipeline::Transport;
 use crate::session::{ModelArgs, milliseconds};
 use crate::values::{self, Number};
 use crate::{npy, output, profile};
@@ -22,11 +23,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 }
 
-pub fn execute(args: &Args) -> Result<()> {
-    let (session, profile) = (args.model.open()?.start()?, Profile::new());
+pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
+    let (session, profile) = (args.model.open(transport)?.start(transport)?, Profile::new());
     let (outputs, time) = session.run(args.model.plan.run_options(args.profile.as_ref().map(|_| &profile)))?;
     let outputs: Vec<_> = outputs.iter().collect();
     if let Some(path) = &args.profile {

@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{Executor, Mode, Options, Outputs, Profile, RunOptions};
 use oarlock_ir::Program;
 
 use crate::inputs::{self, Declared, InputArgs, Inputs, Offered};
+use crate::pipeline::{PipelineArgs, Transport};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum ModeArg {
@@ -71,7 +73,7 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("write it as a number of seconds, such as 0.5")
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     const HOW: &str = "write it as a number with a unit: B, KiB, MiB, GiB, TiB, KB, MB, GB or TB";
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit: u64 = match unit.to_ascii_lowercase().as_str() {
@@ -102,29 +104,38 @@ pub struct ModelArgs {
     inputs: InputArgs,
     #[command(flatten)]
     pub plan: PlanArgs,
+    #[command(flatten)]
+    pub pipeline: PipelineArgs,
 }
 
 /// A model that has been read, and what the user offers as its inputs.
 pub struct Opened {
     pub program: Program,
     pub options: Options,
+    /// If a flag asks for a pipeline.
+    pub pipeline: Option<PipelineOptions>,
     pub declared: Vec<Declared>,
     pub offered: Offered,
-    seed: u64,
+    pub seed: u64,
     reading: Duration,
 }
 
-/// An executor with inputs that it takes.
+enum Engine {
+    Whole(Box<Executor>),
+    Staged(Box<Pipeline>),
+}
+
+/// An executor or a pipeline, with inputs that it takes.
 pub struct Session {
-    pub executor: Executor,
-    pub inputs: Inputs,
+    engine: Engine,
+    inputs: Inputs,
     /// The time from the model's file to the executor, without that spent on the inputs.
     pub loading: Duration,
 }
 
 impl ModelArgs {
-    pub fn open(&self) -> Result<Opened> {
-        let offered = self.inputs.read()?;
+    /// The model alone, and how long it took to read.
+    pub fn read(&self) -> Result<(Program, Options, Duration)> {
         let path = match self.model.to_str().and_then(|name| name.strip_prefix("hf://")) {
             #[cfg(feature = "hub")]
             Some(address) => crate::hub::fetch(address)?,
@@ -134,20 +145,32 @@ impl ModelArgs {
         };
         let (options, start) = (self.plan.options(), Instant::now());
         let program = oarlock_executor::read_model(path, &options)?;
-        let (reading, declared) = (start.elapsed(), inputs::declared(&program));
+        Ok((program, options, start.elapsed()))
+    }
+
+    pub fn open(&self, transport: Transport<'_>) -> Result<Opened> {
+        let offered = self.inputs.read()?;
+        let (program, options, reading) = self.read()?;
+        let declared = inputs::declared(&program);
         let overridden = declared.iter().filter(|input| !input.required && offered.has(&input.name));
         let options = options.overridable(overridden.map(|input| &input.name));
-        Ok(Opened { program, options, declared, offered, seed: self.plan.seed, reading })
+        let pipeline = self.pipeline.options(&options, transport);
+        Ok(Opened { program, options, pipeline, declared, offered, seed: self.plan.seed, reading })
     }
 }
 
 impl Opened {
     /// Fits the inputs first, so that a mistake in them is reported before any weight is read.
-    pub fn start(self) -> Result<Session> {
+    pub fn start(self, transport: Transport<'_>) -> Result<Session> {
         let inputs = self.offered.fit(&self.declared, self.seed)?;
         let start = Instant::now();
-        let executor = Executor::new(self.program, self.options)?;
-        Ok(Session { executor, inputs, loading: self.reading + start.elapsed() })
+        let engine = match self.pipeline {
+            Some(options) => {
+                Engine::Staged(transport.start(Partition::new(self.program, options, inputs.views())?)?.into())
+            }
+            None => Engine::Whole(Executor::new(self.program, self.options)?.into()),
+        };
+        Ok(Session { engine, inputs, loading: self.reading + start.elapsed() })
     }
 }
 
@@ -155,8 +178,23 @@ impl Session {
     /// One run, and how long it took.
     pub fn run(&self, options: RunOptions) -> Result<(Outputs, Duration)> {
         let start = Instant::now();
-        let outputs = self.executor.run_with(self.inputs.views(), options)?;
+        let outputs = match &self.engine {
+            Engine::Whole(executor) => executor.run_with(self.inputs.views(), options)?,
+            Engine::Staged(pipeline) => pipeline.run_with(self.inputs.views(), options)?,
+        };
         Ok((outputs, start.elapsed()))
+    }
+
+    /// How long it takes to run the inputs `count` times, as fast as they are taken.
+    pub fn stream(&self, count: u32, options: RunOptions) -> Result<Duration> {
+        let start = Instant::now();
+        match &self.engine {
+            Engine::Whole(_) => (0..count).try_for_each(|_| self.run(options).map(drop))?,
+            Engine::Staged(pipeline) => {
+                pipeline.stream((0..count).map(|_| self.inputs.0.clone()), options, |_| Ok(()))?
+            }
+        }
+        Ok(start.elapsed())
     }
 }
 

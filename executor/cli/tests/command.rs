@@ -2,6 +2,8 @@
 
 #[path = "../../../ir/import/tests/models/mod.rs"]
 mod models;
+#[path = "command/pipelines.rs"]
+mod pipelines;
 
 use std::io::Read;
 use std::process::{Command, Stdio};

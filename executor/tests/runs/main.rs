@@ -7,6 +7,8 @@ mod frames;
 mod hooks;
 mod limits;
 mod plans;
+mod rows;
+mod tasks;
 
 use oarlock_executor::ir::{Custom, Program};
 use oarlock_executor::{CustomKernel, Executor, Options, Outputs, Tensor, TensorMut, TensorView, Type};

@@ -1,0 +1,76 @@
+//! Presents a pipeline's stages for `oarlock inspect`.
+
+use oarlock_executor::Report;
+use oarlock_executor::pipeline::{Partition, Stage};
+use serde_json::{Value, json};
+
+use crate::output::{self, bytes_text};
+use crate::session::milliseconds;
+
+/// Each stage's share, and its plan if the inputs' shapes are known.
+pub struct Stages(Vec<(Stage, Option<Report>)>);
+
+impl Stages {
+    pub fn new(partition: &Partition, plans: Vec<Report>) -> Self {
+        let mut plans = plans.into_iter();
+        Self(partition.stages().iter().map(|stage| (stage.clone(), plans.next())).collect())
+    }
+
+    fn weights(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|(stage, plan)| plan.as_ref().map_or(stage.weight_bytes, |plan| plan.weight_bytes))
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weights().sum()
+    }
+
+    /// The stages' plans as one. They run at once, so their memory adds up.
+    pub fn whole_plan(&self) -> Option<Report> {
+        self.0.iter().try_fold(Report::default(), |mut whole, (_, plan)| {
+            let plan = plan.as_ref()?;
+            whole.instructions += plan.instructions;
+            whole.weight_bytes += plan.weight_bytes;
+            whole.arena_bytes += plan.arena_bytes;
+            whole.lower_bound_bytes += plan.lower_bound_bytes;
+            whole.pooled_bytes += plan.pooled_bytes;
+            whole.segments += plan.segments;
+            whole.lanes = whole.lanes.max(plan.lanes);
+            whole.steps.extend_from_slice(&plan.steps);
+            Some(whole)
+        })
+    }
+
+    pub fn to_json(&self) -> Value {
+        let entry = |((stage, plan), weight_bytes): (&(Stage, Option<Report>), usize)| {
+            json!({
+                "instructions": stage.instructions,
+                "cost_ms": milliseconds(stage.cost),
+                "weight_bytes": weight_bytes,
+                "arena_bytes": plan.as_ref().map(|plan| plan.arena_bytes),
+                "received_bytes": stage.received_bytes,
+                "sent_bytes": stage.sent_bytes,
+                "last_node": stage.last_node.as_ref().map(|node| node.name()),
+            })
+        };
+        self.0.iter().zip(self.weights()).map(entry).collect()
+    }
+
+    pub fn to_text(&self) -> String {
+        let total: f64 = self.0.iter().map(|(stage, _)| stage.cost.as_secs_f64()).sum();
+        let header = ["stage", "ends after", "instructions", "cost", "weights", "arena", "receives", "sends"];
+        let mut rows = vec![header.map(String::from).to_vec()];
+        for (number, ((stage, plan), weight_bytes)) in self.0.iter().zip(self.weights()).enumerate() {
+            rows.push(vec![
+                number.to_string(),
+                stage.last_node.as_ref().map_or("", |node| node.name()).into(),
+                stage.instructions.to_string(),
+                format!("{:.1}%", 100.0 * stage.cost.as_secs_f64() / total.max(f64::MIN_POSITIVE)),
+                bytes_text(weight_bytes),
+                plan.as_ref().map(|plan| bytes_text(plan.arena_bytes)).unwrap_or_default(),
+                bytes_text(stage.received_bytes),
+                bytes_text(stage.sent_bytes),
+            ]);
+        }
+        format!("Stages, for one micro-batch:\n{}", output::table(&rows, 2))
+    }
+}
