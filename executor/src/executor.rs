@@ -64,7 +64,7 @@ fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error
 }
 
 impl Executor {
-    /// Reads and compiles an `.onnx` or `.oar` file. The file is not used afterwards.
+    /// Reads and compiles a model, as [`read_model`](crate::read_model) takes it. Its files are not used afterwards.
     pub fn load(path: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
         Self::new(read_model(path, &options)?, options)
     }

@@ -7,7 +7,8 @@ use oarlock_kernels::Machine;
 
 use crate::{Error, ErrorKind, Options, custom, evaluate};
 
-/// Reads an `.oar` file, or any other as ONNX. Weights stay in the file until an executor is made.
+/// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX.
+/// Weights stay in their file until an executor is made.
 pub fn read_model(path: impl AsRef<Path>, options: &Options) -> Result<Program, Error> {
     let path = path.as_ref();
     if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("oar")) {

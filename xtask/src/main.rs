@@ -20,6 +20,8 @@ Commands:
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
+  paddle [PATTERN...]
+               Save small programs with Paddle, and compare results with Paddle Inference (Python and downloads)
   lint         Run rustfmt, clippy, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
         ["gpu-bundle"] => cuda::bundle(false),
         ["gpu-bundle", "--dev"] => cuda::bundle(true),
+        ["paddle", ref patterns @ ..] => test_against_paddle(patterns),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {
@@ -67,6 +70,11 @@ fn test_against_onnx() -> Result<()> {
     ["xtask/python/node_tests.py", "xtask/python/models.py"]
         .into_iter()
         .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))
+}
+
+fn test_against_paddle(patterns: &[&str]) -> Result<()> {
+    let oarlock = tools::release_command()?;
+    run(python()?.arg("xtask/python/paddle_tests.py").args(patterns).env("OARLOCK", oarlock))
 }
 
 /// Every check runs even if an earlier one fails, so that one pass shows all there is to fix.

@@ -7,7 +7,7 @@ use hf_hub::HFClientSync;
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// The local path of a model, once it and its external data are there. `address` is what follows `hf://`.
+/// The local path of a model, once it and its weights are there. `address` is what follows `hf://`.
 pub fn fetch(address: &str) -> Result<PathBuf> {
     let parts: Vec<_> = address.splitn(3, '/').collect();
     let (&[owner, repository, path], false) = (&parts[..], address.split('/').any(|part| matches!(part, "" | "..")))
@@ -25,11 +25,16 @@ pub fn fetch(address: &str) -> Result<PathBuf> {
         fetched.with_context(|| format!("cannot fetch {file:?} of {owner}/{repository}{reason}"))
     };
     let model = download(path)?;
-    if model.extension().is_some_and(|extension| extension == "onnx") {
-        let folder = path.rfind('/').map_or("", |slash| &path[..=slash]);
+    let folder = path.rfind('/').map_or("", |slash| &path[..=slash]);
+    let has_extension = |wanted| model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted));
+    if has_extension("onnx") {
         for location in oarlock_import::onnx::external_files(&model)? {
             download(&format!("{folder}{}", location.trim_start_matches("./")))?;
         }
+    } else if has_extension("json")
+        && let Some(weights) = oarlock_import::paddle::weights_file(&model)?
+    {
+        download(&format!("{folder}{}", weights.file_name().unwrap_or_default().display()))?;
     }
     Ok(model)
 }

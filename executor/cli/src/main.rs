@@ -24,6 +24,7 @@ const EXAMPLES: &str = "\
 Examples:
   oarlock inspect model.onnx
   oarlock run model.onnx --inputs in.npz --outputs out.npz
+  oarlock run paddle_model/inference.json --shape x=1x3x48x320
   oarlock bench model.onnx --shape image=1x3x224x224 --threads 2 --by-operation
   oarlock run model.onnx --inputs in.npz --stages 2 --micro-batches 8
   oarlock run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx \\
@@ -31,7 +32,7 @@ Examples:
 
 Exit status: 0 on success, 1 on a failure, whose cause is on standard error, and 2 on wrong usage.";
 
-/// Runs, times and inspects ONNX models.
+/// Runs, times and inspects ONNX and Paddle models.
 #[derive(Parser)]
 #[command(name = "oarlock", version, after_help = EXAMPLES)]
 enum Command {

@@ -95,7 +95,7 @@ pub fn parse_size(text: &str) -> Result<usize, &'static str> {
 /// A model, its inputs, and how to run it.
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// An .onnx or .oar file, or hf://OWNER/REPO/PATH
+    /// An .onnx file, a Paddle model's .json file or its folder, an .oar file, or hf://OWNER/REPO/PATH
     model: PathBuf,
     /// Print the result as JSON
     #[arg(long)]

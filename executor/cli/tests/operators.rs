@@ -2,6 +2,7 @@
 
 #[path = "../../../ir/import/tests/models/mod.rs"]
 mod models;
+mod paddle;
 
 use models::*;
 use oarlock_executor::{Executor, Options, TensorView};

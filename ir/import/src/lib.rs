@@ -8,10 +8,15 @@
 //! # Ok::<(), oarlock_import::Error>(())
 //! ```
 
+mod accepted;
+mod emit;
 mod error;
 mod mapping;
 pub mod onnx;
 mod options;
+pub mod paddle;
+#[cfg(test)]
+mod page;
 mod storage;
 
 use std::path::Path;
@@ -21,9 +26,16 @@ use oarlock_ir::Program;
 pub use options::Options;
 use storage::Storage;
 
-/// Reads an ONNX file. Large weights are not read: the program refers to the file, which must not change meanwhile.
+/// Reads a Paddle model from its `.json` file or from the folder that holds it, and any other file as ONNX.
+///
+/// Large weights are not read: the program refers to their file, which must not change meanwhile.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Program, Error> {
-    Storage::with_file(path.as_ref(), |storage| onnx::import(storage, options))
+    let path = path.as_ref();
+    if paddle::claims(path) {
+        paddle::load(path)
+    } else {
+        Storage::with_file(path, |storage| onnx::import(storage, options))
+    }
 }
 
 /// Reads an ONNX model from memory, copying its weights. It has no folder, so it cannot have external data.

@@ -15,7 +15,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Imports nodes of an operator that Oarlock does not know as [`Op::Custom`](oarlock_ir::Op::Custom).
+    /// Imports ONNX nodes of an operator that Oarlock does not know as [`Op::Custom`](oarlock_ir::Op::Custom).
     ///
     /// `name` is `DOMAIN.OpType`, and ONNX's own domain is `ai.onnx`. `result_types` is given the call, with the
     /// node's attributes, and the operands' types.

@@ -33,7 +33,7 @@ impl Storage {
         Self::open(path).and_then(|storage| read(&storage)).map_err(|kind| Error::new(Some(path), kind))
     }
 
-    fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         if !path.metadata()?.is_file() {
             return Err(invalid!("it is a folder, a pipe or a device, where a file is needed"));
         }

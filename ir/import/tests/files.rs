@@ -1,6 +1,7 @@
 //! Where weights are read from, and what files that are not models are called.
 
 mod models;
+mod paddle;
 
 use std::path::{Path, PathBuf};
 

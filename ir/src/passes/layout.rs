@@ -79,6 +79,10 @@ fn plan(program: &Program, op: &Op, operands: &[ValueId], rank: usize) -> Option
         _ if op.is_elementwise() => plan.images = operands.len(),
         Op::Concat { axis: joined } => (*joined, plan.images) = (axis(*joined)?, operands.len()),
         Op::Split { axis: along, .. } | Op::Softmax { axis: along, .. } => *along = axis(*along)?,
+        // Picking rows or columns moves whole pixels. Picking channels would move single elements.
+        Op::Gather { axis: along } if program.ty(operands[1]).rank() == Some(1) => {
+            *along = axis(*along).filter(|&moved| moved + 1 < rank as i64)?;
+        }
         Op::Pool(pool)
             if !pool.window.channels_last && !matches!(pool.kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor) =>
         {

@@ -1,6 +1,6 @@
 //! Imports graphs and function bodies: binds names to values, and hands each node to its lowering.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use indexmap::IndexMap;
@@ -11,6 +11,7 @@ use super::node::Node;
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::table::Lowering;
 use super::{operators, order, tensor};
+use crate::emit::Emitter;
 use crate::error::{Result, invalid, unsupported};
 
 /// The most nodes that calls of functions may expand to, all together.
@@ -21,10 +22,7 @@ const MOST_DEPTH: usize = 64;
 /// The state of one import.
 pub struct Importer<'a> {
     pub model: &'a Model<'a>,
-    /// In a cell so that a lowering can be written as nested expressions.
-    pub builder: RefCell<Builder>,
-    /// How many streams of random numbers have been handed out.
-    pub random_streams: Cell<u64>,
+    pub emitter: Emitter,
     expanded_nodes: Cell<usize>,
 }
 
@@ -103,9 +101,9 @@ pub fn import(model: &Model) -> Result<Builder> {
             return Err(invalid!("there are two inputs named {name:?}"));
         }
     }
-    let importer = Importer { model, builder: builder.into(), random_streams: 0.into(), expanded_nodes: 0.into() };
+    let importer = Importer { model, emitter: builder.into(), expanded_nodes: 0.into() };
     let results = importer.body(graph, constants, &mut scope)?;
-    let mut builder = importer.builder.into_inner();
+    let mut builder = importer.emitter.builder.into_inner();
     // A name that is listed twice is one output.
     let outputs: IndexMap<_, _> = graph.output.iter().map(|output| &output.name).zip(results).collect();
     outputs.into_iter().for_each(|(name, value)| builder.output(name, value));
@@ -131,7 +129,7 @@ impl Importer<'_> {
         let mut scope =
             Scope { values, outer: Some(outer), call: outer.call, opset: outer.opset, depth: outer.deeper()? };
         let results = self.body(graph, constants, &mut scope);
-        self.builder.borrow_mut().set_sources([node.source.clone()]);
+        self.emitter.builder.borrow_mut().set_sources([node.source.clone()]);
         results
     }
 
@@ -142,7 +140,7 @@ impl Importer<'_> {
         scope: &mut Scope<'a>,
     ) -> Result<Vec<ValueId>> {
         for (name, constant) in constants {
-            let mut builder = self.builder.borrow_mut();
+            let mut builder = self.emitter.builder.borrow_mut();
             builder.set_sources([Source::new(name, "Initializer")]);
             scope.values.entry(name).or_insert_with(|| Some(builder.constant(constant)));
         }
@@ -182,7 +180,7 @@ impl Importer<'_> {
             attributes.extend(scope.resolve(attribute)?.map(|value| (attribute.name.as_str(), value)));
         }
         let node = Node { importer: self, scope, proto, source, inputs, attributes, inputs_read: 0.into() };
-        self.builder.borrow_mut().set_sources([source.clone()]);
+        self.emitter.builder.borrow_mut().set_sources([source.clone()]);
         let results = match self.model.callee(proto, scope.opset)? {
             Callee::Standard { operator, opset } => {
                 // The survey could not see the values that a function's caller gives.

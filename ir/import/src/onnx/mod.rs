@@ -1,15 +1,13 @@
 //! ONNX files. [`load`](crate::load) reads a model; this module has what else the format needs.
 
-mod emit;
 mod graph;
 mod model;
 mod node;
 mod operators;
 mod order;
 mod proto;
-mod shapes;
 mod survey;
-mod table;
+pub(crate) mod table;
 mod tensor;
 
 use std::path::Path;

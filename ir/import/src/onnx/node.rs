@@ -1,12 +1,14 @@
 //! A node as its lowering sees it: inputs as values, and attributes by name and kind.
 
 use std::cell::Cell;
+use std::ops::Deref;
 
-use oarlock_ir::{Constant, DType, Source, ValueId};
+use oarlock_ir::{Constant, DType, Op, Source, ValueId};
 
 use super::graph::{Importer, Scope};
 use super::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
 use super::tensor;
+use crate::emit::Emitter;
 use crate::error::{Result, invalid};
 
 pub struct Node<'a> {
@@ -19,6 +21,14 @@ pub struct Node<'a> {
     pub attributes: Vec<(&'a str, &'a AttributeProto)>,
     /// How many leading inputs the lowering has asked for. Any other would be ignored, so it is refused.
     pub inputs_read: Cell<usize>,
+}
+
+impl Deref for Node<'_> {
+    type Target = Emitter;
+
+    fn deref(&self) -> &Emitter {
+        &self.importer.emitter
+    }
 }
 
 impl<'a> Node<'a> {
@@ -34,6 +44,11 @@ impl<'a> Node<'a> {
     /// The inputs from this position on, none of which may be left out.
     pub fn inputs_from(&self, first: usize) -> Result<Vec<ValueId>> {
         (first..self.inputs.len()).map(|position| self.input(position)).collect()
+    }
+
+    /// Applies an operation to the node's first `count` inputs.
+    pub fn forward(&self, op: Op, count: usize) -> Result<ValueId> {
+        self.apply(op, &(0..count).map(|position| self.input(position)).collect::<Result<Vec<_>>>()?)
     }
 
     /// Whether the node names its output at this position.

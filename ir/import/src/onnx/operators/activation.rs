@@ -8,13 +8,13 @@ use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Celu", 12, "alpha", celu),
+    one("Celu", 12, "alpha", |node| node.celu(node.input(0)?, node.float_or("alpha", 1.0)?)),
     many("Dropout", 7, "ratio@..12 seed@12..", dropout),
-    one("Elu", 6, "alpha", |node| elu(node, node.input(0)?, node.float_or("alpha", 1.0)?)),
+    one("Elu", 6, "alpha", |node| node.elu(node.input(0)?, node.float_or("alpha", 1.0)?)),
     one("GeGLU", 29, "approximate=none|tanh", |node| gated(node, gelu)),
     one("Gelu", 20, "approximate=none|tanh", |node| gelu(node, node.input(0)?)),
     one("HardSigmoid", 6, "alpha beta", |node| {
-        hard_sigmoid(node, node.input(0)?, node.float_or("alpha", 0.2)?, node.float_or("beta", 0.5)?)
+        node.hard_sigmoid(node.input(0)?, node.float_or("alpha", 0.2)?, node.float_or("beta", 0.5)?)
     }),
     one("HardSwish", 14, "", |node| unary(node, UnaryOp::HardSwish)),
     one("Hardmax", 1, "axis", |node| along_axis(node, |x, axis| hardmax(node, x, axis))),
@@ -28,30 +28,15 @@ pub const OPERATORS: &[Operator] = &[
     one("Sigmoid", 6, "", |node| unary(node, UnaryOp::Sigmoid)),
     one("Softmax", 1, "axis", |node| along_axis(node, |x, axis| node.apply(Op::Softmax { axis, log: false }, &[x]))),
     one("Softplus", 1, "", |node| unary(node, UnaryOp::Softplus)),
-    one("Softsign", 1, "", |node| softsign(node, node.input(0)?)),
+    one("Softsign", 1, "", |node| node.softsign(node.input(0)?)),
     one("SwiGLU", 28, "alpha", |node| gated(node, swish)),
     one("Swish", 24, "alpha", |node| swish(node, node.input(0)?)),
     one("Tanh", 6, "", |node| unary(node, UnaryOp::Tanh)),
     one("ThresholdedRelu", 10, "alpha", thresholded_relu),
 ];
 
-fn celu(node: &Node) -> Result<ValueId> {
-    let alpha = node.float_or("alpha", 1.0)?;
-    node.widened(node.input(0)?, |x| {
-        let curve = node.mul(node.sub(node.unary(UnaryOp::Exp, node.div(x, alpha)?)?, 1.0)?, alpha)?;
-        node.add(node.max(x, 0.0)?, node.min(curve, 0.0)?)
-    })
-}
-
-pub fn elu(node: &Node, x: ValueId, alpha: f32) -> Result<ValueId> {
-    node.widened(x, |x| {
-        let curve = node.mul(node.sub(node.unary(UnaryOp::Exp, x)?, 1.0)?, alpha)?;
-        node.select(node.less(x, 0.0)?, curve, x)
-    })
-}
-
 fn selu(node: &Node) -> Result<ValueId> {
-    node.mul(elu(node, node.input(0)?, node.float_or("alpha", 1.673_263_2)?)?, node.float_or("gamma", 1.050_701)?)
+    node.mul(node.elu(node.input(0)?, node.float_or("alpha", 1.673_263_2)?)?, node.float_or("gamma", 1.050_701)?)
 }
 
 fn gated(node: &Node, function: fn(&Node, ValueId) -> Result<ValueId>) -> Result<ValueId> {
@@ -60,10 +45,6 @@ fn gated(node: &Node, function: fn(&Node, ValueId) -> Result<ValueId>) -> Result
 
 fn gelu(node: &Node, x: ValueId) -> Result<ValueId> {
     node.unary(if node.text("approximate")? == Some("tanh") { UnaryOp::GeluTanh } else { UnaryOp::Gelu }, x)
-}
-
-pub fn hard_sigmoid(node: &Node, x: ValueId, alpha: f32, beta: f32) -> Result<ValueId> {
-    node.clamp(node.add(node.mul(x, alpha)?, beta)?, 0.0, 1.0)
 }
 
 fn mish(node: &Node) -> Result<ValueId> {
@@ -76,10 +57,6 @@ fn shrink(node: &Node) -> Result<ValueId> {
     let x = if node.dtype(input).is_float() { input } else { node.cast(input, DType::F64)? };
     let above = node.select(node.less(limit, x)?, node.sub(x, bias)?, 0.0)?;
     node.cast(node.select(node.less(x, -limit)?, node.add(x, bias)?, above)?, node.dtype(input))
-}
-
-pub fn softsign(node: &Node, x: ValueId) -> Result<ValueId> {
-    node.div(x, node.add(node.unary(UnaryOp::Abs, x)?, 1.0)?)
 }
 
 fn swish(node: &Node, x: ValueId) -> Result<ValueId> {

@@ -2,6 +2,7 @@
 
 use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 
+use crate::emit::Emitter;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
@@ -25,17 +26,12 @@ fn branch(node: &Node) -> Result<Vec<ValueId>> {
     node.push(Op::If, &[node.input(0)?], &[region("then_branch")?, region("else_branch")?])
 }
 
-/// The parameters of a loop's region: the trip, the condition, and the carried values.
-pub fn parameters(carried: impl IntoIterator<Item = Type>) -> Vec<Type> {
-    [Type::fixed(DType::I64, &[]), Type::fixed(DType::Bool, &[])].into_iter().chain(carried).collect()
-}
-
 fn repeat(node: &Node) -> Result<Vec<ValueId>> {
     let (body, trips, condition) = (node.required("body", Node::graph)?, node.optional(0), node.optional(1));
     let initial = node.inputs_from(2)?;
     // A carried value may change its shape from trip to trip.
     let carried = initial.iter().map(|&value| Type::unranked(node.dtype(value)));
-    let region = node.region(parameters(carried), |parameters| {
+    let region = node.region(Emitter::loop_parameters(carried), |parameters| {
         let mut arguments = parameters.to_vec();
         for (position, argument) in arguments.iter_mut().enumerate().take(2) {
             if declared_rank(body, position) == Some(1) {
@@ -59,22 +55,6 @@ fn declared_rank(graph: &GraphProto, position: usize) -> Option<usize> {
     declared_type(graph.input.get(position)?.r#type.as_ref()?).ok()?.rank()
 }
 
-/// Adds a loop of so many trips. `step` is given the trip and the states, and returns the next states and the values
-/// to stack. The states keep their element types, but are not assumed to keep their shapes.
-pub fn counted_loop(
-    node: &Node,
-    trips: ValueId,
-    initial: &[ValueId],
-    step: impl FnOnce(ValueId, &[ValueId]) -> Result<Vec<ValueId>>,
-) -> Result<Vec<ValueId>> {
-    let always = node.scalar(DType::Bool, 1_i64)?;
-    let carried = initial.iter().map(|&value| Type::unranked(node.dtype(value)));
-    let region = node.region(parameters(carried), |parameters| {
-        Ok([vec![node.scalar(DType::Bool, 1_i64)?], step(parameters[0], &parameters[2..])?].concat())
-    })?;
-    node.push(Op::Loop, &[&[node.single(trips)?, always], initial].concat(), &[region])
-}
-
 fn scan(node: &Node) -> Result<Vec<ValueId>> {
     let (body, inputs) = (node.required("body", Node::graph)?, node.inputs_from(0)?);
     let count = node.required("num_scan_inputs", Node::size)?;
@@ -93,7 +73,7 @@ fn scan(node: &Node) -> Result<Vec<ValueId>> {
         // With the longest, a shorter input is an index out of range rather than cut in silence.
         trips = node.max(trips, node.dim(x, axis)?)?;
     }
-    let mut results = counted_loop(node, trips, initial, |trip, states| {
+    let mut results = node.counted_loop(trips, initial, |trip, states| {
         let slices = sequences.iter().map(|&(x, axis)| node.gather(x, trip, axis));
         let arguments = states.iter().copied().map(Ok).chain(slices).collect::<Result<Vec<_>>>()?;
         node.importer.subgraph(node, body, &arguments)

@@ -2,8 +2,7 @@
 
 use oarlock_ir::{DType, Op, PadMode, Reduction, Type, ValueId};
 
-use super::control::parameters;
-use super::indexing::non_zero;
+use crate::emit::Emitter;
 use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
@@ -46,7 +45,7 @@ fn suppress(node: &Node) -> Result<ValueId> {
     let (corners, scores) = (corners(node, padded(0, 1)?)?, padded(1, 2)?);
     let scores = node.select(node.less(least_score, scores)?, scores, gone)?;
     let positions = node.iota(node.dim(scores, 2)?)?;
-    let body = node.region(parameters([Type::unranked(DType::F32)]), |parameters| {
+    let body = node.region(Emitter::loop_parameters([Type::unranked(DType::F32)]), |parameters| {
         let (trip, scores) = (parameters[0], parameters[2]);
         let best = node.apply(Op::ArgReduce { axis: 2, largest: true, keep_axis: true, last: false }, &[scores])?;
         let remains = node.less(gone, node.apply(Op::GatherElements { axis: 2 }, &[scores, best])?)?;
@@ -58,7 +57,7 @@ fn suppress(node: &Node) -> Result<ValueId> {
     let always = node.scalar(DType::Bool, 1_i64)?;
     let results = node.push(Op::Loop, &[node.max(most, 1_i64)?, always, scores], &[body])?;
     let by_class = |stack| node.transpose(node.squeeze(stack, &[3])?, &[1, 2, 0]);
-    let places = node.transpose(non_zero(node, by_class(results[2])?)?, &[1, 0])?;
+    let places = node.transpose(node.non_zero(by_class(results[2])?)?, &[1, 0])?;
     let boxes = node.apply(Op::GatherNd { batch_axes: 0 }, &[by_class(results[1])?, places])?;
     node.concat(&[node.slice(places, 1, 0_i64, 2_i64)?, node.unsqueeze(boxes, &[1])?], 1)
 }

@@ -32,7 +32,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Equal", 7, "", |node| binary(node, BinaryOp::Equal)),
     one("Erf", 9, "", |node| unary(node, UnaryOp::Erf)),
     one("Exp", 6, "", |node| unary(node, UnaryOp::Exp)),
-    one("Expm1", 29, "", exp_minus_one),
+    one("Expm1", 29, "", |node| node.exp_minus_one(node.input(0)?)),
     one("Floor", 6, "", |node| unary(node, UnaryOp::Floor)),
     one("Greater", 7, "", |node| node.less(node.input(1)?, node.input(0)?)),
     one("GreaterOrEqual", 12, "", |node| node.less_or_equal(node.input(1)?, node.input(0)?)),
@@ -42,7 +42,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Less", 7, "", |node| binary(node, BinaryOp::Less)),
     one("LessOrEqual", 12, "", |node| binary(node, BinaryOp::LessOrEqual)),
     one("Log", 6, "", |node| unary(node, UnaryOp::Log)),
-    one("Log1p", 29, "", log_of_one_plus),
+    one("Log1p", 29, "", |node| node.log_of_one_plus(node.input(0)?)),
     one("Max", 6, "", |node| fold(node, BinaryOp::Max)),
     one("Mean", 6, "", |node| node.div(fold(node, BinaryOp::Add)?, node.inputs.len() as i64)),
     one("Min", 6, "", |node| fold(node, BinaryOp::Min)),
@@ -108,21 +108,4 @@ fn is_infinite(node: &Node) -> Result<ValueId> {
         (false, true) => node.equal(x, f64::INFINITY),
         (false, false) => node.expand(node.scalar(DType::Bool, 0_i64)?, node.shape(x)?),
     }
-}
-
-/// Near 0 the subtraction would cancel, so this is `tanh(x / 2) * (exp(x) + 1)`.
-fn exp_minus_one(node: &Node) -> Result<ValueId> {
-    node.widened(node.input(0)?, |x| {
-        let power = node.unary(UnaryOp::Exp, x)?;
-        node.mul(node.unary(UnaryOp::Tanh, node.mul(x, 0.5)?)?, node.add(power, 1.0)?)
-    })
-}
-
-/// Near 0 the addition would lose `x`, so there it is `2 * atanh(x / (x + 2))`.
-fn log_of_one_plus(node: &Node) -> Result<ValueId> {
-    node.widened(node.input(0)?, |x| {
-        let near = node.mul(node.unary(UnaryOp::Atanh, node.div(x, node.add(x, 2.0)?)?)?, 2.0)?;
-        let far = node.unary(UnaryOp::Log, node.add(x, 1.0)?)?;
-        node.select(node.less(node.unary(UnaryOp::Abs, x)?, 0.5)?, near, far)
-    })
 }

@@ -92,13 +92,6 @@ fn like_input(node: &Node) -> Result<Wanted> {
     Ok(Wanted { shape: node.shape(x)?, dtype: node.element_type("dtype")?.unwrap_or(node.dtype(x)) })
 }
 
-/// `f32` values from a stream that no other node shares, even one with the same seed.
-fn random(node: &Node, distribution: Distribution, shape: ValueId, seed: u32) -> Result<ValueId> {
-    let number = node.importer.random_streams.get();
-    node.importer.random_streams.set(number + 1);
-    node.apply(Op::Random { distribution, stream: u64::from(seed) << 32 | number }, &[shape])
-}
-
 fn seed(node: &Node) -> Result<u32> {
     Ok(node.float_or("seed", 0.0)?.to_bits())
 }
@@ -114,23 +107,17 @@ fn scale_and_shift(node: &Node, mut x: ValueId, scale: f32, shift: f32, dtype: D
 }
 
 fn normal(node: &Node, wanted: Wanted) -> Result<ValueId> {
-    let standard = random(node, Distribution::Normal, wanted.shape, seed(node)?)?;
+    let standard = node.random(Distribution::Normal, wanted.shape, seed(node)?)?;
     scale_and_shift(node, standard, node.float_or("scale", 1.0)?, node.float_or("mean", 0.0)?, wanted.dtype)
 }
 
 fn uniform(node: &Node, wanted: Wanted) -> Result<ValueId> {
     let (low, high) = (node.float_or("low", 0.0)?, node.float_or("high", 1.0)?);
-    scale_and_shift(
-        node,
-        random(node, Distribution::Uniform, wanted.shape, seed(node)?)?,
-        high - low,
-        low,
-        wanted.dtype,
-    )
+    scale_and_shift(node, node.random(Distribution::Uniform, wanted.shape, seed(node)?)?, high - low, low, wanted.dtype)
 }
 
 fn bernoulli(node: &Node) -> Result<ValueId> {
     let wanted = like_input(node)?;
-    let drawn = random(node, Distribution::Uniform, wanted.shape, seed(node)?)?;
+    let drawn = node.random(Distribution::Uniform, wanted.shape, seed(node)?)?;
     node.cast(node.less(drawn, node.cast(node.input(0)?, DType::F32)?)?, wanted.dtype)
 }

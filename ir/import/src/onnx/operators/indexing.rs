@@ -13,7 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     one("GatherND", 11, "batch_dims@12..", |node| {
         node.forward(Op::GatherNd { batch_axes: node.size("batch_dims")?.unwrap_or(0) }, 2)
     }),
-    one("NonZero", 9, "", |node| non_zero(node, node.input(0)?)),
+    one("NonZero", 9, "", |node| node.non_zero(node.input(0)?)),
     one("OneHot", 9, "axis", one_hot),
     one("ReverseSequence", 10, "batch_axis=0|1 time_axis=0|1", reverse_sequence),
     one("Scatter", 9, "axis", scatter_elements),
@@ -39,13 +39,8 @@ fn scatter_elements(node: &Node) -> Result<ValueId> {
     node.forward(Op::ScatterElements { axis: node.int_or("axis", 0)?, reduction: reduction(node)? }, 3)
 }
 
-pub fn non_zero(node: &Node, x: ValueId) -> Result<ValueId> {
-    let count = node.reduce_all(Reduction::Sum, node.cast(node.cast(x, DType::Bool)?, DType::I64)?)?;
-    node.apply(Op::NonZero, &[x, count])
-}
-
 fn compress(node: &Node) -> Result<ValueId> {
-    let (x, kept) = (node.input(0)?, node.squeeze(non_zero(node, node.input(1)?)?, &[0])?);
+    let (x, kept) = (node.input(0)?, node.squeeze(node.non_zero(node.input(1)?)?, &[0])?);
     match node.int("axis")? {
         Some(axis) => node.gather(x, kept, axis),
         None => node.gather(node.reshape(x, node.list(&[-1]))?, kept, 0),
@@ -69,14 +64,7 @@ fn reverse_sequence(node: &Node) -> Result<ValueId> {
     if batch_axis == time_axis {
         return Err(invalid!("batch_axis and time_axis are both {time_axis}"));
     }
-    reverse_prefixes(node, node.input(0)?, node.input(1)?, batch_axis, time_axis)
-}
-
-/// Reverses the first `lengths[b]` steps of each batch entry `b`, and leaves the rest.
-pub fn reverse_prefixes(node: &Node, x: ValueId, lengths: ValueId, batch_axis: i64, time_axis: i64) -> Result<ValueId> {
-    let (lengths, times) = (node.along(node.cast(lengths, DType::I64)?, x, batch_axis)?, node.positions(x, time_axis)?);
-    let sources = node.select(node.less(times, lengths)?, node.sub(node.sub(lengths, 1_i64)?, times)?, times)?;
-    node.apply(Op::GatherElements { axis: time_axis }, &[x, node.expand(sources, node.shape(x)?)?])
+    node.reverse_prefixes(node.input(0)?, node.input(1)?, batch_axis, time_axis)
 }
 
 fn tensor_scatter(node: &Node) -> Result<ValueId> {
@@ -93,9 +81,6 @@ fn tensor_scatter(node: &Node) -> Result<ValueId> {
 }
 
 fn trilu(node: &Node) -> Result<ValueId> {
-    let x = node.input(0)?;
     let edge = node.optional(1).map_or_else(|| node.scalar(DType::I64, 0_i64), |edge| node.single(edge))?;
-    let diagonals = node.sub(node.positions(x, -1)?, node.positions(x, -2)?)?;
-    let (low, high) = if node.flag("upper", true)? { (edge, diagonals) } else { (diagonals, edge) };
-    node.select(node.less_or_equal(low, high)?, x, 0_i64)
+    node.triangle(node.input(0)?, edge, node.flag("upper", true)?)
 }

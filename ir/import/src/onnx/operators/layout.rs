@@ -2,6 +2,7 @@
 
 use oarlock_ir::{DType, Op, PadMode, Reduction, ValueId};
 
+use crate::emit::Emitter;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
@@ -9,7 +10,7 @@ use crate::onnx::table::{Operator, many, one};
 pub const OPERATORS: &[Operator] = &[
     one("CenterCropPad", 18, "axes", center_crop_pad),
     one("Concat", 4, "axis", |node| node.concat(&node.inputs_from(0)?, node.required("axis", Node::int)?)),
-    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", depth_to_space),
+    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space)),
     one("Expand", 8, "", |node| node.forward(Op::Expand, 2)),
     one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1)),
     one("Pad", 2, "mode=constant|reflect|edge|wrap pads@..11 value@..11", pad),
@@ -19,7 +20,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Shape", 1, "start@15.. end@15..", shape),
     one("Size", 1, "", |node| node.reduce_all(Reduction::Product, node.shape(node.input(0)?)?)),
     one("Slice", 1, "axes@..10 ends@..10 starts@..10", slice),
-    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", space_to_depth),
+    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth)),
     many("Split", 2, "axis split@..13 num_outputs@18..", split),
     one("Squeeze", 1, "axes@..13", squeeze),
     one("Tile", 6, "", |node| node.forward(Op::Tile, 2)),
@@ -86,35 +87,6 @@ fn center_crop_pad(node: &Node) -> Result<ValueId> {
     node.apply(Op::Pad(PadMode::Constant), &[x, pads, node.scalar(node.dtype(x), 0_i64)?, axes])
 }
 
-/// The block size, as a vector of one element, and whether channels are the outer part of the depth.
-fn blocks(node: &Node) -> Result<(ValueId, bool)> {
-    match node.required("blocksize", Node::int)? {
-        size @ 1..=0xffff => Ok((node.list(&[size]), node.text("mode")? == Some("CRD"))),
-        size => Err(invalid!("{size} is not a block size")),
-    }
-}
-
-fn image_dims(node: &Node, x: ValueId) -> Result<[ValueId; 4]> {
-    Ok([node.dim(x, 0)?, node.dim(x, 1)?, node.dim(x, 2)?, node.dims(x, 3, i64::MAX)?])
-}
-
-fn depth_to_space(node: &Node) -> Result<ValueId> {
-    let (x, (block, channels_outer)) = (node.input(0)?, blocks(node)?);
-    let [batch, depth, height, width] = image_dims(node, x)?;
-    let channels = node.div(depth, node.mul(block, block)?)?;
-    let (parts, order) = match channels_outer {
-        true => ([batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
-        false => ([batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]),
-    };
-    let moved = node.transpose(node.reshape_to(x, &parts)?, &order)?;
-    node.reshape_to(moved, &[batch, channels, node.mul(height, block)?, node.mul(width, block)?])
-}
-
-fn space_to_depth(node: &Node) -> Result<ValueId> {
-    let (x, (block, channels_outer)) = (node.input(0)?, blocks(node)?);
-    let [batch, channels, height, width] = image_dims(node, x)?;
-    let (rows, columns) = (node.div(height, block)?, node.div(width, block)?);
-    let order = if channels_outer { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
-    let moved = node.transpose(node.reshape_to(x, &[batch, channels, rows, block, columns, block])?, &order)?;
-    node.reshape_to(moved, &[batch, node.mul(channels, node.mul(block, block)?)?, rows, columns])
+fn blocks(node: &Node, rearrange: fn(&Emitter, ValueId, i64, bool) -> Result<ValueId>) -> Result<ValueId> {
+    rearrange(node, node.input(0)?, node.required("blocksize", Node::int)?, node.text("mode")? == Some("CRD"))
 }

@@ -7,6 +7,7 @@ use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
+    one("Einsum", 12, "equation", |node| node.einsum(node.required("equation", Node::text)?, &node.inputs_from(0)?)),
     one("Gemm", 7, "alpha beta transA transB", gemm),
     one("MatMul", 1, "", |node| node.matmul(node.input(0)?, node.input(1)?)),
 ];

@@ -4,7 +4,6 @@ mod activation;
 mod attention;
 mod control;
 mod detection;
-mod einsum;
 mod elementwise;
 mod fourier;
 mod generator;
@@ -33,7 +32,6 @@ pub const FAMILIES: &[&[Operator]] = &[
     attention::OPERATORS,
     control::OPERATORS,
     detection::OPERATORS,
-    einsum::OPERATORS,
     elementwise::OPERATORS,
     fourier::OPERATORS,
     generator::OPERATORS,

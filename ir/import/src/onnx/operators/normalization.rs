@@ -32,13 +32,6 @@ fn normalize(node: &Node, x: ValueId, axis: i64, center: bool) -> Result<ValueId
     node.cast(node.apply(Op::Normalize(normalize), &[stashed(node, x)?])?, node.dtype(x))
 }
 
-/// The mean and the variance over some axes, which stay.
-fn moments(node: &Node, x: ValueId, axes: ValueId) -> Result<[ValueId; 2]> {
-    let mean = node.reduce(Reduction::Mean, x, axes, true)?;
-    let deviation = node.sub(x, mean)?;
-    Ok([mean, node.reduce(Reduction::Mean, node.mul(deviation, deviation)?, axes, true)?])
-}
-
 fn layer(node: &Node) -> Result<Vec<ValueId>> {
     let (x, axis) = (node.input(0)?, node.int_or("axis", -1)?);
     let scaled = node.mul(normalize(node, x, axis, true)?, node.input(1)?)?;
@@ -46,7 +39,7 @@ fn layer(node: &Node) -> Result<Vec<ValueId>> {
     if !node.wants(1) && !node.wants(2) {
         return Ok(vec![y]);
     }
-    let [mean, variance] = moments(node, stashed(node, x)?, node.axes_from(x, axis)?)?;
+    let [mean, variance] = node.moments(stashed(node, x)?, node.axes_from(x, axis)?)?;
     let inverse = node.unary(UnaryOp::Reciprocal, node.unary(UnaryOp::Sqrt, node.add(variance, epsilon(node)?)?)?)?;
     let dtype = node.element_type("stash_type")?.unwrap_or(DType::F32);
     Ok(vec![y, node.cast(mean, dtype)?, node.cast(inverse, dtype)?])
@@ -68,11 +61,7 @@ fn instance(node: &Node) -> Result<ValueId> {
 
 fn group(node: &Node) -> Result<ValueId> {
     let (x, groups) = (node.input(0)?, node.required("num_groups", Node::int)?);
-    if groups < 1 {
-        return Err(invalid!("{groups} is not a number of groups"));
-    }
-    let shape = [node.dim(x, 0)?, node.list(&[groups]), node.div(node.dim(x, 1)?, groups)?, node.dims(x, 2, i64::MAX)?];
-    let normal = normalize(node, node.reshape_to(x, &shape)?, 2, true)?;
+    let normal = normalize(node, node.group_channels(x, groups)?, 2, true)?;
     // Before opset 21 there is a scale and a bias for each group, not for each channel.
     match node.since(21) {
         true => scale_channels(node, node.reshape_like(normal, x)?),
@@ -87,16 +76,14 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
     if node.flag("training_mode", false)? {
         let axes = node.concat(&[node.list(&[0]), node.axes_from(x, 2)?], 0)?;
         let momentum = node.float_or("momentum", 0.9)?;
-        for (position, (statistic, current)) in statistics.iter_mut().zip(moments(node, x, axes)?).enumerate() {
+        for (position, (statistic, current)) in statistics.iter_mut().zip(node.moments(x, axes)?).enumerate() {
             let current = node.reshape(current, node.list(&[-1]))?;
             let blend = node.add(node.mul(*statistic, momentum)?, node.mul(current, 1.0 - momentum)?)?;
             running.push(node.cast(blend, node.dtype(node.input(3 + position)?))?);
             *statistic = current;
         }
     }
-    let [mean, variance] = statistics;
-    let factor = node.div(parameter(1)?, node.unary(UnaryOp::Sqrt, node.add(variance, epsilon(node)?)?)?)?;
-    let offset = node.sub(parameter(2)?, node.mul(mean, factor)?)?;
+    let [factor, offset] = node.batch_affine([parameter(1)?, parameter(2)?], statistics, epsilon(node)?)?;
     // Parameters that are not `spatial` have the shape of one batch entry, and a vector has a single channel.
     let per_channel = node.flag("spatial", true)? && node.ty(x).rank() != Some(1);
     let aligned = |vector| if per_channel { node.along(vector, x, 1) } else { Ok(vector) };
@@ -110,7 +97,7 @@ fn mean_variance(node: &Node) -> Result<ValueId> {
             [] => node.axes_from(x, 0)?,
             axes => node.list(axes),
         };
-        let [mean, variance] = moments(node, x, axes)?;
+        let [mean, variance] = node.moments(x, axes)?;
         node.div(node.sub(x, mean)?, node.add(node.unary(UnaryOp::Sqrt, variance)?, node.float_or("epsilon", 1e-9)?)?)
     })
 }

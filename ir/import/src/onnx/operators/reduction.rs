@@ -1,8 +1,7 @@
 //! Operators that combine or rank the elements along axes.
 
-use oarlock_ir::{DType, Op, PadMode, Reduce, Reduction, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, Reduce, Reduction, UnaryOp, ValueId};
 
-use super::control::counted_loop;
 use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
@@ -55,12 +54,9 @@ fn in_floats(node: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> 
     node.cast(function(floats)?, node.dtype(x))
 }
 
-/// The largest element is taken out first, so that no power overflows, unless it is infinite itself.
 fn log_sum_exp(node: &Node, x: ValueId) -> Result<ValueId> {
     let largest = reduce_over(node, Reduction::Max, x, node.moved_list("axes", 18, 1)?, true)?;
-    let shift = node.select(node.less(node.unary(UnaryOp::Abs, largest)?, f64::INFINITY)?, largest, 0.0)?;
-    let sum = reduce(node, Reduction::Sum, node.unary(UnaryOp::Exp, node.sub(x, shift)?)?)?;
-    node.add(node.unary(UnaryOp::Log, sum)?, node.reshape_like(shift, sum)?)
+    node.log_sum_exp(x, largest, |powers| reduce(node, Reduction::Sum, powers))
 }
 
 fn arg_extreme(node: &Node, largest: bool) -> Result<ValueId> {
@@ -72,40 +68,9 @@ fn cumulative_sum(node: &Node) -> Result<ValueId> {
     node.forward(Op::CumSum { exclusive: node.flag("exclusive", false)?, reverse: node.flag("reverse", false)? }, 2)
 }
 
-/// Combines each element with all those before it along an axis, which has one element. Each trip of a loop combines
-/// with the results that lie twice as far back as in the last, so the trips are logarithmic in the length.
-fn accumulate(
-    node: &Node,
-    x: ValueId,
-    axis: ValueId,
-    identity: f64,
-    combine: impl FnOnce(ValueId, ValueId) -> Result<ValueId>,
-) -> Result<ValueId> {
-    let distances = node.list(&Vec::from_iter((0..62).map(|power| 1 << power)));
-    let shorter = node.less(distances, node.gather(node.shape(x)?, axis, 0)?)?;
-    let trips = node.reduce_all(Reduction::Sum, node.cast(shorter, DType::I64)?)?;
-    let results = counted_loop(node, trips, &[x], |trip, states| {
-        let distance = node.unsqueeze(node.gather(distances, trip, 0)?, &[0])?;
-        Ok(vec![combine(states[0], shift(node, states[0], axis, distance, identity)?)?])
-    })?;
-    node.reshape_like(results[0], x)
-}
-
-/// Moves the elements along an axis towards its end, and fills the gap.
-fn shift(node: &Node, x: ValueId, axis: ValueId, distance: ValueId, fill: f64) -> Result<ValueId> {
-    let pads = node.concat(&[distance, node.sub(0_i64, distance)?], 0)?;
-    node.apply(Op::Pad(PadMode::Constant), &[x, pads, node.scalar(node.dtype(x), fill)?, axis])
-}
-
 fn cumulative_product(node: &Node) -> Result<ValueId> {
-    let (axis, reverse) = (node.reshape(node.input(1)?, node.list(&[1]))?, node.flag("reverse", false)?);
-    let backwards = |x| node.apply(Op::Slice, &[x, node.list(&[-1]), node.list(&[i64::MIN]), axis, node.list(&[-1])]);
-    let in_order = |x| if reverse { backwards(x) } else { Ok(x) };
-    node.widened(node.input(0)?, |x| {
-        let x = in_order(x)?;
-        let x = if node.flag("exclusive", false)? { shift(node, x, axis, node.list(&[1]), 1.0)? } else { x };
-        in_order(accumulate(node, x, axis, 1.0, |a, b| node.mul(a, b))?)
-    })
+    let axis = node.reshape(node.input(1)?, node.list(&[1]))?;
+    node.cumulative_product(node.input(0)?, axis, node.flag("exclusive", false)?, node.flag("reverse", false)?)
 }
 
 fn cumulative_log_sum_exp(node: &Node) -> Result<ValueId> {
@@ -116,7 +81,7 @@ fn cumulative_log_sum_exp(node: &Node) -> Result<ValueId> {
         node.add(high, node.unary(UnaryOp::Softplus, gap)?)
     };
     let axis = node.list(&[node.int_or("axis", 0)?]);
-    node.widened(node.input(0)?, |x| accumulate(node, x, axis, f64::NEG_INFINITY, combine))
+    node.widened(node.input(0)?, |x| node.accumulate(x, axis, f64::NEG_INFINITY, combine))
 }
 
 fn top_k(node: &Node) -> Result<Vec<ValueId>> {

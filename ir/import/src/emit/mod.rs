@@ -1,8 +1,23 @@
-//! Short ways for a lowering to add constants, arithmetic and regions.
+//! What the importers' lowerings are written with: short ways to add constants, arithmetic and regions here, and in the
+//! modules below the decompositions that several formats need.
 
-use oarlock_ir::{BinaryOp, Constant, DType, Fact, Op, Reduce, Reduction, RegionId, Scalar, Type, UnaryOp, ValueId};
+mod activation;
+mod control;
+mod einsum;
+mod indexing;
+mod normalization;
+pub mod recurrent;
+mod reduction;
+pub mod sampling;
+mod shapes;
 
-use super::node::Node;
+use std::cell::{Cell, RefCell};
+
+use oarlock_ir::{
+    BinaryOp, Builder, Constant, DType, Distribution, Fact, Op, Reduce, Reduction, RegionId, Scalar, Type, UnaryOp,
+    ValueId,
+};
+
 use crate::error::{Result, invalid};
 
 /// A value, or a number that takes the element type of the value that it meets.
@@ -44,34 +59,43 @@ macro_rules! binary_methods {
     )*};
 }
 
-impl Node<'_> {
+/// A program that is being built.
+pub struct Emitter {
+    /// In a cell so that a lowering can be written as nested expressions.
+    pub builder: RefCell<Builder>,
+    /// How many streams of random numbers have been handed out.
+    random_streams: Cell<u64>,
+}
+
+impl From<Builder> for Emitter {
+    fn from(builder: Builder) -> Self {
+        Self { builder: builder.into(), random_streams: 0.into() }
+    }
+}
+
+impl Emitter {
     pub fn fact(&self, value: ValueId) -> Fact {
-        self.importer.builder.borrow().program().fact(value).clone()
+        self.builder.borrow().program().fact(value).clone()
     }
 
     pub fn ty(&self, value: ValueId) -> Type {
-        self.importer.builder.borrow().program().ty(value).clone()
+        self.builder.borrow().program().ty(value).clone()
     }
 
     pub fn dtype(&self, value: ValueId) -> DType {
-        self.importer.builder.borrow().program().ty(value).dtype()
+        self.builder.borrow().program().ty(value).dtype()
     }
 
     pub fn apply(&self, op: Op, operands: &[ValueId]) -> Result<ValueId> {
-        Ok(self.importer.builder.borrow_mut().apply(op, operands)?)
+        Ok(self.builder.borrow_mut().apply(op, operands)?)
     }
 
     pub fn push(&self, op: Op, operands: &[ValueId], regions: &[RegionId]) -> Result<Vec<ValueId>> {
-        Ok(self.importer.builder.borrow_mut().push(op, operands, regions)?.to_vec())
-    }
-
-    /// Applies an operation to the node's first `count` inputs.
-    pub fn forward(&self, op: Op, count: usize) -> Result<ValueId> {
-        self.apply(op, &(0..count).map(|position| self.input(position)).collect::<Result<Vec<_>>>()?)
+        Ok(self.builder.borrow_mut().push(op, operands, regions)?.to_vec())
     }
 
     pub fn constant(&self, constant: Constant) -> ValueId {
-        self.importer.builder.borrow_mut().constant(constant)
+        self.builder.borrow_mut().constant(constant)
     }
 
     /// A constant vector of `i64`.
@@ -149,14 +173,20 @@ impl Node<'_> {
         self.apply(Op::Reduce(Reduce::new(reduction, false)), &[x])
     }
 
+    /// `f32` values from a stream that no other node shares, even one with the same seed.
+    pub fn random(&self, distribution: Distribution, shape: ValueId, seed: u32) -> Result<ValueId> {
+        let number = self.random_streams.replace(self.random_streams.get() + 1);
+        self.apply(Op::Random { distribution, stream: u64::from(seed) << 32 | number }, &[shape])
+    }
+
     /// Adds a region. `body` is given its parameters, and returns what it yields.
     pub fn region(
         &self,
         parameters: Vec<Type>,
         body: impl FnOnce(&[ValueId]) -> Result<Vec<ValueId>>,
     ) -> Result<RegionId> {
-        let parameters = self.importer.builder.borrow_mut().begin_region(parameters)?;
+        let parameters = self.builder.borrow_mut().begin_region(parameters)?;
         let results = body(&parameters)?;
-        Ok(self.importer.builder.borrow_mut().end_region(&results)?)
+        Ok(self.builder.borrow_mut().end_region(&results)?)
     }
 }

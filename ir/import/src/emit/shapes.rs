@@ -2,11 +2,10 @@
 
 use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 
-use super::emit::Operand;
-use super::node::Node;
+use super::{Emitter, Operand};
 use crate::error::{Result, invalid, unsupported};
 
-impl Node<'_> {
+impl Emitter {
     /// The rank, for a lowering that cannot do without it.
     pub fn known_rank(&self, x: ValueId) -> Result<usize> {
         self.ty(x).rank().ok_or_else(|| unsupported!("an operand whose rank is not known until the model runs"))
@@ -134,5 +133,34 @@ impl Node<'_> {
     /// The positions along an axis of `x`, shaped to broadcast against it.
     pub fn positions(&self, x: ValueId, axis: i64) -> Result<ValueId> {
         self.along(self.iota(self.dim(x, axis)?)?, x, axis)
+    }
+
+    fn image_dims(&self, x: ValueId) -> Result<[ValueId; 4]> {
+        Ok([self.dim(x, 0)?, self.dim(x, 1)?, self.dim(x, 2)?, self.dims(x, 3, i64::MAX)?])
+    }
+
+    fn block_size(&self, size: i64) -> Result<ValueId> {
+        if (1..=0xffff).contains(&size) { Ok(self.list(&[size])) } else { Err(invalid!("{size} is not a block size")) }
+    }
+
+    /// Spreads the depth of images over square blocks. The channels that stay are its outer or its inner part.
+    pub fn depth_to_space(&self, x: ValueId, block: i64, channels_outer: bool) -> Result<ValueId> {
+        let ([batch, depth, height, width], block) = (self.image_dims(x)?, self.block_size(block)?);
+        let channels = self.div(depth, self.mul(block, block)?)?;
+        let (parts, order) = match channels_outer {
+            true => ([batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
+            false => ([batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]),
+        };
+        let moved = self.transpose(self.reshape_to(x, &parts)?, &order)?;
+        self.reshape_to(moved, &[batch, channels, self.mul(height, block)?, self.mul(width, block)?])
+    }
+
+    /// Undoes [`depth_to_space`](Self::depth_to_space).
+    pub fn space_to_depth(&self, x: ValueId, block: i64, channels_outer: bool) -> Result<ValueId> {
+        let ([batch, channels, height, width], block) = (self.image_dims(x)?, self.block_size(block)?);
+        let (rows, columns) = (self.div(height, block)?, self.div(width, block)?);
+        let order = if channels_outer { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
+        let moved = self.transpose(self.reshape_to(x, &[batch, channels, rows, block, columns, block])?, &order)?;
+        self.reshape_to(moved, &[batch, self.mul(channels, self.mul(block, block)?)?, rows, columns])
     }
 }

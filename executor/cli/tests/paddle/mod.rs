@@ -1,0 +1,135 @@
+//! Worked cases of the Paddle operations that are not one instruction. `cargo xtask paddle` has many more.
+
+#[path = "../../../../ir/import/tests/paddle/writer.rs"]
+mod writer;
+
+use oarlock_executor::{Executor, Options, TensorView};
+use serde_json::{Value, json};
+use writer::*;
+
+use super::{Array, SQUARE};
+
+/// Runs operations from value 1 to value 99, with the sizes of the input declared and not, optimised and not.
+#[track_caller]
+fn check(operations: &[Operation], records: &[Vec<u8>], (shape, elements): Array, expected: Array) {
+    let folder = tempfile::tempdir().unwrap();
+    for dims in [vec![-1; shape.len()], shape.iter().map(|&size| size as i64).collect()] {
+        save(folder.path(), &[&[data(1, "x", &dims)], operations, &[fetch(99, 0)]].concat(), records);
+        for optimize in [true, false] {
+            let executor = Executor::load(folder.path(), Options::default().optimize(optimize)).unwrap();
+            let outputs = executor.run([("x", TensorView::new(shape, elements).unwrap())]).unwrap();
+            let got = outputs["fetch_name_0"].as_slice::<f32>().unwrap();
+            assert_eq!(outputs["fetch_name_0"].shape(), expected.0);
+            let close = |(got, expected): (&f32, &f32)| got == expected || (got - expected).abs() < 1e-5;
+            assert!(got.iter().zip(expected.1).all(close), "{got:?}");
+        }
+    }
+}
+
+#[test]
+fn a_convolution_and_its_batch_norm_become_one_kernel() {
+    let window = json!({"strides": [1, 1], "paddings": [0, 0, 1, 0], "groups": 1, "data_format": "NCHW"});
+    let operations = [
+        parameter(2, "a", &[1, 1, 1, 2]),
+        parameter(3, "mean", &[1]),
+        parameter(4, "variance", &[1]),
+        op("conv2d", &[1, 2]).with(window).floats(5, 4),
+        op("batch_norm_", &[5, 3, 4, 3, 4]).with(json!({"is_test": true, "epsilon": 0.0})).floats(6, 4).floats(7, 1),
+        op("relu", &[6]).floats(99, 4),
+    ];
+    let records = [record(&[1, 1, 1, 2], &[10.0, -1.0]), record(&[1], &[2.0]), record(&[1], &[4.0])];
+    check(&operations, &records, (&[1, 1, 2, 2], SQUARE.1), (&[1, 1, 2, 2], &[1.0, 10.0, 0.0, 28.0]));
+    let folder = tempfile::tempdir().unwrap();
+    let path =
+        save(folder.path(), &[&[data(1, "x", &[-1, 1, -1, -1])], &operations[..], &[fetch(99, 0)]].concat(), &records);
+    let program = oarlock_executor::read_model(path, &Options::default()).unwrap();
+    let program = oarlock_executor::optimize(&program, &Options::default()).unwrap();
+    let names = program.instructions().map(|instruction| instruction.op().name());
+    assert!(names.filter(|name| !matches!(*name, "constant" | "transpose")).eq(["conv"]));
+}
+
+#[test]
+fn pools_divide_as_paddle_does() {
+    let pool = |size, more: Value| {
+        let attributes = json!({"strides": [1, 2], "paddings": [0, 0], "pooling_type": "avg"});
+        [int_array(2, &[1, size]), op("pool2d", &[1, 2]).with(attributes).with(more).floats(99, 4)]
+    };
+    let row: Array = (&[1, 1, 1, 5], &[1.0, 2.0, 3.0, 4.0, 8.0]);
+    check(&pool(3, json!({"adaptive": true})), &[], row, (&[1, 1, 1, 3], &[1.5, 3.0, 6.0]));
+    check(&pool(2, json!({"ceil_mode": true, "exclusive": false})), &[], row, (&[1, 1, 1, 3], &[1.5, 3.5, 8.0]));
+    check(&pool(2, json!({"global_pooling": true})), &[], row, (&[1, 1, 1, 1], &[3.6]));
+}
+
+#[test]
+fn the_nearest_neighbour_is_found_in_single_precision() {
+    // Element 11 of 22 lies exactly on element 13 of 26, but the rounded ratio falls short of it.
+    let (row, size) = (Vec::from_iter((0..26).map(|at| at as f32)), json!({"out_h": 1, "out_w": 22}));
+    let expected = Vec::from_iter((0..22).map(|at| (at * 26 / 22 - usize::from(at == 11)) as f32));
+    let resize = op("nearest_interp", &[1, 0, 0, 0]).with(size).floats(99, 4);
+    check(&[resize], &[], (&[1, 1, 1, 26], &row), (&[1, 1, 1, 22], &expected));
+}
+
+#[test]
+fn the_last_position_is_a_slice_that_ends_at_zero() {
+    let slice = op("slice", &[1, 2, 3]).with(json!({"axes": [1], "decrease_axis": [1]})).floats(99, 1);
+    check(&[int_array(2, &[-1]), int_array(3, &[0]), slice], &[], SQUARE, (&[2], &[2.0, 4.0]));
+}
+
+#[test]
+fn infinities_are_read_as_such() {
+    let lowest = full(2, "f32", &[], json!({"#": "0.a_f64", "VD": "-INF"}));
+    check(&[lowest, op("add", &[1, 2]).floats(99, 2)], &[], SQUARE, (&[2, 2], &[f32::NEG_INFINITY; 4]));
+}
+
+#[test]
+fn a_change_in_place_is_seen_outside_its_branch() {
+    let set = json!({"axes": [0], "decrease_axes": [0], "shape": [1], "values": [7.0]});
+    let changing = [int_array(3, &[0]), int_array(4, &[1]), op("set_value_", &[1, 3, 4, 4]).with(set).floats(5, 2)];
+    let regions = [[&changing[..], &[op("2.yield", &[])]].concat(), vec![op("2.yield", &[])]];
+    for (condition, expected) in [(1, [7.0, 7.0, 3.0, 4.0]), (0, [1.0, 2.0, 3.0, 4.0])] {
+        let branch = op("if", &[2]).region(&[], &regions[0]).region(&[], &regions[1]);
+        let operations = [full(2, "bool", &[], condition), branch, op("assign", &[1]).floats(99, 2)];
+        check(&operations, &[], SQUARE, (&[2, 2], &expected));
+    }
+}
+
+#[test]
+fn a_loop_carries_values_and_fills_an_array() {
+    let body = [
+        op("array_write_", &[2, -2, -1]).array(10),
+        op("increment", &[-1]).with(json!({"value": 1.0})).gives(11, "i64", &[]),
+        op("less_than", &[11, 4]).gives(12, "bool", &[]),
+        op("add", &[-2, -2]).floats(13, 1),
+        op("2.yield", &[12, 11, 13]),
+    ];
+    let repeat = op("while", &[5, 3, 1]).region(&[(-1, "i64", &[]), (-2, "f32", &[-1])], &body);
+    let operations = [
+        op("create_array", &[]).array(2),
+        full(3, "i64", &[], 0),
+        full(4, "i64", &[], 3),
+        full(5, "bool", &[], 1),
+        repeat.gives(6, "i64", &[]).floats(7, 1),
+        op("array_to_tensor", &[2]).with(json!({"axis": 1, "use_stack": true})).floats(99, 2),
+    ];
+    check(&operations, &[], (&[2], &[1.0, 3.0]), (&[2, 3], &[1.0, 2.0, 4.0, 3.0, 6.0, 12.0]));
+}
+
+#[test]
+fn recurrent_gates_are_in_paddles_order() {
+    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
+    let lstm = sigmoid(4.0) * (sigmoid(2.0) + sigmoid(1.0) * 3_f32.tanh()).tanh();
+    let gru = sigmoid(2.0) + (1.0 - sigmoid(2.0)) * (2.0 + sigmoid(1.0)).tanh();
+    for (mode, gates, states, expected) in [("LSTM", 4, &[1, 1][..], lstm), ("GRU", 3, &[1], gru)] {
+        let attributes = json!({"mode": mode, "num_layers": 1, "hidden_size": 1, "is_test": true});
+        let operations = [
+            parameter(2, "a", &[gates, 1]),
+            full(3, "f32", &[gates, 1], 1.0),
+            full(4, "f32", &[gates], 0.0),
+            op("0.combine", states).list(5, states.len()),
+            op("0.combine", &[2, 3, 4, 4]).list(6, 4),
+            op("rnn_", &[1, 5, 6, 0, 0]).with(attributes).floats(99, 3),
+        ];
+        let weights = record(&[gates as u8, 1], &[0.0, 1.0, 2.0, 3.0][..gates as usize]);
+        check(&operations, &[weights], (&[1, 1, 1], &[1.0]), (&[1, 1, 1], &[expected]));
+    }
+}

@@ -1,0 +1,137 @@
+//! One direction of a recurrent layer, as a loop. The input's share of the gates is computed before it, in one product.
+
+use oarlock_ir::ValueId;
+
+use super::Emitter;
+use crate::error::Result;
+
+pub type Activation = Box<dyn Fn(&Emitter, ValueId) -> Result<ValueId>>;
+
+/// What a step computes.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// It has one activation.
+    Plain,
+    /// It has an activation for the gates, and one for the candidate.
+    Gru {
+        /// Whether the reset gate's rows come before the update gate's.
+        reset_first: bool,
+        /// Whether the reset gate scales the state's product, rather than the state.
+        linear_before_reset: bool,
+    },
+    /// It has an activation for the gates, one for the candidate, and one for the memory.
+    Lstm {
+        /// Where among the four blocks of rows are the input gate, the forget gate, the candidate and the output gate.
+        order: [usize; 4],
+        /// Whether the forget gate is what the input gate leaves.
+        input_forget: bool,
+    },
+}
+
+impl Kind {
+    /// How many states it carries. The first is the output.
+    pub fn states(self) -> usize {
+        1 + usize::from(matches!(self, Self::Lstm { .. }))
+    }
+}
+
+/// What one direction's steps share.
+pub struct Cell<'a> {
+    pub emitter: &'a Emitter,
+    pub kind: Kind,
+    pub hidden: i64,
+    pub activations: &'a [Activation],
+    /// The largest magnitude that a gate's activation is given.
+    pub clip: Option<f32>,
+    /// For the input and for the state, each with `gates * hidden` rows.
+    pub weights: [ValueId; 2],
+    /// For the input and for the state.
+    pub biases: Option<[ValueId; 2]>,
+    /// The memory's weights in the input, output and forget gates.
+    pub peepholes: Option<ValueId>,
+}
+
+impl Cell<'_> {
+    /// The outputs for `x`, which is `[steps, batch, features]`, and the last states. A state that is not given starts
+    /// at zero. Past its own length, which is `i64`, a batch entry keeps its states and gives zeros.
+    pub fn run(
+        &self,
+        x: ValueId,
+        initial: &[Option<ValueId>],
+        lengths: Option<ValueId>,
+        backwards: bool,
+    ) -> Result<(ValueId, Vec<ValueId>)> {
+        let emit = self.emitter;
+        let (steps, state_shape) = (emit.dim(x, 0)?, emit.concat(&[emit.dim(x, 1)?, emit.list(&[self.hidden])], 0)?);
+        let in_order = |x| match (backwards, lengths) {
+            (false, _) => Ok(x),
+            (true, None) => emit.reverse(x, 0),
+            (true, Some(lengths)) => emit.reverse_prefixes(x, lengths, 1, 0),
+        };
+        let gates = emit.matmul(in_order(x)?, emit.transpose(self.weights[0], &[1, 0])?)?;
+        let gates = self.biases.map_or(Ok(gates), |[bias, _]| emit.add(gates, bias))?;
+        let recurrence = emit.transpose(self.weights[1], &[1, 0])?;
+        let zeros = || emit.expand(emit.scalar(emit.dtype(x), 0.0)?, state_shape);
+        let initial = initial.iter().map(|given| given.map_or_else(zeros, Ok)).collect::<Result<Vec<_>>>()?;
+        let ends = emit.counted_loop(steps, &initial, |trip, states| {
+            let next = self.step(emit.gather(gates, trip, 0)?, recurrence, states)?;
+            let Some(lengths) = lengths else { return Ok([&next, &next[..1]].concat()) };
+            let active = emit.less(trip, emit.with_unit_axes(lengths, 1)?)?;
+            let kept = next.iter().zip(states).map(|(&next, &state)| emit.select(active, next, state));
+            kept.chain([emit.select(active, next[0], 0.0)]).collect()
+        })?;
+        // These reshapes give back the ranks that the loop hides.
+        let outputs = in_order(emit.reshape_to(ends[initial.len()], &[steps, state_shape])?)?;
+        let states = ends[..initial.len()].iter().map(|&end| emit.reshape(end, state_shape));
+        Ok((outputs, states.collect::<Result<_>>()?))
+    }
+
+    fn activate(&self, function: usize, x: ValueId) -> Result<ValueId> {
+        let clipped = self.clip.map_or(Ok(x), |limit| self.emitter.clamp(x, -limit, limit))?;
+        self.activations[function](self.emitter, clipped)
+    }
+
+    /// The columns of so many gates, from number `first` on.
+    fn gates(&self, x: ValueId, first: i64, count: i64) -> Result<ValueId> {
+        self.emitter.slice(x, -1, first * self.hidden, (first + count) * self.hidden)
+    }
+
+    /// From the input's share of the gates and the states, to the next states.
+    fn step(&self, gates: ValueId, recurrence: ValueId, states: &[ValueId]) -> Result<Vec<ValueId>> {
+        let (emit, state) = (self.emitter, states[0]);
+        let all_gates = || {
+            let product = emit.matmul(state, recurrence)?;
+            emit.add(gates, self.biases.map_or(Ok(product), |[_, bias]| emit.add(product, bias))?)
+        };
+        match self.kind {
+            Kind::Plain => Ok(vec![self.activate(0, all_gates()?)?]),
+            Kind::Gru { reset_first, linear_before_reset } => {
+                let recur = |state, first, count| {
+                    let product = emit.matmul(state, self.gates(recurrence, first, count)?)?;
+                    self.biases.map_or(Ok(product), |[_, bias]| emit.add(product, self.gates(bias, first, count)?))
+                };
+                let both = self.activate(0, emit.add(self.gates(gates, 0, 2)?, recur(state, 0, 2)?)?)?;
+                let both: [_; 2] = emit.split(both, -1)?;
+                let (update, reset) = (both[usize::from(reset_first)], both[usize::from(!reset_first)]);
+                let recalled = match linear_before_reset {
+                    true => emit.mul(reset, recur(state, 2, 1)?)?,
+                    false => recur(emit.mul(reset, state)?, 2, 1)?,
+                };
+                let candidate = self.activate(1, emit.add(self.gates(gates, 2, 1)?, recalled)?)?;
+                Ok(vec![emit.add(emit.mul(emit.sub(1.0, update)?, candidate)?, emit.mul(update, state)?)?])
+            }
+            Kind::Lstm { order, input_forget } => {
+                let blocks: [_; 4] = emit.split(all_gates()?, -1)?;
+                let [input, forget, candidate, output] = order.map(|block| blocks[block]);
+                let gate = |sum, number, memory| {
+                    let peek = |peepholes| emit.add(sum, emit.mul(self.gates(peepholes, number, 1)?, memory)?);
+                    self.activate(0, self.peepholes.map_or(Ok(sum), peek)?)
+                };
+                let input = gate(input, 0, states[1])?;
+                let forget = if input_forget { emit.sub(1.0, input)? } else { gate(forget, 2, states[1])? };
+                let memory = emit.add(emit.mul(forget, states[1])?, emit.mul(input, self.activate(1, candidate)?)?)?;
+                Ok(vec![emit.mul(gate(output, 1, memory)?, self.activations[2](emit, memory)?)?, memory])
+            }
+        }
+    }
+}
