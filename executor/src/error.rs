@@ -16,6 +16,8 @@ pub enum ErrorKind {
     Instruction,
     /// The memory limit, or the system, does not allow it.
     Memory,
+    /// The device cannot be opened, or has failed.
+    Device,
     /// The run's time was up.
     Timeout,
     /// The run was cancelled.
@@ -67,6 +69,13 @@ impl From<oarlock_ir::Error> for Error {
         let kind =
             if matches!(error, oarlock_ir::Error::OutOfMemory(_)) { ErrorKind::Memory } else { ErrorKind::Model };
         Self::new(kind, error)
+    }
+}
+
+impl From<oarlock_device::Error> for Error {
+    fn from(error: oarlock_device::Error) -> Self {
+        let is_memory = matches!(error, oarlock_device::Error::OutOfMemory { .. });
+        Self::new(if is_memory { ErrorKind::Memory } else { ErrorKind::Device }, error)
     }
 }
 

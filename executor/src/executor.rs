@@ -1,39 +1,56 @@
 //! The front door: compiling a program, and running it.
 
-#![allow(unsafe_code)]
-
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use indexmap::IndexSet;
-use oarlock_device::{Device, Place};
-use oarlock_ir::{Op, Program, Type, passes};
-use oarlock_kernels::{Machine, Sizes, Team};
-use smallvec::SmallVec;
+use oarlock_device::sim::Simulator;
+use oarlock_device::{ContextPool, Device, Place};
+use oarlock_ir::{Op, Program, passes};
+use oarlock_kernels::{Machine, Team, cuda};
 
+use crate::accelerator::{Accelerator, Side, Target};
 use crate::compile::{Piece, RegionPlan, Weights};
-use crate::finite::FiniteCheck;
 use crate::model::{bind_defaults, detect, run_passes};
-use crate::run::{Frame, Held, Memory, Run, Survey, Tables, Watch, Workspace};
-use crate::signature::{Inputs, Signature};
+use crate::run::{Memory, Survey, Tables, Workspace};
+use crate::signature::Signature;
+use crate::variables::Variables;
 use crate::{
-    Error, ErrorKind, Observer, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView, read_model,
+    DeviceTensor, Error, ErrorKind, Input, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView,
+    read_model,
 };
 
 /// Everything that runs and specialisations share.
 pub(crate) struct Compiled {
-    /// Its large constants are only shapes: their elements are in `weights`.
+    /// First, because dropping it waits for the work that uses the rest.
+    pub contexts: ContextPool<Workspace>,
+    /// Its large constants are only shapes: their elements are in the weights.
     pub program: Program,
-    pub weights: Weights,
     pub machine: Machine,
     pub options: Options,
-    pub memory: Memory,
+    pub target: Target,
+    /// The host's, and then the device's if there is one.
+    memories: Vec<Memory>,
+    pub accelerator: Option<Accelerator>,
+    pub device: Device,
     misses: Mutex<(u64, Option<String>)>,
 }
 
 impl Compiled {
+    pub fn memory(&self, side: Side) -> &Memory {
+        &self.memories[side as usize]
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.memories.iter().map(|memory| memory.weights.byte_count()).sum()
+    }
+
+    /// The GPU whose kernels one side runs, if they are not the CPU's.
+    pub fn gpu(&self, side: Side) -> Option<&cuda::Gpu> {
+        self.accelerator.as_ref().filter(|_| side == Side::Device)?.gpu()
+    }
+
     pub fn note_miss(&self, reason: Option<String>) {
         let (count, last) = &mut *self.misses.lock().unwrap_or_else(PoisonError::into_inner);
         (*count, *last) = (*count + 1, reason.or(last.take()));
@@ -42,11 +59,12 @@ impl Compiled {
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
 pub struct Executor {
-    compiled: Compiled,
-    plan: RegionPlan,
+    pub(crate) compiled: Compiled,
+    pub(crate) plan: RegionPlan,
     /// The program before it was optimised, so that a size that does not fit is reported in the model's own terms.
-    original: Option<Program>,
-    signature: Signature,
+    pub(crate) original: Option<Program>,
+    pub(crate) signature: Signature,
+    pub(crate) variables: Variables,
 }
 
 fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error> {
@@ -83,6 +101,16 @@ impl Executor {
         let machine =
             detect(options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
         let workers = start_workers(machine.threads())?;
+        let device = match (&options.shared_device, options.place) {
+            (Some(shared), _) => shared.clone(),
+            (None, Place::Sim) => Simulator::new(options.seed).device().clone(),
+            (None, place) => Device::open(place)?,
+        };
+        let (accelerator, target) = (Accelerator::open(&device, &options)?, Target(device.place()));
+        let (program, loaded, stored) = match passes::thread_variables(&program)? {
+            Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
+            None => (program, Vec::new(), Vec::new()),
+        };
         let bound = (program.inputs().iter())
             .filter(|input| input.default.is_some() && !options.overridable.contains(&input.name))
             .map(|input| input.name.clone())
@@ -93,22 +121,36 @@ impl Executor {
             original.insert(std::mem::replace(&mut program, optimized)).forget_weights();
         }
 
-        let device = Device::open(Place::Cpu).map_err(|cause| Error::new(ErrorKind::Input, cause))?;
-        let plan = RegionPlan::new(&program, &program.count_reads())?;
-        let weights = Weights::load(&program, &plan, &machine, &device, options.memory_limit)?;
-        let signature = Signature::new(&program, bound)?;
+        let variables = Variables::new(&program, loaded, stored, &options)?;
+        let plan = RegionPlan::new(&program, &program.count_reads(), target)?;
+        if !options.allow_host {
+            plan.refuse_host_kernels(&program, target)?;
+        }
+        let mut memories = Vec::new();
+        let sides = [(Side::Host, Device::open(Place::Cpu)?), (Side::Device, device.clone())];
+        for (side, device) in sides.into_iter().take(target.home() as usize + 1) {
+            let limit = options.memory_limit.filter(|_| side == target.home());
+            let packer = Some(&machine).filter(|_| target.uses_cpu_kernels(side));
+            let weights = Weights::load(&program, (&plan, side), packer, &device, limit)?;
+            memories.push(Memory::new(device, weights, limit));
+        }
+        let signature = Signature::new(&program, bound, variables.hidden)?;
         program.forget_weights();
-        let contexts = oarlock_device::ContextPool::new(move |_| {
-            Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() })
-        });
-        let memory = Memory::new(device, options.memory_limit.map(|limit| limit - weights.byte_count()), contexts);
-        let compiled = Compiled { program, weights, machine, options, memory, misses: Mutex::default() };
-        Ok(Self { compiled, plan, original, signature })
+        let contexts =
+            ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() }));
+        let misses = Mutex::default();
+        let compiled = Compiled { contexts, program, machine, options, target, memories, accelerator, device, misses };
+        Ok(Self { compiled, plan, original, signature, variables })
     }
 
     /// The inputs, in the model's order.
     pub fn inputs(&self) -> &[Port] {
-        &self.signature.inputs
+        &self.signature.inputs[..self.signature.own_inputs]
+    }
+
+    /// The device that it runs on, which makes and borrows the streams that it takes.
+    pub fn device(&self) -> &Device {
+        &self.compiled.device
     }
 
     /// The outputs, in the model's order.
@@ -130,10 +172,26 @@ impl Executor {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
         options: RunOptions<'_>,
     ) -> Result<Outputs, Error> {
-        self.call(&mut self.signature.positioned(inputs), options, None)
+        let tensors = self.call(&mut self.signature.positioned(inputs), options, Side::Host, None)?;
+        Ok(Outputs { names: self.signature.output_names.clone(), tensors: tensors.into_iter().map(Tensor).collect() })
     }
 
-    /// The plan for these inputs. The model runs once if sizes depend on data, and otherwise not at all.
+    /// Queues a run whose inputs may be on the device already, and whose outputs stay there. Each output carries the event
+    /// at which it is ready.
+    ///
+    /// The host waits only where it needs a value from the device: for a size or a condition, for an instruction of its own,
+    /// and, at the end, to learn whether an index was out of range or an integer was divided by zero. A model that has no
+    /// such instruction returns with its work still queued.
+    pub fn queue<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
+        options: RunOptions<'_>,
+    ) -> Result<Outputs<DeviceTensor>, Error> {
+        let tensors = self.call(&mut self.signature.positioned(inputs), options, self.compiled.target.home(), None)?;
+        Ok(Outputs { names: self.signature.output_names.clone(), tensors })
+    }
+
+    /// The plan for these inputs. The model runs once on a device or if sizes depend on data, and otherwise not at all.
     pub fn inspect<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
@@ -147,135 +205,36 @@ impl Executor {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
         options: RunOptions<'_>,
     ) -> Result<Report, Error> {
-        let plan_only = matches!(self.plan.pieces[..], [(Piece::Segment(_), _)]);
-        let mut survey = Survey { plan_only, ..Survey::default() };
-        self.call(&mut self.signature.positioned(inputs), options, Some(&mut survey))?;
-        let (program, plans) = (&self.compiled.program, || survey.plans.values());
-        Ok(Report {
-            instructions: program
-                .instructions()
-                .filter(|instruction| !matches!(instruction.op(), Op::Constant(_)))
-                .count(),
-            weight_bytes: self.compiled.weights.byte_count(),
-            arena_bytes: plans().map(|plan| plan.arena_bytes).max().unwrap_or(0),
-            lower_bound_bytes: plans().map(|plan| plan.lower_bound_bytes).max().unwrap_or(0),
-            pooled_bytes: survey.pooled_bytes,
-            segments: plans().len(),
-            lanes: plans().map(|plan| plan.lanes.len()).max().unwrap_or(1),
-            steps: plans().flat_map(|plan| plan.order.iter().map(|&step| plan.describe_step(program, step))).collect(),
-        })
+        let plan_only = self.compiled.accelerator.is_none() && matches!(self.plan.pieces[..], [(Piece::Segment(_), _)]);
+        let mut survey = Survey::new(plan_only);
+        self.call(&mut self.signature.positioned(inputs), options, Side::Host, Some(&mut survey))?;
+        Ok(survey.report(&self.compiled))
     }
 
     /// The executor's memory and caches now.
     pub fn statistics(&self) -> Statistics {
-        let (memory, mut arenas, mut cached_plans) = (&self.compiled.memory, 0, 0);
-        memory.contexts.for_each_idle(|workspace, _| {
-            arenas += workspace.tables.arena.as_ref().map_or(0, |arena| arena.capacity())
+        let (compiled, mut arenas, mut cached_plans) = (&self.compiled, 0, 0);
+        compiled.contexts.for_each_idle(|workspace, _| {
+            arenas += workspace.tables.arenas.iter().flatten().map(|arena| arena.capacity()).sum::<usize>()
         });
         self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
         let (plan_misses, last_miss) = self.compiled.misses.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let pool = memory.pool.statistics();
+        let pools = || compiled.memories.iter().map(|memory| memory.pool.statistics());
         Statistics {
-            weight_bytes: self.compiled.weights.byte_count(),
-            live_bytes: pool.live_bytes.saturating_sub(arenas),
-            idle_bytes: pool.cached_bytes + arenas,
+            weight_bytes: compiled.weight_bytes(),
+            live_bytes: pools().map(|pool| pool.live_bytes).sum::<usize>().saturating_sub(arenas),
+            idle_bytes: pools().map(|pool| pool.cached_bytes).sum::<usize>() + arenas,
             cached_plans,
             plan_misses,
             last_miss,
         }
-    }
-
-    fn call(
-        &self,
-        inputs: &mut Inputs<'_, '_>,
-        options: RunOptions<'_>,
-        survey: Option<&mut Survey>,
-    ) -> Result<Outputs, Error> {
-        let compiled = &self.compiled;
-        let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
-        let watch = Watch {
-            deadline: options.timeout.map(|limit| (Instant::now(), limit)),
-            cancellation: options.cancellation,
-            observer: finite.as_ref().map(|finite| finite as &dyn Observer).or(options.observer),
-            profile: options.profile,
-        };
-        let device_failed = |cause| Error::new(ErrorKind::Memory, cause);
-        let mut binding = compiled.memory.contexts.bind();
-        let handle = binding.handle(&compiled.memory.pool.allocator().0).map_err(device_failed)?;
-        let Workspace { team, tables } = binding.context(handle).map_err(device_failed)?.state;
-
-        let (mut frame, mut results) = (tables.take_frame(self.plan.slots.len()), tables.take_frame(0));
-        let mut shapes = std::mem::take(&mut tables.input_shapes);
-        let attempt = || {
-            // SAFETY: the frame is cleared below, or dropped by a panic, while the inputs are still borrowed.
-            unsafe { self.signature.admit(inputs, &mut frame) }?;
-            shapes.clear();
-            for (port, value) in self.signature.inputs.iter().zip(frame.iter().flatten()) {
-                shapes.push(value.shaped.shape.clone());
-                finite.as_ref().map_or(Ok(()), |finite| finite.check_input(&port.name, &value.view()))?;
-            }
-            watch.check()?;
-            let seed = options.seed.unwrap_or(compiled.options.seed);
-            team.lead(|crew| {
-                Run { compiled, tables, crew, watch, survey, owned: 0 }.region(
-                    &self.plan,
-                    &mut frame,
-                    seed,
-                    &mut results,
-                )
-            })
-            .map_err(|error| self.explain(error, &shapes))?;
-            watch.check()?;
-            let outputs = self.collect(&mut results)?;
-            finite.as_ref().map_or(Ok(()), |finite| finite.check_outputs(&outputs))?;
-            Ok(outputs)
-        };
-        let outcome = attempt();
-        tables.input_shapes = shapes;
-        tables.return_frame(results);
-        tables.return_frame(frame);
-        outcome
-    }
-
-    fn collect(&self, results: &mut Frame) -> Result<Outputs, Error> {
-        let mut tensors = Vec::with_capacity(results.len());
-        for (shaped, buffer) in results.drain(..).flatten().map(Held::into_parts) {
-            tensors.push(match buffer {
-                Some(block) => Tensor::from_block(shaped.dtype, shaped.shape, self.compiled.memory.lend_out(block)),
-                None => Tensor::from_bytes(shaped.dtype, &shaped.shape, &[])?,
-            });
-        }
-        Ok(Outputs { names: self.signature.output_names.clone(), tensors })
-    }
-
-    /// Adds the inputs' shapes to an instruction's error. If those shapes alone break a node of the original program,
-    /// that node is named rather than whatever it was fused into.
-    fn explain(&self, error: Error, shapes: &[Sizes]) -> Error {
-        if !matches!(error.kind(), ErrorKind::Instruction | ErrorKind::Memory) || shapes.is_empty() {
-            return error;
-        }
-        let types: SmallVec<[Type; 4]> =
-            self.signature.inputs.iter().zip(shapes).map(|(port, shape)| Type::fixed(port.ty.dtype(), shape)).collect();
-        let original = self.original.as_ref().filter(|_| error.kind() == ErrorKind::Instruction);
-        let error = match original.map(|original| passes::narrow_inputs(original, &types)) {
-            Some(Err(oarlock_ir::Error::Rule { node, cause, .. })) => Error::in_node(&node, cause),
-            _ => error,
-        };
-        let given: Vec<_> = self
-            .signature
-            .inputs
-            .iter()
-            .zip(shapes)
-            .map(|(port, shape)| format!("{} {shape:?}", port.name.escape_debug()))
-            .collect();
-        error.with_line(format!("inputs were: {}", given.join(", ")))
     }
 }
 
 impl fmt::Debug for Executor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Executor")
-            .field("inputs", &self.signature.inputs)
+            .field("inputs", &self.inputs())
             .field("outputs", &self.signature.outputs)
             .finish_non_exhaustive()
     }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use oarlock_ir::Instruction;
 
-use crate::{Error, ErrorKind, Observer, Outputs, TensorView};
+use crate::{DeviceTensor, Error, ErrorKind, Observer, Outputs, TensorView};
 
 /// Checks each instruction's results, after showing them to the user's own observer.
 pub(crate) struct FiniteCheck<'a> {
@@ -35,12 +35,19 @@ impl<'a> FiniteCheck<'a> {
     }
 
     pub fn check_outputs(&self, outputs: &Outputs) -> Result<(), Error> {
-        match outputs.iter().find(|(_, tensor)| find(&tensor.view(), |value| !value.is_finite()).is_some()) {
-            Some((name, _)) => {
-                Err(Error::new(ErrorKind::Instruction, format!("output {name:?} is not finite{}", self.origin())))
+        self.check_named(outputs.iter().map(|(name, tensor)| (name, &tensor.0)))
+    }
+
+    pub fn check_named<'b>(&self, outputs: impl Iterator<Item = (&'b str, &'b DeviceTensor)>) -> Result<(), Error> {
+        for (name, tensor) in outputs {
+            if find(&tensor.download()?.view(), |value| !value.is_finite()).is_some() {
+                return Err(Error::new(
+                    ErrorKind::Instruction,
+                    format!("output {name:?} is not finite{}", self.origin()),
+                ));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     fn origin(&self) -> String {

@@ -1,7 +1,10 @@
 #![doc = include_str!("../README.md")]
 
+mod accelerator;
+mod call;
 mod compile;
 mod custom;
+mod device_tensor;
 mod error;
 mod evaluate;
 mod executor;
@@ -16,14 +19,17 @@ mod scope;
 mod signature;
 mod specialize;
 mod tensor;
+mod variables;
 
 pub use custom::CustomKernel;
+pub use device_tensor::{DeviceTensor, Input};
 pub use error::{Error, ErrorKind};
 pub use executor::Executor;
 pub use model::{optimize, read_model};
+pub use oarlock_device::{self as device, Place};
 pub use oarlock_ir::{self as ir, DType, Element, Type};
 pub use observe::{Observer, Profile, Span};
-pub use options::{Cancellation, Mode, Options, RunOptions};
+pub use options::{Cancellation, Mode, Options, Precision, RunOptions};
 pub use report::{Ceilings, Report, Statistics, Step};
 pub use scope::Scope;
 pub use signature::Port;

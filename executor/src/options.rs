@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use indexmap::{IndexMap, IndexSet};
 
-use crate::{CustomKernel, Observer, Profile};
+use oarlock_device::{Device, Place, Stream};
+
+use crate::{CustomKernel, Observer, Profile, Scope};
 
 /// The order in which instructions run. Every mode gives the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,11 +24,30 @@ pub enum Mode {
     Parallel,
 }
 
+/// How exact the products of `f32` matrices and convolutions are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Every bit of every operand counts.
+    #[default]
+    F32,
+    /// On CUDA, operands may be rounded to 11 bits, for tensor cores. Other places refuse it.
+    Tf32,
+}
+
 /// How an [`Executor`](crate::Executor) is built.
 #[derive(Clone)]
 #[must_use]
 pub struct Options {
     pub(crate) threads: Option<usize>,
+    pub(crate) place: Place,
+    pub(crate) shared_device: Option<Device>,
+    pub(crate) streams: usize,
+    pub(crate) graphs: bool,
+    pub(crate) precision: Precision,
+    pub(crate) allow_host: bool,
+    /// Each output and its input.
+    pub(crate) carried: Vec<(String, String)>,
     pub(crate) optimize: bool,
     pub(crate) mode: Mode,
     pub(crate) memory_limit: Option<usize>,
@@ -40,6 +61,13 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             threads: None,
+            place: Place::Cpu,
+            shared_device: None,
+            streams: 1,
+            graphs: true,
+            precision: Precision::default(),
+            allow_host: false,
+            carried: Vec::new(),
             optimize: true,
             mode: Mode::default(),
             memory_limit: None,
@@ -58,6 +86,47 @@ impl Options {
         Self { threads: (threads > 0).then_some(threads), ..self }
     }
 
+    /// Where the model runs: on the CPU by default. The simulated device draws its order from the [seed](Self::seed).
+    pub fn device(self, place: Place) -> Self {
+        Self { place, shared_device: None, ..self }
+    }
+
+    /// Runs the model on a device that is open already, so that its streams and tensors serve several executors.
+    pub fn shared_device(self, device: &Device) -> Self {
+        Self { place: device.place(), shared_device: Some(device.clone()), ..self }
+    }
+
+    /// Over how many of a device's streams a run may spread independent branches: 1 by default, and at most 64.
+    pub fn streams(self, streams: usize) -> Self {
+        Self { streams: streams.clamp(1, 64), ..self }
+    }
+
+    /// Whether a plan that repeats on a device is captured and replayed as a graph. It is by default. That takes a second
+    /// copy of its inputs and results, in the arena.
+    pub fn graphs(self, graphs: bool) -> Self {
+        Self { graphs, ..self }
+    }
+
+    /// How exact products are.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Whether the host runs the instructions that the device has no kernel for. By default they are refused. A
+    /// [registered kernel](Self::kernel) always runs on the host.
+    pub fn allow_host(self, allow_host: bool) -> Self {
+        Self { allow_host, ..self }
+    }
+
+    /// Binds an output to an input of the next run, with no copy. A run with a [scope](RunOptions::scope) stores the output
+    /// there under the input's name, and takes the input from there unless it is given.
+    pub fn carry(mut self, output: impl Into<String>, input: impl Into<String>) -> Self {
+        let input = input.into();
+        self.overridable.insert(input.clone());
+        self.carried.push((output.into(), input));
+        self
+    }
+
     /// Whether instructions are folded and fused. They are by default.
     pub fn optimize(self, optimize: bool) -> Self {
         Self { optimize, ..self }
@@ -69,6 +138,7 @@ impl Options {
     }
 
     /// A budget for the weights and for the values of all runs in flight. Results leave it once they are returned.
+    /// With a device, it is a budget for the device's memory.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }
@@ -99,6 +169,7 @@ impl Options {
 impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
+            .field("place", &self.place)
             .field("threads", &self.threads)
             .field("optimize", &self.optimize)
             .field("mode", &self.mode)
@@ -135,6 +206,8 @@ pub struct RunOptions<'a> {
     pub(crate) timeout: Option<Duration>,
     pub(crate) cancellation: Option<&'a Cancellation>,
     pub(crate) seed: Option<u64>,
+    pub(crate) scope: Option<&'a Scope>,
+    pub(crate) stream: Option<&'a Stream>,
     pub(crate) observer: Option<&'a dyn Observer>,
     pub(crate) check_finite: bool,
     pub(crate) profile: Option<&'a Profile>,
@@ -156,6 +229,18 @@ impl<'a> RunOptions<'a> {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Where `load` and `store` instructions, and [carried](Options::carry) inputs, find their variables. The run's stores
+    /// take effect together, in this scope itself, if it succeeds. A second run that would write one of them meanwhile fails.
+    pub fn scope(self, scope: &'a Scope) -> Self {
+        Self { scope: Some(scope), ..self }
+    }
+
+    /// Runs after the work that is on this stream of the executor's [device](crate::Executor::device), and before whatever
+    /// is queued there later. The stream is only borrowed, and may be another one each time: nothing is planned again.
+    pub fn stream(self, stream: &'a Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
     /// Shows each instruction's results to `observer`. The run then goes in program order.
     pub fn observer(self, observer: &'a dyn Observer) -> Self {
         Self { observer: Some(observer), ..self }
@@ -167,7 +252,7 @@ impl<'a> RunOptions<'a> {
         Self { check_finite: check, ..self }
     }
 
-    /// Adds the time of each kernel to `profile`.
+    /// Adds the time of each kernel to `profile`. On a device, the host then waits for each kernel in turn.
     pub fn profile(self, profile: &'a Profile) -> Self {
         Self { profile: Some(profile), ..self }
     }

@@ -10,14 +10,19 @@ use crate::{Error, ErrorKind};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Step {
-    /// The name of the instruction's operation. A view that has to be copied keeps its own.
+    /// The name of the instruction's operation. A view that has to be copied keeps its own. A copy between the host and
+    /// a device is an `upload` or a `download`.
     pub operation: &'static str,
     /// The model's nodes that it computes.
     pub sources: Vec<Source>,
     /// The type of its first result.
     pub result: Option<Type>,
-    /// The lane that it runs on.
+    /// Where it runs.
+    pub place: Place,
+    /// The lane that it runs on. On a device, each is a stream.
     pub lane: usize,
+    /// The other lanes that it waits for.
+    pub waits: Vec<usize>,
     /// The multiplications and additions in the operation's definition; for any other, one an element.
     pub operations: u64,
     /// The bytes that it reads and writes, each counted once.
@@ -42,7 +47,7 @@ pub struct Report {
     pub segments: usize,
     /// The most lanes that any segment uses.
     pub lanes: usize,
-    /// The kernels, in trace order. A segment that runs several times is listed once.
+    /// The kernels and the copies between places, in trace order. A segment that runs several times is listed once.
     pub steps: Vec<Step>,
 }
 

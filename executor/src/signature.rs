@@ -5,10 +5,12 @@
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
+use oarlock_device::Stream;
 use oarlock_ir::{Program, Type};
 
+use crate::device_tensor::Given;
 use crate::run::{Frame, Held};
-use crate::{Error, ErrorKind, Tensor, TensorView};
+use crate::{DeviceTensor, Error, ErrorKind, Input, Tensor};
 
 /// An input or an output of a model.
 #[derive(Clone, Debug)]
@@ -23,20 +25,23 @@ pub struct Port {
 }
 
 /// A call's inputs, by position.
-pub(crate) type Inputs<'list, 'a> = dyn Iterator<Item = Result<(usize, TensorView<'a>), Error>> + 'list;
+pub(crate) type Inputs<'list, 'a> = dyn Iterator<Item = Result<(usize, Input<'a>), Error>> + 'list;
 
 pub(crate) struct Signature {
     /// Each input's default.
     defaults: IndexMap<String, Option<Tensor>>,
     /// Inputs whose defaults were compiled in.
     bound: Vec<String>,
+    /// The model's own, and then those that stand for variables.
     pub inputs: Vec<Port>,
+    pub own_inputs: usize,
     pub outputs: Vec<Port>,
     pub output_names: Arc<IndexSet<String>>,
 }
 
 impl Signature {
-    pub fn new(program: &Program, bound: Vec<String>) -> Result<Self, Error> {
+    /// The last `hidden` inputs and outputs stand for variables.
+    pub fn new(program: &Program, bound: Vec<String>, hidden: (usize, usize)) -> Result<Self, Error> {
         let mut defaults = IndexMap::new();
         for input in program.inputs() {
             let default = input.default.as_ref().map(oarlock_ir::Constant::load).transpose()?;
@@ -49,25 +54,30 @@ impl Signature {
             |name: &String, value, has_default| Port { name: name.clone(), ty: program.ty(value).clone(), has_default };
         let inputs =
             program.inputs().iter().map(|input| port(&input.name, input.value, input.default.is_some())).collect();
-        let outputs: Vec<_> = program.outputs().iter().map(|output| port(&output.name, output.value, false)).collect();
+        let outputs: Vec<_> = program.outputs()[..program.outputs().len() - hidden.1]
+            .iter()
+            .map(|output| port(&output.name, output.value, false))
+            .collect();
         let output_names = Arc::new(outputs.iter().map(|port| port.name.clone()).collect());
-        Ok(Self { defaults, bound, inputs, outputs, output_names })
+        Ok(Self { defaults, bound, inputs, own_inputs: program.inputs().len() - hidden.0, outputs, output_names })
     }
 
     /// Replaces each input's name by its position, so that the rest of a call is not generic.
     pub fn positioned<'a>(
         &self,
-        inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
-    ) -> impl Iterator<Item = Result<(usize, TensorView<'a>), Error>> {
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
+    ) -> impl Iterator<Item = Result<(usize, Input<'a>), Error>> {
         inputs.into_iter().map(|(name, tensor)| match self.defaults.get_index_of(name.as_ref()) {
-            Some(position) => Ok((position, tensor)),
-            None => Err(self.unknown_input(name.as_ref())),
+            Some(position) if position < self.own_inputs => Ok((position, tensor.into())),
+            _ => Err(self.unknown_input(name.as_ref())),
         })
     }
 
     fn input_error(&self, message: String) -> Error {
-        let ports: Vec<_> =
-            self.inputs.iter().map(|port| format!("{} {}", port.name.escape_debug(), port.ty)).collect();
+        let ports: Vec<_> = self.inputs[..self.own_inputs]
+            .iter()
+            .map(|port| format!("{} {}", port.name.escape_debug(), port.ty))
+            .collect();
         let ports = if ports.is_empty() { "no inputs".into() } else { ports.join(", ") };
         Error::new(ErrorKind::Input, message).with_line(format!("the model takes: {ports}"))
     }
@@ -81,23 +91,52 @@ impl Signature {
         })
     }
 
-    /// Checks the inputs and lends them to the root frame's first slots.
+    /// # Safety
+    /// The value must be dropped while the input is still borrowed.
+    unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<Held, Error> {
+        let Port { name, ty, .. } = &self.inputs[position];
+        let value = match input.0 {
+            // SAFETY: passed on to the caller.
+            Given::Host(tensor) => unsafe { Held::input(tensor) },
+            Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
+                Held::device_input(tensor, stream)?
+            }
+            Given::Device(tensor) => {
+                let message = format!("input {name:?} is on another device ({}) than the executor's", tensor.place());
+                return Err(
+                    Error::new(ErrorKind::Input, message).with_line("download it, or use `Options::shared_device`")
+                );
+            }
+        };
+        let (dtype, shape) = (value.shaped.dtype, &value.shaped.shape);
+        if dtype != ty.dtype() || !ty.admits(shape) {
+            return Err(self.input_error(format!("input {name:?} is {}, but must be {ty}", Type::fixed(dtype, shape))));
+        }
+        Ok(value)
+    }
+
+    /// Checks the inputs and lends them to the root frame's first slots. What the scope holds fills those that are left.
     ///
     /// # Safety
-    /// The frame must be cleared while the inputs and the executor are still borrowed.
-    pub unsafe fn admit(&self, inputs: &mut Inputs<'_, '_>, frame: &mut Frame) -> Result<(), Error> {
+    /// The frame must be cleared while the inputs, `loaded` and the executor are still borrowed.
+    pub unsafe fn admit(
+        &self,
+        inputs: &mut Inputs<'_, '_>,
+        loaded: &[(usize, DeviceTensor)],
+        stream: &Stream,
+        frame: &mut Frame,
+    ) -> Result<(), Error> {
         for input in inputs {
-            let (position, tensor) = input?;
-            let Port { name, ty, .. } = &self.inputs[position];
-            if tensor.dtype != ty.dtype() || !ty.admits(&tensor.shape) {
-                return Err(self.input_error(format!(
-                    "input {name:?} is {}, but must be {ty}",
-                    Type::fixed(tensor.dtype, &tensor.shape)
-                )));
-            }
+            let (position, input) = input?;
             // SAFETY: passed on to the caller.
-            if frame[position].replace(unsafe { Held::input(tensor) }).is_some() {
-                return Err(self.input_error(format!("input {name:?} is given twice")));
+            if frame[position].replace(unsafe { self.hold(position, input, stream) }?).is_some() {
+                return Err(self.input_error(format!("input {:?} is given twice", self.inputs[position].name)));
+            }
+        }
+        for (position, tensor) in loaded {
+            if frame[*position].is_none() {
+                // SAFETY: as above.
+                frame[*position] = Some(unsafe { self.hold(*position, tensor.into(), stream) }?);
             }
         }
         let mut missing = Vec::new();

@@ -10,7 +10,7 @@ use oarlock_ir::{DType, Element, Type};
 use oarlock_kernels::Sizes;
 
 use crate::run::Block;
-use crate::{Error, ErrorKind};
+use crate::{DeviceTensor, Error, ErrorKind};
 
 fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<(), Error> {
     let ty = || Type::fixed(dtype, shape);
@@ -130,12 +130,7 @@ impl TensorMut<'_> {
 
 /// Elements in row-major order, with their shape. Clones share the elements, which never change.
 #[derive(Clone)]
-pub struct Tensor {
-    dtype: DType,
-    shape: Sizes,
-    /// May be longer than the elements.
-    block: Arc<Block>,
-}
+pub struct Tensor(pub(crate) DeviceTensor);
 
 impl Tensor {
     /// Copies elements, which must be as many as the shape has.
@@ -146,40 +141,33 @@ impl Tensor {
     /// Copies bytes in the machine's order.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, Error> {
         check_size(dtype, shape, bytes.len())?;
-        let upload = || {
-            let device = Device::open(Place::Cpu)?;
-            let mut buffer = device.allocate(bytes.len())?;
-            device.create_stream()?.upload(bytes, &mut buffer, 0).map(|()| buffer)
-        };
-        Ok(Self::from_block(
-            dtype,
-            shape.into(),
-            upload().map_err(|cause| Error::new(ErrorKind::Memory, cause))?.into(),
-        ))
+        let mut buffer = Device::open(Place::Cpu)?.allocate(bytes.len())?;
+        buffer.host_bytes_mut().unwrap_or_default().copy_from_slice(bytes);
+        Ok(Self::from_block(dtype, shape.into(), buffer.into()))
     }
 
     pub(crate) fn from_block(dtype: DType, shape: Sizes, block: Block) -> Self {
-        Self { dtype, shape, block: Arc::new(block) }
+        Self(DeviceTensor { dtype, shape, block: Arc::new(block) })
     }
 
     /// Borrows it, as for an input.
     pub fn view(&self) -> TensorView<'_> {
-        TensorView { dtype: self.dtype, shape: self.shape.clone(), bytes: self.bytes() }
+        TensorView { dtype: self.0.dtype, shape: self.0.shape.clone(), bytes: self.bytes() }
     }
 
     /// The element type.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.0.dtype
     }
 
     /// The shape.
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.0.shape
     }
 
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
-        &self.block.bytes()[..self.shape.iter().product::<usize>() * self.dtype.size()]
+        &self.0.block.buffer().host_bytes().unwrap_or_default()[..self.0.byte_count()]
     }
 
     /// The elements, which must be of type `T`.
@@ -196,39 +184,39 @@ impl fmt::Debug for Tensor {
 
 /// The results of a run, by name and in the model's order.
 #[derive(Clone)]
-pub struct Outputs {
+pub struct Outputs<T = Tensor> {
     pub(crate) names: Arc<IndexSet<String>>,
-    pub(crate) tensors: Vec<Tensor>,
+    pub(crate) tensors: Vec<T>,
 }
 
-impl Outputs {
+impl<T> Outputs<T> {
     /// The output of this name.
-    pub fn get(&self, name: &str) -> Option<&Tensor> {
+    pub fn get(&self, name: &str) -> Option<&T> {
         self.names.get_index_of(name).map(|position| &self.tensors[position])
     }
 
     /// Each output and its name.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &T)> {
         self.names.iter().map(String::as_str).zip(&self.tensors)
     }
 
     /// The outputs without their names.
-    pub fn into_tensors(self) -> Vec<Tensor> {
+    pub fn into_tensors(self) -> Vec<T> {
         self.tensors
     }
 }
 
-impl Index<&str> for Outputs {
-    type Output = Tensor;
+impl<T> Index<&str> for Outputs<T> {
+    type Output = T;
 
     /// # Panics
     /// If the model has no such output.
-    fn index(&self, name: &str) -> &Tensor {
+    fn index(&self, name: &str) -> &T {
         self.get(name).unwrap_or_else(|| panic!("no output is named {name:?}; there are {:?}", self.names))
     }
 }
 
-impl fmt::Debug for Outputs {
+impl<T: fmt::Debug> fmt::Debug for Outputs<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.iter()).finish()
     }

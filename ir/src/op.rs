@@ -4,7 +4,7 @@
 
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize,
+    Resize, Type,
 };
 
 bitflags::bitflags! {
@@ -250,6 +250,10 @@ pub enum Op {
     /// the carried values, and yields the next condition, the next carried values, and any values to stack. The
     /// results are the last carried values, then the stacks.
     Loop,
+    /// No operands: the variable `name` of the run's scope, as the run has stored it so far. It must be a `ty`.
+    Load { name: String, ty: Type },
+    /// `x`, with no results: makes `x` the variable `name`. The scope gets all of a run's stores once that has succeeded.
+    Store { name: String },
     /// Whatever the kernel that the user registered takes.
     Custom(Box<Custom>),
 }
@@ -299,6 +303,8 @@ impl Op {
             Self::Resize(_) => "resize",
             Self::If => "if",
             Self::Loop => "loop",
+            Self::Load { .. } => "load",
+            Self::Store { .. } => "store",
             Self::Custom(_) => "custom",
         }
     }
@@ -307,6 +313,7 @@ impl Op {
     pub fn effects(&self) -> Effects {
         match self {
             Self::Random { .. } => Effects::RANDOM,
+            Self::Load { .. } | Self::Store { .. } => Effects::ORDERED,
             Self::Custom(custom) => custom.effects,
             _ => Effects::empty(),
         }

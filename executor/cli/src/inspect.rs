@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use oarlock_executor::pipeline::Partition;
-use oarlock_executor::{Executor, Report};
+use oarlock_executor::{Executor, Place, Report, Step};
 use oarlock_ir::Type;
 use serde_json::{Value, json};
 
@@ -108,12 +108,29 @@ fn plan_text(plan: &Report, with_steps: bool) -> String {
         ("peak of live bytes", bytes_text(plan.lower_bound_bytes)),
         ("outside the arena", bytes_text(plan.pooled_bytes)),
     ];
-    let mut text = format!("Plan:\n{}", output::table(&rows.map(|(title, figure)| vec![title.into(), figure]), 1));
+    let count = |test: fn(&Step) -> bool| plan.steps.iter().filter(|step| test(step)).count().to_string();
+    let split = [
+        ("kernels on the host", count(|step| step.place == Place::Cpu)),
+        ("copies between places", count(|step| matches!(step.operation, "upload" | "download"))),
+    ];
+    let rows =
+        rows.into_iter().chain(split.into_iter().filter(|_| plan.steps.iter().any(|step| step.place != Place::Cpu)));
+    let mut text =
+        format!("Plan:\n{}", output::table(&Vec::from_iter(rows.map(|(title, figure)| vec![title.into(), figure])), 1));
     if with_steps {
-        let header = ["operation", "result", "node", "lane"].map(String::from).to_vec();
-        let steps = plan.steps.iter();
-        let rows = steps
-            .map(|step| vec![step.operation.into(), result_text(step), node_name(step).into(), step.lane.to_string()]);
+        let header = ["operation", "result", "node", "place", "lane", "waits for"].map(String::from).to_vec();
+        let rows = plan.steps.iter().map(|step| {
+            let (place, lane, waits) =
+                (step.place.to_string(), step.lane.to_string(), step.waits.iter().map(usize::to_string));
+            vec![
+                step.operation.into(),
+                result_text(step),
+                node_name(step).into(),
+                place,
+                lane,
+                Vec::from_iter(waits).join(", "),
+            ]
+        });
         text += &format!("Kernels:\n{}", output::table(&Vec::from_iter([header].into_iter().chain(rows)), 3));
     }
     text
@@ -133,7 +150,8 @@ fn plan_json(plan: &Report, with_steps: bool) -> Value {
     if with_steps {
         let steps = plan.steps.iter().map(|step| {
             let nodes: Vec<_> = step.sources.iter().map(|source| source.name()).collect();
-            json!({ "operation": step.operation, "result": result_text(step), "nodes": nodes, "lane": step.lane })
+            json!({ "operation": step.operation, "result": result_text(step), "nodes": nodes, "place": step.place.to_string(),
+"lane": step.lane, "waits": step.waits })
         });
         report["steps"] = steps.collect();
     }

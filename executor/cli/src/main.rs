@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod device;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;

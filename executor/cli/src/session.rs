@@ -47,6 +47,8 @@ pub struct PlanArgs {
     /// Fail at the first node that makes a NaN, and name it
     #[arg(long)]
     check_finite: bool,
+    #[command(flatten)]
+    device: crate::device::DeviceArgs,
 }
 
 impl PlanArgs {
@@ -58,7 +60,7 @@ impl PlanArgs {
         };
         let options = Options::default().mode(mode).seed(self.seed).optimize(!self.no_optimize && !self.check_finite);
         let options = self.threads.map(NonZeroUsize::get).into_iter().fold(options, Options::threads);
-        self.memory_limit.into_iter().fold(options, Options::memory_limit)
+        self.device.apply(self.memory_limit.into_iter().fold(options, Options::memory_limit))
     }
 
     pub fn run_options<'a>(&self, profile: Option<&'a Profile>) -> RunOptions<'a> {

@@ -1,15 +1,19 @@
-//! Decides which instructions the host evaluates while specialising, and cuts a region where a size depends on data.
+//! Decides which instructions the host evaluates while specialising, and cuts a region where a size depends on data
+//! or the work passes between the host and the device.
 
 use oarlock_ir::{Effects, Fact, Instruction, InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
 use super::Role;
+use crate::accelerator::{Side, Target};
 
 /// Consecutive instructions that are specialised together, or one `if` or `loop`.
 #[derive(Default)]
 pub struct Run {
     pub instructions: Vec<(InstructionId, Role)>,
     pub is_control: bool,
+    /// Where its kernels run, if it has any.
+    pub side: Option<Side>,
 }
 
 /// How a value's elements come to be known.
@@ -24,14 +28,15 @@ enum Known {
 pub struct Cutter<'a> {
     program: &'a Program,
     reads: &'a SecondaryMap<ValueId, usize>,
+    target: Target,
     known: SecondaryMap<ValueId, Known>,
     /// Counts the runs of all regions.
     current: usize,
 }
 
 impl<'a> Cutter<'a> {
-    pub fn new(program: &'a Program, reads: &'a SecondaryMap<ValueId, usize>) -> Self {
-        Self { program, reads, known: SecondaryMap::new(), current: 0 }
+    pub fn new(program: &'a Program, reads: &'a SecondaryMap<ValueId, usize>, target: Target) -> Self {
+        Self { program, reads, target, known: SecondaryMap::new(), current: 0 }
     }
 
     pub fn cut(&mut self, region: RegionId) -> Vec<Run> {
@@ -52,7 +57,7 @@ impl<'a> Cutter<'a> {
                 self.current += 1;
             }
             if is_control {
-                runs.push(Run { instructions: vec![(id, Role::Kernel)], is_control });
+                runs.push(Run { instructions: vec![(id, Role::Kernel)], is_control, side: None });
                 continue;
             }
             self.known.extend(sizes().map(|(_, &size)| (size, Known::Early)));
@@ -61,6 +66,14 @@ impl<'a> Cutter<'a> {
                 _ if self.is_shape_arithmetic(instruction) => Role::Host,
                 _ => Role::Kernel,
             };
+            if role == Role::Kernel {
+                let side = self.target.side_of(self.program, instruction);
+                if open.side.is_some_and(|other| other != side) {
+                    runs.push(std::mem::take(&mut open));
+                    self.current += 1;
+                }
+                open.side = Some(side);
+            }
             let known = if role == Role::Host { Known::Early } else { Known::ByRun(self.current) };
             self.known.extend(instruction.results().iter().map(|&value| (value, known)));
             open.instructions.push((id, role));

@@ -6,13 +6,14 @@ mod weights;
 
 use indexmap::{IndexMap, IndexSet};
 use oarlock_gc::{Buffers, Order};
-use oarlock_ir::{InstructionId, Program, RegionId, ValueId};
+use oarlock_ir::{InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
 use cut::{Cutter, Run};
-pub(crate) use segment::{Node, Role, Segment};
+pub(crate) use segment::{Entering, Node, Role, Segment};
 pub(crate) use weights::Weights;
 
+use crate::accelerator::{Side, Target, operand_types};
 use crate::{Error, ErrorKind};
 
 /// Where a frame finds a value.
@@ -53,8 +54,34 @@ pub(crate) struct RegionPlan {
 }
 
 impl RegionPlan {
-    pub fn new(program: &Program, reads: &SecondaryMap<ValueId, usize>) -> Result<Self, Error> {
-        Planner { program, reads, cutter: Cutter::new(program, reads) }.plan(program.root(), &[])
+    pub fn new(program: &Program, reads: &SecondaryMap<ValueId, usize>, target: Target) -> Result<Self, Error> {
+        Planner { program, reads, target, cutter: Cutter::new(program, reads, target) }.plan(program.root(), &[])
+    }
+
+    /// Names each kind of instruction that the device has no kernel for, if there are any.
+    pub fn refuse_host_kernels(&self, program: &Program, target: Target) -> Result<(), Error> {
+        let mut missing = IndexMap::new();
+        self.for_each_segment(&mut |segment| {
+            let kernels =
+                segment.nodes.iter().filter(|node| segment.side != target.home() && node.role == Role::Kernel);
+            for instruction in kernels.map(|node| program.instruction(node.instruction)) {
+                if !matches!(instruction.op(), Op::Custom(_)) {
+                    let types: Vec<_> = operand_types(program, instruction).iter().map(|dtype| dtype.name()).collect();
+                    missing
+                        .entry(format!("{} of {}", instruction.op().name(), types.join(", ")))
+                        .or_insert(instruction);
+                }
+            }
+        });
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let error =
+            Error::new(ErrorKind::Model, format!("{} has no kernel for some of the model's instructions", target.0));
+        let error = missing
+            .iter()
+            .fold(error, |error, (what, first)| error.with_line(format!("{what}, as in {}", first.describe())));
+        Err(error.with_line("to run them on the host, give --allow-host, or `Options::allow_host`"))
     }
 
     /// Visits the segments of this region and of those inside it.
@@ -73,6 +100,7 @@ impl RegionPlan {
 struct Planner<'a> {
     program: &'a Program,
     reads: &'a SecondaryMap<ValueId, usize>,
+    target: Target,
     cutter: Cutter<'a>,
 }
 
@@ -123,7 +151,13 @@ impl Planner<'_> {
         let mut pieces = Vec::with_capacity(runs.len());
         for run in runs {
             if !run.is_control {
-                pieces.push(Piece::Segment(Segment::new(program, &run.instructions, &crossing, &mut slots)));
+                pieces.push(Piece::Segment(Segment::new(
+                    program,
+                    &run.instructions,
+                    (self.target, run.side.unwrap_or(Side::Host)),
+                    &crossing,
+                    &mut slots,
+                )));
                 continue;
             }
             let (id, mut branches) = (run.instructions[0].0, Vec::new());

@@ -1,10 +1,11 @@
 //! A segment: instructions whose shapes all follow from what enters, over densely numbered local values.
 
 use indexmap::{IndexMap, IndexSet};
-use oarlock_ir::{DType, InstructionId, Op, Program, ValueId};
+use oarlock_ir::{InstructionId, Op, Program, ValueId};
 use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
+use crate::accelerator::{Side, Target, can_fail, operand_types};
 use crate::specialize::Cache;
 
 /// When an instruction is computed.
@@ -39,8 +40,10 @@ pub(crate) struct Node {
 pub(crate) struct Entering {
     pub value: ValueId,
     pub slot: usize,
-    /// Whether the plan depends on its elements as well as its shape.
+    /// Whether the plan depends on its elements as well as its shape. They are then brought to the host.
     pub guarded: bool,
+    /// Whether kernels read its elements. They are then brought to the segment's side.
+    pub read: bool,
 }
 
 pub(crate) struct Leaving {
@@ -52,6 +55,9 @@ pub(crate) struct Leaving {
 
 /// Local values are numbered in this order: those that enter, the constants, then each node's results.
 pub(crate) struct Segment {
+    pub side: Side,
+    /// Whether one of its kernels can fail once it has been queued.
+    pub can_fail: bool,
     pub entering: Vec<Entering>,
     /// Each constant, and whether its elements are needed while specialising.
     pub constants: Vec<(ValueId, bool)>,
@@ -66,18 +72,22 @@ impl Segment {
     pub(super) fn new(
         program: &Program,
         instructions: &[(InstructionId, Role)],
+        (target, side): (Target, Side),
         crossing: &IndexMap<ValueId, bool>,
         slots: &mut IndexSet<ValueId>,
     ) -> Self {
         let each = || instructions.iter().map(|&(id, role)| (id, role, program.instruction(id)));
         let results: IndexSet<ValueId> = each().flat_map(|(.., instruction)| instruction.results()).copied().collect();
-        let (mut entering, mut constants) = (IndexMap::<ValueId, bool>::new(), IndexMap::<ValueId, bool>::new());
+        // For each, whether it is read while specialising, and whether by a kernel.
+        let [mut entering, mut constants] = [(); 2].map(|()| IndexMap::<ValueId, (bool, bool)>::new());
         for (_, role, instruction) in each() {
             for (position, &value) in
                 instruction.operands().iter().enumerate().filter(|(_, value)| !results.contains(*value))
             {
                 let outer = if program.constant(value).is_some() { &mut constants } else { &mut entering };
-                *outer.entry(value).or_default() |= role.reads_early(instruction.op(), position);
+                let (early, read) = outer.entry(value).or_default();
+                *early |= role.reads_early(instruction.op(), position);
+                *read |= role == Role::Kernel && !instruction.op().reads_as_size(position);
             }
         }
         let first_result = entering.len() + constants.len();
@@ -93,10 +103,9 @@ impl Segment {
         for (id, role, instruction) in each() {
             let (op, operands) = (instruction.op(), instruction.operands().iter().map(local).collect::<SmallVec<_>>());
             if role == Role::Kernel && !op.is_view() {
-                let dtypes: SmallVec<[DType; 8]> =
-                    instruction.operands().iter().map(|&value| program.ty(value).dtype()).collect();
+                let dtypes = operand_types(program, instruction);
                 for (position, &operand) in operands.iter().enumerate() {
-                    accepts[operand] = oarlock_kernels::accepts(op, position, &dtypes).min(accepts[operand]);
+                    accepts[operand] = target.accepts(side, op, position, &dtypes).min(accepts[operand]);
                 }
             }
             nodes.push(Node { instruction: id, role, operands });
@@ -107,11 +116,17 @@ impl Segment {
                 Some(Leaving { local, slot: slots.insert_full(*value).0, with_elements })
             })
             .collect();
-        let entering =
-            (entering.iter()).map(|(&value, &guarded)| Entering { value, slot: slots.insert_full(value).0, guarded });
+        let entering = (entering.iter()).map(|(&value, &(guarded, read))| Entering {
+            value,
+            slot: slots.insert_full(value).0,
+            guarded,
+            read,
+        });
         Self {
+            side,
+            can_fail: each().any(|(_, role, instruction)| role == Role::Kernel && can_fail(program, instruction)),
             entering: entering.collect(),
-            constants: constants.into_iter().collect(),
+            constants: constants.into_iter().map(|(value, (early, _))| (value, early)).collect(),
             nodes,
             leaving,
             accepts,

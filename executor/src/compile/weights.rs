@@ -1,13 +1,14 @@
 //! Reads each constant that a run needs, once, into one buffer, in the layout that its kernel wants.
 
 use indexmap::IndexMap;
-use oarlock_device::{Buffer, Device};
+use oarlock_device::{Buffer, Device, Place, Stream};
 use oarlock_ir::{Constant, Fact, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::{Bytes, Machine, Packing};
 use slotmap::SecondaryMap;
 
 use super::{Origin, Piece, RegionPlan, Role};
 use crate::Error;
+use crate::accelerator::Side;
 use crate::error::out_of_memory;
 
 /// An operand that is stored in a kernel's own layout.
@@ -39,6 +40,24 @@ impl Entry {
     fn bytes(&self) -> usize {
         self.packing.map_or(self.constant.byte_count(), |packing| packing.bytes())
     }
+
+    fn write(&self, bytes: &mut [u8]) -> Result<(), oarlock_ir::Error> {
+        match self.packing {
+            Some(packing) => packing.pack(&self.constant, bytes),
+            None => self.constant.read(0, bytes),
+        }
+    }
+
+    /// For a device, it passes through the host's memory alone.
+    fn store(&self, buffer: &mut Buffer, (offset, length): (usize, usize), stream: &Stream) -> Result<(), Error> {
+        if let Some(bytes) = buffer.host_bytes_mut() {
+            return Ok(self.write(&mut bytes[offset..][..length])?);
+        }
+        let mut staging = Device::open(Place::Cpu)?.allocate(length)?;
+        let bytes = staging.host_bytes_mut().unwrap_or_default();
+        self.write(bytes)?;
+        Ok(stream.upload(bytes, buffer, offset)?)
+    }
 }
 
 #[derive(Default)]
@@ -59,10 +78,12 @@ impl Wanted {
         }
     }
 
-    fn add_region(&mut self, program: &Program, machine: &Machine, plan: &RegionPlan) {
+    /// What control flow and results take directly is kept on the host.
+    fn add_region(&mut self, program: &Program, machine: Option<&Machine>, plan: &RegionPlan, side: Side) {
         let mut origins: Vec<Origin> = plan.results.iter().map(|&(origin, _)| origin).collect();
         for (piece, _) in &plan.pieces {
             match piece {
+                Piece::Segment(segment) if segment.side != side => {}
                 Piece::Segment(segment) => {
                     let early =
                         segment.constants.iter().filter(|&&(value, early)| early && !program.fact(value).is_known());
@@ -73,22 +94,22 @@ impl Wanted {
                 }
                 Piece::Control(control) => {
                     origins.extend(&control.operands);
-                    control.branches.iter().for_each(|branch| self.add_region(program, machine, &branch.plan));
+                    control.branches.iter().for_each(|branch| self.add_region(program, machine, &branch.plan, side));
                 }
             }
         }
         for origin in origins {
-            if let Origin::Constant(value) = origin {
+            if let (Origin::Constant(value), Side::Host) = (origin, side) {
                 self.add_plain(program, value, None);
             }
         }
     }
 
-    fn add_instruction(&mut self, program: &Program, machine: &Machine, id: InstructionId) {
+    fn add_instruction(&mut self, program: &Program, machine: Option<&Machine>, id: InstructionId) {
         let (op, operands) = (program.instruction(id).op(), program.instruction(id).operands());
         for (operand, &value) in operands.iter().enumerate().filter(|(position, _)| !op.reads_as_size(*position)) {
             let Some(constant) = program.constant(value) else { continue };
-            match Packing::choose(machine, op, constant).filter(|_| operand == 1) {
+            match machine.filter(|_| operand == 1).and_then(|machine| Packing::choose(machine, op, constant)) {
                 Some(packing) => {
                     let entry = self.add_entry(constant, Some(packing), Some(id));
                     self.packed.insert(id, Packed { operand, packing, entry });
@@ -148,21 +169,24 @@ impl Wanted {
 }
 
 impl Weights {
+    /// Reads what one side needs. With no `machine` to pack for, all of it stays in row-major order.
     pub fn load(
         program: &Program,
-        plan: &RegionPlan,
-        machine: &Machine,
+        (plan, side): (&RegionPlan, Side),
+        machine: Option<&Machine>,
         device: &Device,
         limit: Option<usize>,
     ) -> Result<Self, Error> {
         let mut wanted = Wanted::default();
-        wanted.add_region(program, machine, plan);
+        wanted.add_region(program, machine, plan, side);
         wanted.add_tables(program);
-        wanted.enlarge(program, machine);
+        if let Some(machine) = machine {
+            wanted.enlarge(program, machine);
+        }
 
         let (mut ranges, mut total) = (Vec::with_capacity(wanted.entries.len()), 0_usize);
         for length in wanted.entries.values().map(Entry::bytes) {
-            let offset = total.next_multiple_of(if length >= Buffer::ALIGNMENT { Buffer::ALIGNMENT } else { 8 });
+            let offset = total.next_multiple_of(if length >= Buffer::ALIGNMENT { Buffer::ALIGNMENT } else { 16 });
             ranges.push((offset, length));
             total = offset.saturating_add(length).min(isize::MAX as usize);
         }
@@ -177,13 +201,13 @@ impl Weights {
             return Err(refuse(limit));
         }
         let mut buffer = device.allocate(total).map_err(|_| refuse(None))?;
-        let bytes = buffer.host_bytes_mut().unwrap_or_default();
-        for (Entry { constant, packing, .. }, &(offset, length)) in wanted.entries.values().zip(&ranges) {
-            match packing {
-                Some(packing) => packing.pack(constant, &mut bytes[offset..][..length])?,
-                None => constant.read(0, &mut bytes[offset..][..length])?,
-            }
-        }
+        let stream = device.create_stream()?;
+        let stored = wanted
+            .entries
+            .values()
+            .zip(&ranges)
+            .try_for_each(|(entry, &range)| entry.store(&mut buffer, range, &stream));
+        stored.and(stream.synchronize().map_err(Error::from))?;
         let mut sizes = SecondaryMap::new();
         for (value, constant) in wanted.sizes.iter().filter_map(|&value| Some((value, program.constant(value)?))) {
             sizes.insert(value, Fact::from_bytes(constant.ty(), constant.load()?.bytes().unwrap_or_default()));
@@ -197,7 +221,7 @@ impl Weights {
 
     fn entry(&self, entry: usize) -> Bytes {
         let (offset, length) = self.ranges[entry];
-        Bytes::of(&self.buffer.host_bytes().unwrap_or_default()[offset..][..length])
+        Bytes { start: std::ptr::with_exposed_provenance_mut(self.buffer.address() + offset), length }
     }
 
     /// A constant in row-major order, if anything reads it so.

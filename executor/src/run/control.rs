@@ -5,7 +5,8 @@ use oarlock_kernels::{Bytes, Sizes};
 
 use super::{Frame, Held, Run};
 use crate::Error;
-use crate::compile::{Branch, Control};
+use crate::accelerator::Side;
+use crate::compile::{Branch, Control, Origin, RegionPlan};
 use crate::specialize::Shaped;
 
 fn only_element(instruction: &Instruction, value: &Held) -> Result<i64, Error> {
@@ -28,8 +29,28 @@ fn trip_seed(seed: u64, trip: i64) -> u64 {
 }
 
 impl Run<'_> {
-    pub(super) fn control(&mut self, control: &Control, frame: &mut Frame, seed: u64) -> Result<(), Error> {
+    fn bring_slot(&mut self, plan: &RegionPlan, frame: &mut Frame, slot: usize, side: Side) -> Result<(), Error> {
+        frame[slot].as_mut().map_or(Ok(()), |value| self.bring(value, plan.slots[slot], side))
+    }
+
+    pub(super) fn control(
+        &mut self,
+        control: &Control,
+        plan: &RegionPlan,
+        frame: &mut Frame,
+        seed: u64,
+    ) -> Result<(), Error> {
         let instruction = self.compiled.program.instruction(control.instruction);
+        if self.compiled.accelerator.is_some() {
+            for origin in control.operands.iter().take(2) {
+                if let Origin::Slot(slot) = *origin {
+                    self.bring_slot(plan, frame, slot, Side::Host)?;
+                }
+            }
+            // Otherwise each trip would upload them again.
+            let mut captures = control.branches[0].captures.iter().filter(|_| *instruction.op() == Op::Loop);
+            captures.try_for_each(|&slot| self.bring_slot(plan, frame, slot, Side::Device))?;
+        }
         self.with_frame(0, |run, results| {
             if *instruction.op() == Op::If {
                 let holds = only_element(instruction, &run.borrow(control.operands[0], frame))? != 0;
@@ -41,6 +62,7 @@ impl Run<'_> {
             Ok(())
         })?;
         let Some(observer) = self.watch.observer else { return Ok(()) };
+        control.results.iter().try_for_each(|&slot| self.bring_slot(plan, frame, slot, Side::Host))?;
         let results: Vec<_> = control.results.iter().map(|&slot| Held::at(frame, slot).view()).collect();
         observer.observe(instruction, &results).map_err(|cause| Error::in_instruction(instruction, cause))
     }
@@ -95,6 +117,8 @@ impl Run<'_> {
                 let (number, condition) = ([trip], [1_u8]);
                 let own = [scalar(DType::I64, Bytes::of(&number)), scalar(DType::Bool, Bytes::of(&condition))];
                 run.branch(body, own.into_iter().chain(carried.drain(..)), parent, trip_seed(seed, trip), yielded)?;
+                let next = run.compiled.program.region(body.id).results()[0];
+                yielded[0].iter_mut().try_for_each(|condition| run.bring(condition, next, Side::Host))?;
                 goes_on = only_element(instruction, Held::at(yielded, 0))? != 0;
                 carried.extend(yielded[1..=count].iter_mut().map(Option::take));
                 run.check_carried(instruction, body, carried)?;
@@ -111,7 +135,7 @@ impl Run<'_> {
         }
         for stack in stacks.iter_mut() {
             // A copy that is exactly as long, so that the spare room does not stay with a result.
-            let exact = stack.as_ref().map(|stack| self.resized(stack, stack.shaped.byte_count())).transpose()?;
+            let exact = stack.as_ref().map(|stack| self.duplicate(stack)).transpose()?;
             self.release(stack);
             carried.push(exact);
         }
@@ -130,12 +154,6 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn resized(&mut self, stack: &Held, capacity: usize) -> Result<Held, Error> {
-        let (mut copy, used) = (self.allocate(stack.shaped.clone(), capacity)?, stack.shaped.byte_count());
-        copy.as_mut_slice()[..used].copy_from_slice(&stack.as_slice()[..used]);
-        Ok(copy)
-    }
-
     /// A stack's bytes run on past its shape, and double when they are full.
     fn push_layer(&mut self, instruction: &Instruction, slot: &mut Option<Held>, layer: &Held) -> Result<(), Error> {
         let shape = || std::iter::once(0).chain(layer.shaped.shape.iter().copied()).collect();
@@ -148,28 +166,41 @@ impl Run<'_> {
                 format!("a value to stack has shape {now:?}, but had {first:?} on the first trip"),
             ));
         }
-        let (used, bytes) = (stack.shaped.byte_count(), layer.as_slice());
-        if used + bytes.len() > stack.owned_bytes() {
-            let larger = self.resized(stack, 2 * used + bytes.len())?;
-            self.owned -= std::mem::replace(stack, larger).owned_bytes();
+        let (side, used, length) = (self.compiled.target.home(), stack.shaped.byte_count(), layer.shaped.byte_count());
+        if used + length > stack.owned_bytes(side) {
+            let larger = self.resized(stack, side, 2 * used + length)?;
+            self.release(&mut Some(std::mem::replace(stack, larger)));
         }
-        stack.as_mut_slice()[used..][..bytes.len()].copy_from_slice(bytes);
+        self.copy(layer, stack, (side, used), length)?;
         stack.shaped.shape[0] += 1;
         Ok(())
     }
 
     /// With no trips, a stack's other axes are those that the first trip would have given, or 0 where data decides.
-    fn empty_stacks(&self, body: &Branch, parent: &Frame, carried: &Frame, stacks: &mut Frame) -> Result<(), Error> {
+    fn empty_stacks(
+        &mut self,
+        body: &Branch,
+        parent: &Frame,
+        carried: &Frame,
+        stacks: &mut Frame,
+    ) -> Result<(), Error> {
         if stacks.is_empty() {
             return Ok(());
         }
+        let (program, mut given) = (&self.compiled.program, Vec::new());
         let values = carried.iter().chain(body.captures.iter().map(|&slot| &parent[slot]));
-        let given = body.plan.slots[2..].iter().zip(values).filter_map(|(&id, value)| {
-            let (value, known) = (value.as_ref()?, self.compiled.program.fact(id));
+        for (&id, value) in body.plan.slots[2..].iter().zip(values).filter(|(id, _)| !program.fact(**id).is_known()) {
+            let Some(value) = value else { continue };
             let ty = Type::fixed(value.shaped.dtype, &value.shaped.shape);
-            let is_small = ty.element_count() <= Some(Fact::SMALL) && !value.as_slice().is_empty();
-            (!known.is_known()).then(|| (id, if is_small { Fact::from_bytes(ty, value.as_slice()) } else { ty.into() }))
-        });
+            if ty.element_count() > Some(Fact::SMALL) || value.nearest(Side::Host).is_none() {
+                given.push((id, ty.into()));
+                continue;
+            }
+            let mut on_host = value.borrowed();
+            self.bring(&mut on_host, id, Side::Host)?;
+            given.push((id, Fact::from_bytes(ty, on_host.as_slice())));
+            self.release(&mut Some(on_host));
+        }
         let yielded = self.compiled.program.infer_region(body.id, given);
         for (stack, layer) in stacks.iter_mut().zip(&yielded[1 + carried.len()..]) {
             let sizes = layer.ty().dims().unwrap_or_default().iter().map(|dim| dim.unwrap_or(0));

@@ -1,15 +1,17 @@
-//! The executor's pool and contexts, and what a run does when the budget is spent.
+//! Each side's weights and pool, and what a run does when the budget is spent.
 
-use std::sync::{Arc, Mutex, TryLockError, Weak};
+use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Duration;
 
-use oarlock_device::{Buffer, ContextPool, Device};
-use oarlock_gc::{Allocator, Pool, PoolError, PoolOptions};
+use oarlock_device::{Buffer, ContextPool, Device, Event, Stream};
+use oarlock_gc::{Allocator, PoolError, PoolOptions};
 
 use super::{Watch, Workspace};
 use crate::Error;
+use crate::accelerator::Side;
+use crate::compile::Weights;
 
-pub(crate) struct OnDevice(pub Device);
+pub(crate) struct OnDevice(Device);
 
 impl Allocator for OnDevice {
     type Block = Buffer;
@@ -20,34 +22,21 @@ impl Allocator for OnDevice {
     }
 }
 
-pub(crate) type Lease = oarlock_gc::Lease<OnDevice>;
+pub(crate) struct Fence(pub Event);
 
-/// A tensor's buffer. A result's is no part of the budget, but is offered back to its pool when it is dropped: fresh
-/// pages from the system cost more than many a small model's run.
-pub(crate) struct Block {
-    buffer: Option<Buffer>,
-    home: Weak<Pool<OnDevice>>,
-}
+impl oarlock_gc::Fence for Fence {
+    fn is_reached(&self) -> bool {
+        self.0.is_complete()
+    }
 
-impl Block {
-    pub fn bytes(&self) -> &[u8] {
-        self.buffer.as_ref().and_then(Buffer::host_bytes).unwrap_or_default()
+    fn wait(&self) {
+        // Work that has failed has ended too.
+        let _ = self.0.synchronize();
     }
 }
 
-impl From<Buffer> for Block {
-    fn from(buffer: Buffer) -> Self {
-        Self { buffer: Some(buffer), home: Weak::new() }
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if let Some((pool, buffer)) = self.home.upgrade().zip(self.buffer.take()) {
-            pool.adopt(buffer.len(), buffer);
-        }
-    }
-}
+pub(crate) type Pool = oarlock_gc::Pool<OnDevice, Fence>;
+pub(crate) type Lease = oarlock_gc::Lease<OnDevice, Fence>;
 
 /// Who refused memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,48 +60,78 @@ impl Shortage {
     }
 }
 
+impl<E> From<PoolError<E>> for Shortage {
+    fn from(error: PoolError<E>) -> Self {
+        if matches!(error, PoolError::Limit { .. }) { Self::Budget } else { Self::System }
+    }
+}
+
+/// The executor's memory on one side.
 pub(crate) struct Memory {
-    pub pool: Arc<Pool<OnDevice>>,
-    pub contexts: ContextPool<Workspace>,
+    pub weights: Weights,
+    pub pool: Arc<Pool>,
+    /// The budget for both.
+    pub limit: Option<usize>,
     /// Under a budget, runs that hold nothing take memory one at a time, so that small ones cannot starve a large one.
     turn: Option<Mutex<()>>,
 }
 
 impl Memory {
-    /// `budget` is what the limit leaves beside the weights.
-    pub fn new(device: Device, budget: Option<usize>, contexts: ContextPool<Workspace>) -> Self {
-        let options = budget.map_or(PoolOptions::default(), |bytes| PoolOptions::default().limit(bytes).exact(true));
-        Self { contexts, pool: Arc::new(Pool::new(OnDevice(device), options)), turn: budget.map(|_| Mutex::new(())) }
+    /// The weights fit the limit.
+    pub fn new(device: Device, weights: Weights, limit: Option<usize>) -> Self {
+        let budgeted = |limit| PoolOptions::default().limit(limit - weights.byte_count()).exact(true);
+        let pool = Arc::new(Pool::new(OnDevice(device), limit.map_or(PoolOptions::default(), budgeted)));
+        Self { weights, pool, limit, turn: limit.map(|_| Mutex::new(())) }
+    }
+}
+
+/// One run's way to one side's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Claim<'a> {
+    pub side: Side,
+    pub memory: &'a Memory,
+    pub contexts: &'a ContextPool<Workspace>,
+    /// The run's stream. Between segments, all its work on others has been joined to this.
+    pub stream: &'a Stream,
+}
+
+impl Claim<'_> {
+    pub fn take(self, bytes: usize) -> Result<Lease, Shortage> {
+        Ok(match self.side {
+            Side::Host => self.memory.pool.take(bytes),
+            Side::Device => self.memory.pool.take_on(self.stream.id(), bytes),
+        }?)
     }
 
-    pub fn lend_out(&self, lease: Lease) -> Block {
-        Block { buffer: Some(lease.detach()), home: Arc::downgrade(&self.pool) }
-    }
-
-    pub fn take(&self, bytes: usize) -> Result<Lease, Shortage> {
-        self.pool
-            .take(bytes)
-            .map_err(|error| if matches!(error, PoolError::Limit { .. }) { Shortage::Budget } else { Shortage::System })
+    /// An arena has no fence, since it stays with its context. So it is given up only once its work has ended.
+    fn surrender(self, arena: &mut Option<Lease>) -> Option<Lease> {
+        if arena.is_some() && self.side == Side::Device {
+            let _ = self.stream.synchronize();
+        }
+        arena.take()
     }
 
     /// Makes the arena at least this large. Its contents are lost.
-    pub fn grow(&self, arena: &mut Option<Lease>, bytes: usize) -> Result<(), Shortage> {
+    pub fn grow(self, arena: &mut Option<Lease>, bytes: usize) -> Result<(), Shortage> {
         if bytes > arena.as_ref().map_or(0, Lease::capacity) {
             // An arena that was outgrown would only lie idle in the pool.
-            drop(arena.take().map(Lease::detach));
-            *arena = Some(self.take(bytes)?);
+            drop(self.surrender(arena).map(Lease::detach));
+            *arena = Some(self.memory.pool.take(bytes)?);
         }
         Ok(())
     }
 
-    fn free_idle(&self, own_arena: &mut Option<Lease>) {
-        *own_arena = None;
-        self.contexts.for_each_idle(|workspace, _| workspace.tables.arena = None);
-        self.pool.trim(0);
+    fn free_idle(self, own_arena: &mut Option<Lease>) {
+        self.surrender(own_arena);
+        self.contexts.for_each_idle(|workspace, returned| {
+            let _ = returned.synchronize();
+            workspace.tables.arenas[self.side as usize] = None;
+        });
+        self.memory.pool.trim(0);
     }
 
     /// Takes a buffer while the run's arena holds nothing.
-    pub fn take_between_segments(&self, bytes: usize, arena: &mut Option<Lease>) -> Result<Lease, Shortage> {
+    pub fn take_between_segments(self, bytes: usize, arena: &mut Option<Lease>) -> Result<Lease, Shortage> {
         self.take(bytes).or_else(|_| {
             self.free_idle(arena);
             self.take(bytes)
@@ -123,7 +142,7 @@ impl Memory {
     /// buffers go first. Then, if it `can_wait` because it holds nothing, the run waits for others to end.
     /// The caller has checked that it would fit the budget alone.
     pub fn provide(
-        &self,
+        self,
         arena: &mut Option<Lease>,
         can_wait: bool,
         watch: &Watch<'_>,
@@ -134,8 +153,8 @@ impl Memory {
             watch.check()
         };
         let _turn = loop {
-            match self.turn.as_ref().filter(|_| can_wait).map(Mutex::try_lock) {
-                Some(Err(TryLockError::WouldBlock)) => *arena = None,
+            match self.memory.turn.as_ref().filter(|_| can_wait).map(Mutex::try_lock) {
+                Some(Err(TryLockError::WouldBlock)) => drop(self.surrender(arena)),
                 turn => break turn,
             }
             pause()?;

@@ -1,23 +1,32 @@
 //! One call: its frames, and the walk through each region's pieces.
 
+mod block;
 mod control;
 mod frame;
+mod launcher;
 mod memory;
+mod queue;
 mod replay;
+mod survey;
+mod transfer;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use indexmap::IndexMap;
+use oarlock_device::Stream;
 use oarlock_kernels::{Bytes, Crew, Team};
+use smallvec::SmallVec;
 
+pub(crate) use block::Block;
 pub(crate) use frame::{Frame, Held};
-pub(crate) use memory::{Block, Memory};
+pub(crate) use memory::Memory;
+pub(crate) use survey::Survey;
+use survey::Surveyed;
 
-use crate::compile::{Origin, Piece, RegionPlan, Segment};
+use crate::accelerator::Side;
+use crate::compile::{Entering, Origin, Piece, RegionPlan, Segment};
 use crate::error::out_of_memory;
 use crate::executor::Compiled;
-use crate::specialize::{Shaped, Specialization};
+use crate::specialize::Shaped;
 use crate::{Cancellation, Error, ErrorKind, Observer, Profile};
 
 /// What is kept from one run to the next, so that a run allocates nothing. It holds no value of any run.
@@ -28,7 +37,9 @@ pub(crate) struct Workspace {
 
 #[derive(Default)]
 pub(crate) struct Tables {
-    pub arena: Option<memory::Lease>,
+    /// By side.
+    pub arenas: [Option<memory::Lease>; 2],
+    queues: Option<Box<queue::Queues>>,
     /// Kept for error messages, as the inputs' slots are released during the run.
     pub input_shapes: Vec<oarlock_kernels::Sizes>,
     /// Empty frames.
@@ -76,27 +87,25 @@ impl Watch<'_> {
     }
 }
 
-/// What `inspect` learns from a run.
-#[derive(Default)]
-pub(crate) struct Survey {
-    /// By the segment's address: its plan with the largest arena.
-    pub plans: IndexMap<usize, Arc<Specialization>>,
-    pub pooled_bytes: usize,
-    /// Whether planning the only segment is all that is wanted.
-    pub plan_only: bool,
-}
-
 pub(crate) struct Run<'a> {
     pub compiled: &'a Compiled,
     pub tables: &'a mut Tables,
+    /// Where the device's work goes, and the stream that the context owns.
+    pub stream: &'a Stream,
+    pub own_stream: &'a Stream,
     pub crew: Crew<'a>,
     pub watch: Watch<'a>,
     pub survey: Option<&'a mut Survey>,
-    /// The bytes of the values that this run's frames own.
-    pub owned: usize,
+    /// The bytes of the values that this run's frames own, by side.
+    pub owned: [usize; 2],
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    fn claim(&self, side: Side) -> memory::Claim<'a> {
+        let compiled = self.compiled;
+        memory::Claim { side, memory: compiled.memory(side), contexts: &compiled.contexts, stream: self.stream }
+    }
+
     /// Runs a region in a frame that holds its parameters and captures, and appends its results, which own their bytes.
     pub fn region(
         &mut self,
@@ -108,7 +117,7 @@ impl Run<'_> {
         for (piece, releases) in &plan.pieces {
             match piece {
                 Piece::Segment(segment) => self.segment(segment, frame, seed)?,
-                Piece::Control(control) => self.control(control, frame, seed)?,
+                Piece::Control(control) => self.control(control, plan, frame, seed)?,
             }
             releases.iter().for_each(|&slot| self.release(&mut frame[slot]));
         }
@@ -117,7 +126,7 @@ impl Run<'_> {
         }
         for &(origin, is_last) in &plan.results {
             let moved = match origin {
-                Origin::Slot(slot) if is_last => frame[slot].take_if(|value| value.owned_bytes() > 0),
+                Origin::Slot(slot) if is_last => frame[slot].take_if(Held::make_independent),
                 _ => None,
             };
             results.push(Some(moved.map_or_else(|| self.duplicate(&self.borrow(origin, frame)), Ok)?));
@@ -126,7 +135,11 @@ impl Run<'_> {
     }
 
     fn release(&mut self, slot: &mut Option<Held>) {
-        self.owned -= slot.take().map_or(0, |value| value.owned_bytes());
+        if let Some(value) = slot.take() {
+            [Side::Host, Side::Device]
+                .into_iter()
+                .for_each(|side| self.owned[side as usize] -= value.owned_bytes(side));
+        }
     }
 
     fn return_frame(&mut self, mut frame: Frame) {
@@ -141,76 +154,82 @@ impl Run<'_> {
             Origin::Constant(value) => {
                 let constant = self.compiled.program.constant(value).expect("the origin is a constant");
                 let shaped = Shaped { dtype: constant.dtype(), shape: constant.shape().into() };
-                Held::over(shaped, self.compiled.weights.plain(value).expect("what a frame reads is stored plainly"))
+                let bytes = self.compiled.memory(Side::Host).weights.plain(value);
+                Held::over(shaped, bytes.expect("what a frame reads is stored plainly"))
             }
         }
-    }
-
-    /// A value outside any segment's plan, with room for `capacity` bytes.
-    fn allocate(&mut self, shaped: Shaped, capacity: usize) -> Result<Held, Error> {
-        let memory = &self.compiled.memory;
-        let lease = (capacity > 0).then(|| memory.take_between_segments(capacity, &mut self.tables.arena)).transpose();
-        let lease = lease.map_err(|shortage| {
-            let needed = (self.compiled.weights.byte_count() + self.owned).saturating_add(capacity);
-            let what =
-                format!("{}, which a branch or a loop yields", oarlock_ir::Type::fixed(shaped.dtype, &shaped.shape));
-            shortage.explain(out_of_memory(
-                needed,
-                shortage.limit(self.compiled.options.memory_limit),
-                vec![(capacity, what)],
-            ))
-        })?;
-        let value = Held::owning(shaped, lease, capacity);
-        self.owned += value.owned_bytes();
-        Ok(value)
-    }
-
-    fn duplicate(&mut self, value: &Held) -> Result<Held, Error> {
-        let mut copy = self.allocate(value.shaped.clone(), value.as_slice().len())?;
-        copy.as_mut_slice().copy_from_slice(value.as_slice());
-        Ok(copy)
     }
 
     fn segment(&mut self, segment: &Segment, frame: &mut Frame, seed: u64) -> Result<(), Error> {
-        let plan = segment.specialization(self.compiled, frame, self.watch.observer.is_some())?;
-        let leaving = plan.leaving.iter().fold(0_usize, |total, (_, bytes)| total.saturating_add(*bytes));
-        let pooled = self.owned.saturating_add(leaving);
-        let needed = pooled.saturating_add(plan.arena_bytes).saturating_add(self.compiled.weights.byte_count());
+        let (compiled, side) = (self.compiled, segment.side);
+        // Room for these is taken with the rest, so that a run that holds nothing else can wait for it.
+        let mut missing = SmallVec::<[(&Entering, usize); 4]>::new();
+        for entering in segment.entering.iter().filter(|_| compiled.accelerator.is_some()) {
+            let value = Held::at_mut(frame, entering.slot);
+            if entering.guarded {
+                self.bring(value, entering.value, Side::Host)?;
+            }
+            if entering.read && value.is_missing_from(side) {
+                missing.push((entering, value.shaped.byte_count()));
+            }
+        }
+        let plan = segment.specialization(compiled, frame, self.watch.observer.is_some())?;
+        let (claim, owned) = (self.claim(side), self.owned[side as usize]);
+        let (weight_bytes, limit) = (claim.memory.weights.byte_count(), claim.memory.limit);
+        let wanted = plan.leaving.iter().map(|&(_, bytes)| bytes).chain(missing.iter().map(|&(_, bytes)| bytes));
+        let pooled = wanted.fold(owned, usize::saturating_add);
+        let needed = pooled.saturating_add(plan.arena_bytes).saturating_add(weight_bytes);
         let refuse = |limit| {
-            let mut values = plan.values(&self.compiled.program);
-            values.push((self.compiled.weights.byte_count(), "the weights".into()));
+            let mut values = plan.values(&compiled.program);
+            values.push((weight_bytes, "the weights".into()));
             out_of_memory(needed, limit, values)
         };
-        let limit = self.compiled.options.memory_limit;
         if limit.is_some_and(|limit| needed > limit) {
             return Err(refuse(limit));
         }
-        if let Some(survey) = &mut self.survey {
-            let known = survey.plans.entry(std::ptr::from_ref(segment).addr()).or_insert_with(|| plan.clone());
-            if plan.arena_bytes > known.arena_bytes {
-                *known = plan.clone();
-            }
-            survey.pooled_bytes = survey.pooled_bytes.max(pooled);
-            if survey.plan_only {
-                return Ok(());
-            }
+        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.plan_only) {
+            survey.note_plan(segment, &plan, pooled);
+            return Ok(());
         }
 
-        let memory = &self.compiled.memory;
-        let taken = memory.provide(&mut self.tables.arena, self.owned == 0, &self.watch, |arena| {
+        let taken = claim.provide(&mut self.tables.arenas[side as usize], owned == 0, &self.watch, |arena| {
             let outcome = segment.leaving.iter().zip(&plan.leaving).try_for_each(|(leaving, (shaped, bytes))| {
-                let lease = (*bytes > 0).then(|| memory.take(*bytes)).transpose()?;
-                frame[leaving.slot] = Some(Held::owning(shaped.clone(), lease, *bytes));
+                let value = frame[leaving.slot].insert(Held::over(shaped.clone(), Bytes::EMPTY));
+                if *bytes > 0 {
+                    value.own(side, claim.take(*bytes)?, *bytes, claim.stream);
+                }
                 Ok(())
             });
-            let outcome = outcome.and_then(|()| memory.grow(arena, plan.arena_bytes));
-            outcome.inspect_err(|_| segment.leaving.iter().for_each(|leaving| frame[leaving.slot] = None))
+            let outcome = outcome.and_then(|()| {
+                for &(entering, bytes) in &missing {
+                    Held::at_mut(frame, entering.slot).own(side, claim.take(bytes)?, bytes, claim.stream);
+                }
+                claim.grow(arena, plan.arena_bytes)
+            });
+            outcome.inspect_err(|_| {
+                segment.leaving.iter().for_each(|leaving| frame[leaving.slot] = None);
+                missing.iter().for_each(|(entering, _)| Held::at_mut(frame, entering.slot).drop_copy(side));
+            })
         })?;
         taken.map_err(|shortage| shortage.explain(refuse(shortage.limit(limit))))?;
-        self.owned = pooled;
+        self.owned[side as usize] = pooled;
+        for (entering, _) in missing {
+            self.transfer(Held::at_mut(frame, entering.slot), entering.value, side)?;
+        }
+        if let Some(survey) = &mut self.survey {
+            survey.note_plan(segment, &plan, pooled);
+        }
+        for (position, bytes) in &plan.early {
+            let known = Held::over(plan.leaving[*position].0.clone(), Bytes::of(bytes.as_slice()));
+            frame[segment.leaving[*position].slot] = Some(self.duplicate(&known)?);
+        }
 
         let slots =
             segment.entering.iter().map(|value| value.slot).chain(segment.leaving.iter().map(|value| value.slot));
-        self.replay(&plan, slots.map(|slot| Held::at(frame, slot)), seed)
+        let values = slots.map(|slot| Held::at(frame, slot));
+        match &plan.queueing {
+            Some(queueing) => self.queue((segment, &plan), queueing, values, seed),
+            None => self.replay(&plan, values, seed),
+        }
     }
 }

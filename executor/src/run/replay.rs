@@ -12,6 +12,7 @@ use oarlock_ir::Program;
 use oarlock_kernels::{Bytes, Call, Crew};
 
 use super::{Held, Run, Watch};
+use crate::accelerator::Side;
 use crate::specialize::{Shaped, Specialization, Step};
 use crate::{Error, TensorView};
 
@@ -42,15 +43,15 @@ impl Run<'_> {
         seed: u64,
     ) -> Result<(), Error> {
         let tables = &mut *self.tables;
-        let arena = tables.arena.as_mut().and_then(|arena| arena.host_bytes_mut()).map_or(Bytes::EMPTY, Bytes::of_mut);
+        let arena = tables.arenas[Side::Host as usize]
+            .as_mut()
+            .and_then(|arena| arena.host_bytes_mut())
+            .map_or(Bytes::EMPTY, Bytes::of_mut);
         assert!(arena.length >= plan.arena_bytes, "the arena is too small");
         tables.bases.clear();
-        tables.bases.extend([arena.start.expose_provenance(), 0].into_iter().chain(values.map(Held::address)));
-        tables.ranges.clear();
-        tables.ranges.extend(plan.addresses.iter().map(|address| Bytes {
-            start: std::ptr::with_exposed_provenance_mut(tables.bases[address.base] + address.offset),
-            length: address.length,
-        }));
+        tables.bases.extend([arena.start.expose_provenance(), 0, plan.held.as_ptr().expose_provenance()]);
+        tables.bases.extend(values.map(|value| value.bytes(Side::Host).start.expose_provenance()));
+        plan.resolve(&tables.bases, &mut tables.ranges);
         let replay = Replay { program: &self.compiled.program, plan, ranges: &tables.ranges, watch: self.watch, seed };
         if let [stretches] = &plan.lanes[..] {
             let crew = if plan.wants_help { self.crew } else { Crew::ALONE };

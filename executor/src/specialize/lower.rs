@@ -7,7 +7,8 @@ use oarlock_scheduler::Tasks;
 use smallvec::SmallVec;
 
 use super::{Detail, Shaped, Step, base, views};
-use crate::compile::{Node, Role, Segment};
+use crate::accelerator::Side;
+use crate::compile::{Node, Role, Segment, Weights};
 use crate::evaluate::{self, HostBytes};
 use crate::executor::Compiled;
 use crate::run::Held;
@@ -53,7 +54,10 @@ pub struct Lowered {
     /// For each buffer, its size and, if it leaves the segment, its base.
     pub extents: Vec<(usize, Option<usize>)>,
     pub leaving: Vec<(Shaped, usize)>,
-    pub held: Vec<HostBytes>,
+    pub held: Vec<u64>,
+    pub early: Vec<(usize, HostBytes)>,
+    /// The bytes of each entering value that kernels read.
+    pub entering: Vec<usize>,
 }
 
 impl Lowered {
@@ -68,6 +72,8 @@ impl Lowered {
             extents: Vec::with_capacity(steps),
             leaving: Vec::new(),
             held: Vec::new(),
+            early: Vec::new(),
+            entering: Vec::new(),
         }
     }
 }
@@ -82,6 +88,7 @@ struct State {
 
 struct Lowering<'a> {
     compiled: &'a Compiled,
+    weights: &'a Weights,
     segment: &'a Segment,
     observed: bool,
     states: Vec<State>,
@@ -107,6 +114,7 @@ fn shaped(layout: &Layout) -> Shaped {
 
 pub fn lower(compiled: &Compiled, segment: &Segment, entering: &[&Held], observed: bool) -> Result<Lowered, Error> {
     let (program, mut states) = (&compiled.program, Vec::with_capacity(segment.accepts.len()));
+    let weights = &compiled.memory(segment.side).weights;
     for (position, (declared, value)) in segment.entering.iter().zip(entering).enumerate() {
         let layout = Layout::dense(value.shaped.dtype, &value.shaped.shape);
         let fact = if declared.guarded { Fact::from_bytes(layout.ty(), value.as_slice()) } else { layout.ty().into() };
@@ -114,20 +122,32 @@ pub fn lower(compiled: &Compiled, segment: &Segment, entering: &[&Held], observe
         states.push(State { fact, layout, place: Some(place), producer: None });
     }
     for &(value, _) in &segment.constants {
-        let fact = compiled.weights.size_fact(value).unwrap_or(program.fact(value)).clone();
+        let fact = weights.size_fact(value).unwrap_or(program.fact(value)).clone();
         let layout = Layout::of(fact.ty()).expect("a constant's shape is known");
-        states.push(State { fact, layout, place: compiled.weights.plain(value).map(Place::absolute), producer: None });
+        states.push(State { fact, layout, place: weights.plain(value).map(Place::absolute), producer: None });
     }
     let kernels = segment.nodes.iter().filter(|node| node.role == Role::Kernel).count();
-    let mut lowering = Lowering { compiled, segment, observed, states, out: Lowered::with_capacity(kernels) };
+    let mut lowering = Lowering { compiled, weights, segment, observed, states, out: Lowered::with_capacity(kernels) };
+    if segment.side == Side::Device {
+        let bytes = segment
+            .entering
+            .iter()
+            .zip(entering)
+            .map(|(declared, value)| usize::from(declared.read) * value.shaped.byte_count());
+        lowering.out.entering.extend(bytes);
+    }
     let failed = |id, cause| Error::in_instruction(program.instruction(id), cause);
     for node in &segment.nodes {
         lowering.lower_node(node).map_err(|cause| failed(node.instruction, cause))?;
     }
     for (position, leaving) in segment.leaving.iter().enumerate() {
-        let State { layout, producer, .. } = &lowering.states[leaving.local];
+        let State { layout, producer, fact, .. } = &lowering.states[leaving.local];
         let (value, producer) = (shaped(layout), producer.expect("only results leave"));
-        let bytes = if leaving.with_elements { value.byte_count() } else { 0 };
+        let mut bytes = if leaving.with_elements { value.byte_count() } else { 0 };
+        if bytes > 0 && segment.side == Side::Device && fact.is_known() {
+            lowering.out.early.push((position, HostBytes::of(fact).map_err(|cause| failed(producer, cause))?));
+            bytes = 0;
+        }
         if bytes > 0 {
             let base = base::FIRST_VALUE + entering.len() + position;
             lowering.send_out(leaving.local, base, producer).map_err(|cause| failed(producer, cause))?;
@@ -181,9 +201,11 @@ impl Lowering<'_> {
             return Ok(Place::NOWHERE);
         }
         if state.place.is_none() {
-            let held = HostBytes::of(&state.fact)?;
-            state.place = Some(Place::absolute(Bytes::of(held.as_slice())));
-            self.out.held.push(held);
+            let bytes = state.fact.to_bytes().ok_or("a size is not known before the run")?;
+            let (offset, held) = (size_of_val(&self.out.held[..]), &mut self.out.held);
+            held.resize(held.len() + bytes.len().div_ceil(16) * 2, 0);
+            bytemuck::cast_slice_mut(held)[offset..][..bytes.len()].copy_from_slice(&bytes);
+            state.place = Some(Place { holder: Holder::Base(base::HELD), offset, length: bytes.len() });
         }
         Ok(state.place.unwrap_or(Place::NOWHERE))
     }
@@ -191,7 +213,7 @@ impl Lowering<'_> {
     /// The same in row-major order. A view is copied for this reader alone, so that others see what they always do.
     fn dense_place(&mut self, local: usize, reader: InstructionId) -> Result<Place, String> {
         let (place, layout) = (self.place(local)?, &self.states[local].layout);
-        Ok(if layout.is_dense() { place } else { self.push_copy(reader, place, layout.into(), layout.dtype) })
+        if layout.is_dense() { Ok(place) } else { self.push_copy(reader, place, layout.into(), layout.dtype) }
     }
 
     fn add_buffer(&mut self, length: usize, alignment: usize) -> Place {
@@ -238,8 +260,15 @@ impl Lowering<'_> {
         out.steps.push(Step { kernel, first: out.places.len(), inputs: inputs.len(), outputs: outputs.len() });
         out.places.extend(inputs.iter().chain(outputs).chain([&scratch]));
         out.costs.push(cost);
-        out.details.push(Detail { instruction, work, result, lane: 0, shown: None });
+        out.details.push(Detail { instruction, work, result, lane: 0, shown: None, written: None });
         &mut out.details[task]
+    }
+
+    fn copy_kernel(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, String> {
+        match self.compiled.gpu(self.segment.side) {
+            Some(gpu) => gpu.copy(parts, target).map_err(|cause| cause.0),
+            None => Ok(kernels::copy(&self.compiled.machine, parts, target)),
+        }
     }
 
     /// Copies a window of `source` to a new buffer, densely.
@@ -249,12 +278,12 @@ impl Lowering<'_> {
         source: Place,
         window: Window,
         dtype: oarlock_ir::DType,
-    ) -> Place {
+    ) -> Result<Place, String> {
         let layout = Layout::dense(dtype, &window.axes.iter().map(|&(length, _)| length).collect::<kernels::Sizes>());
         let target = self.add_buffer(layout.extent(), dtype.size());
-        let kernel = kernels::copy(&self.compiled.machine, [Part { input: 0, source: window, offset: 0 }], &layout);
+        let kernel = self.copy_kernel([Part { input: 0, source: window, offset: 0 }], &layout)?;
         self.push_step(instruction, kernel, &[source], &[target], Work::of_copy(&layout), Some(layout.ty()));
-        target
+        Ok(target)
     }
 
     fn lower_view(&mut self, node: &Node, op: &Op, first: usize) -> Result<(), String> {
@@ -263,7 +292,7 @@ impl Lowering<'_> {
         let from = &self.states[node.operands[0]].layout;
         let (dtype, windows) = (from.dtype, views::windows(op, &self.facts(node), from, &results));
         let Some(windows) = windows.map_err(|cause| cause.to_string())? else {
-            self.states[first].place = Some(self.push_copy(node.instruction, source, from.into(), dtype));
+            self.states[first].place = Some(self.push_copy(node.instruction, source, from.into(), dtype)?);
             return Ok(());
         };
         for ((local, window), dense) in (first..).zip(windows).zip(&results).filter(|(_, dense)| dense.count() > 0) {
@@ -279,7 +308,7 @@ impl Lowering<'_> {
                         self.states[local].layout = layout;
                         place
                     }
-                    None => self.push_copy(node.instruction, source, window, dtype),
+                    None => self.push_copy(node.instruction, source, window, dtype)?,
                 });
         }
         Ok(())
@@ -301,13 +330,18 @@ impl Lowering<'_> {
             }
             offset += source.shape[axis] * layout.strides[axis];
         }
-        let kernel = kernels::copy(&self.compiled.machine, parts, &layout);
-        self.push_step(node.instruction, kernel, &places, &[target], work, Some(layout.ty()));
+        let bytes = |part: &Part| {
+            let (start, count) = (part.offset, part.source.axes.iter().map(|&(length, _)| length).product::<usize>());
+            start * layout.dtype.size()..(start + count) * layout.dtype.size()
+        };
+        let written = (whole.is_some() && self.segment.side == Side::Device).then(|| parts.iter().map(bytes).collect());
+        let kernel = self.copy_kernel(parts, &layout)?;
+        self.push_step(node.instruction, kernel, &places, &[target], work, Some(layout.ty())).written = written;
         Ok(())
     }
 
     fn lower_kernel(&mut self, node: &Node, op: &Op, first: usize) -> Result<(), String> {
-        let packed = self.compiled.weights.packed(node.instruction);
+        let packed = self.weights.packed(node.instruction);
         let mut inputs = SmallVec::<[Place; 4]>::new();
         for (position, &local) in node.operands.iter().enumerate() {
             inputs.push(match packed {
@@ -329,8 +363,11 @@ impl Lowering<'_> {
                 operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
                 results: results.to_vec(),
             }),
-            _ => kernels::prepare(&self.compiled.machine, &request, packed.map(|(packed, _)| packed.packing))
-                .map_err(|cause| cause.0)?,
+            _ => match self.compiled.gpu(self.segment.side) {
+                Some(gpu) => gpu.prepare(&request),
+                None => kernels::prepare(&self.compiled.machine, &request, packed.map(|(packed, _)| packed.packing)),
+            }
+            .map_err(|cause| cause.0)?,
         };
         let (work, task) = (Work::of(&request), self.out.steps.len());
         drop(operands);
@@ -362,7 +399,7 @@ impl Lowering<'_> {
             Some(buffer) => buffer,
             None => {
                 let (source, layout) = (self.place(local)?, &self.states[local].layout);
-                let copy = self.push_copy(producer, source, layout.into(), layout.dtype);
+                let copy = self.push_copy(producer, source, layout.into(), layout.dtype)?;
                 let buffer = copy.buffer().expect("a copy has a buffer");
                 self.out.buffers.mark_external(buffer).map_err(|cause| cause.to_string())?;
                 buffer

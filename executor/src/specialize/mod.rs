@@ -3,14 +3,17 @@
 mod cache;
 mod lower;
 mod place;
+mod streams;
 mod views;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use oarlock_ir::{DType, InstructionId, Program, Type};
-use oarlock_kernels::{Kernel, Sizes, Work};
+use oarlock_kernels::{Bytes, Kernel, Sizes, Work};
 
 pub(crate) use cache::Cache;
+pub(crate) use streams::{Command, Queueing};
 
 use crate::Error;
 use crate::compile::Segment;
@@ -21,10 +24,12 @@ use crate::run::Held;
 /// What an [`Address`] counts from. A run puts its bases in a table, in this order.
 pub(crate) mod base {
     pub const ARENA: usize = 0;
-    /// Address zero, for weights and for values that the plan holds.
+    /// Address zero, for weights.
     pub const ABSOLUTE: usize = 1;
+    /// The values that the plan holds.
+    pub const HELD: usize = 2;
     /// The values that enter, followed by those that leave.
-    pub const FIRST_VALUE: usize = 2;
+    pub const FIRST_VALUE: usize = 3;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +55,8 @@ pub(crate) struct Detail {
     pub lane: usize,
     /// If the step only stands for showing its inputs to an observer: their types.
     pub shown: Option<Box<[Shaped]>>,
+    /// On a device, if producers write the rest of its result: the bytes that it writes itself.
+    pub written: Option<Box<[Range<usize>]>>,
 }
 
 /// A dense tensor's element type and shape.
@@ -74,8 +81,9 @@ pub(crate) struct Stretch {
 
 /// A segment's plan for one set of entering shapes. It holds offsets, and no memory but a few sizes.
 pub(crate) struct Specialization {
-    /// Lane after lane.
-    pub steps: Vec<Step>,
+    pub place: oarlock_device::Place,
+    /// Lane after lane. Work on the simulated device shares them.
+    pub steps: Arc<Vec<Step>>,
     pub details: Vec<Detail>,
     pub addresses: Vec<Address>,
     /// Each lane's stretches. A deadline is checked before each, so they are also cut by cost.
@@ -89,22 +97,39 @@ pub(crate) struct Specialization {
     /// Whether there is enough work to be worth waking other threads.
     pub wants_help: bool,
     /// Results of shape arithmetic that kernels read.
-    _held: Vec<HostBytes>,
+    pub held: Vec<u64>,
+    /// On a device: those that leave, by their positions in `leaving`. They stay on the host.
+    pub early: Vec<(usize, HostBytes)>,
+    pub queueing: Option<Queueing>,
 }
 
 impl Specialization {
     pub fn new(compiled: &Compiled, segment: &Segment, entering: &[&Held], observed: bool) -> Result<Self, Error> {
-        place::place(compiled, lower::lower(compiled, segment, entering, observed)?, observed)
+        place::place(compiled, segment, lower::lower(compiled, segment, entering, observed)?, observed)
+    }
+
+    /// Turns the plan's addresses into memory, from a table of [bases](base).
+    #[inline]
+    pub fn resolve(&self, bases: &[usize], ranges: &mut Vec<Bytes>) {
+        ranges.clear();
+        ranges.extend(self.addresses.iter().map(|address| Bytes {
+            start: std::ptr::with_exposed_provenance_mut(bases[address.base] + address.offset),
+            length: address.length,
+        }));
     }
 
     pub fn describe_step(&self, program: &Program, step: usize) -> crate::Step {
         let Detail { instruction, work, result, lane, .. } = &self.details[step];
         let instruction = program.instruction(*instruction);
+        let stretches = &self.lanes[*lane];
+        let begun = stretches.binary_search_by_key(&step, |stretch| stretch.steps.start);
         crate::Step {
             operation: instruction.op().name(),
             sources: instruction.sources().to_vec(),
             result: result.clone(),
+            place: self.place,
             lane: *lane,
+            waits: begun.iter().flat_map(|&stretch| &stretches[stretch].waits).map(|&(lane, _)| lane).collect(),
             operations: work.operations,
             bytes: work.bytes,
         }

@@ -1,10 +1,13 @@
 //! Orders a segment's steps, spreads them over lanes, and gives every buffer its offset.
 
 use oarlock_gc::{Location, Order};
+use oarlock_ir::Effects;
 use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy};
 
 use super::lower::{Holder, Lowered, Place};
-use super::{Address, Specialization, Stretch, base};
+use super::{Address, Queueing, Specialization, Stretch, base, streams};
+use crate::accelerator::Side;
+use crate::compile::Segment;
 use crate::executor::Compiled;
 use crate::{Error, ErrorKind, Mode};
 
@@ -21,10 +24,16 @@ fn sum(costs: &[[u64; 2]], which: usize) -> u64 {
 
 fn choose_lanes(
     compiled: &Compiled,
+    side: Side,
     graph: &Graph,
     costs: &[[u64; 2]],
 ) -> Result<Option<Schedule>, oarlock_scheduler::Error> {
-    let (mode, threads) = (compiled.options.mode, compiled.machine.threads());
+    let (mode, threads) = match (side, compiled.options.mode) {
+        (Side::Host, mode) => (mode, compiled.machine.threads()),
+        // The costs are the CPU's, so on a device the user's number of streams decides.
+        (Side::Device, Mode::Trace) => (Mode::Trace, 1),
+        (Side::Device, _) => (Mode::Parallel, compiled.options.streams),
+    };
     // Lanes must save a fifth of the traced time, beyond waking the workers, and cannot beat a perfect split.
     let wins =
         |estimate: u64| mode == Mode::Parallel || estimate.saturating_add(RECRUIT_COST / 2) < sum(costs, 1) / 5 * 4;
@@ -72,8 +81,21 @@ fn permute<T>(items: Vec<T>, order: &[usize]) -> Vec<T> {
     order.iter().filter_map(|&position| items[position].take()).collect()
 }
 
-pub fn place(compiled: &Compiled, lowered: Lowered, observed: bool) -> Result<Specialization, Error> {
-    let Lowered { steps, mut details, places, tasks, buffers, mut costs, extents, leaving, held } = lowered;
+/// Sets `bytes` aside at the end of the arena, and gives their offset.
+fn reserve(arena_bytes: &mut usize, bytes: usize) -> usize {
+    let offset = if bytes > 0 { arena_bytes.checked_next_multiple_of(256).unwrap_or(usize::MAX) } else { *arena_bytes };
+    *arena_bytes = offset.saturating_add(bytes);
+    offset
+}
+
+pub fn place(
+    compiled: &Compiled,
+    segment: &Segment,
+    lowered: Lowered,
+    observed: bool,
+) -> Result<Specialization, Error> {
+    let Lowered { steps, mut details, places, tasks, buffers, mut costs, extents, leaving, held, early, entering } =
+        lowered;
     let unschedulable = |cause| Error::new(ErrorKind::Model, cause);
     let unplaceable = |cause| Error::new(ErrorKind::Memory, format!("cannot lay out the run's memory: {cause}"));
     // Nothing is known of how long a user's kernel or an observer takes, so the deadline is checked after each.
@@ -84,7 +106,8 @@ pub fn place(compiled: &Compiled, lowered: Lowered, observed: bool) -> Result<Sp
     }
 
     let graph = Graph::new(tasks).map_err(unschedulable)?;
-    let schedule = if observed { None } else { choose_lanes(compiled, &graph, &costs).map_err(unschedulable)? };
+    let schedule =
+        if observed { None } else { choose_lanes(compiled, segment.side, &graph, &costs).map_err(unschedulable)? };
     let sequence = match &schedule {
         Some(schedule) => schedule.order().to_vec(),
         None if observed => (0..steps.len()).collect(),
@@ -134,16 +157,36 @@ pub fn place(compiled: &Compiled, lowered: Lowered, observed: bool) -> Result<Sp
     let (by_lane, mut position) = (lanes.concat(), vec![0; steps.len()]);
     by_lane.iter().enumerate().for_each(|(step, &task)| position[task] = step);
     lanes.iter().enumerate().for_each(|(lane, tasks)| tasks.iter().for_each(|&task| details[task].lane = lane));
+    let mut arena_bytes = memory.arena_size();
+    let queueing = (segment.side == Side::Device).then(|| {
+        // A graph would keep its first run's seed, and saves nothing unless it has more kernels than slots to copy.
+        let is_random = details
+            .iter()
+            .any(|detail| compiled.program.instruction(detail.instruction).effects().contains(Effects::RANDOM));
+        let lengths = || entering.iter().copied().chain(leaving.iter().map(|&(_, bytes)| bytes));
+        let is_graph = compiled.options.graphs
+            && !observed
+            && !is_random
+            && steps.len() > lengths().filter(|&bytes| bytes > 0).count();
+        Queueing {
+            commands: streams::commands(&sequence, schedule.as_ref(), &position),
+            held_offset: reserve(&mut arena_bytes, size_of_val(&held[..])),
+            slots: is_graph.then(|| lengths().map(|bytes| (reserve(&mut arena_bytes, bytes), bytes)).collect()),
+        }
+    });
     Ok(Specialization {
+        place: if queueing.is_some() { compiled.device.place() } else { oarlock_device::Place::Cpu },
         lanes: stretches(&lanes, schedule.as_ref(), &costs),
-        steps: permute(steps, &by_lane),
+        steps: permute(steps, &by_lane).into(),
         details: permute(details, &by_lane),
         addresses: places.iter().map(address).collect(),
         order: sequence.iter().map(|&task| position[task]).collect(),
         leaving,
-        arena_bytes: memory.arena_size(),
+        arena_bytes,
         lower_bound_bytes: memory.lower_bound(),
         wants_help: sum(&costs, 0) - sum(&costs, 1) > RECRUIT_COST / 2,
-        _held: held,
+        held,
+        early,
+        queueing,
     })
 }

@@ -5,6 +5,7 @@ mod generator;
 mod interpreter;
 mod operations;
 mod patterns;
+mod streams;
 mod views;
 
 use oarlock_executor::{Executor, Mode, Options, TensorView, optimize};

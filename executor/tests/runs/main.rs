@@ -2,12 +2,14 @@
 
 mod allocation;
 mod caches;
+mod devices;
 mod extremes;
 mod frames;
 mod hooks;
 mod limits;
 mod plans;
 mod rows;
+mod scopes;
 mod tasks;
 
 use oarlock_executor::ir::{Custom, Program};

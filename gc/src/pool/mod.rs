@@ -184,13 +184,19 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
     /// Caches a block of `bytes` bytes that no stream is using, such as one that was [detached](Lease::detach).
     /// If the limit leaves no room for it, it is freed.
     pub fn adopt(&self, bytes: usize, block: A::Block) {
+        self.adopt_behind(bytes, block, []);
+    }
+
+    /// The same for a block that each of these streams is done with at its fence. Freeing it waits for them.
+    pub fn adopt_behind(&self, bytes: usize, block: A::Block, fences: impl IntoIterator<Item = (StreamId, F)>) {
+        let mut entry = Entry::new(block, bytes);
+        fences.into_iter().for_each(|(stream, fence)| entry.set_fence(stream, fence));
         let mut state = self.state();
         let held = state.live + state.reserved + state.cache.bytes();
-        if bytes <= self.shared.options.limit.unwrap_or(usize::MAX) - held {
-            state.live += bytes;
-            drop(state);
-            self.give_back(Entry::new(block, bytes));
-        }
+        let fits = bytes <= self.shared.options.limit.unwrap_or(usize::MAX) - held;
+        state.live += if fits { bytes } else { 0 };
+        drop(state);
+        if fits { self.give_back(entry) } else { entry.free() }
     }
 
     /// Frees cached blocks, idle longest first, until at most `keep` bytes are cached. It waits for their fences.

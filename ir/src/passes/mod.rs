@@ -11,8 +11,10 @@ mod matching;
 mod normalization;
 mod rewrite;
 mod simplify;
+mod variables;
 
 use rewrite::{Each, Result, Rule, rewrite};
+pub use variables::{Threaded, thread_variables};
 
 use crate::{Builder, Constant, Input, Op, Program, Type, ValueId};
 

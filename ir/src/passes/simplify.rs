@@ -165,7 +165,7 @@ impl Rule for Simplify<'_> {
         let (mut op, mut operands) = (instruction.op.clone(), rewriter.operands(instruction));
         match &mut op {
             Op::Constant(constant) => return Ok(Some(smallvec![self.constant(rewriter, constant.clone())])),
-            Op::Custom(_) | Op::Random { .. } => return Ok(None),
+            Op::Custom(_) | Op::Random { .. } | Op::Load { .. } | Op::Store { .. } => return Ok(None),
             Op::Binary(_) | Op::Select => self.drop_unit_axes(rewriter, &mut operands),
             Op::Gather { .. } => {
                 if let Some(upstream) = same_size_upstream(rewriter.new_program(), operands[0], operands[1]) {

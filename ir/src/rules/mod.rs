@@ -62,7 +62,8 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
 
 fn arity(op: &Op) -> RangeInclusive<usize> {
     match op {
-        Op::Constant(_) => 0..=0,
+        Op::Constant(_) | Op::Load { .. } => 0..=0,
+        Op::Store { .. } => 1..=1,
         Op::Unary(_) | Op::Cast(_) | Op::Shape | Op::Flatten { .. } | Op::Transpose { .. } | Op::Random { .. } => 1..=1,
         Op::ArgReduce { .. } | Op::Softmax { .. } | Op::Normalize(_) | Op::DynamicQuantize | Op::Pool(_) | Op::If => {
             1..=1
@@ -132,6 +133,8 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Pool(pool) => contraction::pool(pool, x[0])?,
         Op::Resize(resize) => indexing::resize(resize, x)?,
         Op::If | Op::Loop => return Err(type_error!("{} is typed by its regions", op.name())),
+        Op::Load { ty, .. } => return Ok(smallvec![ty.clone().into()]),
+        Op::Store { .. } => return Ok(Facts::new()),
         Op::Custom(custom) => return Ok(custom.results.iter().cloned().map(Fact::from).collect()),
     };
     Ok(smallvec![arithmetic::evaluate(op, x, ty)])

@@ -95,6 +95,11 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("ceil", ceil, false)
         }
         Op::Resize(resize) => visit_resize(resize, visitor),
+        Op::Load { name, ty } => {
+            visitor.required("name", name)?;
+            visitor.required("type", ty)
+        }
+        Op::Store { name } => visitor.required("name", name),
         Op::Custom(custom) => {
             let Custom { name, results, attributes, effects } = &mut **custom;
             visitor.required("name", name)?;
@@ -190,6 +195,8 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Resize(Box::new(Resize::new(Interpolation::Nearest))),
         Op::If,
         Op::Loop,
+        Op::Load { name: String::new(), ty: crate::Type::unranked(DType::F32) },
+        Op::Store { name: String::new() },
         Op::Custom(Box::new(Custom::new("", Vec::new()))),
     ];
     let families = UnaryOp::ALL.iter().copied().map(Op::Unary).chain(BinaryOp::ALL.iter().copied().map(Op::Binary));

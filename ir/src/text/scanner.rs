@@ -146,13 +146,18 @@ impl<'a> Scanner<'a> {
         Ok(items)
     }
 
-    /// Moves past one word or string, or a group in brackets.
+    /// Moves past one word or string, a group in brackets, or a type.
     pub fn skip_value(&mut self) -> Result<()> {
         let start = *self;
         loop {
             match self.peek() {
                 Some('"') => drop(self.string()?),
-                Some(next) if is_word(next) => self.advance(self.peek_word().len()),
+                Some(next) if is_word(next) => {
+                    self.advance(self.peek_word().len());
+                    if self.peek() == Some('[') {
+                        continue;
+                    }
+                }
                 Some(next) if matches!(next, '(' | '[') || self.brackets > start.brackets => _ = self.eat(next),
                 None if self.brackets > start.brackets => return Err(start.error("this bracket is never closed")),
                 _ => return Err(self.expected("a value")),

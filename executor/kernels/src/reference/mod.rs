@@ -68,7 +68,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Conv(conv) => window::conv(request, conv),
         Op::Pool(pool) => widest!(first.dtype, W => window::pool::<W>(request, pool)),
         Op::Resize(resize) => resize::prepare(request, resize),
-        Op::Constant(_) | Op::If | Op::Loop | Op::Custom(_) => missing(),
+        Op::Constant(_) | Op::If | Op::Loop | Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => missing(),
         _ => missing(),
     }
 }

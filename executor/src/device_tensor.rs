@@ -1,0 +1,117 @@
+//! Tensors that stay where the executor runs, and may still be being computed.
+
+use std::fmt;
+use std::sync::Arc;
+
+use oarlock_device::{Device, Event, Place, Stream};
+use oarlock_ir::{DType, Type};
+use oarlock_kernels::Sizes;
+
+use crate::run::Block;
+use crate::{Error, Tensor, TensorView};
+
+/// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
+/// change. Its memory is not used again until every run that read it has ended.
+#[derive(Clone)]
+pub struct DeviceTensor {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Sizes,
+    /// May be longer than the elements.
+    pub(crate) block: Arc<Block>,
+}
+
+impl DeviceTensor {
+    /// Queues a copy of a tensor to the stream's device.
+    pub fn upload(tensor: &TensorView<'_>, stream: &Stream) -> Result<Self, Error> {
+        let mut buffer = stream.device().allocate(tensor.bytes.len())?;
+        stream.upload(tensor.bytes, &mut buffer, 0)?;
+        let block = Arc::new(Block::from(buffer).written_on(stream)?);
+        Ok(Self { dtype: tensor.dtype, shape: tensor.shape.clone(), block })
+    }
+
+    /// Waits until the elements are ready, and copies them to the host. One that is there already is shared.
+    pub fn download(&self) -> Result<Tensor, Error> {
+        let Some(device) = self.block.buffer().device() else { return Ok(Tensor(self.clone())) };
+        let (stream, mut buffer) = (device.create_stream()?, Device::open(Place::Cpu)?.allocate(self.byte_count())?);
+        stream.wait(self.ready())?;
+        stream.download(self.block.buffer(), 0, buffer.host_bytes_mut().unwrap_or_default())?;
+        Ok(Tensor(Self { block: Arc::new(buffer.into()), ..self.clone() }))
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The shape.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Where it is. A result that has no elements is on the CPU.
+    pub fn place(&self) -> Place {
+        self.block.buffer().place()
+    }
+
+    /// The event after which the elements can be read.
+    pub fn ready(&self) -> &Event {
+        self.block.ready()
+    }
+
+    /// Where its device's kernels find the first element, for reading on `stream`, which this makes wait until it is
+    /// ready. Call [`used_on`](Self::used_on) once that work is queued.
+    pub fn address_on(&self, stream: &Stream) -> Result<usize, Error> {
+        stream.wait(self.ready())?;
+        Ok(self.block.buffer().address())
+    }
+
+    /// Keeps its memory from being used again until the work that is on `stream` now has ended.
+    pub fn used_on(&self, stream: &Stream) -> Result<(), Error> {
+        Ok(self.block.note_use(stream)?)
+    }
+
+    pub(crate) fn byte_count(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+}
+
+/// Shares the elements, which stay on the host.
+impl From<Tensor> for DeviceTensor {
+    fn from(tensor: Tensor) -> Self {
+        tensor.0
+    }
+}
+
+impl fmt::Debug for DeviceTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceTensor({} on {})", Type::fixed(self.dtype, &self.shape), self.place())
+    }
+}
+
+/// An input of [`Executor::queue`](crate::Executor::queue): a [`TensorView`], or a borrowed [`DeviceTensor`].
+#[derive(Clone, Debug)]
+pub struct Input<'a>(pub(crate) Given<'a>);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Given<'a> {
+    Host(TensorView<'a>),
+    Device(&'a DeviceTensor),
+}
+
+impl<'a> From<TensorView<'a>> for Input<'a> {
+    fn from(tensor: TensorView<'a>) -> Self {
+        Self(Given::Host(tensor))
+    }
+}
+
+impl<'a> From<&'a DeviceTensor> for Input<'a> {
+    fn from(tensor: &'a DeviceTensor) -> Self {
+        Self(match tensor.block.buffer().host_bytes() {
+            Some(bytes) => {
+                let (dtype, shape) = (tensor.dtype, tensor.shape.clone());
+                Given::Host(TensorView { dtype, shape, bytes: &bytes[..tensor.byte_count()] })
+            }
+            None => Given::Device(tensor),
+        })
+    }
+}

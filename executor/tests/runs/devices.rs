@@ -1,0 +1,259 @@
+//! Runs on the simulated device, which fails on any race, early reuse or use after free.
+
+#![allow(unsafe_code)]
+
+use oarlock_executor::device::sim::{Call, Fault, Simulator, Work};
+use oarlock_executor::{DeviceTensor, ErrorKind, Executor, Options, Place, Precision, RunOptions, Tensor, ir};
+
+use crate::{Gate, WINDING, WOUND, compile, count, floats, ramp, y};
+
+/// Three towers on one input.
+const TOWERS: &str = "
+    input %x: f32[?, 64]
+    %a = softmax %x axis=1
+    %b = softmax %x axis=0
+    %c = softmax %x axis=1 log=true
+    %d = softmax %a axis=0
+    %e = softmax %b axis=1
+    %f = softmax %c axis=0
+    %de = add %d, %e
+    %y = mul %de, %f
+    output %y
+";
+
+const LOOKUP: &str = "
+    input %x: f32[?]
+    input %i: i64[]
+    %e = exp %x
+    %g = gather %e, %i axis=0
+    %n = neg %g
+    %y = add %x, %n
+    output %y
+";
+
+fn simulated(text: &str, seed: u64, options: Options) -> (Simulator, Executor) {
+    let simulator = Simulator::new(seed);
+    let options = options.shared_device(simulator.device()).streams(3).kernel("gate", Gate(|_: &ir::Custom| Ok(())));
+    (simulator, compile(text, options))
+}
+
+fn towers_on_the_cpu(x: &Tensor) -> Vec<f32> {
+    y(&compile(TOWERS, Options::default()).run([("x", x.view())]).unwrap())
+}
+
+fn assert_nothing_is_left(simulator: &Simulator, executor: Executor) {
+    assert_eq!(executor.statistics().live_bytes, 0);
+    drop(executor);
+    let left = simulator.statistics();
+    assert_eq!((simulator.take_faults(), left.bytes, left.events, left.graphs), (vec![], 0, 0, 0));
+}
+
+#[test]
+fn host_instructions_and_copies_are_in_the_plan() {
+    let text = "input %x: f32[?]\n%e = exp %x\n%g = custom %e name=\"gate\" results=[f32[?]]\n%y = neg %g\noutput %y";
+    let report = simulated(text, 0, Options::default()).1.inspect([("x", floats(&[0.0]).view())]).unwrap();
+    let steps: Vec<_> = report.steps.iter().map(|step| format!("{} on {}", step.operation, step.place)).collect();
+    let expected =
+        "upload on sim, exp on sim, download on sim, custom on cpu, upload on sim, neg on sim, download on sim";
+    assert_eq!(steps.join(", "), expected);
+
+    let report = simulated(TOWERS, 0, Options::default()).1.inspect([("x", ramp(&[64, 64]).view())]).unwrap();
+    assert_eq!(report.lanes, 3);
+    assert!(report.steps.iter().any(|step| !step.waits.is_empty()));
+}
+
+#[test]
+fn a_failed_allocation_or_launch_anywhere_leaves_the_executor_as_good_as_new() {
+    let (x, n) = (floats(&[0.0, 0.0]), count(3));
+    let run = |executor: &Executor| executor.run([("x", x.view()), ("n", n.view())]);
+    for call in [Call::Allocate, Call::Launch, Call::LaunchGraph] {
+        for failures in 0.. {
+            let (simulator, executor) = simulated(WINDING, failures, Options::default().optimize(false));
+            simulator.inject(call, Some(failures));
+            let before = simulator.count(call);
+            // An allocation is tried again once idle memory has been freed.
+            for outcome in [run(&executor), run(&executor)] {
+                outcome.map_or_else(
+                    |error| assert!(matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory), "{error}"),
+                    |outputs| assert_eq!(y(&outputs), WOUND),
+                );
+            }
+            let struck = simulator.count(call) > before + failures;
+            simulator.inject(call, None);
+            assert_eq!(y(&run(&executor).unwrap()), WOUND);
+            assert_nothing_is_left(&simulator, executor);
+            if !struck {
+                assert!(failures > 0, "{call:?} never happened");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_launch_that_fails_among_several_streams_leaves_no_race_for_the_next_run() {
+    let x = ramp(&[64, 64]);
+    for failures in 0..24 {
+        let (simulator, executor) = simulated(TOWERS, failures, Options::default());
+        simulator.inject(Call::Launch, Some(failures));
+        let outcomes = [(); 4].map(|()| executor.run([("x", x.view())]));
+        assert_eq!(outcomes.iter().filter(|outcome| outcome.is_err()).count(), 1);
+        outcomes.into_iter().flatten().for_each(|outputs| assert_eq!(y(&outputs), towers_on_the_cpu(&x)));
+        assert_nothing_is_left(&simulator, executor);
+    }
+}
+
+#[test]
+fn an_index_out_of_range_is_the_same_error_as_on_the_cpu_in_a_graph_too() {
+    let options = || Options::default().optimize(false);
+    let ((simulator, executor), cpu) = (simulated(LOOKUP, 0, options()), compile(LOOKUP, options()));
+    for index in [7, 1, 9, 0, -3] {
+        let (x, i) = (floats(&[0.0, 1.0]), count(index));
+        let inputs = || [("x", x.view()), ("i", i.view())];
+        let wanted = cpu.run(inputs()).map(|outputs| y(&outputs));
+        assert_eq!(executor.run(inputs()).map(|outputs| y(&outputs)), wanted);
+        assert_eq!(executor.queue(inputs(), RunOptions::default()).err(), wanted.err());
+    }
+    assert_eq!(simulator.count(Call::LaunchGraph), 9);
+    assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn a_graph_is_captured_once_a_shape_repeats_and_goes_with_its_plan() {
+    let (simulator, executor) = simulated(TOWERS, 0, Options::default().cache_capacity(2));
+    for (round, rows) in (40..64).rev().enumerate() {
+        let x = ramp(&[rows, 64]);
+        (0..3).for_each(|_| assert_eq!(y(&executor.run([("x", x.view())]).unwrap()), towers_on_the_cpu(&x)));
+        assert_eq!(simulator.count(Call::LaunchGraph), 2 * (round as u64 + 1));
+        assert!(simulator.statistics().graphs <= 2);
+    }
+    assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn tensors_stay_on_the_device_and_pass_between_callers_streams_without_blocking_or_planning() {
+    let (simulator, executor) = simulated(TOWERS, 0, Options::default());
+    let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
+    let mut wanted = ramp(&[16, 64]);
+    let mut value = DeviceTensor::upload(&wanted.view(), &streams[0]).unwrap();
+    for turn in 0..12 {
+        let outputs = executor.queue([("x", &value)], RunOptions::default().stream(&streams[turn % 2])).unwrap();
+        // The first input is in no pool, so that freeing it would block.
+        let earlier = std::mem::replace(&mut value, outputs["y"].clone());
+        if turn == 0 {
+            streams[0].synchronize().unwrap();
+        }
+        drop(earlier);
+        wanted = Tensor::new(&[16, 64], &towers_on_the_cpu(&wanted)).unwrap();
+    }
+    // Once for the weights, and once above and for the buffer that was freed after that.
+    assert!(simulator.count(Call::Synchronize) <= 3 && simulator.statistics().queued > 0);
+    assert_eq!((executor.statistics().plan_misses, value.place()), (1, Place::Sim));
+    assert_eq!(value.download().unwrap().bytes(), wanted.bytes());
+    drop(value);
+    assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
+    let (simulator, executor) = simulated("input %x: f32[?]\n%y = neg %x\noutput %y", 0, Options::default());
+    let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
+    let (mut value, mut held) = (DeviceTensor::from(floats(&[3.0])), Vec::new());
+    for turn in 1..=10_000 {
+        let options = RunOptions::default().stream(&streams[turn % 2]);
+        value = executor.queue([("x", &value)], options).unwrap().into_tensors().remove(0);
+        held.extend((turn % 2000 == 0).then(|| simulator.statistics()));
+    }
+    // The device's queues hold 1,024 launches, and each may keep a buffer and its events.
+    assert!(held.iter().all(|now| now.bytes <= 1100 * 64 && now.events <= 2200 && now.streams <= 4), "{held:?}");
+    assert_eq!(value.download().unwrap().as_slice::<f32>().unwrap(), [3.0]);
+}
+
+#[test]
+fn two_threads_on_two_streams_share_one_executor_within_a_budget() {
+    let x = ramp(&[32, 64]);
+    let plan = simulated(TOWERS, 0, Options::default()).1.inspect([("x", x.view())]).unwrap();
+    for limit in [usize::MAX, plan.arena_bytes + plan.pooled_bytes] {
+        let (simulator, executor) = simulated(TOWERS, 0, Options::default().memory_limit(limit));
+        std::thread::scope(|threads| {
+            for rows in [31, 32] {
+                let (executor, x) = (&executor, ramp(&[rows, 64]));
+                threads.spawn(move || {
+                    let (stream, wanted) = (executor.device().create_stream().unwrap(), towers_on_the_cpu(&x));
+                    for _ in 0..20 {
+                        let outputs = executor.run_with([("x", x.view())], RunOptions::default().stream(&stream));
+                        assert_eq!(y(&outputs.unwrap()), wanted);
+                    }
+                });
+            }
+        });
+        assert_nothing_is_left(&simulator, executor);
+    }
+}
+
+#[test]
+fn a_stream_that_gets_a_destroyed_ones_address_is_a_new_stream() {
+    let (simulator, executor) = simulated(TOWERS, 0, Options::default());
+    let (x, mut results, mut addresses) = (ramp(&[8, 64]), Vec::new(), Vec::new());
+    for _ in 0..20 {
+        let owner = executor.device().create_stream().unwrap();
+        // SAFETY: `owner` is dropped last.
+        let borrowed = unsafe { executor.device().borrow_stream(owner.as_raw()) };
+        results.push(executor.queue([("x", x.view())], RunOptions::default().stream(&borrowed)).unwrap());
+        addresses.push(owner.as_raw());
+    }
+    assert!(addresses.iter().all(|&address| address == addresses[0]));
+    for outputs in results {
+        assert_eq!(outputs["y"].download().unwrap().as_slice::<f32>().unwrap(), towers_on_the_cpu(&x));
+    }
+    assert_nothing_is_left(&simulator, executor);
+}
+
+/// A value that crosses between segments goes back to the pool while its stream may still be reading it.
+#[test]
+fn losing_the_record_behind_a_released_buffer_is_caught() {
+    let (mut caught, x) = (0, floats(&[1.0; 64]));
+    for lost in (0..8).map(Some).chain([None]) {
+        let (simulator, executor) = simulated("input %x: f32[?]\n%y = neg %x\noutput %y", 1, Options::default());
+        let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
+        simulator.inject(Call::Record, lost);
+        // A backlog, so that the first run is sure not to have ended when the second begins.
+        (0..100).for_each(|_| simulator.launch(&streams[0], Work::new("backlog", |_| ())).unwrap());
+        let run = |stream| executor.queue([("x", x.view())], RunOptions::default().stream(stream)).map(drop);
+        let outcome = streams.iter().try_for_each(run);
+        let faults = simulator.take_faults();
+        assert!(lost.is_some() || (outcome.is_ok() && faults.is_empty()));
+        caught += usize::from(matches!(faults[..], [Fault::Race { .. }]));
+    }
+    // The uploaded input's record, and the result's.
+    assert_eq!(caught, 2);
+}
+
+#[test]
+fn what_belongs_elsewhere_is_refused() {
+    let ((_, executor), other) = (simulated(TOWERS, 0, Options::default()), Simulator::new(0));
+    let (x, stream) = (ramp(&[1, 64]), other.device().create_stream().unwrap());
+    let error = executor.run_with([("x", x.view())], RunOptions::default().stream(&stream)).unwrap_err();
+    assert!(error.to_string().contains("the stream belongs to another device"), "{error}");
+    let foreign = DeviceTensor::upload(&x.view(), &stream).unwrap();
+    let error = executor.queue([("x", &foreign)], RunOptions::default()).unwrap_err();
+    assert!(error.to_string().contains("input \"x\" is on another device"), "{error}");
+    let error = Executor::new(ir::Builder::new().finish().unwrap(), Options::default().precision(Precision::Tf32));
+    assert!(error.unwrap_err().to_string().contains("tf32 is for CUDA"));
+}
+
+#[test]
+fn an_observer_sees_on_a_device_what_it_sees_on_the_cpu() {
+    let seen = |options: Options| {
+        let executor = compile(WINDING, options.optimize(false).kernel("gate", Gate(|_: &ir::Custom| Ok(()))));
+        let log = std::sync::Mutex::new(Vec::new());
+        let observer = |instruction: &ir::Instruction, results: &[oarlock_executor::TensorView<'_>]| {
+            log.lock().unwrap().extend(results.iter().map(|result| (instruction.op().name(), result.bytes().to_vec())));
+            Ok(())
+        };
+        let (x, n) = (floats(&[0.5, 0.0]), count(2));
+        executor.run_with([("x", x.view()), ("n", n.view())], RunOptions::default().observer(&observer)).unwrap();
+        log.into_inner().unwrap()
+    };
+    assert_eq!(seen(Options::default().device(Place::Sim)), seen(Options::default()));
+}
