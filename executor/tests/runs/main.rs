@@ -2,6 +2,7 @@
 
 mod allocation;
 mod caches;
+mod cuda;
 mod devices;
 mod extremes;
 mod frames;

@@ -1,0 +1,176 @@
+//! Whole programs on CUDA against the CPU. These need GPU 0, or the stand-in of `cargo xtask test --cuda`.
+
+use oarlock_executor::{DeviceTensor, Error, Executor, Options, Outputs, Place, RunOptions, Tensor};
+
+use crate::{Gate, WINDING, WOUND, compile, count, floats, y};
+
+fn on_gpu() -> Options {
+    Options::default().device(Place::Cuda(0))
+}
+
+/// A convolution and a pool, then attention over three independent products, and a normalisation.
+const BLOCK: &str = "
+    input %x: f32[1, 3, ?, 8]
+    input %filters: f32[32, 3, 3, 3]
+    input %bias: f32[32]
+    input %wq: f32[32, 32]
+    input %wk: f32[32, 32]
+    input %wv: f32[32, 32]
+    %zero = constant f32[] 0
+    %rows = constant i64[2] [-1, 32]
+    %image = conv %x, %filters strides=[1, 1] padding=same_upper
+    %active = max %image, %zero
+    %pooled = pool %active kind=max taps=[2, 2] strides=[2, 2]
+    %pixels = transpose %pooled permutation=[0, 2, 3, 1]
+    %tokens = reshape %pixels, %rows
+    %q = matmul %tokens, %wq, %bias epilogue=(add($0, $1))
+    %k = matmul %tokens, %wk
+    %v = matmul %tokens, %wv
+    %keys = transpose %k
+    %mixed = attention %q, %keys, %v scale=0.05
+    %sum = add %mixed, %tokens
+    %normal = normalize %sum axis=-1 epsilon=1e-5
+    %y = concat %normal, %v axis=0
+    output %y
+";
+
+type Inputs = Vec<(&'static str, Tensor)>;
+
+fn block_inputs(seed: u64, height: usize) -> Inputs {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let shapes: [&[usize]; 6] = [&[1, 3, height, 8], &[32, 3, 3, 3], &[32], &[32, 32], &[32, 32], &[32, 32]];
+    let tensors = shapes.map(|shape| {
+        Tensor::new(shape, &(0..shape.iter().product()).map(|_| random.f32() - 0.5).collect::<Vec<_>>()).unwrap()
+    });
+    ["x", "filters", "bias", "wq", "wk", "wv"].into_iter().zip(tensors).collect()
+}
+
+fn run(executor: &Executor, inputs: &[(&str, Tensor)], options: RunOptions<'_>) -> Result<Outputs, Error> {
+    executor.run_with(inputs.iter().map(|(name, tensor)| (name, tensor.view())), options)
+}
+
+fn result(executor: &Executor, inputs: &[(&str, Tensor)]) -> Vec<f32> {
+    y(&run(executor, inputs, RunOptions::default()).unwrap())
+}
+
+#[track_caller]
+fn assert_close(got: &[f32], wanted: &[f32]) {
+    let is_close = got.len() == wanted.len() && got.iter().zip(wanted).all(|(a, b)| (a - b).abs() <= 1e-4);
+    assert!(is_close, "{got:?} is not {wanted:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn streams_and_graphs_give_the_same_bits_and_the_cpus_result() {
+    let cpu = compile(BLOCK, Options::default());
+    let ways = [(1, false), (1, true), (3, false), (3, true)];
+    let executors = ways.map(|(streams, graphs)| compile(BLOCK, on_gpu().streams(streams).graphs(graphs)));
+    // Each shape comes back with new values, so its graph is captured and then replayed.
+    for (seed, height) in (0..).zip([20, 20, 20, 36, 20, 36, 36, 20]) {
+        let inputs = block_inputs(seed, height);
+        let results = executors.each_ref().map(|executor| result(executor, &inputs));
+        assert_close(&results[0], &result(&cpu, &inputs));
+        assert!(results.iter().all(|other| *other == results[0]), "call {seed} depends on streams or graphs");
+    }
+    let inputs = block_inputs(0, 20);
+    assert!(executors[3].inspect(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap().lanes > 1);
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn two_threads_share_an_executor_on_streams_that_come_and_go() {
+    let (cpu, gpu) = (compile(BLOCK, Options::default()), compile(BLOCK, on_gpu().streams(2)));
+    let work = |thread: u64| {
+        for call in 0..6 {
+            let (inputs, stream) = (block_inputs(10 * thread + call, 20), gpu.device().create_stream().unwrap());
+            assert_close(
+                &y(&run(&gpu, &inputs, RunOptions::default().stream(&stream)).unwrap()),
+                &result(&cpu, &inputs),
+            );
+        }
+    };
+    std::thread::scope(|threads| {
+        threads.spawn(|| work(0));
+        threads.spawn(|| work(1));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_result_stays_on_the_device_for_the_next_run_on_another_stream() {
+    let gpu = compile("input %x: f32[?]\n%y = add %x, %x\noutput %y", on_gpu());
+    let streams = [(); 2].map(|()| gpu.device().create_stream().unwrap());
+    let mut value = DeviceTensor::upload(&floats(&[1.0, -3.0]).view(), &streams[1]).unwrap();
+    for stream in streams.iter().cycle().take(7) {
+        value = gpu.queue([("x", &value)], RunOptions::default().stream(stream)).unwrap()["y"].clone();
+    }
+    assert_eq!(value.place(), Place::Cuda(0));
+    assert_eq!(value.download().unwrap().as_slice::<f32>().unwrap(), [128.0, -384.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn an_index_out_of_range_is_the_cpus_error_and_leaves_no_trace() {
+    let text = "input %x: f32[?]\ninput %at: i64[3]\n%y = gather %x, %at axis=0 @\"lookup\"(Gather)\noutput %y";
+    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu()));
+    for indices in [[0, 3, -9], [2, -1, 0], [1, 1, 1], [0, -4, 5], [0, 1, 2_i64]] {
+        let inputs = [("x", floats(&[5.0, 6.0, 7.0])), ("at", Tensor::new(&[3], &indices).unwrap())];
+        let [got, wanted] = [&gpu, &cpu].map(|executor| {
+            let outcome = run(executor, &inputs, RunOptions::default());
+            outcome.map(|outputs| y(&outputs)).map_err(|error| (error.kind(), error.to_string()))
+        });
+        assert_eq!(got, wanted);
+        assert_eq!(got.is_ok(), indices.iter().all(|index| (-3..3).contains(index)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn an_instruction_with_no_kernel_is_refused_unless_the_host_may_run_it() {
+    let text = "
+        input %x: f32[?]
+        %doubled = add %x, %x
+        %levels, %scale, %zero = dynamic_quantize %doubled @\"squeeze\"(DynamicQuantizeLinear)
+        %back = cast %levels to=f32
+        %y = mul %back, %scale
+        output %y
+    ";
+    let program = oarlock_executor::ir::Program::parse(&format!("oarlock 1\n{text}")).unwrap();
+    let refusal = Executor::new(program, on_gpu()).err().unwrap().to_string();
+    assert!(refusal.contains("\"squeeze\"") && refusal.contains("allow_host"), "{refusal}");
+    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu().allow_host(true)));
+    for last in [3.0, 4.0, 5.0] {
+        let inputs = [("x", floats(&[0.0, 1.0, last]))];
+        assert_eq!(result(&gpu, &inputs), result(&cpu, &inputs));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn control_flow_and_registered_kernels_pass_values_between_host_and_device() {
+    let gpu = compile(WINDING, on_gpu().streams(2).kernel("gate", Gate(|_: &_| Ok(()))));
+    for _ in 0..3 {
+        assert_eq!(result(&gpu, &[("x", floats(&[0.0, 0.0])), ("n", count(3))]), WOUND);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn random_values_follow_the_seed_and_the_trip_however_often_a_plan_repeats() {
+    let text = "
+        input %n: i64[]
+        %yes = constant bool[] true
+        %y = loop %n, %yes (%trip: i64[], %going: bool[]) {
+          %shape = constant i64[1] [5]
+          %noise = random %shape distribution=uniform
+          yield %going, %noise
+        }
+        output %y
+    ";
+    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu()));
+    for seed in [1, 1, 2, 3] {
+        let [got, wanted] = [&gpu, &cpu]
+            .map(|executor| y(&run(executor, &[("n", count(4))], RunOptions::default().seed(seed)).unwrap()));
+        assert_eq!(got, wanted);
+    }
+}
