@@ -39,3 +39,11 @@ pub use tensor::{Outputs, Tensor, TensorMut, TensorView};
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/devices.md")]
+struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/scopes.md")]
+struct Scopes;
