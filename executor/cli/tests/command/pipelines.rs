@@ -152,3 +152,17 @@ fn a_failing_rank_ends_the_job_with_its_message() {
         assert!(status == Some(1) && out.is_empty() && err.contains(words), "{first} and {second}: {status:?}\n{err}");
     }
 }
+
+#[test]
+#[ignore = "needs the feature `mpi`, and 5 GiB of memory"]
+fn a_tensor_of_more_than_2_gib_crosses_between_ranks() {
+    const COUNT: i64 = 300_000_000;
+    let folder = Folder::new();
+    folder.write("count.npy", npy("<i8", "()", &COUNT.to_le_bytes()));
+    let model = "oarlock 1\ninput %n: i64[]\n%zero = constant i64[] 0\n%one = constant i64[] 1\n\
+                 %all = range %zero, %n, %one\n%y = reduce %all reduction=sum\noutput %y\n";
+    folder.write("large.oar", model);
+    let Outcome { status, out, err } = folder.on_ranks(&["run large.oar --input n=count.npy --json"; 2]);
+    assert_eq!(status, Some(0), "{err}");
+    assert_eq!(serde_json::from_str::<Value>(&out).unwrap()["outputs"][0]["first"][0], COUNT * (COUNT - 1) / 2);
+}
