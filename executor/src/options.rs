@@ -180,7 +180,11 @@ impl fmt::Debug for Options {
 
 /// Stops runs from another thread. Clones are the same signal.
 #[derive(Clone, Debug, Default)]
-pub struct Cancellation(Arc<AtomicBool>);
+pub struct Cancellation {
+    given: Arc<AtomicBool>,
+    /// Another signal that gives this one too.
+    leader: Option<Arc<AtomicBool>>,
+}
 
 impl Cancellation {
     /// A signal that has not been given.
@@ -190,12 +194,17 @@ impl Cancellation {
 
     /// Makes every run that has this signal, now or later, fail between two instructions.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.given.store(true, Ordering::Relaxed);
     }
 
     /// Whether it has been given.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.given.load(Ordering::Relaxed) || self.leader.as_ref().is_some_and(|given| given.load(Ordering::Relaxed))
+    }
+
+    /// A signal that is given with `leader`, and can be given without it.
+    pub(crate) fn following(leader: Option<&Self>) -> Self {
+        Self { given: Arc::default(), leader: leader.map(|leader| leader.given.clone()) }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use oarlock_executor::Options;
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
+use oarlock_executor::{Options, Place};
 
 use crate::session::{ModelArgs, parse_size};
 
@@ -38,7 +38,10 @@ pub struct PipelineArgs {
     /// How many micro-batches a stage may be ahead of the next [default: 4]
     #[arg(long, value_name = "N")]
     credits: Option<NonZeroUsize>,
-    /// One stage's memory limit; stages are numbered from 0
+    /// One stage's place, such as 1=cuda:1; stages are numbered from 0
+    #[arg(long, value_name = "STAGE=PLACE", value_parser = |text: &str| for_stage(text, str::parse::<Place>))]
+    stage_device: Vec<(usize, Place)>,
+    /// One stage's memory limit, such as 0=2GiB
     #[arg(long, value_name = "STAGE=SIZE", value_parser = |text: &str| for_stage(text, parse_size))]
     stage_memory_limit: Vec<(usize, usize)>,
 }
@@ -65,6 +68,9 @@ impl PipelineArgs {
         options = self.cut_after.iter().fold(options, PipelineOptions::cut_after);
         for (name, axis) in &self.batch_axis {
             options = options.batch_axis(name, *axis);
+        }
+        for &(stage, place) in &self.stage_device {
+            options = options.stage(stage, |own| own.device(place));
         }
         for &(stage, bytes) in &self.stage_memory_limit {
             options = options.stage(stage, |own| own.memory_limit(bytes));

@@ -14,6 +14,8 @@ use super::splitter::{Given, Named, Split, Splitter, borrowed};
 use super::worker::{Terms, Worker, fetch, time_is_up};
 use super::{Failure, Partition, Runner, Task, TaskGraph, Turn, batch};
 use crate::finite::FiniteCheck;
+use crate::scope::Writer;
+use crate::variables::Opened;
 use crate::{
     Cancellation, Error, ErrorKind, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor, TensorView,
 };
@@ -40,7 +42,7 @@ pub struct Pipeline {
     runner: Runner,
     /// The inputs that a stage or an output wants.
     wanted: IndexSet<String>,
-    /// Each output's name in a micro-batch's scope.
+    /// The name in a micro-batch's scope of each output, and then of each variable that is stored.
     results: Vec<String>,
     outputs: Vec<Port>,
     output_names: Arc<IndexSet<String>>,
@@ -55,6 +57,8 @@ struct Minibatch<'a> {
     parts: usize,
     terms: Terms<'a>,
     finite: Option<FiniteCheck<'a>>,
+    /// The right to store the model's variables in the caller's scope.
+    writer: Mutex<Option<Writer<'a>>>,
 }
 
 impl Minibatch<'_> {
@@ -181,7 +185,7 @@ impl Pipeline {
     /// order and on another thread. A batch is taken only when there is room, and a timeout is for each by itself.
     ///
     /// A batch that is refused ends the stream, once those before it have been delivered. Any other failure, or an
-    /// error from `deliver`, stops it at once.
+    /// error from `deliver`, stops it at once. If the model writes variables, each batch waits for the one before.
     pub fn stream<B: IntoIterator<Item = (impl AsRef<str>, Tensor)>>(
         &self,
         batches: impl IntoIterator<Item = B>,
@@ -191,10 +195,12 @@ impl Pipeline {
         let owned =
             |batch: B| batch.into_iter().map(|(name, tensor)| (name.as_ref().into(), Given::Owned(tensor))).collect();
         let mut batches = batches.into_iter().map(|batch| (owned(batch), Instant::now()));
-        self.flow(&mut || batches.next(), options, &mut |outputs| {
-            deliver(outputs)
-                .map_err(|cause| Error::new(ErrorKind::Task, format!("the consumer of results failed: {cause}")))
-        })
+        let failed = |cause| Error::new(ErrorKind::Task, format!("the consumer of results failed: {cause}"));
+        let deliver = &mut |outputs| deliver(outputs).map_err(failed);
+        if options.scope.is_some() && !self.splitter.variables.outputs.is_empty() {
+            return batches.map(Some).try_for_each(|mut only| self.flow(&mut || only.take(), options, deliver));
+        }
+        self.flow(&mut || batches.next(), options, deliver)
     }
 
     fn flow(
@@ -206,7 +212,13 @@ impl Pipeline {
         if self.remote.is_some() && (options.observer.is_some() || options.profile.is_some()) {
             return Err(Error::new(ErrorKind::Input, "stages in other processes cannot be observed or profiled"));
         }
-        let (start, stop) = (Instant::now(), Cancellation::new());
+        if options.stream.is_some() {
+            return Err(Error::new(
+                ErrorKind::Input,
+                "a pipeline's stages run on streams of their own, not the caller's",
+            ));
+        }
+        let (start, stop) = (Instant::now(), Cancellation::following(options.cancellation));
         let claim = self.runner.claim(|| match options.timeout {
             Some(limit) if start.elapsed() >= limit => {
                 Err(time_is_up(limit).with_line("it waited for another run to end"))
@@ -215,7 +227,7 @@ impl Pipeline {
             _ => Ok(()),
         })?;
         let root = Scope::new();
-        let (root, window) = (&root, Window::new());
+        let (root, window) = (options.scope.unwrap_or(&root), Window::new());
         let (mut open, mut refusal) = (None, None);
         let mut feed = |_: &Turn<'_>| {
             if open.is_none() {
@@ -234,7 +246,6 @@ impl Pipeline {
         let collected = Mutex::new((Vec::new(), deliver));
         let others = |turn: &Turn<'_>| {
             let (task, micro_batch) = (turn.task.0 - 1, window.at(turn.steps.start));
-            options.cancellation.filter(|signal| signal.is_cancelled()).inspect(|_| turn.stop.cancel());
             let MicroBatch { scope, whole } = &*micro_batch;
             match (self.workers.get(task), &self.remote) {
                 (Some(worker), _) => worker
@@ -250,7 +261,7 @@ impl Pipeline {
                     let whole = whole.clone();
                     drop((window.pop(), micro_batch));
                     if parts.len() == whole.parts {
-                        let outputs = self.join(&whole, std::mem::take(parts))?;
+                        let outputs = self.conclude(&whole, std::mem::take(parts))?;
                         drop(whole);
                         deliver(outputs)?;
                     }
@@ -264,15 +275,16 @@ impl Pipeline {
     }
 
     fn admit<'a, 'b>(
-        &self,
+        &'a self,
         inputs: Named<'b>,
         since: Instant,
         root: &Scope,
         options: RunOptions<'a>,
     ) -> Result<(Arc<Minibatch<'a>>, Split<'b>), Error> {
-        let (mut split, scope) = (self.splitter.split(inputs)?, root.child());
+        let Opened { loaded, writer } = self.splitter.variables.open(options.scope, true)?;
+        let (mut split, scope) = (self.splitter.split(inputs, loaded)?, root.child());
         let (finite, mut types) = (options.check_finite.then(|| FiniteCheck::new(options.observer)), Vec::new());
-        for (Port { name, .. }, (tensor, axis)) in self.inputs().iter().zip(&split.inputs) {
+        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
             let view = tensor.view();
             finite.iter().try_for_each(|finite| finite.check_input(name, &view))?;
             types.push(Type::fixed(view.dtype(), view.shape()));
@@ -287,7 +299,7 @@ impl Pipeline {
             profile: options.profile,
         };
         let (joins, parts) = (std::mem::take(&mut split.joins), split.parts.len());
-        Ok((Arc::new(Minibatch { scope, types, joins, parts, terms, finite }), split))
+        Ok((Arc::new(Minibatch { scope, types, joins, parts, terms, finite, writer: Mutex::new(writer) }), split))
     }
 
     fn take_part<'a>(
@@ -297,7 +309,7 @@ impl Pipeline {
         part: usize,
     ) -> Result<MicroBatch<'a>, Error> {
         let scope = whole.scope.child();
-        for (Port { name, .. }, (tensor, axis)) in self.inputs().iter().zip(&split.inputs) {
+        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
             if let Some(axis) = axis.filter(|_| self.wanted.contains(name)) {
                 scope.set(name, batch::take_rows(&tensor.view(), axis, split.parts[part].clone())?)?;
             }
@@ -305,14 +317,18 @@ impl Pipeline {
         Ok(MicroBatch { scope, whole: whole.clone() })
     }
 
-    fn join(&self, whole: &Minibatch<'_>, parts: Vec<Vec<Tensor>>) -> Result<Outputs, Error> {
+    /// Puts a batch's results together, and stores its variables.
+    fn conclude(&self, whole: &Minibatch<'_>, parts: Vec<Vec<Tensor>>) -> Result<Outputs, Error> {
         let output = |(position, rows): (usize, &Option<Rows>)| match *rows {
             Some(rows) => batch::join(&parts.iter().map(|part| &part[position]).collect::<Vec<_>>(), rows),
             None => Ok(parts[0][position].clone()),
         };
-        let tensors = whole.joins.iter().enumerate().map(output).collect::<Result<_, _>>()?;
-        let outputs = Outputs { names: self.output_names.clone(), tensors };
+        let tensors = whole.joins.iter().enumerate().map(output).collect::<Result<Vec<_>, _>>()?;
+        let outputs = Outputs { names: self.output_names.clone(), tensors: tensors[..self.outputs.len()].to_vec() };
         whole.finite.iter().try_for_each(|finite| finite.check_outputs(&outputs))?;
+        if let Some(writer) = lock(&whole.writer).take() {
+            writer.commit(self.splitter.variables.outputs.iter().map(|&position| tensors[position].clone().into()));
+        }
         Ok(outputs)
     }
 }

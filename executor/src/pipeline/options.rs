@@ -61,7 +61,7 @@ impl PipelineOptions {
     }
 
     /// Changes one stage's place, threads, mode or memory limit. `change` is given its options so far. The seed,
-    /// optimisation and overridable inputs belong to the whole model, and stay as in the common options.
+    /// optimisation, and overridable and carried inputs belong to the whole model, and stay as in the common options.
     pub fn stage(mut self, stage: usize, change: impl FnOnce(Options) -> Options) -> Self {
         self.own.insert(stage, change(self.of_stage(stage).clone()));
         self

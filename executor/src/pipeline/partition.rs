@@ -52,8 +52,9 @@ fn invalid(message: String) -> Error {
 }
 
 impl Partition {
-    /// Optimises a program and cuts it. Costs are balanced for the shapes of `sample`, or for guessed ones if it is
-    /// empty; other shapes can be run too. If the sample cannot be split into micro-batches, that is an error here.
+    /// Optimises a program and cuts it. Costs are balanced for the shapes of `sample`, and for guessed ones where
+    /// it lacks an input or the model loads a variable; other shapes can be run too. If a whole sample cannot be split
+    /// into micro-batches, that is an error here.
     pub fn new<'a>(
         program: Program,
         options: PipelineOptions,
@@ -66,11 +67,7 @@ impl Partition {
         let count = options.stages.unwrap_or(options.cuts.len() + 1);
         check(&options, count)?;
         let (splitter, mut program) = Splitter::new(program, options)?;
-        let (options, declared) = (&splitter.options, program.inputs().iter());
-        let inputs = match sample.is_empty() {
-            true => declared.map(|input| program.fact(input.value).clone()).collect(),
-            false => splitter.split(sample)?.sample(),
-        };
+        let (options, inputs) = (&splitter.options, splitter.sample(sample)?);
         if options.common.optimize {
             program = run_passes(&program)?;
         }
@@ -99,7 +96,10 @@ impl Partition {
             has_default: false,
         };
         Ok(Self {
-            outputs: program.outputs().iter().map(port).collect(),
+            outputs: program.outputs()[..program.outputs().len() - splitter.variables.hidden.1]
+                .iter()
+                .map(port)
+                .collect(),
             whole: program,
             splitter,
             pieces,
@@ -125,10 +125,11 @@ impl Partition {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
         options: RunOptions<'_>,
     ) -> Result<Vec<Report>, Error> {
-        let (split, scope) = (self.splitter.split(borrowed(inputs))?, Scope::new());
-        for (port, (tensor, axis)) in self.splitter.inputs().iter().zip(&split.inputs) {
+        let loaded = self.splitter.variables.open(options.scope, false)?.loaded;
+        let (split, scope) = (self.splitter.split(borrowed(inputs), loaded)?, Scope::new());
+        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
             let rows = |axis| batch::take_rows(&tensor.view(), axis, split.parts[0].clone());
-            scope.set(&port.name, axis.map_or_else(|| tensor.to_tensor(), rows)?)?;
+            scope.set(name, axis.map_or_else(|| tensor.to_tensor(), rows)?)?;
         }
         let count = self.stages.len();
         let report = |(stage, piece): (usize, &Piece)| {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use indexmap::IndexMap;
-use oarlock_ir::{Builder, Fact, Program, Type, passes};
+use oarlock_ir::{Builder, Fact, Instruction, Op, Program, Type, passes};
 use oarlock_kernels::Machine;
 
 use super::rows::{self, Rows};
@@ -13,7 +13,8 @@ use super::shapes::{Shapes, fact_of};
 use super::worker::in_stage;
 use super::{PipelineOptions, batch};
 use crate::model::{bind_defaults, detect};
-use crate::{Error, ErrorKind, Executor, Options, Port, Tensor, TensorView};
+use crate::variables::Variables;
+use crate::{DeviceTensor, Error, ErrorKind, Executor, Options, Port, Tensor, TensorView};
 
 /// An input as a caller gives it.
 #[derive(Clone)]
@@ -58,8 +59,12 @@ pub(super) struct Split<'a> {
 type Proved = (Vec<(Fact, Option<usize>)>, Vec<Option<Rows>>);
 
 pub(super) struct Splitter {
-    /// As the model has it, with its defaults bound, and without its weights.
+    /// As the model has it, with its defaults bound, and without its weights. Its last inputs and outputs stand for
+    /// the variables that it loads and stores.
     program: Program,
+    pub variables: Variables,
+    /// The first `store`, as a message names it.
+    store: Option<String>,
     /// Takes the model's inputs and does nothing, so that they are checked as any executor would.
     door: Executor,
     defaults: Vec<Option<Tensor>>,
@@ -73,8 +78,19 @@ fn invalid(message: String) -> Error {
     Error::new(ErrorKind::Input, message)
 }
 
+/// The program with its defaults bound and its variables as inputs and outputs, and which those are.
+pub(super) fn prepare(program: Program, options: &Options) -> Result<(Program, Variables), Error> {
+    let (program, loaded, stored) = match passes::thread_variables(&program)? {
+        Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
+        None => (program, Vec::new(), Vec::new()),
+    };
+    let bound = bind_defaults(program, options)?;
+    let variables = Variables::new(&bound, loaded, stored, options)?;
+    Ok((bound, variables))
+}
+
 impl Splitter {
-    /// Also returns the program with its defaults bound.
+    /// Also returns the [prepared](prepare) program.
     pub fn new(program: Program, options: PipelineOptions) -> Result<(Self, Program), Error> {
         let mut door = Builder::new();
         for input in program.inputs() {
@@ -85,7 +101,9 @@ impl Splitter {
             };
         }
         let plain = Options::default().threads(1).optimize(false).overridable(&options.common.overridable);
-        let (door, bound) = (Executor::new(door.finish()?, plain)?, bind_defaults(program, &options.common)?);
+        let store = program.instructions().find(|instruction| matches!(instruction.op(), Op::Store { .. }));
+        let (door, store) = (Executor::new(door.finish()?, plain)?, store.map(Instruction::describe));
+        let (bound, variables) = prepare(program, &options.common)?;
         if let Some(name) = options.batch_axes.keys().find(|&name| door.inputs().iter().all(|port| port.name != *name))
         {
             return Err(invalid(format!("a batch axis is named for {name:?}, but the model has no such input")));
@@ -99,7 +117,10 @@ impl Splitter {
         let defaults = bound.inputs().iter().map(default).collect::<Result<_, Error>>()?;
         let mut program = bound.clone();
         program.forget_weights();
-        Ok((Self { program, door, defaults, machine: detect(1)?, options, proofs: Mutex::default() }, bound))
+        Ok((
+            Self { program, variables, store, door, defaults, machine: detect(1)?, options, proofs: Mutex::default() },
+            bound,
+        ))
     }
 
     pub fn inputs(&self) -> &[Port] {
@@ -110,14 +131,43 @@ impl Splitter {
         Shapes { machine: &self.machine, options: &self.options.common }
     }
 
-    pub fn split<'a>(&self, given: Named<'a>) -> Result<Split<'a>, Error> {
+    /// Those of the inputs, and then those that stand for variables.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.program.inputs().iter().map(|input| &input.name)
+    }
+
+    /// What is known of the first micro-batch's inputs. If they are all there, this also shows that they can be split.
+    pub fn sample(&self, given: Named<'_>) -> Result<Vec<Fact>, Error> {
+        let position = |name: &String| given.iter().position(|(other, _)| other == name);
+        if self.program.inputs().iter().all(|input| input.default.is_some() || position(&input.name).is_some()) {
+            return Ok(self.split(given, Vec::new())?.sample());
+        }
+        let fact = |input: &oarlock_ir::Input| {
+            let (declared, known) = (self.program.fact(input.value), position(&input.name));
+            let known = known.map(|position| fact_of(&given[position].1.view()));
+            known.filter(|known| declared.ty().covers(known.ty())).unwrap_or_else(|| declared.clone())
+        };
+        Ok(self.program.inputs().iter().map(fact).collect())
+    }
+
+    /// `loaded` has what comes from the scope, by its input's position. An input that is given goes before that.
+    pub fn split<'a>(&self, mut given: Named<'a>, loaded: Vec<(usize, DeviceTensor)>) -> Result<Split<'a>, Error> {
+        let mut variables = IndexMap::new();
+        for (position, value) in loaded {
+            let name = &self.program.inputs()[position].name;
+            if position >= self.inputs().len() {
+                variables.insert(name, value.download()?);
+            } else if given.iter().all(|(other, _)| other != name) {
+                given.push((name.clone(), Given::Owned(value.download()?)));
+            }
+        }
         self.door.run(given.iter().map(|(name, tensor)| (name, tensor.view())))?;
         let mut given: IndexMap<_, _> = given.into_iter().collect();
         let mut inputs = Vec::with_capacity(self.defaults.len());
-        for (Port { name, .. }, default) in self.inputs().iter().zip(&self.defaults) {
-            let tensor = given.swap_remove(name);
+        for (name, default) in self.names().zip(&self.defaults) {
+            let (tensor, default) = (given.swap_remove(name), variables.swap_remove(name).or(default.clone()));
             let first = tensor.as_ref().filter(|tensor| !tensor.view().shape().is_empty()).map(|_| 0);
-            let tensor = tensor.or(default.clone().map(Given::Owned)).expect("a missing input has been refused");
+            let tensor = tensor.or(default.map(Given::Owned)).expect("a missing input has been refused");
             let (axis, shape) = (self.options.batch_axes.get(name).copied().unwrap_or(first), tensor.view().shape);
             if let Some(axis) = axis.filter(|&axis| axis >= shape.len()) {
                 return Err(invalid(format!("input {name:?} has shape {shape:?}, so it has no axis {axis} to split")));
@@ -157,6 +207,9 @@ impl Splitter {
             return Ok(joins.clone());
         }
         let (how, last) = (format!("{} micro-batches", parts.len()), &parts[parts.len() - 1]);
+        if let Some(store) = &self.store {
+            return Err(rows::refusal(&how, format!("at {store}, each micro-batch would store the same variable")));
+        }
         for (Port { name, ty, .. }, (_, axis)) in self.inputs().iter().zip(inputs) {
             if let Some(axis) = axis.filter(|&axis| ty.dims().is_some_and(|dims| dims[axis].is_some())) {
                 return Err(rows::refusal(
@@ -183,11 +236,8 @@ impl Splitter {
         match (error.kind() == ErrorKind::Instruction).then(|| passes::narrow_inputs(&self.program, types)) {
             Some(Err(oarlock_ir::Error::Rule { node, cause, .. })) => {
                 let shape = |ty: &Type| ty.shape().unwrap_or_default();
-                let given = self
-                    .inputs()
-                    .iter()
-                    .zip(types)
-                    .map(|(port, ty)| format!("{} {:?}", port.name.escape_debug(), shape(ty)));
+                let given =
+                    self.names().zip(types).map(|(name, ty)| format!("{} {:?}", name.escape_debug(), shape(ty)));
                 let given = format!("inputs were: {}", given.collect::<Vec<_>>().join(", "));
                 in_stage(stage, Error::in_node(&node, cause).with_line(given))
             }
@@ -198,7 +248,7 @@ impl Splitter {
 
 impl Split<'_> {
     /// The facts of the first micro-batch's inputs.
-    pub fn sample(&self) -> Vec<Fact> {
+    fn sample(&self) -> Vec<Fact> {
         let fact = |(tensor, axis): &(Given<'_>, Option<usize>)| match (fact_of(&tensor.view()), *axis) {
             (fact, Some(axis)) => batch::with_rows(fact.ty(), axis, self.parts[0].len()).into(),
             (fact, None) => fact,

@@ -45,7 +45,8 @@ impl Worker {
     pub fn new(stage: usize, piece: Piece, options: &PipelineOptions, sharing: usize) -> Result<Self, Error> {
         let share = (std::thread::available_parallelism().map_or(1, usize::from) / sharing).max(1);
         let threads = |stage| options.of_stage(stage).threads.unwrap_or(share);
-        let own = options.of_stage(stage).clone().threads(threads(stage)).optimize(false).seed(options.common.seed);
+        let mut own = options.of_stage(stage).clone().threads(threads(stage)).optimize(false).seed(options.common.seed);
+        own.carried.clear();
         let executor = Executor::new(piece.program, own).map_err(|error| in_stage(stage, error))?;
         let leaving: IndexSet<String> = piece.leaving.into_iter().collect();
         let spent = piece.arriving.into_iter().filter(|name| !leaving.contains(name)).collect();

@@ -37,7 +37,7 @@ pub fn cases() -> impl Strategy<Value = Case> {
     let seed = || any::<u64>().no_shrink();
     (seed(), proptest::collection::vec(seed(), 1..14)).prop_map(|(first, mut steps)| {
         loop {
-            match generate(first, &steps) {
+            match generate(first, &steps, Generator::some_shape) {
                 Ok(case) => return case,
                 Err(failed) => _ = steps.remove(failed),
             }
@@ -46,12 +46,13 @@ pub fn cases() -> impl Strategy<Value = Case> {
 }
 
 /// A builder cannot take back a loop that fails on a later trip, so the error names the step to do without.
-fn generate(first: u64, steps: &[u64]) -> Result<Case, usize> {
+pub fn generate(first: u64, steps: &[u64], first_shape: fn(&Generator) -> Vec<Size>) -> Result<Case, usize> {
     let generator = Generator::default();
     generator.random.borrow_mut().seed(first);
-    generator.offer(generator.input(DType::F32, &generator.some_shape()));
+    generator.offer(generator.input(DType::F32, &first_shape(&generator)));
     for (step, &seed) in steps.iter().enumerate() {
         generator.random.borrow_mut().seed(seed);
+        generator.builder.borrow_mut().set_sources([oarlock_ir::Source::new(&format!("step {step}"), "Step")]);
         generator.step();
         if generator.spoiled.get() {
             return Err(step);

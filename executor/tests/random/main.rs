@@ -5,6 +5,7 @@ mod generator;
 mod interpreter;
 mod operations;
 mod patterns;
+mod pipelines;
 mod streams;
 mod views;
 

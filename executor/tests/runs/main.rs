@@ -8,6 +8,7 @@ mod extremes;
 mod frames;
 mod hooks;
 mod limits;
+mod pipelines;
 mod plans;
 mod rows;
 mod scopes;

@@ -31,8 +31,11 @@ fn staged() -> Folder {
 fn stages_and_micro_batches_give_the_same_file() {
     let folder = staged();
     folder.succeeds(&format!("run model.oar {INPUTS} --outputs whole.npz"));
-    for flags in ["--stages 3 --micro-batches 2", "--cut-after share --credits 1", "--micro-batches 9 --batch-axis x=0"]
-    {
+    for flags in [
+        "--stages 3 --micro-batches 2",
+        "--cut-after share --credits 1 --stage-device 0=sim --streams 2",
+        "--micro-batches 9 --batch-axis x=0",
+    ] {
         folder.succeeds(&format!("run model.oar {INPUTS} {flags} --outputs staged.npz"));
         assert_eq!(folder.read("staged.npz"), folder.read("whole.npz"), "{flags}");
     }
@@ -51,6 +54,12 @@ fn inspect_shows_each_stage() {
     assert_eq!(column("sent_bytes"), json!([12 + 12 + 4, 12 + 4]));
     assert_eq!(column("last_node"), json!(["embed", "lower"]));
     assert_eq!((&report["instructions"], &report["weight_bytes"]), (&json!(5), &json!(1200)));
+    let report = folder.json(&format!("inspect model.oar {INPUTS} {flags} --stage-device 1=sim --steps"));
+    let place = |node: &str| {
+        let is_its = |step: &&Value| step["nodes"] == json!([node]) && step["operation"] != "upload";
+        report["steps"].as_array().unwrap().iter().find(is_its).unwrap()["place"].clone()
+    };
+    assert_eq!([place("embed"), place("share")], ["cpu", "sim"]);
     assert!(folder.succeeds(&format!("inspect model.oar {flags}")).out.contains("ends after"));
     assert!(folder.succeeds(&format!("inspect model.oar {flags} --ir")).out.contains("# stage 1\noarlock 1"));
 }
@@ -71,7 +80,9 @@ fn a_pipeline_that_cannot_run_says_why() {
         "model.oar --shape x=5x3 --shape ids=4 --no-optimize --cut-after lift",
         &["stage 1: ", "\"join\"", "x [5, 3], ids [4]"],
     );
-    for flags in ["--stages 0", "--batch-axis x", "--stage-memory-limit 1GiB", "--transport post"] {
+    for flags in
+        ["--stages 0", "--batch-axis x", "--stage-memory-limit 1GiB", "--stage-device 0=moon", "--transport post"]
+    {
         assert_eq!(folder.oarlock(&format!("run model.oar {INPUTS} {flags}")).status, Some(2), "{flags}");
     }
     if cfg!(not(feature = "mpi")) {

@@ -16,6 +16,7 @@ use oarlock_ir::Program;
 use super::extract::extract;
 use super::flow::{Remote, Window};
 use super::runner::{Drive, Flow, guarded};
+use super::splitter::prepare;
 use super::worker::{Terms, Worker, time_is_up};
 use super::{Partition, Pipeline, PipelineOptions, Task, TaskGraph, Turn};
 use crate::finite::FiniteCheck;
@@ -145,12 +146,12 @@ impl Job {
         }
         let names = program.inputs().iter().map(|input| input.name.clone());
         options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
-        let optimized = crate::optimize(&program, &options.common)?;
+        let optimized = crate::optimize(&prepare(program, &options.common)?.0, &options.common)?;
         if checksum(&optimized.to_string()) != plan.program {
             return differs("model is");
         }
         let piece = extract(&optimized, &plan.homes, self.ranks())?.stages.swap_remove(stage);
-        drop((program, optimized));
+        drop(optimized);
         if [weights_checksum(&piece.program)?] != link.receive_words(0, || Ok(()))?[..] {
             return differs("model's weights are");
         }
