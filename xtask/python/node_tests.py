@@ -1,4 +1,7 @@
-"""Runs ONNX's own operator tests through `oarlock check`. A refusal is allowed, and a wrong answer is not."""
+"""Runs ONNX's own operator tests through `oarlock check`.
+
+None may give a wrong answer, and exactly those in `refusals.txt` may be refused. `--update` rewrites that list.
+"""
 
 import json
 import re
@@ -19,12 +22,10 @@ UNFAIR = re.compile(
 )
 # Cases that we fail, because their tolerances ask for one particular sequence of roundings. They are skipped by name.
 ROUNDING = {
-    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?$": "it spells out log(1 + tiny), which rounds to 0",
-    r"test_dft_inverse(_opset19)?$": "it expects 1.9e-7 where the exact answer is 0",
-    r"test_attention_4d_causal_fp16_expanded$": "two elements differ from it by steps of f16",
+    r"test_dft_inverse(_opset19)?$": "it expects the 1.9e-7 that NumPy's complex64 FFT leaves for an exact 0",
+    r"test_attention_4d_causal_fp16_expanded$": "it expects a softmax that rounds to f16 at each step, not once",
 }
-# Without a floor, refusing everything would pass.
-FEWEST_PASSED = 1826
+REFUSALS = Path(__file__).with_name("refusals.txt")
 # Keeps each command line within every system's limit.
 FOLDERS_PER_CALL = 100
 
@@ -79,13 +80,26 @@ def main() -> int:
         if done.returncode not in (0, 1) or not done.stdout:
             sys.exit(f"`oarlock check` ended with {done.returncode}, from {folders[start].name} on: {done.stderr}")
         cases += json.loads(done.stdout)["cases"]
-    passed, wrong = ([case for case in cases if case["verdict"] == verdict] for verdict in ("passed", "wrong"))
-    for case in wrong:
-        print(f"WRONG  {Path(case['folder']).name}: {case['reason']}")
-    print(f"operators: {len(passed)} passed, {len(wrong)} failed, {len(everything) - len(passed) - len(wrong)} skipped")
-    if len(passed) < FEWEST_PASSED:
-        sys.exit(f"at least {FEWEST_PASSED} should pass: `oarlock check {generate()}/*` says why others are refused")
-    return int(bool(wrong))
+    passed, wrong, refused = (
+        {Path(case["folder"]).name: case["reason"] for case in cases if case["verdict"] == verdict}
+        for verdict in ("passed", "wrong", "refused")
+    )
+    if sys.argv[1:] == ["--update"]:
+        REFUSALS.write_text("".join(f"{name}\n" for name in refused))
+    known = set(REFUSALS.read_text().split())
+    faults = [f"WRONG    {name}: {reason}" for name, reason in wrong.items()]
+    faults += [f"REFUSED  {name}: {reason}" for name, reason in refused.items() if name not in known]
+    faults += [
+        f"STALE    {name}: it is not refused, so take it out of {REFUSALS.name}"
+        for name in sorted(known - set(refused))
+    ]
+    skipped = len(everything) - len(cases)
+    print(
+        *faults,
+        f"operators: {len(passed)} passed, {len(wrong)} wrong, {len(refused)} refused, {skipped} skipped",
+        sep="\n",
+    )
+    return int(bool(faults))
 
 
 if __name__ == "__main__":

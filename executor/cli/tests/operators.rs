@@ -179,3 +179,17 @@ fn a_transform_pads_its_signal_to_the_length_given() {
     let graph = graph(nodes, "y").initializer(ints("shape", &[3], &[1, -1, 1])).initializer(ints("length", &[], &[4]));
     check(17, graph, (&[2], &[1.0, 2.0]), (&[1, 3, 2], &[3.0, 0.0, 1.0, -2.0, -1.0, 0.0]));
 }
+
+#[test]
+fn a_determinant_pivots_and_may_be_zero() {
+    let matrices = [0.0, 2.0, 1.0, 3.0, 0.0, 0.0, 1.0, 1.0, 4.0, 0.0, 1.0, 2.0, 0.0, 3.0, 4.0, 0.0, 5.0, 6.0];
+    check(11, only(node("Det", "x", "y")), (&[2, 3, 3], &matrices), (&[2], &[-21.0, 0.0]));
+}
+
+#[test]
+fn unique_keeps_the_order_that_is_asked_for() {
+    let unique = |sorted| only(node("Unique", "x", "y").int("sorted", sorted));
+    check(11, unique(1), (&[5], &[3.0, 1.0, 3.0, 2.0, 1.0]), (&[3], &[1.0, 2.0, 3.0]));
+    check(11, unique(0), (&[5], &[3.0, 1.0, 3.0, 2.0, 1.0]), (&[3], &[3.0, 1.0, 2.0]));
+    check(11, unique(1), (&[0], &[]), (&[0], &[]));
+}

@@ -11,6 +11,7 @@ mod matching;
 mod normalization;
 mod rewrite;
 mod simplify;
+mod softmax;
 mod variables;
 
 use rewrite::{Each, Result, Rule, rewrite};
@@ -45,10 +46,10 @@ pub fn simplify(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program>
     rewrite(program, &mut simplify::Simplify::new(program, evaluator))
 }
 
-/// Finds activations, normalisations and attention that an exporter spelled out, by their meaning.
+/// Finds activations, normalisations, softmax and attention that an exporter spelled out, by their meaning.
 pub fn recognize(program: &Program) -> Result<Program> {
     let rule = |rewriter: &mut rewrite::Rewriter<'_>, instruction: &crate::Instruction| {
-        let matchers = [activations::rewrite, normalization::rewrite, attention::rewrite];
+        let matchers = [activations::rewrite, normalization::rewrite, softmax::rewrite, attention::rewrite];
         matchers.iter().find_map(|matcher| matcher(rewriter, instruction).transpose()).transpose()
     };
     rewrite(program, &mut Each(rule))

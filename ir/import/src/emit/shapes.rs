@@ -94,6 +94,14 @@ impl Emitter {
         self.apply(Op::Transpose { permutation: Some(permutation.into()) }, &[x])
     }
 
+    /// Swaps the last two axes. A vector stays as it is.
+    pub fn transpose_matrices(&self, x: ValueId) -> Result<ValueId> {
+        match self.known_rank(x)? {
+            rank @ 2.. => self.transpose(x, &Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
+            _ => Ok(x),
+        }
+    }
+
     pub fn expand(&self, x: ValueId, shape: ValueId) -> Result<ValueId> {
         self.apply(Op::Expand, &[x, shape])
     }

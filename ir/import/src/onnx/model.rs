@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::operators::microsoft;
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use super::table::{NEWEST_OPSET, Operator};
 use crate::Options;
@@ -84,8 +85,11 @@ impl<'a> Model<'a> {
         if let Some(function) = self.functions.get(&[domain, &node.op_type, &node.overload]) {
             return Ok(Callee::Function(function));
         }
-        match self.options.result_types(&qualified_name(node)) {
-            Some(_) => Ok(Callee::Custom),
+        let qualified = qualified_name(node);
+        match Operator::find(&qualified).filter(|_| domain == microsoft::DOMAIN) {
+            _ if self.options.result_types(&qualified).is_some() => Ok(Callee::Custom),
+            // That domain has only ever had one version.
+            Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),
             None if domain == STANDARD_DOMAIN => Err(unsupported!("operator {name}")),
             None => Err(unsupported!("operator {}.{name}", domain.escape_debug())),
         }

@@ -14,7 +14,7 @@ use crate::error::{Result, unsupported};
 /// The newest version of ONNX's own operators whose meanings are known.
 pub const NEWEST_OPSET: i64 = 29;
 
-/// One of ONNX's own operators.
+/// One of ONNX's own operators, or one of another domain under its qualified name.
 pub struct Operator {
     pub name: &'static str,
     /// The first opset in which it has a meaning that is supported.

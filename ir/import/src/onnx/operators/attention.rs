@@ -34,7 +34,7 @@ fn split_heads(node: &Node, x: ValueId, count: &str) -> Result<ValueId> {
 }
 
 /// Undoes what [`split_heads`] did to `original`.
-fn merge_heads(node: &Node, x: ValueId, original: ValueId) -> Result<ValueId> {
+pub fn merge_heads(node: &Node, x: ValueId, original: ValueId) -> Result<ValueId> {
     if !heads_are_merged(node, original)? {
         return Ok(x);
     }
@@ -142,14 +142,24 @@ fn rotary_embedding(node: &Node) -> Result<ValueId> {
         let table = node.input(position)?;
         node.unsqueeze(node.optional(3).map_or(Ok(table), |positions| node.gather(table, positions, 0))?, &[1])
     };
-    let (cos, sin) = (table(1)?, table(2)?);
+    let partial = node.int("rotary_embedding_dim")?.filter(|&size| size > 0);
+    merge_heads(node, rotate(node, x, [table(1)?, table(2)?], partial, node.flag("interleaved", false)?)?, input)
+}
+
+/// Turns pairs of elements in each head, or in the first `partial` of it. A pair is two neighbours, or half that apart.
+pub fn rotate(
+    node: &Node,
+    x: ValueId,
+    [cos, sin]: [ValueId; 2],
+    partial: Option<i64>,
+    interleaved: bool,
+) -> Result<ValueId> {
     let rotate = |first, second| {
         let real = node.sub(node.mul(cos, first)?, node.mul(sin, second)?)?;
         Ok::<_, crate::ErrorKind>([real, node.add(node.mul(sin, first)?, node.mul(cos, second)?)?])
     };
-    let partial = node.int("rotary_embedding_dim")?.filter(|&size| size > 0);
     let turned = partial.map_or(Ok(x), |size| node.slice(x, 3, 0_i64, size))?;
-    let rotated = if node.flag("interleaved", false)? {
+    let rotated = if interleaved {
         let pairs =
             node.reshape_to(turned, &[node.dims(x, 0, 3)?, node.div(node.dim(turned, 3)?, 2_i64)?, node.list(&[2])])?;
         let [first, second] = node.split(pairs, 4)?;
@@ -159,8 +169,7 @@ fn rotary_embedding(node: &Node) -> Result<ValueId> {
         let [first, second] = node.split(turned, 3)?;
         node.concat(&rotate(first, second)?, 3)?
     };
-    let whole = partial.map_or(Ok(rotated), |size| node.concat(&[rotated, node.slice(x, 3, size, i64::MAX)?], 3))?;
-    merge_heads(node, whole, input)
+    partial.map_or(Ok(rotated), |size| node.concat(&[rotated, node.slice(x, 3, size, i64::MAX)?], 3))
 }
 
 fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {

@@ -2,7 +2,7 @@
 
 use oarlock_ir::{BinaryOp, DType, Op, UnaryOp, ValueId};
 
-use crate::error::Result;
+use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
@@ -16,6 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Asinh", 9, "", |node| unary(node, UnaryOp::Asinh)),
     one("Atan", 7, "", |node| unary(node, UnaryOp::Atan)),
     one("Atanh", 9, "", |node| unary(node, UnaryOp::Atanh)),
+    one("BitCast", 26, "to=TYPE", bit_cast),
     one("BitShift", 11, "direction=LEFT|RIGHT", bit_shift),
     one("BitwiseAnd", 18, "", |node| binary(node, BinaryOp::And)),
     one("BitwiseNot", 18, "", |node| unary(node, UnaryOp::Not)),
@@ -52,6 +53,9 @@ pub const OPERATORS: &[Operator] = &[
     one("Mul", 7, "", |node| binary(node, BinaryOp::Mul)),
     one("Neg", 6, "", |node| unary(node, UnaryOp::Neg)),
     one("Not", 1, "", |node| unary(node, UnaryOp::Not)),
+    // A value that is declared optional is refused, so these meet only tensors and inputs that are left out.
+    one("OptionalGetElement", 15, "", |node| node.input(0)),
+    one("OptionalHasElement", 15, "", |node| node.scalar(DType::Bool, i64::from(node.optional(0).is_some()))),
     one("Or", 7, "", |node| binary(node, BinaryOp::Or)),
     one("Pow", 7, "", |node| binary(node, BinaryOp::Pow)),
     one("Reciprocal", 6, "", |node| unary(node, UnaryOp::Reciprocal)),
@@ -77,6 +81,18 @@ fn binary(node: &Node, op: BinaryOp) -> Result<ValueId> {
 
 fn fold(node: &Node, op: BinaryOp) -> Result<ValueId> {
     node.inputs_from(1)?.into_iter().try_fold(node.input(0)?, |all, next| node.apply(Op::Binary(op), &[all, next]))
+}
+
+/// Integers of one width have the same bits as they wrap to.
+fn bit_cast(node: &Node) -> Result<ValueId> {
+    let (x, to) = (node.input(0)?, node.required("to", Node::element_type)?);
+    match node.dtype(x) {
+        from if from.size() != to.size() => Err(invalid!("{from} and {to} differ in width")),
+        from if from != to && (from.is_float() || to.is_float()) => {
+            Err(unsupported!("reading the bits of {from} as {to}"))
+        }
+        _ => node.cast(x, to),
+    }
 }
 
 fn bit_shift(node: &Node) -> Result<ValueId> {

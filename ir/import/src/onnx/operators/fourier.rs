@@ -10,6 +10,7 @@ use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("DFT", 17, "axis@..20 inverse onesided", |node| node.widened(node.input(0)?, |x| dft(node, x))),
+    one("MelWeightMatrix", 17, "output_datatype=TYPE", mel_weights),
     one("STFT", 17, "onesided", |node| node.widened(node.input(0)?, |x| short_time(node, x))),
 ];
 
@@ -20,9 +21,8 @@ fn as_vector(node: &Node, number: ValueId) -> Result<ValueId> {
 /// The transform of this `length` along an axis of `x`, whose last axis holds a real part and maybe an imaginary one.
 fn transform(node: &Node, x: ValueId, axis: ValueId, length: ValueId, one_sided: bool) -> Result<ValueId> {
     let inverse = node.flag("inverse", false)?;
-    if inverse && one_sided {
-        return Err(unsupported!("a transform that is both inverse and onesided"));
-    }
+    // The inverse of a one-sided spectrum is real, and each bin that has a mirror image counts twice.
+    let (is_real, one_sided) = (inverse && one_sided, !inverse && one_sided);
     let is_complex = match node.ty(x).dims().and_then(|dims| *dims.last()?) {
         Some(parts @ (1 | 2)) => parts == 2,
         _ => return Err(unsupported!("a signal of type {}, whose last axis is not known to be 1 or 2", node.ty(x))),
@@ -33,7 +33,14 @@ fn transform(node: &Node, x: ValueId, axis: ValueId, length: ValueId, one_sided:
     let period = node.cast(length, DType::F64)?;
     let angles = node.mul(node.cast(turns, DType::F64)?, node.div(if inverse { TAU } else { -TAU }, period)?)?;
     // Samples past the length get no weight, and missing ones are zeros, which add nothing.
-    let weights = node.cast(node.less(node.with_unit_axes(samples, 1)?, length)?, DType::F64)?;
+    let (numbers, float) = (node.with_unit_axes(samples, 1)?, |flags| node.cast(flags, DType::F64));
+    let weights = if is_real {
+        let doubled = node.mul(numbers, 2_i64)?;
+        let is_mirrored = node.and(node.less(0_i64, doubled)?, node.less(doubled, length)?)?;
+        node.add(float(node.less_or_equal(doubled, length)?)?, float(is_mirrored)?)?
+    } else {
+        float(node.less(numbers, length)?)?
+    };
     let weights = if inverse { node.div(weights, period)? } else { weights };
     let basis = |function| node.cast(node.mul(node.unary(function, angles)?, weights)?, node.dtype(x));
     let (cos, sin) = (basis(UnaryOp::Cos)?, basis(UnaryOp::Sin)?);
@@ -49,10 +56,11 @@ fn transform(node: &Node, x: ValueId, axis: ValueId, length: ValueId, one_sided:
             &[before, bins, between, node.list(&[1])],
         )
     };
-    let (mut real, mut imaginary) = (product(0, cos)?, product(0, sin)?);
-    if is_complex {
-        (real, imaginary) = (node.sub(real, product(1, sin)?)?, node.add(imaginary, product(1, cos)?)?);
+    let real = if is_complex { node.sub(product(0, cos)?, product(1, sin)?)? } else { product(0, cos)? };
+    if is_real {
+        return Ok(real);
     }
+    let imaginary = if is_complex { node.add(product(0, sin)?, product(1, cos)?)? } else { product(0, sin)? };
     node.concat(&[real, imaginary], -1)
 }
 
@@ -61,9 +69,13 @@ fn dft(node: &Node, x: ValueId) -> Result<ValueId> {
         true => node.optional(2).map_or_else(|| Ok(node.list(&[-2])), |axis| as_vector(node, axis))?,
         false => node.list(&[node.int_or("axis", 1)?]),
     };
-    let length =
-        node.optional(1).map_or_else(|| node.gather(node.shape(x)?, axis, 0), |length| as_vector(node, length))?;
-    transform(node, x, axis, length, node.flag("onesided", false)?)
+    let (given, one_sided) = (node.gather(node.shape(x)?, axis, 0)?, node.flag("onesided", false)?);
+    let length = match node.optional(1) {
+        Some(length) => as_vector(node, length)?,
+        None if one_sided && node.flag("inverse", false)? => node.mul(node.sub(given, 1_i64)?, 2_i64)?,
+        None => given,
+    };
+    transform(node, x, axis, length, one_sided)
 }
 
 fn short_time(node: &Node, signal: ValueId) -> Result<ValueId> {
@@ -78,4 +90,24 @@ fn short_time(node: &Node, signal: ValueId) -> Result<ValueId> {
     let frames = node.gather(signal, node.add(starts, node.iota(length)?)?, 1)?;
     let frames = window.map_or(Ok(frames), |window| node.mul(frames, node.with_unit_axes(node.widen(window)?, 1)?))?;
     transform(node, frames, node.list(&[2]), length, node.flag("onesided", true)?)
+}
+
+/// Triangles over the bins of a spectrum, whose corners are evenly apart in `log(1 + hertz / 700)`.
+fn mel_weights(node: &Node) -> Result<ValueId> {
+    let (bands, length) = (as_vector(node, node.input(0)?)?, as_vector(node, node.input(1)?)?);
+    let float = |x| node.cast(x, DType::F64);
+    let mel = |position| node.log_of_one_plus(node.div(float(node.input(position)?)?, 700.0)?);
+    let (count, low) = (node.add(bands, 2_i64)?, mel(3)?);
+    let mels =
+        node.add(node.mul(float(node.iota(count)?)?, node.div(node.sub(mel(4)?, low)?, float(count)?)?)?, low)?;
+    let hertz = node.mul(node.exp_minus_one(mels)?, 700.0)?;
+    let corners = node.div(node.mul(hertz, float(node.add(length, 1_i64)?)?)?, float(node.input(2)?)?)?;
+    let corner = |first: i64| node.slice(node.unary(UnaryOp::Floor, corners)?, 0, first, node.add(bands, first)?);
+    let (left, peak, right) = (corner(0)?, corner(1)?, corner(2)?);
+    let bins = node.with_unit_axes(float(node.iota(node.add(node.div(length, 2_i64)?, 1_i64)?)?)?, 1)?;
+    let slope = |foot| node.div(node.sub(bins, foot)?, node.sub(peak, foot)?);
+    let sides = node.select(node.less(bins, peak)?, slope(left)?, slope(right)?)?;
+    let inside = node.and(node.less(left, bins)?, node.less(bins, right)?)?;
+    let weights = node.select(node.equal(bins, peak)?, 1.0, node.select(inside, sides, 0.0)?)?;
+    node.cast(weights, node.element_type("output_datatype")?.unwrap_or(DType::F32))
 }

@@ -17,9 +17,9 @@ pub const OPERATORS: &[Operator] = &[
     one("OneHot", 9, "axis", one_hot),
     one("ReverseSequence", 10, "batch_axis=0|1 time_axis=0|1", reverse_sequence),
     one("Scatter", 9, "axis", scatter_elements),
-    one("ScatterElements", 11, "axis reduction@16..=none|add|mul|max|min", scatter_elements),
-    one("ScatterND", 11, "reduction@16..=none|add|mul|max|min", |node| {
-        node.forward(Op::ScatterNd { reduction: reduction(node)? }, 3)
+    one("ScatterElements", 11, "axis reduction@16..=none|add|mul|max|min|mean", scatter_elements),
+    one("ScatterND", 11, "reduction@16..=none|add|mul|max|min|mean", |node| {
+        scatter(node, |reduction| Op::ScatterNd { reduction })
     }),
     one("TensorScatter", 24, "axis mode=linear|circular", tensor_scatter),
     one("Trilu", 14, "upper", trilu),
@@ -36,7 +36,28 @@ fn reduction(node: &Node) -> Result<Option<Reduction>> {
 }
 
 fn scatter_elements(node: &Node) -> Result<ValueId> {
-    node.forward(Op::ScatterElements { axis: node.int_or("axis", 0)?, reduction: reduction(node)? }, 3)
+    let axis = node.int_or("axis", 0)?;
+    scatter(node, |reduction| Op::ScatterElements { axis, reduction })
+}
+
+/// A mean counts the element that was there. One of integers is rounded down.
+fn scatter(node: &Node, op: impl Fn(Option<Reduction>) -> Op) -> Result<ValueId> {
+    if node.text("reduction")? != Some("mean") {
+        return node.forward(op(reduction(node)?), 3);
+    }
+    let (data, indices, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let wide = if node.dtype(data).is_float() {
+        DType::F64
+    } else if node.dtype(data) == DType::U64 {
+        DType::U64
+    } else {
+        DType::I64
+    };
+    let sum = |data, updates| node.apply(op(Some(Reduction::Sum)), &[data, indices, updates]);
+    let ones = |like| node.expand(node.scalar(wide, 1_i64)?, node.shape(like)?);
+    let (sums, counts) = (sum(node.cast(data, wide)?, node.cast(updates, wide)?)?, sum(ones(data)?, ones(updates)?)?);
+    let sums = if wide.is_float() { sums } else { node.sub(sums, node.modulo(sums, counts)?)? };
+    node.cast(node.div(sums, counts)?, node.dtype(data))
 }
 
 fn compress(node: &Node) -> Result<ValueId> {

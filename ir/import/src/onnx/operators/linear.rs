@@ -1,14 +1,16 @@
-//! Matrix products.
+//! Matrix products and determinants.
 
-use oarlock_ir::ValueId;
+use oarlock_ir::{DType, Op, UnaryOp, ValueId};
 
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
+    one("Det", 11, "", determinant),
     one("Einsum", 12, "equation", |node| node.einsum(node.required("equation", Node::text)?, &node.inputs_from(0)?)),
     one("Gemm", 7, "alpha beta transA transB", gemm),
+    one("GroupedMatMul", 29, "transB", |node| node.widened(node.input(0)?, |x| grouped(node, x))),
     one("MatMul", 1, "", |node| node.matmul(node.input(0)?, node.input(1)?)),
 ];
 
@@ -33,4 +35,43 @@ fn gemm(node: &Node) -> Result<ValueId> {
         Some(bias) if node.float("beta")? != Some(0.0) => node.add(product, scaled(bias, "beta")?),
         _ => Ok(product),
     }
+}
+
+/// One product for each group, of the rows that chose it.
+fn grouped(node: &Node, x: ValueId) -> Result<ValueId> {
+    let (weights, choices, bias) = (node.input(1)?, node.cast(node.input(2)?, DType::I64)?, node.optional(3));
+    let (is_transposed, flat) = (node.flag("transB", false)?, node.reshape(choices, node.list(&[-1]))?);
+    let width = node.dim(weights, if is_transposed { 1 } else { 2 })?;
+    let zeros = node.expand(node.scalar(node.dtype(x), 0.0)?, node.concat(&[node.shape(flat)?, width], 0)?)?;
+    let filled = node.counted_loop(node.dim(weights, 0)?, &[zeros], |group, states| {
+        let chosen = node.squeeze(node.non_zero(node.equal(flat, group)?)?, &[0])?;
+        let rows = node.gather(x, node.div(chosen, node.dim(choices, 1)?)?, 0)?;
+        let own = |all| node.widen(node.gather(all, group, 0)?);
+        let matrix = if is_transposed { node.transpose(own(weights)?, &[1, 0])? } else { own(weights)? };
+        let y = node.matmul(rows, matrix)?;
+        let y = bias.map_or(Ok(y), |bias| node.add(y, own(bias)?))?;
+        Ok(vec![node.apply(Op::ScatterNd { reduction: None }, &[states[0], node.unsqueeze(chosen, &[1])?, y])?])
+    })?;
+    node.reshape_to(filled[0], &[node.shape(choices)?, width])
+}
+
+/// Gaussian elimination in `f64`. Each trip takes the largest pivot of the first column, and leaves a smaller matrix.
+fn determinant(node: &Node) -> Result<ValueId> {
+    let input = node.input(0)?;
+    let (size, one) = (node.dim(input, -1)?, node.scalar(DType::F64, 1.0)?);
+    let matrices = node.reshape_to(node.cast(input, DType::F64)?, &[node.dims(input, 0, -2)?, size, size])?;
+    let ones = node.expand(one, node.concat(&[node.dims(input, 0, -2)?, node.list(&[1, 1])], 0)?)?;
+    let ends = node.counted_loop(size, &[matrices, ones], |_, states| {
+        let (first, rest) =
+            (|x, axis| node.slice(x, axis, 0_i64, 1_i64), |x, axis| node.slice(x, axis, 1_i64, i64::MAX));
+        let (matrix, op) = (states[0], Op::ArgReduce { axis: -2, largest: true, keep_axis: true, last: false });
+        let (top, best) = (first(matrix, -2)?, node.apply(op, &[node.unary(UnaryOp::Abs, first(matrix, -1)?)?])?);
+        let row = node.apply(Op::GatherElements { axis: -2 }, &[matrix, node.expand(best, node.shape(top)?)?])?;
+        let others = rest(node.select(node.equal(node.positions(matrix, -2)?, best)?, top, matrix)?, -2)?;
+        let pivot = first(row, -1)?;
+        let factors = node.div(first(others, -1)?, node.select(node.equal(pivot, 0.0)?, 1.0, pivot)?)?;
+        let signed = node.select(node.equal(best, 0_i64)?, pivot, node.unary(UnaryOp::Neg, pivot)?)?;
+        Ok(vec![node.sub(rest(others, -1)?, node.mul(factors, rest(row, -1)?)?)?, node.mul(states[1], signed)?])
+    })?;
+    node.cast(node.reshape(ends[1], node.dims(input, 0, -2)?)?, node.dtype(input))
 }

@@ -10,13 +10,19 @@ mod generator;
 mod indexing;
 mod layout;
 mod linear;
+mod linear_attention;
 mod loss;
+pub mod microsoft;
 mod normalization;
+mod packing;
+mod patches;
 mod quantization;
 mod recurrent;
 mod reduction;
+mod regions;
 mod resize;
 mod sampling;
+mod unique;
 mod window;
 
 use oarlock_ir::{Attribute, Custom, Op, ValueId};
@@ -38,13 +44,21 @@ pub const FAMILIES: &[&[Operator]] = &[
     indexing::OPERATORS,
     layout::OPERATORS,
     linear::OPERATORS,
+    linear_attention::OPERATORS,
     loss::OPERATORS,
+    microsoft::attention::OPERATORS,
+    microsoft::fused::OPERATORS,
+    microsoft::quantized::OPERATORS,
     normalization::OPERATORS,
+    packing::OPERATORS,
+    patches::OPERATORS,
     quantization::OPERATORS,
     recurrent::OPERATORS,
     reduction::OPERATORS,
+    regions::OPERATORS,
     resize::OPERATORS,
     sampling::OPERATORS,
+    unique::OPERATORS,
     window::OPERATORS,
 ];
 

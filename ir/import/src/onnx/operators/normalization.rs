@@ -11,10 +11,12 @@ pub const OPERATORS: &[Operator] = &[
     one("GroupNormalization", 18, "epsilon num_groups stash_type@21..=TYPE", group),
     one("InstanceNormalization", 6, "epsilon", instance),
     one("LRN", 1, "alpha beta bias size", local_response),
-    many("LayerNormalization", 17, "axis epsilon stash_type=TYPE", layer),
+    // ONNX Runtime's optimiser writes this one, and the simplified one, into ONNX's own domain in any opset.
+    many("LayerNormalization", 1, "axis epsilon stash_type=TYPE", layer),
     one("LpNormalization", 1, "axis p=1|2", unit_length),
     one("MeanVarianceNormalization", 9, "axes epsilon@29..", mean_variance),
     one("RMSNormalization", 23, "axis epsilon stash_type=TYPE", root_mean_square),
+    one("SimplifiedLayerNormalization", 1, "axis epsilon stash_type=TYPE", root_mean_square),
 ];
 
 fn epsilon(node: &Node) -> Result<f32> {

@@ -30,7 +30,7 @@ fn per_axis(node: &Node, name: &str) -> Result<Option<Vec<usize>>> {
     Ok(node.sizes(name)?.filter(|list| !list.is_empty()))
 }
 
-fn window(node: &Node, axes: usize) -> Result<Window> {
+pub fn window(node: &Node, axes: usize) -> Result<Window> {
     let mut window = Window::new(axes);
     window.strides = per_axis(node, "strides")?.unwrap_or(window.strides);
     window.dilations = per_axis(node, "dilations")?.unwrap_or(window.dilations);

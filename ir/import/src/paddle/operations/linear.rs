@@ -30,8 +30,5 @@ pub const ROWS: &[Row] = &[
 
 fn oriented(node: &Node, position: usize, flag: &str) -> Result<ValueId> {
     let x = node.input(position)?;
-    match node.known_rank(x)? {
-        rank @ 2.. if node.flag(flag)? => node.transpose(x, &Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
-        _ => Ok(x),
-    }
+    if node.flag(flag)? { node.transpose_matrices(x) } else { Ok(x) }
 }

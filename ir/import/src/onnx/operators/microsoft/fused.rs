@@ -1,0 +1,68 @@
+//! Activations, normalisations and products with their neighbours fused in.
+
+use oarlock_ir::{DType, Normalize, Op, Reduction, UnaryOp, ValueId};
+
+use crate::error::{Result, unsupported};
+use crate::onnx::node::Node;
+use crate::onnx::table::{Operator, many, one};
+
+pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.BiasGelu", 1, "", |node| node.unary(UnaryOp::Gelu, plus(node, node.input(0)?, 1)?)),
+    many("com.microsoft.EmbedLayerNormalization", 1, "epsilon mask_index_type=0|1", embed),
+    one("com.microsoft.FastGelu", 1, "", |node| node.unary(UnaryOp::GeluTanh, plus(node, node.input(0)?, 1)?)),
+    one("com.microsoft.FusedMatMul", 1, "alpha transA transB transBatchA=0 transBatchB=0", |node| {
+        node.mul(node.matmul(oriented(node, 0, "transA")?, oriented(node, 1, "transB")?)?, node.float_or("alpha", 1.0)?)
+    }),
+    one("com.microsoft.Gelu", 1, "", |node| node.unary(UnaryOp::Gelu, node.input(0)?)),
+    one("com.microsoft.QuickGelu", 1, "alpha", |node| match node.float_or("alpha", 1.702)? {
+        1.0 => node.unary(UnaryOp::Silu, node.input(0)?),
+        alpha => node.widened(node.input(0)?, |x| node.mul(x, node.unary(UnaryOp::Sigmoid, node.mul(x, alpha)?)?)),
+    }),
+    many("com.microsoft.SkipLayerNormalization", 1, "epsilon", |node| skip(node, Some(3), 4)),
+    many("com.microsoft.SkipSimplifiedLayerNormalization", 1, "epsilon", |node| skip(node, None, 3)),
+];
+
+/// `x` plus the input at this position, if there is one.
+pub fn plus(node: &Node, x: ValueId, position: usize) -> Result<ValueId> {
+    node.optional(position).map_or(Ok(x), |term| node.add(x, node.cast(term, node.dtype(x))?))
+}
+
+fn oriented(node: &Node, position: usize, flag: &str) -> Result<ValueId> {
+    let x = node.input(position)?;
+    if node.flag(flag, false)? { node.transpose_matrices(x) } else { Ok(x) }
+}
+
+/// Given the positions of the scale and the offset. The forms that have no offset do not subtract the mean.
+fn normalize(node: &Node, x: ValueId, scale: usize, offset: Option<usize>) -> Result<ValueId> {
+    let mut normalize = Normalize::new(-1, node.float_or("epsilon", 1e-12)?);
+    normalize.center = offset.is_some();
+    node.widened(x, |x| {
+        let scaled =
+            node.mul(node.apply(Op::Normalize(normalize), &[x])?, node.cast(node.input(scale)?, node.dtype(x))?)?;
+        offset.map_or(Ok(scaled), |offset| plus(node, scaled, offset))
+    })
+}
+
+fn skip(node: &Node, offset: Option<usize>, bias: usize) -> Result<Vec<ValueId>> {
+    if node.wants(1) || node.wants(2) {
+        return Err(unsupported!("the outputs mean and inv_std_var, which only training needs"));
+    }
+    let sum = node.add(plus(node, node.input(0)?, bias)?, node.input(1)?)?;
+    Ok(vec![normalize(node, sum, 2, offset)?, sum, sum, sum])
+}
+
+fn embed(node: &Node) -> Result<Vec<ValueId>> {
+    let ids = node.input(0)?;
+    let positions = node.optional(8).map_or_else(|| node.iota(node.dim(ids, 1)?), Ok)?;
+    let mut sum = node.add(node.gather(node.input(2)?, ids, 0)?, node.gather(node.input(3)?, positions, 0)?)?;
+    if let Some(segments) = node.optional(1) {
+        sum = node.add(sum, node.gather(node.input(4)?, segments, 0)?)?;
+    }
+    let lengths = match node.optional(7) {
+        Some(mask) => {
+            node.reduce(Reduction::Sum, node.cast(node.equal(mask, 1_i64)?, DType::I32)?, node.list(&[1]), false)?
+        }
+        None => node.expand(node.scalar(DType::I32, 0_i64)?, node.dim(ids, 0)?)?,
+    };
+    Ok(vec![normalize(node, sum, 5, Some(6))?, lengths, sum])
+}

@@ -1,0 +1,8 @@
+//! The operators of the domain `com.microsoft` that ONNX Runtime's optimiser and quantiser leave in models. They are
+//! taken apart, and the passes join them again in their own way.
+
+pub mod attention;
+pub mod fused;
+pub mod quantized;
+
+pub const DOMAIN: &str = "com.microsoft";

@@ -1,0 +1,119 @@
+//! Operators that put windows back into an image, or that move them about in it.
+
+use oarlock_ir::{DType, Interpolation, Op, Padding, Reduction, ValueId, Window};
+
+use super::window::window;
+use crate::emit::sampling::{Outside, Sampling};
+use crate::error::{Result, invalid, unsupported};
+use crate::onnx::node::Node;
+use crate::onnx::table::{Operator, one};
+
+pub const OPERATORS: &[Operator] = &[
+    one("Col2Im", 18, "dilations pads strides", columns_to_image),
+    one("DeformConv", 19, "dilations group kernel_shape offset_group pads strides", deformable_conv),
+    one("MaxUnpool", 9, "kernel_shape pads strides", unpool),
+];
+
+/// A spatial axis's stride, dilation, and pads before and after.
+fn steps(window: &Window, axis: usize) -> Result<[i64; 4]> {
+    let Padding::Explicit(pads) = &window.padding else { return Err(invalid!("its pads are not given")) };
+    let numbers =
+        window.dilations.get(axis).map(|&dilation| [window.strides[axis], dilation, pads[axis][0], pads[axis][1]]);
+    let numbers = numbers.filter(|numbers| numbers[0] > 0 && numbers.iter().all(|&number| number < 1 << 30));
+    Ok(numbers
+        .ok_or_else(|| invalid!("it needs a stride and a dilation, each in range, for each axis"))?
+        .map(|number| number as i64))
+}
+
+/// Where each tap of each window lies along one of `axes` spatial axes, padding included. The result broadcasts to
+/// `[taps.., windows..]`.
+fn reach(node: &Node, [axis, axes]: [usize; 2], window: &Window, taps: ValueId, windows: ValueId) -> Result<ValueId> {
+    let [stride, dilation, ..] = steps(window, axis)?;
+    let spread = |count, step: i64, later| node.with_unit_axes(node.mul(node.iota(count)?, step)?, later);
+    node.add(spread(taps, dilation, 2 * axes - axis - 1)?, spread(windows, stride, axes - axis - 1)?)
+}
+
+fn zeros(node: &Node, like: ValueId, shape: &[ValueId]) -> Result<ValueId> {
+    node.expand(node.scalar(node.dtype(like), 0_i64)?, node.concat(shape, 0)?)
+}
+
+fn columns_to_image(node: &Node) -> Result<ValueId> {
+    let (x, image, block) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let Some(axes @ 1..=8) = node.ty(image).element_count() else {
+        return Err(unsupported!("an image_shape of type {}, not known to have up to 8 elements", node.ty(image)));
+    };
+    let (window, one) = (window(node, axes)?, node.list(&[1]));
+    let (mut targets, mut area, mut block_size, mut padded, mut starts) =
+        (node.list(&[0]), one, one, Vec::new(), Vec::new());
+    for axis in 0..axes {
+        let own = |sizes| node.slice(sizes, 0, axis as i64, axis as i64 + 1);
+        let ([stride, dilation, before, after], taps) = (steps(&window, axis)?, own(block)?);
+        let length = node.add(own(image)?, before + after)?;
+        let room = node.sub(length, node.add(node.mul(node.sub(taps, 1_i64)?, dilation)?, 1_i64)?)?;
+        let windows = node.div(node.add(room, stride)?, stride)?;
+        targets = node.add(node.mul(targets, length)?, reach(node, [axis, axes], &window, taps, windows)?)?;
+        (area, block_size) = (node.mul(area, length)?, node.mul(block_size, taps)?);
+        padded.push(length);
+        starts.push(before);
+    }
+    let planes = node.concat(&[node.dim(x, 0)?, node.div(node.dim(x, 1)?, block_size)?], 0)?;
+    let targets = node.reshape(targets, node.list(&[-1]))?;
+    let updates = node.reshape_to(x, &[planes, node.shape(targets)?])?;
+    let operands = [zeros(node, x, &[planes, area])?, node.expand(targets, node.shape(updates)?)?, updates];
+    let sums = node.apply(Op::ScatterElements { axis: 2, reduction: Some(Reduction::Sum) }, &operands)?;
+    let (sums, starts) = (node.reshape_to(sums, &[&[planes], &padded[..]].concat())?, node.list(&starts));
+    node.apply(Op::Slice, &[sums, starts, node.add(starts, image)?, node.axes_from(sums, 2)?])
+}
+
+fn unpool(node: &Node) -> Result<ValueId> {
+    let (x, taps) = (node.input(0)?, node.required("kernel_shape", Node::ints)?);
+    let window = window(node, taps.len())?;
+    let mut shape = vec![node.dims(x, 0, 2)?];
+    for (axis, &taps) in taps.iter().enumerate() {
+        let [stride, _, before, after] = steps(&window, axis)?;
+        let last_start = node.mul(node.sub(node.dim(x, axis as i64 + 2)?, 1_i64)?, stride)?;
+        shape.push(node.add(last_start, taps.saturating_sub(before + after))?);
+    }
+    let shape = node.optional(2).map_or_else(|| node.concat(&shape, 0), Ok)?;
+    let flat = |x| node.reshape(x, node.list(&[-1]));
+    let operands = [flat(zeros(node, x, &[shape])?)?, flat(node.input(1)?)?, flat(x)?];
+    node.reshape(node.apply(Op::ScatterElements { axis: 0, reduction: None }, &operands)?, shape)
+}
+
+/// Samples every tap of every window, and multiplies by the weights.
+fn deformable_conv(node: &Node) -> Result<ValueId> {
+    let (input, weights, offsets) = (node.input(0)?, node.widen(node.input(1)?)?, node.input(2)?);
+    let (groups, offset_groups) = (node.int_or("group", 1)?, node.int_or("offset_group", 1)?);
+    let (axes, x) = (node.known_rank(weights)?.saturating_sub(2), node.widen(input)?);
+    if !(1..=3).contains(&axes) {
+        return Err(unsupported!("a window over {axes} axes"));
+    }
+    let (window, batch, any) = (window(node, axes)?, node.dim(x, 0)?, node.list(&[-1]));
+    let (taps, windows) = (node.dims(weights, 2, i64::MAX)?, node.dims(offsets, 2, i64::MAX)?);
+    let images = node.mul(batch, offset_groups)?;
+    // Positions are in `f64`, so that mapping them to the range of a grid and back costs no digits.
+    let offsets =
+        node.reshape_to(node.cast(offsets, DType::F64)?, &[images, taps, node.list(&[axes as i64]), windows])?;
+    let coordinate = |axis: usize| {
+        let (number, before) = (axis as i64, steps(&window, axis)?[2]);
+        let own = |sizes| node.slice(sizes, 0, number, number + 1);
+        let regular = node.sub(reach(node, [axis, axes], &window, own(taps)?, own(windows)?)?, before)?;
+        let offset = node.gather(offsets, node.scalar(DType::I64, number)?, axes as i64 + 1)?;
+        let doubled = node.add(node.mul(node.add(node.cast(regular, DType::F64)?, offset)?, 2.0)?, 1.0)?;
+        node.unsqueeze(node.sub(node.div(doubled, node.cast(node.dim(x, number + 2)?, DType::F64)?)?, 1.0)?, &[-1])
+    };
+    let grid = node.concat(&(0..axes).rev().map(coordinate).collect::<Result<Vec<_>>>()?, -1)?;
+    let spatial = (0..axes as i64).map(|axis| node.dim(x, axis + 2)).collect::<Result<Vec<_>>>()?;
+    let planes = node.reshape_to(x, &[&[images, any], &spatial[..]].concat())?;
+    let sampling = Sampling { interpolation: Interpolation::Linear, outside: Outside::Zeros, align_corners: false };
+    let mut sampled = node.grid_sample(planes, grid, sampling)?;
+    if let Some(mask) = node.optional(4) {
+        sampled = node.mul(sampled, node.reshape_to(node.widen(mask)?, &[images, node.list(&[1]), taps, windows])?)?;
+    }
+    let (outputs, groups) = (node.dim(weights, 0)?, node.list(&[groups]));
+    let matrices = node.reshape_to(weights, &[groups, node.div(outputs, groups)?, any])?;
+    let columns = node.reshape_to(sampled, &[batch, groups, node.dim(matrices, 2)?, any])?;
+    let y = node.reshape_to(node.matmul(matrices, columns)?, &[batch, outputs, windows])?;
+    let y = node.optional(3).map_or(Ok(y), |bias| node.add(y, node.with_unit_axes(node.widen(bias)?, axes)?))?;
+    node.cast(y, node.dtype(input))
+}

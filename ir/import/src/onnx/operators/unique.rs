@@ -1,0 +1,56 @@
+//! Distinct elements or slices, found by sorting.
+
+use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
+
+use crate::error::Result;
+use crate::onnx::node::Node;
+use crate::onnx::table::{Operator, many};
+
+pub const OPERATORS: &[Operator] = &[many("Unique", 11, "axis sorted", unique)];
+
+/// The positions of a vector's elements in ascending order. Equal ones keep theirs.
+fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
+    Ok(node.push(Op::TopK { axis: 0, largest: false }, &[keys, node.shape(keys)?], &[])?[1])
+}
+
+/// The slices of `x` along an axis, as the rows of a matrix.
+fn rows(node: &Node, x: ValueId, axis: usize) -> Result<ValueId> {
+    let order = Vec::from_iter([axis].into_iter().chain((0..node.known_rank(x)?).filter(|&other| other != axis)));
+    let rows = node.apply(Op::Flatten { axis: 1 }, &[node.transpose(x, &order)?])?;
+    if node.dtype(x) == DType::Bool { node.cast(rows, DType::U8) } else { Ok(rows) }
+}
+
+fn unique(node: &Node) -> Result<Vec<ValueId>> {
+    let (x, axis) = match node.int("axis")? {
+        Some(axis) => (node.input(0)?, node.known_axis(node.input(0)?, axis)?),
+        None => (node.reshape(node.input(0)?, node.list(&[-1]))?, 0),
+    };
+    let rows = rows(node, x, axis)?;
+    let count = node.dim(rows, 0)?;
+    // Sorting by each column in turn, the last first, sorts whole rows.
+    let order = node.counted_loop(node.dim(rows, 1)?, &[node.iota(count)?], |trip, states| {
+        let keys = node.gather(node.gather(rows, node.sub(-1_i64, trip)?, 1)?, states[0], 0)?;
+        Ok(vec![node.gather(states[0], sorting_order(node, keys)?, 0)?])
+    })?;
+    let order = node.reshape(order[0], count)?;
+    let sorted = node.gather(rows, order, 0)?;
+    let (earlier, later) = (node.slice(sorted, 0, 0_i64, -1_i64)?, node.slice(sorted, 0, 1_i64, i64::MAX)?);
+    let mut same = node.equal(earlier, later)?;
+    if node.dtype(rows).is_float() {
+        same = node.or(same, node.and(node.unary(UnaryOp::IsNan, earlier)?, node.unary(UnaryOp::IsNan, later)?)?)?;
+    }
+    let differs = node.unary(UnaryOp::Not, node.reduce(Reduction::Min, same, node.list(&[1]), false)?)?;
+    let is_first = node.slice(node.concat(&[node.list(&[1]), node.cast(differs, DType::I64)?], 0)?, 0, 0_i64, count)?;
+    let starts = node.squeeze(node.non_zero(is_first)?, &[0])?;
+    let mut firsts = node.gather(order, starts, 0)?;
+    let mut counts = node.sub(node.slice(node.concat(&[starts, count], 0)?, 0, 1_i64, i64::MAX)?, starts)?;
+    let groups = node.apply(Op::CumSum { exclusive: false, reverse: false }, &[is_first, node.list(&[0])])?;
+    let mut inverse =
+        node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[order, order, node.sub(groups, 1_i64)?])?;
+    if !node.flag("sorted", true)? {
+        let as_met = sorting_order(node, firsts)?;
+        (firsts, counts) = (node.gather(firsts, as_met, 0)?, node.gather(counts, as_met, 0)?);
+        inverse = node.gather(sorting_order(node, as_met)?, inverse, 0)?;
+    }
+    Ok(vec![node.gather(x, firsts, axis as i64)?, firsts, inverse, counts])
+}

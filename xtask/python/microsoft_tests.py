@@ -1,0 +1,165 @@
+"""Compares the operators of the domain `com.microsoft` with ONNX Runtime, optimised and not, one node at a time."""
+
+import itertools
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from common import CheckError, run
+from models import largest_error, reference
+from onnx import helper, numpy_helper
+
+TOLERANCE = 1e-5
+random = np.random.default_rng(0)
+
+
+@dataclass
+class Weight:
+    array: Any
+
+
+@dataclass
+class Case:
+    operator: str
+    # Arrays, weights, and `None` for what is left out.
+    inputs: list[Any]
+    attributes: dict[str, Any]
+    outputs: str = "y"
+    domain: str = "com.microsoft"
+
+    def save(self, path: Path) -> dict[str, Any]:
+        """Returns the inputs. The first size of each is declared as unknown."""
+        names = ["" if value is None else f"x{position}" for position, value in enumerate(self.inputs)]
+        named = dict(zip(names, self.inputs, strict=True))
+        inputs = {name: value for name, value in named.items() if isinstance(value, np.ndarray)}
+        declared = [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(x.dtype), [None, *x.shape[1:]][: x.ndim]
+            )
+            for name, x in inputs.items()
+        ]
+        weights = [numpy_helper.from_array(one.array, name) for name, one in named.items() if isinstance(one, Weight)]
+        outputs = self.outputs.split(",")
+        node = helper.make_node(self.operator, names, outputs, domain=self.domain, **self.attributes)
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
+        opsets = [helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
+        graph = helper.make_graph([node], "case", declared, results, weights)
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+        return inputs
+
+
+def floats(*shape: int) -> Any:
+    return random.standard_normal(shape, dtype=np.float32)
+
+
+def weight(*shape: int) -> Weight:
+    return Weight(floats(*shape) / 2)
+
+
+def ints(values: object) -> Any:
+    return np.array(values, np.int32)
+
+
+def codes(*shape: int) -> Any:
+    return random.integers(0, 256, shape, np.uint8)
+
+
+def fused() -> Iterator[Case]:
+    x, vector = floats(2, 5, 8), weight(8)
+    yield from (Case(name, [x], {}) for name in ("Gelu", "FastGelu", "QuickGelu"))
+    yield from (Case(name, [x, vector], {}) for name in ("BiasGelu", "FastGelu"))
+    yield Case("QuickGelu", [x], {"alpha": 1.0})
+    yield Case("FusedMatMul", [x, floats(3, 5)], {"alpha": 0.5, "transA": 1, "transB": 1})
+    yield Case("LayerNormalization", [x, vector, weight(8)], {"epsilon": 0.1}, domain="")
+    yield Case("SimplifiedLayerNormalization", [x, vector], {"epsilon": 0.1}, domain="")
+    yield Case("SkipLayerNormalization", [x, floats(5, 8), vector], {})
+    yield Case("SkipLayerNormalization", [x, floats(2, 5, 8), vector, weight(8), weight(8)], {"epsilon": 0.1}, "y,,,s")
+    yield Case("SkipSimplifiedLayerNormalization", [x, floats(2, 5, 8), vector, weight(8)], {"epsilon": 0.1}, "y,,,s")
+    ids, mask, tables = ints([[3, 0, 6], [1, 5, 2]]), ints([[1, 1, 1], [1, 0, 0]]), [weight(7, 8), weight(7, 8)]
+    yield Case("EmbedLayerNormalization", [ids, None, *tables, None, vector, weight(8)], {}, "y,n")
+    yield Case(
+        "EmbedLayerNormalization", [ids, mask, *tables, weight(2, 8), vector, vector, mask, 6 - ids], {}, "y,n,s"
+    )
+
+
+def quantized() -> Iterator[Case]:
+    x, matrix, zeros = floats(2, 3, 40), Weight(codes(40, 6)), Weight(codes(6))
+    yield Case("DynamicQuantizeMatMul", [x, matrix, weight(6), zeros, weight(6)], {})
+    yield Case("MatMulIntegerToFloat", [codes(3, 40), matrix, floats(1), weight(6), codes(1), zeros, weight(6)], {})
+    for bits in (2, 4, 8):
+        inputs = [x, Weight(codes(6, 3, 2 * bits)), weight(6, 3)]
+        attributes = {"K": 40, "N": 6, "bits": bits, "block_size": 16}
+        yield Case("MatMulNBits", inputs, attributes)
+        yield Case("MatMulNBits", [*inputs, Weight(codes(6, -(-3 * bits // 8))), None, weight(6)], attributes)
+        if bits == 4:
+            yield Case("MatMulNBits", [*inputs, weight(6, 3)], attributes)
+
+
+def attention() -> Iterator[Case]:
+    x, projection, bias = floats(2, 3, 8), [weight(8, 24), weight(24)], floats(1, 2, 3, 3)
+    masks = [None, ints([3, 1]), ints([3, 2, 1, 0]), ints([[1, 1, 0], [1, 0, 1]]), ints(np.ones((2, 1, 1)) * np.tri(3))]
+    for mask in masks:
+        yield Case("Attention", [x, *projection, mask], {"num_heads": 2})
+    yield Case("Attention", [x, weight(8, 20), weight(20)], {"num_heads": 2, "qkv_hidden_sizes": [8, 8, 4]})
+    yield Case("Attention", [x, *projection, masks[3], None, bias], {"num_heads": 2, "mask_filter_value": -2.0})
+    causal = {"num_heads": 2, "unidirectional": 1, "scale": 0.3}
+    yield Case("Attention", [x, *projection, ints([7, 5]), floats(2, 2, 2, 4, 4)], causal, "y,present")
+    pair, past = [floats(2, 3, 8), floats(2, 3, 8)], [floats(2, 2, 4, 4), floats(2, 2, 4, 4)]
+    yield Case(
+        "MultiHeadAttention", [x, floats(2, 3, 8), floats(2, 3, 6), weight(22), masks[3], bias], {"num_heads": 2}
+    )
+    yield Case("MultiHeadAttention", [x, *pair, None, None, None, *past], causal, "y,keys,values")
+    yield Case("MultiHeadAttention", [x, *past, weight(24), ints([4, 2])], {"num_heads": 2})
+
+
+def rotary() -> Iterator[Case]:
+    tables, places = [weight(9, 2), weight(9, 2)], np.array([[4, 0, 8], [1, 2, 3]])
+    for interleaved, positions in itertools.product((0, 1), (places, np.array([5]))):
+        yield Case("RotaryEmbedding", [floats(2, 3, 8), positions, *tables], {"interleaved": interleaved})
+        partial = {"interleaved": interleaved, "num_heads": 2, "rotary_embedding_dim": 4}
+        yield from (
+            Case("RotaryEmbedding", [x, positions, *tables], partial) for x in (floats(2, 3, 12), floats(2, 2, 3, 6))
+        )
+
+
+def grouped() -> Iterator[Case]:
+    options: list[dict[str, Any]] = [{}, {"local_window_size": 2, "scale": 0.2}, {"softcap": 1.5}, {"do_rotary": 1}]
+    # A prompt, a padded one, a later one, a token, and a token for a cache with room and two lengths.
+    steps = [(3, 0, [3, 3]), (4, 0, [4, 1]), (3, 4, [7]), (1, 4, [5, 5]), (1, 8, [5, 3])]
+    for (new, room, totals), more in itertools.product(steps, options):
+        batch, lengths = len(totals), [ints(totals) - 1, ints(max(totals))]
+        is_held = np.arange(room)[:, None] < (ints(totals) - new)[:, None, None, None]
+        past = [floats(batch, 2, room, 16) * is_held for _ in range(2)]
+        inputs = [floats(batch, new, 64), floats(batch, new, 32), floats(batch, new, 32), *past, *lengths]
+        tables = [weight(9, 8), weight(9, 8)] if "do_rotary" in more else []
+        yield Case("GroupQueryAttention", inputs + tables, {"num_heads": 4, "kv_num_heads": 2} | more, "y,keys,values")
+    packed = [floats(1, 3, 256), None, None, None, None, ints([2]), ints(3), weight(9, 8), weight(9, 8)]
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "rotary_interleaved": 1}
+    yield Case("GroupQueryAttention", [*packed, np.array([[2, 5, 4]]), floats(1, 4, 3, 3)], attributes, "y,keys,values")
+
+
+def main() -> int:
+    cases, failed = [*fused(), *quantized(), *attention(), *rotary(), *grouped()], 0
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "case.onnx")
+        for number, case in enumerate(cases):
+            inputs = case.save(path)
+            wanted = reference(path, inputs)
+            try:
+                for flags in ([], ["--no-optimize"]):
+                    if not (error := largest_error(run(path, inputs, *flags), wanted)) <= TOLERANCE:
+                        raise CheckError(f"error {error:.1e}")
+            except CheckError as failure:
+                print(f"FAILED  case {number}, {case.operator} {case.attributes}: {failure}")
+                failed += 1
+    print(f"com.microsoft: {len(cases) - failed} passed, {failed} failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
