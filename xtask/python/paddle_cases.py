@@ -314,6 +314,9 @@ def windows() -> Iterator[Case]:
     yield from (layer(kind, 3, 2, 1, data_format="NHWC")(last) for kind in (nn.MaxPool2D, nn.AvgPool2D))
     yield from (layer(kind, 3, 2, 1)(line) for kind in (nn.MaxPool1D, nn.AvgPool1D))
     yield from (layer(kind, 3, 2, 1)(volume) for kind in (nn.MaxPool3D, nn.AvgPool3D))
+    for size, stride in ((2, 1), (3, 2), (4, 4)):
+        yield layer(nn.MaxPool2D, size, stride, "SAME", ceil_mode=True)(image)
+        yield layer(nn.AvgPool2D, size, stride, "SAME", True, False)(image)
     for ceil in (False, True):
         yield layer(nn.MaxPool2D, 3, 2, 1, True, ceil)(image)
         yield layer(nn.LPPool2D, 2.0, 3, 2, 1, ceil)(image)
@@ -464,7 +467,30 @@ def refusals() -> Iterator[Case]:
     yield layer(nn.FractionalMaxPool2D, 2)(floats(1, 1, 5, 5), refusal="random_u")
 
 
+class Detector(nn.Layer):  # type: ignore[misc]
+    """The kinds of layer that PaddleOCR's server detectors have and its mobile ones do not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2D(3, 8, 3, 2, 1, bias_attr=False), nn.BatchNorm2D(8), nn.ReLU())
+        self.even, self.pool = nn.Conv2D(8, 8, 2, padding="SAME"), nn.MaxPool2D(2, 1, "SAME", ceil_mode=True)
+        self.down = nn.Sequential(nn.MaxPool2D(3, 2, 1), nn.Conv2D(16, 8, 9, padding=4))
+        self.strips = nn.LayerList([nn.Conv2D(8, 8, (7, 1), padding=(3, 0)), nn.Conv2D(8, 8, (1, 7), padding=(0, 3))])
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2D(1), nn.Conv2D(8, 8, 1), nn.Sigmoid())
+        self.up, self.last = nn.Conv2DTranspose(8, 1, 2, 2), nn.Conv2D(9, 1, 3, padding=1)
+
+    def forward(self, x: Any) -> Any:
+        x = self.stem(x)
+        x = self.down(paddle.concat([self.pool(x), self.even(x)], 1))
+        x += self.strips[0](x) + self.strips[1](x)
+        x = x * self.gate(x)
+        coarse = functional.sigmoid(self.up(x))
+        fine = self.last(paddle.concat([coarse, functional.interpolate(x, scale_factor=2, align_mode=1)], 1))
+        return 0.5 * (coarse + functional.sigmoid(fine))
+
+
 def vision() -> Iterator[Case]:
+    yield layer(Detector)(floats(-2, 3, -32, -48))
     names = "alexnet densenet121 googlenet inception_v3 mobilenet_v1 mobilenet_v2 mobilenet_v3_large resnet18"
     for name in f"{names} resnext50_32x4d shufflenet_v2_swish squeezenet1_0 squeezenet1_1 vgg11".split():
         yield layer(getattr(paddle.vision.models, name))(floats(-1, 3, 224, 224))

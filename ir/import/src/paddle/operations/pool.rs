@@ -60,7 +60,9 @@ fn fixed(node: &Node, x: ValueId, kind: PoolKind) -> Result<ValueId> {
             pads.iter_mut().zip(&pool.window.strides).for_each(|([_, after], stride)| *after += stride - 1);
             may_be_empty = pads.iter().zip(&pool.taps).any(|([_, after], taps)| after >= taps);
         }
-        _ => return Err(unsupported!("ceil_mode with the padding SAME")),
+        // `SAME` leaves no partial window, unless there are gaps between windows.
+        _ if pool.taps.iter().zip(&pool.window.strides).all(|(taps, stride)| taps >= stride) => {}
+        _ => return Err(unsupported!("ceil_mode with the padding SAME, and a stride longer than the window")),
     }
     let y = node.apply(Op::Pool(Box::new(pool)), &[x])?;
     if may_be_empty && kind == PoolKind::Max && node.dtype(y).is_float() { node.max(y, f32::MIN) } else { Ok(y) }
