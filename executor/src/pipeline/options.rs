@@ -31,7 +31,7 @@ impl PipelineOptions {
         Self { common, stages: None, micro_batches: 1, credits: 4, cuts, batch_axes, own }
     }
 
-    /// The number of stages. By default it is one more than the named cuts, or the number of ranks under MPI.
+    /// The number of stages. By default it is one more than the named cuts.
     pub fn stages(self, stages: usize) -> Self {
         Self { stages: Some(stages), ..self }
     }
@@ -65,6 +65,10 @@ impl PipelineOptions {
     pub fn stage(mut self, stage: usize, change: impl FnOnce(Options) -> Options) -> Self {
         self.own.insert(stage, change(self.of_stage(stage).clone()));
         self
+    }
+
+    pub(super) fn stage_count(&self) -> usize {
+        self.stages.unwrap_or(self.cuts.len() + 1)
     }
 
     pub(super) fn of_stage(&self, stage: usize) -> &Options {

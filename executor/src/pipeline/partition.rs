@@ -64,7 +64,7 @@ impl Partition {
     }
 
     fn cut(program: Program, options: PipelineOptions, sample: Named<'_>) -> Result<Self, Error> {
-        let count = options.stages.unwrap_or(options.cuts.len() + 1);
+        let count = options.stage_count();
         check(&options, count)?;
         let (splitter, mut program) = Splitter::new(program, options)?;
         let (options, inputs) = (&splitter.options, splitter.sample(sample)?);

@@ -10,6 +10,8 @@ mod hooks;
 mod limits;
 mod pipelines;
 mod plans;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod rows;
 mod scopes;
 mod tasks;

@@ -109,7 +109,7 @@ impl Job {
         }
         let (link, options, stages) = (&self.link, &partition.splitter.options, &partition.pieces.stages);
         let plan = Plan {
-            options: options_checksum(options, self.ranks()),
+            options: options_checksum(options),
             program: checksum(&partition.whole.to_string()),
             overridable: options.common.overridable.iter().map(|name| checksum(name)).collect(),
             homes: partition.homes.clone(),
@@ -128,7 +128,7 @@ impl Job {
     /// On any other rank: checks that the model and the options are those of rank 0, and runs this rank's stage until
     /// rank 0 leaves the job.
     pub fn serve(&self, program: Program, options: PipelineOptions) -> Result<(), Error> {
-        self.begin(false, options.stages.unwrap_or(self.ranks()))?;
+        self.begin(false, options.stage_count())?;
         let words = self.link.receive_words(0, || Ok(()))?;
         if !words.is_empty() {
             Plan::from_words(&words)
@@ -141,7 +141,7 @@ impl Job {
     fn follow(&self, program: Program, mut options: PipelineOptions, plan: &Plan) -> Result<(), Error> {
         let (link, stage) = (&*self.link, self.rank());
         let differs = |what: &str| Err(Error::new(ErrorKind::Model, format!("its {what} not the same as on rank 0")));
-        if options_checksum(&options, self.ranks()) != plan.options {
+        if options_checksum(&options) != plan.options {
             return differs("version, stages, micro-batches, cuts, batch axes, seed or optimisation are");
         }
         let names = program.inputs().iter().map(|input| input.name.clone());

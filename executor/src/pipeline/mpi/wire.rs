@@ -68,9 +68,9 @@ pub(super) fn checksum(text: &str) -> u64 {
 }
 
 /// Of the version, and of what all ranks must be told alike. Threads, places and limits are each rank's own.
-pub(super) fn options_checksum(options: &PipelineOptions, ranks: usize) -> u64 {
-    let PipelineOptions { common, stages, micro_batches, cuts, batch_axes, .. } = options;
-    let shared = (stages.unwrap_or(ranks), micro_batches, cuts, batch_axes, common.optimize, common.seed);
+pub(super) fn options_checksum(options: &PipelineOptions) -> u64 {
+    let PipelineOptions { common, micro_batches, cuts, batch_axes, .. } = options;
+    let shared = (options.stage_count(), micro_batches, cuts, batch_axes, common.optimize, common.seed);
     checksum(&format!("{} {shared:?}", env!("CARGO_PKG_VERSION")))
 }
 
