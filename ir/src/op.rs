@@ -227,12 +227,16 @@ pub enum Op {
     /// `x`, then the epilogue's.
     Normalize(Normalize),
 
-    /// `a, b`, as in NumPy, then the epilogue's.
+    /// `a, b`, as in NumPy, then the epilogue's. If `a` is `f32`, `b` may be a 16-bit float.
     MatMul { epilogue: Option<Formula> },
     /// `a, b, a_zero, b_zero`, then the epilogue's: the `i32` product of 8-bit matrices less their zero points, which
     /// broadcast against them and are constant along the summed axis (a vector is per row of `a`, or per column of
     /// `b`). An epilogue takes the product as `f32`.
     MatMulInteger { epilogue: Option<Formula> },
+    /// `a, weights, scales, zeros`, then the epilogue's: the `f32` product of `a [.., k]` and a matrix `[k, n]` of
+    /// `(nibble - zero) * scale`. `weights` are `u8[n, blocks, bytes]`: each column in blocks of nibbles, the low one first.
+    /// The last block may have some to spare. `scales` are `[blocks, n]`, and `zeros` are the same or one number.
+    MatMul4Bit { epilogue: Option<Formula> },
     /// `x` in `f32`: it as `u8` over its own range widened to hold 0, with the scale and the zero point.
     DynamicQuantize,
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], [mask]`, in `f32`.
@@ -296,6 +300,7 @@ impl Op {
             Self::Normalize(_) => "normalize",
             Self::MatMul { .. } => "matmul",
             Self::MatMulInteger { .. } => "matmul_integer",
+            Self::MatMul4Bit { .. } => "matmul_4bit",
             Self::DynamicQuantize => "dynamic_quantize",
             Self::Attention(_) => "attention",
             Self::Conv(_) => "conv",
@@ -352,7 +357,9 @@ impl Op {
     /// The formula that is applied to the result, if there is one.
     pub fn epilogue(&self) -> Option<&Formula> {
         match self {
-            Self::MatMul { epilogue } | Self::MatMulInteger { epilogue } => epilogue.as_ref(),
+            Self::MatMul { epilogue } | Self::MatMulInteger { epilogue } | Self::MatMul4Bit { epilogue } => {
+                epilogue.as_ref()
+            }
             Self::Conv(conv) => conv.epilogue.as_ref(),
             Self::Normalize(normalize) => normalize.epilogue.as_ref(),
             _ => None,
@@ -364,6 +371,7 @@ impl Op {
         Some(match self {
             Self::MatMul { .. } => Self::MatMul { epilogue },
             Self::MatMulInteger { .. } => Self::MatMulInteger { epilogue },
+            Self::MatMul4Bit { .. } => Self::MatMul4Bit { epilogue },
             Self::Conv(conv) => Self::Conv(Box::new(Conv { epilogue, ..(**conv).clone() })),
             Self::Normalize(normalize) => Self::Normalize(Normalize { epilogue, ..*normalize }),
             _ => return None,

@@ -29,7 +29,7 @@ impl Work {
         let count = results.first().map_or(0, Layout::count) as u64;
         let last = |operand: usize| operands[operand].layout.shape.last().map_or(1, |&size| size as u64);
         let operations = match op {
-            Op::MatMul { .. } | Op::MatMulInteger { .. } => count.saturating_mul(2 * last(0)),
+            Op::MatMul { .. } | Op::MatMulInteger { .. } | Op::MatMul4Bit { .. } => count.saturating_mul(2 * last(0)),
             Op::Attention(_) => {
                 (count / last(2).max(1)).saturating_mul(last(1)).saturating_mul(2 * (last(0) + last(2)))
             }

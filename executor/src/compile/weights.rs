@@ -109,7 +109,10 @@ impl Wanted {
         let (op, operands) = (program.instruction(id).op(), program.instruction(id).operands());
         for (operand, &value) in operands.iter().enumerate().filter(|(position, _)| !op.reads_as_size(*position)) {
             let Some(constant) = program.constant(value) else { continue };
-            match machine.filter(|_| operand == 1).and_then(|machine| Packing::choose(machine, op, constant)) {
+            match machine
+                .filter(|_| operand == 1)
+                .and_then(|machine| Packing::choose(machine, op, program.ty(operands[0]).dtype(), constant))
+            {
                 Some(packing) => {
                     let entry = self.add_entry(constant, Some(packing), Some(id));
                     self.packed.insert(id, Packed { operand, packing, entry });

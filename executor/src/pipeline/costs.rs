@@ -162,7 +162,7 @@ impl Walk<'_> {
             return None;
         }
         for (position, &value) in instruction.operands().iter().enumerate() {
-            weights.extend(self.program.constant(value).map(|constant| self.weight(op, position, constant)));
+            weights.extend(self.program.constant(value).map(|constant| self.weight(instruction, position, constant)));
         }
         let operands: Vec<Fact> = instruction.operands().iter().map(|&value| self.fact(value)).collect();
         let (facts, nanoseconds) = match *instruction.regions() {
@@ -178,9 +178,10 @@ impl Walk<'_> {
         Some(nanoseconds)
     }
 
-    fn weight(&mut self, op: &Op, operand: usize, constant: &Constant) -> usize {
-        let machine = self.shapes.machine;
-        let packing = Packing::choose(machine, op, constant).filter(|_| operand == 1);
+    fn weight(&mut self, instruction: &Instruction, operand: usize, constant: &Constant) -> usize {
+        let (machine, op) = (self.shapes.machine, instruction.op());
+        let first = self.program.ty(instruction.operands()[0]).dtype();
+        let packing = Packing::choose(machine, op, first, constant).filter(|_| operand == 1);
         let bytes = packing.map_or(constant.byte_count(), |packing| packing.bytes());
         let enlarged = packing.and_then(|packing| packing.enlarged(machine, op)).map_or(0, |packing| packing.bytes());
         let weight = Weight { bytes: bytes as u64, growth: enlarged.saturating_sub(bytes) as u64 };

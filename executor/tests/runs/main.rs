@@ -8,6 +8,7 @@ mod extremes;
 mod frames;
 mod hooks;
 mod limits;
+mod narrow;
 mod pipelines;
 mod plans;
 #[cfg(feature = "mpi")]

@@ -22,7 +22,7 @@ impl ChannelsLast {
                 let rank = program.ty(result).rank().filter(|&rank| rank >= 3 && upstream.contains_key(result));
                 rank.is_some_and(|rank| plan(program, &instruction.op, &instruction.operands, rank).is_some())
             };
-            if matches!(instruction.op, Op::Conv(_)) || instruction.results.iter().any(leads_on) {
+            if wants_channels_last(program, instruction) || instruction.results.iter().any(leads_on) {
                 upstream.extend(instruction.operands.iter().map(|&operand| (operand, ())));
             }
         }
@@ -30,8 +30,23 @@ impl ChannelsLast {
     }
 }
 
+/// A convolution, or the transpose with which one of bytes begins once it has become a product.
+pub fn wants_channels_last(program: &Program, instruction: &Instruction) -> bool {
+    match &instruction.op {
+        Op::Transpose { permutation: Some(order) } if order.len() >= 3 => {
+            matches!(program.ty(instruction.operands[0]).dtype(), DType::U8 | DType::I8)
+                && order.iter().copied().eq(to_last(order.len()))
+        }
+        op => matches!(op, Op::Conv(_)),
+    }
+}
+
+pub fn to_last(rank: usize) -> impl Iterator<Item = usize> {
+    [0].into_iter().chain(2..rank).chain([1])
+}
+
 /// For each axis with channels first, where it is with channels last.
-fn to_first(rank: usize) -> Vec<usize> {
+pub fn to_first(rank: usize) -> Vec<usize> {
     [0, rank - 1].into_iter().chain(1..rank - 1).collect()
 }
 
@@ -51,9 +66,7 @@ fn moved(rewriter: &mut Rewriter<'_>, mut value: ValueId, rank: usize) -> Result
     }
     match twin(rewriter.new_program(), value) {
         Some(twin) => Ok(twin),
-        None => rewriter
-            .builder
-            .apply(Op::Transpose { permutation: Some([0].into_iter().chain(2..rank).chain([1]).collect()) }, &[value]),
+        None => rewriter.builder.apply(Op::Transpose { permutation: Some(to_last(rank).collect()) }, &[value]),
     }
 }
 

@@ -6,9 +6,11 @@ mod activations;
 mod attention;
 mod convolution;
 mod fuse;
+mod halves;
 mod layout;
 mod matching;
 mod normalization;
+mod quantized;
 mod rewrite;
 mod simplify;
 mod softmax;
@@ -17,20 +19,28 @@ mod variables;
 use rewrite::{Each, Result, Rule, rewrite};
 pub use variables::{Threaded, thread_variables};
 
-use crate::{Builder, Constant, Input, Op, Program, Type, ValueId};
+use crate::{Builder, Constant, DType, Input, Op, Program, Type, ValueId};
 
 /// Computes an operation on constants, or declines to.
 pub type Evaluator<'a> = dyn Fn(&Op, &[Constant]) -> Option<Vec<Constant>> + 'a;
 
 /// Runs every pass, in the order in which they help each other.
 pub fn optimize(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program> {
-    let mut program = simplify(program, evaluator)?;
+    let has =
+        |program: &Program, test: fn(DType) -> bool| program.values.values().any(|value| test(value.fact.dtype()));
+    // Before folding, which would dequantise the weights.
+    let has_bytes = has(program, |dtype| matches!(dtype, DType::U8 | DType::I8));
+    let integers = has_bytes.then(|| multiply_integers(program)).transpose()?;
+    let mut program = simplify(integers.as_ref().unwrap_or(program), evaluator)?;
+    if has(&program, halves::is_half) {
+        program = simplify(&widen_halves(&program)?, evaluator)?;
+    }
     if program.instructions().any(|instruction| *instruction.op() == Op::Loop) {
         // What folded inside a body tells more about the values that it carries.
         program = simplify(&program, evaluator)?;
     }
     program = recognize(&program)?;
-    if program.instructions().any(|instruction| matches!(instruction.op(), Op::Conv(_))) {
+    if program.instructions().any(|instruction| layout::wants_channels_last(&program, instruction)) {
         program = simplify(&move_channels_last(&fold_into_convolutions(&program)?)?, evaluator)?;
     }
     remove_dead_code(&fuse(&program)?)
@@ -44,6 +54,17 @@ pub fn remove_dead_code(program: &Program) -> Result<Program> {
 /// Folds constants and known shape arithmetic, removes identities, and merges common subexpressions.
 pub fn simplify(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program> {
     rewrite(program, &mut simplify::Simplify::new(program, evaluator))
+}
+
+/// Multiplies the integers of dequantised tensors, and scales the product.
+pub fn multiply_integers(program: &Program) -> Result<Program> {
+    rewrite(program, &mut Each(quantized::rewrite))
+}
+
+/// Computes on `f16` and `bf16` in `f32`, and rounds only where a value is stored, compared or made whole. The weights of
+/// a matrix product stay as they are.
+pub fn widen_halves(program: &Program) -> Result<Program> {
+    rewrite(program, &mut halves::Widen::default())
 }
 
 /// Finds activations, normalisations, softmax and attention that an exporter spelled out, by their meaning.

@@ -27,8 +27,41 @@ fn product_dims(a: Option<&[Dim]>, b: Option<&[Dim]>) -> Result<Option<Dims>> {
 
 pub fn matmul(a: &Fact, b: &Fact) -> Result<Type> {
     require_number(a)?;
-    require_dtype(b, a.dtype())?;
+    if !matches!((a.dtype(), b.dtype()), (DType::F32, DType::F16 | DType::BF16)) {
+        require_dtype(b, a.dtype())?;
+    }
     Ok(typed(a.dtype(), product_dims(a.dims(), b.dims())?))
+}
+
+pub fn matmul_4bit(operands: &[&Fact]) -> Result<Type> {
+    let [a, weights, scales, zeros] = [0, 1, 2, 3].map(|position| operands[position]);
+    require_dtype(weights, DType::U8)?;
+    [a, scales, zeros].into_iter().try_for_each(|operand| require_dtype(operand, DType::F32))?;
+    let misfit = || {
+        size_error!(
+            "4-bit weights of {} do not fit {}, scales of {} and zero points of {}",
+            weights.ty(),
+            a.ty(),
+            scales.ty(),
+            zeros.ty()
+        )
+    };
+    let &[columns, blocks, bytes] = weights.dims().unwrap_or(&[None; 3]) else { return Err(misfit()) };
+    let is_per_block = |parameter: &Fact| match parameter.dims() {
+        Some(&[rows, each]) => unify(rows, blocks).is_some() && unify(each, columns).is_some(),
+        other => other.is_none(),
+    };
+    let depth = a.dims().and_then(|dims| *dims.last()?);
+    let is_covered = |((depth, blocks), bytes): ((usize, usize), usize)| {
+        bytes > 0 && depth.div_ceil(bytes.saturating_mul(2)) == blocks
+    };
+    if !is_per_block(scales)
+        || !(is_per_block(zeros) || zeros.ty().rank() == Some(0))
+        || !depth.zip(blocks).zip(bytes).is_none_or(is_covered)
+    {
+        return Err(misfit());
+    }
+    Ok(typed(DType::F32, product_dims(a.dims(), Some(&[None, columns]))?))
 }
 
 pub fn matmul_integer(operands: &[&Fact]) -> Result<Type> {

@@ -81,7 +81,9 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("center", center, true)?;
             visitor.optional("epilogue", epilogue, None)
         }
-        Op::MatMul { epilogue } | Op::MatMulInteger { epilogue } => visitor.optional("epilogue", epilogue, None),
+        Op::MatMul { epilogue } | Op::MatMulInteger { epilogue } | Op::MatMul4Bit { epilogue } => {
+            visitor.optional("epilogue", epilogue, None)
+        }
         Op::Attention(Attention { scale, zero_nan }) => {
             visitor.optional("scale", scale, 1.0)?;
             visitor.optional("zero_nan", zero_nan, false)
@@ -188,6 +190,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Normalize(Normalize::new(0, 0.0)),
         Op::MatMul { epilogue: None },
         Op::MatMulInteger { epilogue: None },
+        Op::MatMul4Bit { epilogue: None },
         Op::DynamicQuantize,
         Op::Attention(Attention::new(1.0)),
         Op::Conv(Box::new(Conv::new(Window::new(0)))),

@@ -66,3 +66,10 @@ fn move_channels_last() {
 fn fuse() {
     check("fuse.txt", passes::fuse);
 }
+
+#[test]
+fn narrow_types() {
+    check("narrow_types.txt", |program| {
+        passes::simplify(&passes::widen_halves(&passes::multiply_integers(program)?)?, &|_, _| None)
+    });
+}

@@ -20,6 +20,28 @@ fn as_column(layout: &Layout) -> Layout {
     if layout.rank() == 1 { Layout::dense(layout.dtype, &[layout.shape[0], 1]) } else { layout.clone() }
 }
 
+pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
+    let [a, weights, _, zeros] = [0, 1, 2, 3].map(|operand| request.operands[operand].layout);
+    let (depth, columns, block) = (a.shape[a.rank() - 1], weights.shape[0], 2 * weights.shape[2]);
+    let (column_bytes, zero_stride) = (weights.strides[0], usize::from(zeros.rank() > 0));
+    kernel(0, move |call| {
+        let (a, weights, scales, zeros) =
+            (call.input::<f32>(0), call.input::<u8>(1), call.input::<f32>(2), call.input::<f32>(3));
+        for (index, result) in call.output::<f32>(0).iter_mut().enumerate() {
+            let (row, column) = (index / columns, index % columns);
+            let term = |step: usize| {
+                let (nibble, at) = (
+                    weights[column * column_bytes + step / 2] >> (4 * (step % 2)) & 0xf,
+                    step / block * columns + column,
+                );
+                f64::from(a[row * depth + step]) * f64::from((f32::from(nibble) - zeros[at * zero_stride]) * scales[at])
+            };
+            *result = (0..depth).map(term).fold(0.0, |sum, term| sum + term) as f32;
+        }
+        Ok(())
+    })
+}
+
 /// `matmul`, or `matmul_integer` if there are zero points.
 pub fn multiply<W: Wide>(request: &Request<'_>) -> Prepared {
     let operand = |index: usize| request.operands[index].layout;

@@ -63,6 +63,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Softmax { axis, log } => reduction::softmax(request, *axis, *log),
         Op::Normalize(normalize) => reduction::normalize(request, normalize),
         Op::MatMul { .. } | Op::MatMulInteger { .. } => widest!(first.dtype, W => matrix::multiply::<W>(request)),
+        Op::MatMul4Bit { .. } => matrix::multiply_4bit(request),
         Op::DynamicQuantize => reduction::dynamic_quantize(),
         Op::Attention(attention) => matrix::attention(request, *attention),
         Op::Conv(conv) => window::conv(request, conv),

@@ -3,7 +3,9 @@
 mod attention;
 mod ceilings;
 mod chain;
+mod compact;
 mod conv;
+mod convert;
 mod copy;
 mod elementwise;
 mod epilogue;
@@ -79,8 +81,8 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         }
         (Op::Concat { .. }, _) | (Op::Attention(_), 1 | 2) => Accepts::Any,
         (Op::Attention(_), 3) => Accepts::Repeats,
-        (Op::Attention(_) | Op::MatMul { .. }, 0) if dtypes[0] == DType::F32 => Accepts::Rows,
-        (Op::MatMul { .. }, 1) if dtypes[0] == DType::F32 => Accepts::Any,
+        (Op::Attention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
+        (Op::MatMul { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
         _ => Accepts::Dense,
     }
 }
@@ -133,16 +135,24 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
     let first = request.operands.first()?.layout;
     match (request.op, packing.map(|packing| packing.0)) {
         (Op::MatMul { .. }, Some(Form::Matrix(panels))) => matmul::prepare(machine, request, Some(panels)),
-        (Op::Gather { .. }, Some(Form::Matrix(panels))) => Some(Box::new(PackedGather::new(request, panels))),
+        (Op::MatMul { .. } | Op::MatMul4Bit { .. }, Some(Form::Compact(weights))) => {
+            compact::prepare(machine, request, weights)
+        }
+        (Op::Gather { .. }, Some(Form::Matrix(panels) | Form::Compact(compact::Weights { panels, .. }))) => {
+            Some(Box::new(PackedGather::new(request, panels)))
+        }
         (Op::MatMulInteger { .. }, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
+        (&Op::Cast(to), None) => convert::prepare(first.dtype, to),
         _ if first.dtype != DType::F32 => None,
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))
         }
-        (Op::MatMul { .. }, None) => matmul::prepare(machine, request, None),
+        (Op::MatMul { .. }, None) if request.operands[1].layout.dtype == DType::F32 => {
+            matmul::prepare(machine, request, None)
+        }
         (Op::Conv(conv), None) => conv::prepare(machine, request, conv, None),
         (Op::Attention(attention), None) => Some(attention::prepare(machine, request, *attention)),
         (Op::Normalize(normalize), None) => rows::prepare_normalize(machine, request, normalize),

@@ -5,8 +5,8 @@ use std::ops::Range;
 use oarlock_ir::{Constant, DType, Op, geometry};
 
 use super::conv::Filters;
-use super::integer;
 use super::panels::Panels;
+use super::{compact, integer};
 use crate::{Call, Error, Kernel, Machine, Request};
 
 /// About how many bytes of the original weights are in memory at once.
@@ -15,6 +15,7 @@ const PIECE_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Form {
     Matrix(Panels),
+    Compact(compact::Weights),
     Integers(integer::Weights),
     Filters(Filters),
 }
@@ -24,37 +25,42 @@ pub(super) enum Form {
 pub struct Packing(pub(super) Form);
 
 /// Reads consecutive elements into a buffer that is used again and again.
-struct Reader {
+pub(super) struct Reader {
     weights: Constant,
     buffer: Vec<f32>,
 }
 
 impl Reader {
-    fn new(weights: &Constant) -> Result<Self, oarlock_ir::Error> {
+    pub fn new(weights: &Constant) -> Result<Self, oarlock_ir::Error> {
         Ok(Self {
             weights: if weights.reads_in_order() { weights.clone() } else { weights.load()? },
             buffer: Vec::new(),
         })
     }
 
-    fn read<T: bytemuck::Pod>(&mut self, elements: Range<usize>) -> Result<&[T], oarlock_ir::Error> {
-        let bytes = elements.len() * size_of::<T>();
-        self.buffer.resize(self.buffer.len().max(bytes.div_ceil(4)), 0.0);
-        let buffer = &mut bytemuck::cast_slice_mut(&mut self.buffer)[..bytes];
-        self.weights.read(elements.start, buffer)?;
-        Ok(bytemuck::cast_slice(buffer))
+    pub fn read<T: bytemuck::Pod>(&mut self, elements: Range<usize>) -> Result<&[T], oarlock_ir::Error> {
+        self.read_bytes(elements.start * size_of::<T>()..elements.end * size_of::<T>()).map(bytemuck::cast_slice)
+    }
+
+    /// They are aligned to 4.
+    pub fn read_bytes(&mut self, bytes: Range<usize>) -> Result<&[u8], oarlock_ir::Error> {
+        self.buffer.resize(self.buffer.len().max(bytes.len().div_ceil(4)), 0.0);
+        let buffer = &mut bytemuck::cast_slice_mut(&mut self.buffer)[..bytes.len()];
+        self.weights.read(bytes.start / self.weights.dtype().size(), buffer)?;
+        Ok(buffer)
     }
 }
 
 /// Cuts `0..count` into ranges of about a piece, where each of them stands for so many bytes.
-fn pieces(count: usize, bytes: usize, least: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn pieces(count: usize, bytes: usize, least: usize) -> impl Iterator<Item = Range<usize>> {
     let step = (PIECE_BYTES / bytes).max(least);
     (0..count).step_by(step).map(move |start| start..count.min(start + step))
 }
 
 impl Packing {
-    /// The most compact layout in which an operation's tuned kernel takes these weights, if it has one.
-    pub fn choose(machine: &Machine, op: &Op, weights: &Constant) -> Option<Self> {
+    /// The most compact layout in which an operation's tuned kernel takes these weights, if it has one. Operand 0
+    /// has the element type `first`.
+    pub fn choose(machine: &Machine, op: &Op, first: DType, weights: &Constant) -> Option<Self> {
         Some(Self(match (op, weights.dtype(), weights.shape()) {
             (Op::MatMul { .. }, DType::F32, &[depth @ (1..), columns @ (1..)]) => {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
@@ -68,6 +74,9 @@ impl Packing {
                 }))
             }
             (Op::Conv(conv), DType::F32, shape) => Form::Filters(Filters::new(machine.tier, conv, shape)?),
+            (_, dtype, shape) if first == DType::F32 => {
+                Form::Compact(compact::Weights::new(machine.tier, op, dtype, shape)?)
+            }
             _ => return None,
         }))
     }
@@ -82,6 +91,7 @@ impl Packing {
     pub fn bytes(&self) -> usize {
         match &self.0 {
             Form::Matrix(panels) => 4 * panels.size(),
+            Form::Compact(weights) => weights.bytes_of(weights.panels.size()),
             Form::Integers(weights) => weights.bytes(),
             Form::Filters(filters) => 4 * filters.size(),
         }
@@ -89,7 +99,11 @@ impl Packing {
 
     /// Whether a gather along axis 0 of the weights' transpose can read this layout too.
     pub fn serves_gather(&self) -> bool {
-        matches!(self.0, Form::Matrix(_))
+        matches!(
+            self.0,
+            Form::Matrix(_)
+                | Form::Compact(compact::Weights { coding: compact::Coding::F16 | compact::Coding::BF16, .. })
+        )
     }
 
     /// Packs the weights that this layout was chosen for into [`bytes`](Self::bytes) aligned bytes.
@@ -129,6 +143,7 @@ impl Packing {
                     }
                 }
             }
+            Form::Compact(layout) => layout.pack(weights, target)?,
             Form::Integers(layout @ integer::Weights { depth, columns, .. }) => {
                 let mut reader = Reader::new(weights)?;
                 for rows in pieces(depth, columns, 1) {
@@ -150,20 +165,19 @@ impl Packing {
 pub(super) struct PackedGather {
     panels: Panels,
     index_type: DType,
+    is_half: bool,
 }
 
 impl PackedGather {
     pub fn new(request: &Request<'_>, panels: Panels) -> Self {
-        Self { panels, index_type: request.operands[1].layout.dtype }
+        Self { panels, index_type: request.operands[1].layout.dtype, is_half: request.results[0].dtype != DType::F32 }
     }
-}
 
-impl Kernel for PackedGather {
-    fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (table, Panels { depth, columns, width, .. }) = (call.input::<f32>(0), self.panels);
+    fn gather<T: bytemuck::Pod>(&self, call: &Call<'_>) -> Result<(), Error> {
+        let (table, Panels { depth, columns, width, .. }) = (call.input::<T>(0), self.panels);
         let indices =
             call.input::<u8>(1).chunks_exact(self.index_type.size()).map(|bytes| self.index_type.read(bytes).to_i64());
-        for (row, index) in call.output::<f32>(0).chunks_exact_mut(depth).zip(indices) {
+        for (row, index) in call.output::<T>(0).chunks_exact_mut(depth).zip(indices) {
             let column = geometry::index(index, columns).filter(|_| index >= 0 || self.index_type != DType::U64);
             let column = column.ok_or_else(|| crate::reference::out_of_range(self.index_type, index, 0, columns))?;
             let (offset, stride) = self.panels.locate(column / width);
@@ -172,5 +186,11 @@ impl Kernel for PackedGather {
                 .for_each(|(slot, &value)| *slot = value);
         }
         Ok(())
+    }
+}
+
+impl Kernel for PackedGather {
+    fn run(&self, call: &Call<'_>) -> Result<(), Error> {
+        if self.is_half { self.gather::<u16>(call) } else { self.gather::<u32>(call) }
     }
 }

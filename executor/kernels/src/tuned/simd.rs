@@ -3,7 +3,7 @@
 //! Code that is generic over [`Simd`] must be `#[inline(always)]`, closures included, all the way up to a function
 //! that [`tiered!`] makes: only there may the compiler use the tier's instructions.
 
-use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
+use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
 use crate::Tier;
@@ -72,6 +72,34 @@ pub trait Simd: Arithmetic {
         unsafe { if count == Self::LANES { self.store(to, x) } else { self.store_first(to, count, x) } }
     }
 
+    /// # Safety
+    /// `LANES` elements must be readable.
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector {
+        // SAFETY: passed on to the caller.
+        unsafe { load_each(self, from, |bits| half::f16::from_bits(bits).to_f32()) }
+    }
+
+    /// # Safety
+    /// `LANES` elements must be readable.
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u16) -> Self::Vector {
+        // SAFETY: passed on to the caller.
+        unsafe { load_each(self, from, |bits| f32::from_bits(u32::from(bits) << 16)) }
+    }
+
+    /// The number that each lane's bits are as an `i32`.
+    #[inline(always)]
+    fn convert_integers(self, x: Self::Vector) -> Self::Vector {
+        self.map(x, |lane| lane.to_bits() as i32 as f32)
+    }
+
+    /// Moves the high 16 bits of each lane to the low ones.
+    #[inline(always)]
+    fn high_halves(self, x: Self::Vector) -> Self::Vector {
+        self.map(x, |lane| f32::from_bits((lane.to_bits() as i32 >> 16) as u32))
+    }
+
     /// The lanes, then zeros.
     #[inline(always)]
     fn lanes(self, x: Self::Vector) -> [f32; MOST_LANES] {
@@ -120,6 +148,18 @@ pub trait Simd: Arithmetic {
 }
 
 pub const MOST_LANES: usize = 16;
+
+#[inline(always)]
+unsafe fn load_each<S: Simd>(s: S, from: *const u16, widen: impl Fn(u16) -> f32) -> S::Vector {
+    let mut lanes = [0.0; MOST_LANES];
+    // SAFETY: the caller vouches for `from`, and no vector is longer than the array.
+    unsafe {
+        for (index, lane) in lanes[..S::LANES].iter_mut().enumerate() {
+            *lane = widen(*from.add(index));
+        }
+        s.load(lanes.as_ptr())
+    }
+}
 
 /// A tier on one of `rten_simd`'s instruction sets.
 #[derive(Clone, Copy)]
@@ -185,6 +225,30 @@ impl<I: Isa> Simd for Native<I> {
     unsafe fn load(self, from: *const f32) -> I::F32 {
         // SAFETY: passed on to the caller.
         unsafe { self.0.f32().load_ptr(from) }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> I::F32 {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_loadu_si256, _mm512_cvtph_ps};
+        // SAFETY: the caller vouches for `from`. Each of the two tiers has its instruction, and vectors of that size.
+        unsafe {
+            match Self::LANES {
+                8 => std::mem::transmute_copy(&_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
+                16 => std::mem::transmute_copy(&_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
+                _ => load_each(self, from, |bits| half::f16::from_bits(bits).to_f32()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn convert_integers(self, x: I::F32) -> I::F32 {
+        self.0.i32().to_float(x.reinterpret_cast())
+    }
+
+    #[inline(always)]
+    fn high_halves(self, x: I::F32) -> I::F32 {
+        self.0.i32().shift_right::<16>(x.reinterpret_cast()).reinterpret_cast()
     }
 
     #[inline(always)]

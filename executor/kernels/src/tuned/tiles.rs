@@ -77,7 +77,7 @@ impl Strip<'_> {
 
     /// Finishes and stores the first `rows` rows of a tile, whose last vector has `tail` lanes.
     #[inline(always)]
-    unsafe fn end<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    pub unsafe fn end<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
         s: S,
         mut sums: [[S::Vector; VECTORS]; ROWS],

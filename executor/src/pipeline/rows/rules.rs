@@ -144,6 +144,7 @@ impl Case<'_> {
                 // A vector leaves no axis of its own in the product.
                 aligned(from_back - usize::from(self.dims(1 - operand).len() == 1 && from_back > summed))
             }
+            (Op::MatMul4Bit { .. }, 0) => require(from_back > 1, "it sums over the batch axis").and(aligned(from_back)),
             (Op::Attention(_), 0 | 3) => require(from_back > 1, ALONG).and(aligned(from_back)),
             (Op::Attention(_), 1 | 2) => require(from_back > 2, ALONG).and(aligned(from_back)),
             (Op::Conv(_), 0) => require(axis == 0, ALONG).and(aligned(from_back)),

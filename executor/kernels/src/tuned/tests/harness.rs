@@ -234,7 +234,7 @@ pub fn check(draw: &mut Draw, op: &Op, values: &[Value], tolerance: f64) {
     let strided: Vec<_> =
         (0..values.len()).map(|index| draw.scatter(&values[index], accepts(op, index, &dtypes))).collect();
     for (alone, shared) in machines(1, [32 << 10, 1 << 20]).zip(machines(3, [16 << 10, 16 << 10])) {
-        let compact = values.get(1).and_then(|weights| Packing::choose(&alone, op, &weights.constant()));
+        let compact = values.get(1).and_then(|weights| Packing::choose(&alone, op, dtypes[0], &weights.constant()));
         let packings = [compact, compact.and_then(|packing| packing.enlarged(&alone, op))];
         for packing in [None].into_iter().chain(packings.into_iter().filter(Option::is_some)) {
             let operands = if packing.is_some() { values } else { &strided };

@@ -209,6 +209,43 @@ fn matmul() {
 }
 
 #[test]
+fn matmul_with_narrow_weights() {
+    for_seeds(60, |draw| {
+        let (rows, depth, columns) = (if draw.flag() { 1 } else { draw.size(30) }, draw.size(300), draw.size(200));
+        let dtype = draw.pick(&[DType::F16, DType::BF16]);
+        let weights = harness::expected(&Op::Cast(dtype), &[draw.floats(&[depth, columns])]).unwrap().remove(0);
+        let values = vec![draw.floats(&[rows, depth]), weights];
+        check_with_epilogue(draw, Op::MatMul { epilogue: None }, values, 2e-6);
+
+        let (bytes, blocks) = (draw.pick(&[3, 8, 16, 64]), draw.size(6));
+        let depth = 2 * bytes * blocks - if draw.below(4) == 0 { draw.below(2 * bytes) } else { 0 };
+        let zeros = draw.pick(&[vec![], vec![blocks, columns]]);
+        let points: Vec<f32> = (0..zeros.iter().product()).map(|_| draw.below(16) as f32).collect();
+        // The weights then lie from -2 to 2, like those of the other products.
+        let scales: Vec<f32> = draw.floats(&[blocks, columns]).numbers().iter().map(|&x| x as f32 / 15.0).collect();
+        let values = vec![
+            draw.floats(&[1, rows, depth]),
+            draw.tensor(DType::U8, &[columns, blocks, bytes]),
+            Value::of(&[blocks, columns], &scales),
+            Value::of(&zeros, &points),
+        ];
+        check_with_epilogue(draw, Op::MatMul4Bit { epilogue: None }, values, 2e-6);
+    });
+}
+
+#[test]
+fn casts_to_and_from_narrow_types_are_exact() {
+    let odd = [f32::NAN, f32::INFINITY, -1e9, 255.5, -128.5, -0.7, 127.9, 65520.0, 1e-7, 2049.0, 257.0];
+    for_seeds(16, |draw| {
+        let dtype = draw.pick(&[DType::F16, DType::BF16, DType::U8, DType::I8]);
+        let floats: Vec<f32> = (0..70).map(|_| draw.pick(&odd) * draw.pick(&[1.0, -1.0, 0.37])).collect();
+        check(draw, &Op::Cast(dtype), &[Value::of(&[70], &floats)], 0.0);
+        let narrow = draw.tensor(dtype, &[70]);
+        check(draw, &Op::Cast(DType::F32), &[narrow], 0.0);
+    });
+}
+
+#[test]
 fn integer_matmul_is_exact() {
     for_seeds(80, |draw| {
         let [rows, depth, columns] = [draw.size(60), draw.size(200), draw.size(150)];

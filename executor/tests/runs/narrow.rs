@@ -1,0 +1,76 @@
+//! Models whose weights or values are narrower than `f32`.
+
+use oarlock_executor::ir::{BinaryOp, Builder, Constant, Conv, Op, Padding, Program, ValueId, Window};
+use oarlock_executor::{DType, Executor, Options, Tensor, Type};
+
+use crate::y;
+
+/// The output, the operations that ran, and the bytes of the weights.
+fn run(program: &Program, x: &Tensor, optimize: bool) -> (Vec<f32>, Vec<&'static str>, usize) {
+    let executor = Executor::new(program.clone(), Options::default().optimize(optimize)).unwrap();
+    let plan = executor.inspect([("x", x.view())]).unwrap();
+    let operations = plan.steps.iter().map(|step| step.operation).collect();
+    (y(&executor.run([("x", x.view())]).unwrap()), operations, plan.weight_bytes)
+}
+
+fn dequantize(builder: &mut Builder, bytes: ValueId, zero: Constant, scale: Constant) -> ValueId {
+    let (zero, scale) = (builder.constant(zero), builder.constant(scale));
+    let [bytes, zero] = [bytes, zero].map(|value| builder.apply(Op::Cast(DType::F32), &[value]).unwrap());
+    let steps = builder.binary(BinaryOp::Sub, bytes, zero).unwrap();
+    builder.binary(BinaryOp::Mul, steps, scale).unwrap()
+}
+
+/// The scales are powers of two and the sums stay below 2^24, so both ways are exact.
+#[test]
+fn a_convolution_of_dequantised_bytes_runs_on_integers() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (axes, outputs, channels) = (random.usize(1..=2), random.usize(1..20), if seed % 8 == 0 { 3 } else { 16 });
+        let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
+        let (mut window, taps, sizes) = (Window::new(axes), draw(3), draw(6));
+        (window.strides, window.dilations) = (draw(3), draw(2));
+        window.padding = Padding::Explicit(draw(3).iter().zip(draw(3)).map(|(a, b)| [a - 1, b - 1]).collect());
+        let image: Vec<_> = [2, channels].into_iter().chain(sizes.iter().map(|size| size + 4)).collect();
+        let filters = [&[outputs, channels], &taps[..]].concat();
+        let per_output = [&[outputs, 1], &vec![1; axes][..]].concat();
+        let mut bytes = |shape: &[usize]| Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.u8(..)));
+
+        let mut builder = Builder::new();
+        let x = builder.input("x", Type::new(DType::U8, vec![None; axes + 2]));
+        let x = dequantize(&mut builder, x, Constant::scalar(bytes(&[])[0]), Constant::scalar(0.5_f32));
+        let weights = builder.constant(Constant::from_bytes(DType::I8, &filters, &bytes(&filters)).unwrap());
+        let zeros = Constant::from_bytes(DType::I8, &per_output, &bytes(&per_output)).unwrap();
+        let scales: Vec<_> = (0..outputs).map(|output| [0.25_f32, 2.0][output % 2]).collect();
+        let weights = dequantize(&mut builder, weights, zeros, Constant::new(&per_output, &scales).unwrap());
+        let result = builder.apply(Op::Conv(Box::new(Conv::new(window))), &[x, weights]).unwrap();
+        builder.output("y", result);
+
+        let (program, x) = (builder.finish().unwrap(), Tensor::new(&image, &bytes(&image)).unwrap());
+        let ((got, operations, _), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+        assert_eq!(operations.contains(&"matmul_integer"), channels == 16, "seed {seed}");
+        assert!(channels == 3 || got == wanted, "seed {seed}\n{program}");
+    }
+}
+
+#[test]
+fn a_table_of_halves_is_stored_once_and_stays_narrow() {
+    let table: Vec<_> = (0..64 * 40).map(|index| ((index % 23) as f32 - 11.0) / 8.0).collect();
+    let halves = table.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()).collect::<Vec<_>>();
+    let mut builder = Builder::new();
+    let (x, weights) =
+        (builder.input("x", Type::new(DType::I64, [None])), Constant::from_bytes(DType::BF16, &[64, 40], &halves));
+    let weights = builder.constant(weights.unwrap());
+    let rows = builder.apply(Op::Gather { axis: 0 }, &[weights, x]).unwrap();
+    let columns = builder.apply(Op::Transpose { permutation: None }, &[weights]).unwrap();
+    let scores = builder.apply(Op::MatMul { epilogue: None }, &[rows, columns]).unwrap();
+    let scores = builder.apply(Op::Cast(DType::F32), &[scores]).unwrap();
+    builder.output("y", scores);
+    let program = builder.finish().unwrap();
+    for rows in [&[5_i64][..], &[63, 0, 7]] {
+        let (got, _, weight_bytes) = run(&program, &Tensor::new(&[rows.len()], rows).unwrap(), true);
+        let score = |a: usize, b: usize| (0..40).map(|step| table[40 * a + step] * table[40 * b + step]).sum::<f32>();
+        let wanted: Vec<_> =
+            rows.iter().flat_map(|&row| (0..64).map(move |other| score(row as usize, other))).collect();
+        assert_eq!((got, weight_bytes), (wanted, halves.len()));
+    }
+}

@@ -1,0 +1,164 @@
+//! Turns a product or a convolution of two dequantised tensors into a product of their integers, which is then scaled.
+
+use super::layout::{to_first, to_last};
+use super::rewrite::{Result, Rewriter};
+use crate::{BinaryOp, Constant, Conv, DType, Instruction, Op, PadMode, Padding, Program, ValueId};
+
+/// Beyond this many terms, a sum of products of bytes may not fit `i32`.
+const MOST_DEPTH: usize = 1 << 15;
+
+/// `(integers - zero) * scale`, in `f32`.
+#[derive(Clone, Copy)]
+struct Dequantized {
+    integers: ValueId,
+    zero: Option<ValueId>,
+    scale: ValueId,
+}
+
+fn operands_of(program: &Program, value: ValueId, op: Op) -> Option<&[ValueId]> {
+    program.producer(value).filter(|producer| producer.op == op).map(Instruction::operands)
+}
+
+fn bytes_under(program: &Program, value: ValueId) -> Option<ValueId> {
+    let bytes = operands_of(program, value, Op::Cast(DType::F32))?[0];
+    matches!(program.ty(bytes).dtype(), DType::U8 | DType::I8).then_some(bytes)
+}
+
+impl Dequantized {
+    fn of(program: &Program, value: ValueId) -> Option<Self> {
+        let &[steps, scale] = operands_of(program, value, Op::Binary(BinaryOp::Mul))? else { return None };
+        let (cast, zero) = match operands_of(program, steps, Op::Binary(BinaryOp::Sub)) {
+            Some(operands) => (operands[0], Some(operands[1])),
+            None => (steps, None),
+        };
+        let integers = bytes_under(program, cast)?;
+        if let Some(zero) = zero {
+            // It must be a byte of the same kind, under whatever shape.
+            let reshaped =
+                |&value: &ValueId| Some(program.producer(value).filter(|view| view.op.keeps_order())?.operands[0]);
+            let bytes =
+                std::iter::successors(Some(zero), reshaped).take(4).find_map(|value| bytes_under(program, value))?;
+            (program.ty(bytes).dtype() == program.ty(integers).dtype()).then_some(())?;
+        }
+        Some(Self { integers, zero, scale })
+    }
+
+    /// Whether its scale and zero point have one element, or one for each position along `axis`.
+    fn varies_only_along(&self, program: &Program, axis: Option<usize>) -> bool {
+        let Some(dims) = program.ty(self.integers).dims() else { return false };
+        self.zero.into_iter().chain([self.scale]).all(|parameter| {
+            let Some(shape) = program.ty(parameter).shape().filter(|shape| shape.len() <= dims.len()) else {
+                return false;
+            };
+            let mut sizes = shape.iter().zip(dims.len() - shape.len()..);
+            sizes.all(|(&size, at)| size == 1 || (Some(at) == axis && dims[at] == Some(size)))
+        })
+    }
+
+    /// In the new program: the integers, and the zero point and the scale, each as a number or a vector.
+    fn build(&self, rewriter: &mut Rewriter<'_>) -> Result<[ValueId; 3]> {
+        let (old, dtype) = (rewriter.old, rewriter.old.ty(self.integers).dtype());
+        let mut flat = |value: ValueId| {
+            let (count, value) = (old.ty(value).element_count().filter(|&count| count != 1), rewriter.map(value));
+            let shape = rewriter.ints(count);
+            rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[value, shape])
+        };
+        let (scale, zero) = (flat(self.scale)?, self.zero.map(&mut flat).transpose()?);
+        let zero = zero.unwrap_or_else(|| rewriter.builder.constant(Constant::scalar(0.0_f32)));
+        Ok([rewriter.map(self.integers), rewriter.builder.apply(Op::Cast(dtype), &[zero])?, scale])
+    }
+}
+
+fn scaled_product(
+    rewriter: &mut Rewriter<'_>,
+    [x, x_zero, x_scale]: [ValueId; 3],
+    [weights, zero, scale]: [ValueId; 3],
+) -> Result<ValueId> {
+    let builder = &mut rewriter.builder;
+    let sums = builder.apply(Op::MatMulInteger { epilogue: None }, &[x, weights, x_zero, zero])?;
+    let (sums, scale) = (builder.apply(Op::Cast(DType::F32), &[sums])?, builder.binary(BinaryOp::Mul, x_scale, scale)?);
+    builder.binary(BinaryOp::Mul, sums, scale)
+}
+
+fn transposed(rewriter: &mut Rewriter<'_>, x: ValueId, order: impl IntoIterator<Item = usize>) -> Result<ValueId> {
+    rewriter.builder.apply(Op::Transpose { permutation: Some(order.into_iter().collect()) }, &[x])
+}
+
+pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<ValueId>> {
+    match (&instruction.op, &instruction.operands[..]) {
+        (Op::MatMul { epilogue: None }, &[a, b]) => product(rewriter, a, b),
+        (Op::Conv(conv), &[x, weights]) => convolution(rewriter, conv, x, weights),
+        _ => Ok(None),
+    }
+}
+
+/// Each output pixel's taps are laid side by side, as bytes with channels last, and multiplied by the weights.
+fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: ValueId) -> Result<Option<ValueId>> {
+    /// With fewer channels or more taps, copying the taps costs more than integers save.
+    const LEAST_CHANNELS: usize = 16;
+    const MOST_TAPS: usize = 49;
+    let (program, window, axes) = (rewriter.old, &conv.window, conv.window.strides.len());
+    let find = || {
+        let (Padding::Explicit(pads), shape) = (&window.padding, program.ty(weights).shape()?) else { return None };
+        let (x, weights) = (Dequantized::of(program, x)?, Dequantized::of(program, weights)?);
+        let taps: usize = shape.get(2..)?.iter().product();
+        let fits = *conv == Conv::new(window.clone())
+            && !window.channels_last
+            && shape[1] >= LEAST_CHANNELS
+            && (1..=MOST_TAPS).contains(&taps)
+            && shape[1] * taps <= MOST_DEPTH
+            && program.ty(x.integers).rank() == Some(axes + 2)
+            && x.varies_only_along(program, None)
+            && weights.varies_only_along(program, Some(0));
+        fits.then_some((x, weights, pads, shape, taps))
+    };
+    let Some((x, weights, pads, shape, taps)) = find() else { return Ok(None) };
+    let (mut x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
+    let (spatial, steps) = (rewriter.ints(1..=axes), rewriter.ints(window.strides.iter().copied()));
+    let mut image = transposed(rewriter, x[0], to_last(axes + 2))?;
+    if pads.iter().any(|&pad| pad != [0, 0]) {
+        let amounts = rewriter.ints((0..2).flat_map(|end| pads.iter().map(move |pad| pad[end])));
+        image = rewriter.builder.apply(Op::Pad(PadMode::Constant), &[image, amounts, x[1], spatial])?;
+    }
+    let mut parts = Vec::with_capacity(taps);
+    for tap in 0..taps {
+        let (mut starts, mut ends) = (Vec::new(), Vec::new());
+        for (axis, (&count, &dilation)) in shape[2..].iter().zip(&window.dilations).enumerate() {
+            let position = tap / shape[axis + 3..].iter().product::<usize>() % count;
+            starts.push(position * dilation);
+            ends.push(if position + 1 == count { i64::MAX } else { -(((count - 1 - position) * dilation) as i64) });
+        }
+        let (starts, ends) = (rewriter.ints(starts), rewriter.builder.constant(Constant::vector(&ends)));
+        parts.push(rewriter.builder.apply(Op::Slice, &[image, starts, ends, spatial, steps])?);
+    }
+    x[0] = if let [only] = parts[..] { only } else { rewriter.builder.apply(Op::Concat { axis: -1 }, &parts)? };
+    let (by_tap, matrix) =
+        (transposed(rewriter, weights[0], (2..axes + 2).chain([1, 0]))?, rewriter.ints([shape[1] * taps, shape[0]]));
+    weights[0] = rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[by_tap, matrix])?;
+    let result = scaled_product(rewriter, x, weights)?;
+    transposed(rewriter, result, to_first(axes + 2)).map(Some)
+}
+
+/// The weights are a matrix, with a scale for all of it or for each column. They may be stored transposed.
+fn product(rewriter: &mut Rewriter<'_>, a: ValueId, b: ValueId) -> Result<Option<ValueId>> {
+    let program = rewriter.old;
+    let find = || {
+        let &[Some(1..=MOST_DEPTH), Some(_)] = program.ty(b).dims()? else { return None };
+        let transpose = program.producer(b).filter(|view| match &view.op {
+            Op::Transpose { permutation } => permutation.as_ref().is_none_or(|order| order[..] == [1, 0]),
+            _ => false,
+        });
+        let (x, weights) =
+            (Dequantized::of(program, a)?, Dequantized::of(program, transpose.map_or(b, |view| view.operands[0]))?);
+        let fits = program.ty(x.integers).rank() >= Some(2)
+            && x.varies_only_along(program, None)
+            && weights.varies_only_along(program, Some(usize::from(transpose.is_none())));
+        fits.then_some((x, weights, transpose.is_some()))
+    };
+    let Some((x, weights, is_transposed)) = find() else { return Ok(None) };
+    let (x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
+    if is_transposed {
+        weights[0] = transposed(rewriter, weights[0], [1, 0])?;
+    }
+    scaled_product(rewriter, x, weights).map(Some)
+}
