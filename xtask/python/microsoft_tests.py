@@ -75,6 +75,12 @@ def fused() -> Iterator[Case]:
     yield from (Case(name, [x, vector], {}) for name in ("BiasGelu", "FastGelu"))
     yield Case("QuickGelu", [x], {"alpha": 1.0})
     yield Case("FusedMatMul", [x, floats(3, 5)], {"alpha": 0.5, "transA": 1, "transB": 1})
+    conv = [floats(1, 2, 5, 5), weight(3, 2, 3, 3), weight(3), floats(1, 3, 3, 3)]
+    yield from (Case("FusedConv", conv, {"activation": name}) for name in ("Relu", "Tanh", "Sigmoid"))
+    for name, parameters in {"LeakyRelu": [0.2], "HardSigmoid": [0.3, 0.4], "Clip": [-1.0, 2.0]}.items():
+        yield Case("FusedConv", conv[:3], {"activation": name, "activation_params": parameters, "strides": [2, 1]})
+    gemm = {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4, "transB": 1}
+    yield Case("FusedGemm", [floats(2, 8), weight(3, 8), weight(3)], gemm)
     yield Case("LayerNormalization", [x, vector, weight(8)], {"epsilon": 0.1}, domain="")
     yield Case("SimplifiedLayerNormalization", [x, vector], {"epsilon": 0.1}, domain="")
     yield Case("SkipLayerNormalization", [x, floats(5, 8), vector], {})

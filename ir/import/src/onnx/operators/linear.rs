@@ -14,7 +14,7 @@ pub const OPERATORS: &[Operator] = &[
     one("MatMul", 1, "", |node| node.matmul(node.input(0)?, node.input(1)?)),
 ];
 
-fn gemm(node: &Node) -> Result<ValueId> {
+pub fn gemm(node: &Node) -> Result<ValueId> {
     let (a, b) = (node.input(0)?, node.input(1)?);
     // From opset 29 on, `a` may have any rank.
     let mut matrices = [b].into_iter().chain((!node.since(29)).then_some(a)).map(|x| node.ty(x));

@@ -80,7 +80,7 @@ pub fn convolve(node: &Node, x: ValueId, weights: ValueId, transposition: Option
     node.apply(Op::Conv(Box::new(conv)), &[x, weights])
 }
 
-fn conv(node: &Node, transposition: Option<Transposition>) -> Result<ValueId> {
+pub fn conv(node: &Node, transposition: Option<Transposition>) -> Result<ValueId> {
     let y = convolve(node, node.input(0)?, node.input(1)?, transposition)?;
     node.optional(2).map_or(Ok(y), |bias| node.add(y, node.along(bias, y, 1)?))
 }

@@ -2,14 +2,28 @@
 
 use oarlock_ir::{DType, Normalize, Op, Reduction, UnaryOp, ValueId};
 
-use crate::error::{Result, unsupported};
+use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
+use crate::onnx::operators::{linear, window};
 use crate::onnx::table::{Operator, many, one};
+
+const CONV: &str = "activation=Relu|Tanh|Sigmoid|LeakyRelu|HardSigmoid|Clip activation_params \
+    auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| dilations group kernel_shape pads strides";
+const GEMM: &str =
+    "activation=Relu|Tanh|Sigmoid|LeakyRelu|HardSigmoid activation_alpha activation_beta alpha beta transA transB";
 
 pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.BiasGelu", 1, "", |node| node.unary(UnaryOp::Gelu, plus(node, node.input(0)?, 1)?)),
     many("com.microsoft.EmbedLayerNormalization", 1, "epsilon mask_index_type=0|1", embed),
     one("com.microsoft.FastGelu", 1, "", |node| node.unary(UnaryOp::GeluTanh, plus(node, node.input(0)?, 1)?)),
+    one("com.microsoft.FusedConv", 1, CONV, |node| {
+        activate(node, plus(node, window::conv(node, None)?, 3)?, node.floats("activation_params")?.unwrap_or_default())
+    }),
+    one("com.microsoft.FusedGemm", 1, GEMM, |node| {
+        let parameters =
+            Vec::from_iter(node.float("activation_alpha")?.into_iter().chain(node.float("activation_beta")?));
+        activate(node, linear::gemm(node)?, &parameters)
+    }),
     one("com.microsoft.FusedMatMul", 1, "alpha transA transB transBatchA=0 transBatchB=0", |node| {
         node.mul(node.matmul(oriented(node, 0, "transA")?, oriented(node, 1, "transB")?)?, node.float_or("alpha", 1.0)?)
     }),
@@ -25,6 +39,19 @@ pub const OPERATORS: &[Operator] = &[
 /// `x` plus the input at this position, if there is one.
 pub fn plus(node: &Node, x: ValueId, position: usize) -> Result<ValueId> {
     node.optional(position).map_or(Ok(x), |term| node.add(x, node.cast(term, node.dtype(x))?))
+}
+
+fn activate(node: &Node, x: ValueId, parameters: &[f32]) -> Result<ValueId> {
+    match (node.text("activation")?, parameters) {
+        (None, _) => Ok(x),
+        (Some("Relu"), _) => node.max(x, 0.0),
+        (Some("Tanh"), _) => node.unary(UnaryOp::Tanh, x),
+        (Some("Sigmoid"), _) => node.unary(UnaryOp::Sigmoid, x),
+        (Some("LeakyRelu"), &[slope]) => node.prelu(x, slope),
+        (Some("HardSigmoid"), &[slope, offset]) => node.hard_sigmoid(x, slope, offset),
+        (Some("Clip"), &[low, high]) => node.clamp(x, low, high),
+        (Some(name), _) => Err(invalid!("the activation {name} cannot take {} parameters", parameters.len())),
+    }
 }
 
 fn oriented(node: &Node, position: usize, flag: &str) -> Result<ValueId> {
