@@ -1,4 +1,8 @@
-"""Small Paddle programs, which between them use every operation and attribute that the importer takes."""
+"""Small Paddle programs, which between them use the importer's operations and their attributes.
+
+Left out are those that Paddle 3.3 does not save from Python on a CPU: `assert`, `feed`, `full_`, `rms_norm` and
+`sync_batch_norm_`.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -95,7 +99,7 @@ def elementwise() -> Iterator[Case]:
     yield all_of("logical_and logical_or logical_xor bitwise_and equal add multiply", flags(-5, 4), flags(4))
     yield case("pow", lambda x, y: [x**y, x**2, x**0.5, x**-1.5, 2**y], floats(-5, low=0.1), floats(5))
     yield case("numbers", lambda x, n: [x * 2 + 1, 1 - x, x / 3, n * 3 - 1, n / 2, n // 2], floats(5), ints(5))
-    yield case("scalars", lambda x, y: [x * y, y + 1], floats(-2, 3), floats())
+    yield case("scalars", lambda x, y: [x * y.sum(), y.sum() + 1], floats(-2, 3), floats(2))
     for options in each(bias=[0.0, 1.5], bias_after_scale=[True, False]):
         yield call(paddle.scale, 2.5, **options)(floats(-2, 3))
         yield call(paddle.scale, 2.5, **options)(ints(-2, 3))
@@ -239,6 +243,8 @@ def products() -> Iterator[Case]:
     yield from (call(paddle.bmm)(floats(-2, 3, 4), floats(-2, 4, 5)), call(paddle.dot)(floats(-2, 4), floats(-2, 4)))
     yield call(paddle.addmm, beta=0.5, alpha=2.0)(floats(1, 5), floats(-3, 4), floats(4, 5))
     yield from (layer(nn.Linear, 4, 5, bias_attr=bias)(floats(-2, -3, 4)) for bias in (None, False))
+    for transposed in (False, True):
+        yield call(paddle._C_ops.linear_v2, transposed)(floats(-2, 3, 4), floats(4, 4), floats(4))
     yield layer(nn.Bilinear, 3, 4, 5)(floats(-2, 3), floats(-2, 4))
     yield case("einsum", lambda a, b: paddle.einsum("bik,bjk->bji", a, b), floats(-2, 3, 4), floats(-2, 5, 4))
 
@@ -287,7 +293,6 @@ def normalisations() -> Iterator[Case]:
         yield from (layer(nn.GroupNorm, 2, 4, **options)(image), layer(nn.LayerNorm, 4, **options)(last))
     yield from (layer(nn.LocalResponseNorm, 3, 0.5)(floats(2, 4, 3, 5)), call(functional.normalize)(image))
     yield from (layer(nn.SpectralNorm, [2, 4, 3], dim, 2)(floats(2, 4, 3)) for dim in (0, 1))
-    yield call(lambda x, scale: functional.rms_norm(x, [5, 4], scale)[0])(last, floats(5, 4))
     yield layer(nn.CosineSimilarity)(line, floats(-2, 4, -5))
 
 
@@ -455,7 +460,22 @@ class Lists(nn.Layer):  # type: ignore[misc]
         return paddle.stack(items, 1), paddle.concat(items, -1), last
 
 
+def shared(x: Any) -> list[Any]:
+    """Copies, and a value that shares its elements with another that then changes."""
+    y = x * 2
+    same, copy = y.detach(), paddle._C_ops.memcpy(y, 0)
+    y = paddle._C_ops.scale_(y, 3.0, 1.0, True)
+    return [
+        same + 0.5,
+        copy,
+        y,
+        paddle._C_ops.shape(x),
+        paddle.shape(paddle._C_ops.empty_like(x, x.dtype, paddle.CPUPlace())),
+    ]
+
+
 def control() -> Iterator[Case]:
+    yield case("shared", shared, floats(-2, 3))
     yield from (layer(Branches)(floats(rows, 3, low=low, high=low + 2)) for rows in (-1, -2) for low in (-2, 0))
     yield from (layer(Loops)(floats(-2, 3), given(trips)) for trips in (0, 2, 8))
     yield layer(Lists)(floats(-2, 3), given(3))

@@ -47,7 +47,8 @@ pub const ROWS: &[Row] = &[
     }),
     many("if", "", branch),
     one("memcpy", "dst_place_type", |node| node.input(0)),
-    one("share_data_", "", |node| node.input(0)),
+    // Its result and its operand are one variable: a change to either shows in both.
+    one("share_data_", "", |node| node.input(0)).changing(0),
     many("while", "", repeat),
 ];
 
