@@ -24,6 +24,8 @@ SECONDS = 0.5
 ROUNDS = 3
 # As a share of the largest output, against PyTorch in f32 on the CPU.
 TOLERANCES = {"f32": 1e-4, "tf32": 2e-2}
+# Each way to run Oarlock: its streams, and whether it has cuDNN. The first is the default.
+WAYS = {"Oarlock": (1, True), "On 3 streams": (3, True), "Without cuDNN": (1, False)}
 
 
 def environment(**more: str) -> dict[str, str]:
@@ -104,8 +106,10 @@ def median_ms(call: Callable[[], None]) -> float:
     return statistics.median(times) * 1e3
 
 
-def oarlock(*arguments: object, cudnn: bool = True) -> str:
-    command, settings = [str(HERE / "oarlock"), *map(str, arguments)], environment(OARLOCK_CUDNN=str(int(cudnn)))
+def oarlock(way: str, *arguments: object) -> str:
+    streams, cudnn = WAYS[way]
+    command = [str(word) for word in (HERE / "oarlock", *arguments, "--streams", streams)]
+    settings = environment(OARLOCK_CUDNN=str(int(cudnn)))
     return subprocess.run(command, env=settings, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -123,24 +127,24 @@ def bench(device: str, folder: Path) -> bool:
         for precision in ["f32"] if device == "cpu" else TOLERANCES:
             flags = [path, "--input", f"x={inputs}", "--device", device, "--precision", precision]
             peer, error = graph_call(model, x, device, precision), 0.0
-            times: dict[object, list[float]] = {"peer": [], True: [], False: []}
-            for cudnn in (True, False):
-                oarlock("run", *flags, "--outputs", outputs, cudnn=cudnn)
+            times: dict[str, list[float]] = {column: [] for column in [*WAYS, "PyTorch"]}
+            for way in WAYS:
+                oarlock(way, "run", *flags, "--outputs", outputs)
                 with np.load(outputs) as got:
                     error = float(np.maximum(error, np.abs(got["y"] - wanted).max() / np.abs(wanted).max()))
             for _ in range(ROUNDS):
-                times["peer"].append(median_ms(peer))
-                for cudnn in (True, False):
-                    report = oarlock("bench", *flags, "--seconds", SECONDS, "--json", cudnn=cudnn)
-                    times[cudnn].append(json.loads(report)["median_ms"])
+                times["PyTorch"].append(median_ms(peer))
+                for way in WAYS:
+                    report = oarlock(way, "bench", *flags, "--seconds", SECONDS, "--json")
+                    times[way].append(json.loads(report)["median_ms"])
             is_right = error <= TOLERANCES[precision]
             all_right &= is_right
-            theirs, ours, own = map(min, times.values())
-            cells = f"{ours:.3f} | {own:.3f} | {theirs:.3f} | {theirs / ours:.2f} | {error:.1e}"
+            best = [min(column) for column in times.values()]
+            cells = " | ".join([*(f"{ms:.3f}" for ms in best), f"{best[-1] / best[0]:.2f}", f"{error:.1e}"])
             rows.append(f"| {name}, {precision} | {cells}{'' if is_right else ' WRONG'} |")
             print(rows[-1], file=sys.stderr, flush=True)
-    print("\n| Milliseconds at batch 1 | Oarlock | Without cuDNN | PyTorch | PyTorch / Oarlock | Error |")
-    print("|---" * 6 + "|", *rows, sep="\n")
+    print(f"\n| Milliseconds at batch 1 | {' | '.join(WAYS)} | PyTorch | PyTorch / Oarlock | Error |")
+    print("|---" * (len(WAYS) + 4) + "|", *rows, sep="\n")
     machine = "the CPU, with no graphs" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"\nOn {machine}, with PyTorch {torch.__version__}.")
     return all_right

@@ -153,7 +153,7 @@ impl Step for Forward {
         };
         let [x, weights, y] = self.addresses.map(|address| pointer::<c_void>(address.in_call(call)));
         let (own, alpha, beta) = (&self.convolution, 1.0_f32, 0.0_f32);
-        // SAFETY: our caller vouches for the memory, and that no other thread has the handle. Descriptors are only read.
+        // SAFETY: our caller vouches for the memory, and that no other thread has the handle.
         unsafe {
             call!(cudnnSetStream(handle, pointer(launch.stream)))?;
             call!(cudnnConvolutionForward(

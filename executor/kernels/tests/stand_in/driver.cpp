@@ -26,14 +26,21 @@ std::recursive_mutex driver_lock;
 Index threadIdx, blockIdx;
 
 enum class State { at_shuffle, at_barrier, done };
-struct Fiber { void* resume[5]; State state; unsigned long long sent, received; int lane_mask; };
+struct Fiber {
+    void* resume[5];
+    State state;
+    unsigned long long sent, received;
+    int lane_mask;
+};
 static Fiber fibers[1024];
 static void* scheduler[5];
 static void (*thread_body)(const void*);
 static const void* thread_arguments;
 
 __attribute__((noipa)) static void jump(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noipa)) static void transfer(void** from, void** to) { if (!__builtin_setjmp(from)) jump(to); }
+__attribute__((noipa)) static void transfer(void** from, void** to) {
+    if (!__builtin_setjmp(from)) jump(to);
+}
 
 static void suspend(State state) {
     fibers[threadIdx.x].state = state;
@@ -53,7 +60,12 @@ __attribute__((noipa)) static void start_fiber() {
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack = {malloc(1 << 16), 0, 1 << 16};
-    makecontext(&context, [] { for (;; thread_body(thread_arguments)) suspend(State::done); }, 0);
+    makecontext(
+        &context,
+        [] {
+            for (;; thread_body(thread_arguments)) suspend(State::done);
+        },
+        0);
     if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
@@ -85,7 +97,10 @@ static void run_block(unsigned threads, bool backwards) {
 // ---- Streams ----
 
 struct Stream;
-struct Capture { std::vector<Work> works; std::set<Stream*> streams; };
+struct Capture {
+    std::vector<Work> works;
+    std::set<Stream*> streams;
+};
 
 struct Stream {
     std::deque<Work> queue;
@@ -105,8 +120,16 @@ struct Stream {
     size_t queued() const { return finished + queue.size(); }
 };
 
-struct Event { Stream* stream = nullptr; size_t count = 0; std::weak_ptr<Capture> capture; std::map<Stream*, size_t> follows; };
-struct Allocation { size_t bytes; bool is_device; };
+struct Event {
+    Stream* stream = nullptr;
+    size_t count = 0;
+    std::weak_ptr<Capture> capture;
+    std::map<Stream*, size_t> follows;
+};
+struct Allocation {
+    size_t bytes;
+    bool is_device;
+};
 
 static std::set<Stream*> streams;
 static std::map<const char*, Allocation> allocations;
@@ -139,7 +162,9 @@ static bool lies_in(const void* pointer, size_t bytes, bool is_device) {
 
 bool on_device(const void* pointer, size_t bytes) { return bytes == 0 || lies_in(pointer, bytes, true); }
 
-static void run_everything() { for (Stream* stream : streams) stream->run_until(stream->queued()); }
+static void run_everything() {
+    for (Stream* stream : streams) stream->run_until(stream->queued());
+}
 
 static int allocate(void** pointer, size_t bytes, bool is_device) {
     if (bytes == 0) return INVALID_VALUE;
@@ -153,32 +178,61 @@ static int release(void* pointer) {
     return allocations.erase(static_cast<char*>(pointer)) ? free(pointer), 0 : INVALID_VALUE;
 }
 
-struct Module { std::string source; void (*run_thread)(const void*); size_t argument_bytes; unsigned launches; };
+struct Module {
+    std::string source;
+    void (*run_thread)(const void*);
+    size_t argument_bytes;
+    unsigned launches;
+};
 
-#define CALL LOCKED; if (!is_current) return INVALID_CONTEXT
-#define BLOCKING_CALL CALL; if (is_capturing) return UNSUPPORTED_IN_CAPTURE
-#define STREAM(handle) Stream* stream = find(handle); if (!stream) return INVALID_HANDLE
+#define CALL \
+    LOCKED; \
+    if (!is_current) return INVALID_CONTEXT
+#define BLOCKING_CALL \
+    CALL; \
+    if (is_capturing) return UNSUPPORTED_IN_CAPTURE
+#define STREAM(handle) \
+    Stream* stream = find(handle); \
+    if (!stream) return INVALID_HANDLE
 
 extern "C" {
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int number) { return *device = number, 0; }
-int cuCtxGetDevice(int* device) { CALL; return *device = 0, 0; }
+int cuCtxGetDevice(int* device) {
+    CALL;
+    return *device = 0, 0;
+}
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &streams, 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuCtxSetCurrent(void* context) { return is_current = context == &streams, 0; }
-int cuCtxSynchronize() { BLOCKING_CALL; return run_everything(), 0; }
+int cuCtxSynchronize() {
+    BLOCKING_CALL;
+    return run_everything(), 0;
+}
 
 // The compute capability, which is 9.0.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     return attribute == 75 || attribute == 76 ? *value = attribute == 75 ? 9 : 0, 0 : INVALID_VALUE;
 }
 
-int cuMemAlloc_v2(void** pointer, size_t bytes) { BLOCKING_CALL; return allocate(pointer, bytes, true); }
-int cuMemHostAlloc(void** pointer, size_t bytes, unsigned) { BLOCKING_CALL; return allocate(pointer, bytes, false); }
-int cuMemFree_v2(void* pointer) { BLOCKING_CALL; return release(pointer); }
-int cuMemFreeHost(void* pointer) { BLOCKING_CALL; return release(pointer); }
+int cuMemAlloc_v2(void** pointer, size_t bytes) {
+    BLOCKING_CALL;
+    return allocate(pointer, bytes, true);
+}
+int cuMemHostAlloc(void** pointer, size_t bytes, unsigned) {
+    BLOCKING_CALL;
+    return allocate(pointer, bytes, false);
+}
+int cuMemFree_v2(void* pointer) {
+    BLOCKING_CALL;
+    return release(pointer);
+}
+int cuMemFreeHost(void* pointer) {
+    BLOCKING_CALL;
+    return release(pointer);
+}
 
 // The memory type.
 int cuPointerGetAttribute(unsigned* type, int attribute, void* pointer) {
@@ -187,9 +241,20 @@ int cuPointerGetAttribute(unsigned* type, int attribute, void* pointer) {
     return attribute == 2 && *type ? 0 : INVALID_VALUE;
 }
 
-int cuStreamCreate(Stream** stream, unsigned) { CALL; return streams.insert(*stream = new Stream), 0; }
-int cuStreamDestroy_v2(void* handle) { CALL; STREAM(handle); return stream->is_destroyed = true, 0; }
-int cuStreamSynchronize(void* handle) { BLOCKING_CALL; STREAM(handle); return stream->run_until(stream->queued()), 0; }
+int cuStreamCreate(Stream** stream, unsigned) {
+    CALL;
+    return streams.insert(*stream = new Stream), 0;
+}
+int cuStreamDestroy_v2(void* handle) {
+    CALL;
+    STREAM(handle);
+    return stream->is_destroyed = true, 0;
+}
+int cuStreamSynchronize(void* handle) {
+    BLOCKING_CALL;
+    STREAM(handle);
+    return stream->run_until(stream->queued()), 0;
+}
 
 int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* handle) {
     CALL;
@@ -216,8 +281,14 @@ int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void* handle) {
     return on_device(to, bytes) ? enqueue(handle, [=] { memset(to, value, bytes); }) : INVALID_VALUE;
 }
 
-int cuEventCreate(Event** event, unsigned) { CALL; return *event = new Event, 0; }
-int cuEventDestroy_v2(Event* event) { CALL; return delete event, 0; }
+int cuEventCreate(Event** event, unsigned) {
+    CALL;
+    return *event = new Event, 0;
+}
+int cuEventDestroy_v2(Event* event) {
+    CALL;
+    return delete event, 0;
+}
 
 int cuEventRecord(Event* event, void* handle) {
     CALL;
@@ -243,7 +314,10 @@ int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
     STREAM(handle);
     auto capture = event->capture.lock();
     if (stream->capture && stream->capture != capture) return ISOLATION;
-    if (!capture) return enqueue(handle, [other = event->stream, count = event->count] { if (other) other->run_until(count); });
+    if (!capture)
+        return enqueue(handle, [other = event->stream, count = event->count] {
+            if (other) other->run_until(count);
+        });
     stream->capture = capture;
     capture->streams.insert(stream);
     for (auto [other, count] : event->follows) stream->follows[other] = std::max(stream->follows[other], count);
@@ -274,18 +348,35 @@ int cuStreamEndCapture(void* handle, Graph** graph) {
     return is_joined ? *graph = new Graph(new std::vector<Work>(capture->works)), 0 : UNJOINED;
 }
 
-int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { CALL; return *executable = new Graph(*graph), 0; }
-int cuGraphDestroy(Graph* graph) { CALL; return delete graph, 0; }
-int cuGraphExecDestroy(Graph* graph) { CALL; return delete graph, 0; }
+int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
+    CALL;
+    return *executable = new Graph(*graph), 0;
+}
+int cuGraphDestroy(Graph* graph) {
+    CALL;
+    return delete graph, 0;
+}
+int cuGraphExecDestroy(Graph* graph) {
+    CALL;
+    return delete graph, 0;
+}
 
 int cuGraphLaunch(Graph* graph, void* handle) {
     CALL;
-    return enqueue(handle, [works = *graph] { for (auto& work : *works) work(); });
+    return enqueue(handle, [works = *graph] {
+        for (auto& work : *works) work();
+    });
 }
 
 // The stand-in for NVRTC gives the source as the image.
-int cuModuleLoadData(Module** module, const char* image) { BLOCKING_CALL; return *module = new Module{image, nullptr, 0, 0}, 0; }
-int cuModuleUnload(Module* module) { BLOCKING_CALL; return run_everything(), delete module, 0; }
+int cuModuleLoadData(Module** module, const char* image) {
+    BLOCKING_CALL;
+    return *module = new Module{image, nullptr, 0, 0}, 0;
+}
+int cuModuleUnload(Module* module) {
+    BLOCKING_CALL;
+    return run_everything(), delete module, 0;
+}
 
 // Compiles the source for the host, once. Only the module is touched, so others need not wait.
 int cuModuleGetFunction(Module** function, Module* module, const char* name) {
@@ -294,10 +385,11 @@ int cuModuleGetFunction(Module** function, Module* module, const char* name) {
     if (access((stem + ".so").c_str(), F_OK) != 0) {
         std::string own = stem + "-" + std::to_string(gettid());
         std::ofstream(own + ".cu") << module->source;
-        std::string command = "g++ -std=c++17 -shared -fPIC -pipe -ffp-contract=off -fsanitize-undefined-trap-on-error"
-                              " -fsanitize=bounds,shift,integer-divide-by-zero,signed-integer-overflow,float-cast-overflow"
-                              " -x c++ '" SOURCES "/kernel.h' -x none '" FOLDER "/libcuda.so' -DENTRY=" + std::string(name) +
-                              " '-DSOURCE=\"" + own + ".cu\"' -o '" + own + "'";
+        std::string command =
+            "g++ -std=c++17 -shared -fPIC -pipe -ffp-contract=off -fsanitize-undefined-trap-on-error"
+            " -fsanitize=bounds,shift,integer-divide-by-zero,signed-integer-overflow,float-cast-overflow"
+            " -x c++ '" SOURCES "/kernel.h' -x none '" FOLDER "/libcuda.so' -DENTRY=" +
+            std::string(name) + " '-DSOURCE=\"" + own + ".cu\"' -o '" + own + "'";
         if (system(command.c_str()) != 0) return NO_BINARY;
         rename((own + ".cu").c_str(), (stem + ".cu").c_str()), rename(own.c_str(), (stem + ".so").c_str());
     }
@@ -312,7 +404,8 @@ int cuLaunchKernel(Module* function, unsigned blocks, unsigned y, unsigned z, un
                    unsigned block_z, unsigned shared_bytes, void* handle, char** arguments, void** extra) {
     CALL;
     if (!blocks || !threads || threads > 1024 || function->argument_bytes > 4096) return INVALID_VALUE;
-    require(y * z * block_y * block_z == 1 && threads % 32 == 0 && !shared_bytes && !extra, "this launch is not modelled");
+    require(y * z * block_y * block_z == 1 && threads % 32 == 0 && !shared_bytes && !extra,
+            "this launch is not modelled");
     return enqueue(handle, [=, bytes = std::vector<char>(*arguments, *arguments + function->argument_bytes)] {
         thread_body = function->run_thread, thread_arguments = bytes.data();
         bool backwards = function->launches++ % 2;

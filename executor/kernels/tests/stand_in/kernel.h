@@ -21,8 +21,9 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
     return value;
 }
 
-template <class T> T atomicCAS(T* target, T wanted, T value) { T old = *target; if (old == wanted) *target = value; return old; }
-template <class T> T atomicMax(T* target, T value) { T old = *target; if (value > old) *target = value; return old; }
+template <class T> T replace(T* target, T value) { T old = *target; return *target = value, old; }
+template <class T> T atomicCAS(T* at, T wanted, T value) { return replace(at, *at == wanted ? value : *at); }
+template <class T> T atomicMax(T* at, T value) { return replace(at, value > *at ? value : *at); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 
