@@ -5,6 +5,7 @@
 
 mod attributes;
 mod builder;
+mod compact;
 mod constant;
 mod error;
 mod formula;

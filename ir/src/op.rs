@@ -167,6 +167,8 @@ pub enum Op {
     /// `condition, a, b`, broadcast: `a` where the condition holds, else `b`.
     Select,
     /// `x`. Integers wrap; a float becomes an integer by rounding towards zero and saturating, and NaN becomes 0.
+    /// Floats round to the nearest. One that is too large becomes infinite, or NaN where the type has only that, or else
+    /// the largest.
     Cast(DType),
     /// The formula's inputs, broadcast.
     Formula(Formula),

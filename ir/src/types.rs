@@ -6,6 +6,8 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
+use crate::compact::Format;
+
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -25,23 +27,59 @@ pub enum DType {
     U64,
     /// One byte an element. Anything but 0 is true, and kernels write 0 or 1.
     Bool,
+    // The rest are [compact](Self::is_compact), and are named as in ONNX.
+    F8E4M3FN,
+    F8E4M3FNUZ,
+    F8E5M2,
+    F8E5M2FNUZ,
+    F8E8M0,
+    F6E2M3,
+    F6E3M2,
+    F4E2M1,
+    I4,
+    U4,
+    I2,
+    U2,
 }
 
 impl DType {
     /// Every element type.
     pub const ALL: &[Self] = {
         use DType::*;
-        &[F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool]
+        &[
+            F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
+            F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2,
+        ]
     };
 
     /// The bytes that one element takes.
     pub fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::Bool => 1,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F64 | Self::I64 | Self::U64 => 8,
+            _ => 1,
         }
+    }
+
+    /// The bits of an element that count. A type of fewer than 8 has the low ones of a byte.
+    pub fn bits(self) -> u32 {
+        Format::of(self).map_or(8 * self.size() as u32, Format::bits)
+    }
+
+    /// Whether this is a float of 8 bits or fewer, or an integer of 4 or 2. Its elements take a byte each. They can be moved
+    /// and cast, but have no arithmetic, so it is neither [a float](Self::is_float) nor [an integer](Self::is_integer).
+    pub fn is_compact(self) -> bool {
+        Format::of(self).is_some()
+    }
+
+    /// Whether this is a float of any size, compact or not.
+    pub fn has_fractions(self) -> bool {
+        self.is_float() || matches!(Format::of(self), Some(Format::Float { .. } | Format::Power))
+    }
+
+    fn format(self) -> Format {
+        Format::of(self).expect("every other type is listed")
     }
 
     /// The name in messages and in the text form.
@@ -60,6 +98,18 @@ impl DType {
             Self::U32 => "u32",
             Self::U64 => "u64",
             Self::Bool => "bool",
+            Self::F8E4M3FN => "f8e4m3fn",
+            Self::F8E4M3FNUZ => "f8e4m3fnuz",
+            Self::F8E5M2 => "f8e5m2",
+            Self::F8E5M2FNUZ => "f8e5m2fnuz",
+            Self::F8E8M0 => "f8e8m0",
+            Self::F6E2M3 => "f6e2m3",
+            Self::F6E3M2 => "f6e3m2",
+            Self::F4E2M1 => "f4e2m1",
+            Self::I4 => "i4",
+            Self::U4 => "u4",
+            Self::I2 => "i2",
+            Self::U2 => "u2",
         }
     }
 
@@ -70,7 +120,7 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub fn is_integer(self) -> bool {
-        !self.is_float() && self != Self::Bool
+        !self.is_float() && !self.is_compact() && self != Self::Bool
     }
 
     /// Reads one element from exactly [`size`](Self::size) bytes.
@@ -92,6 +142,7 @@ impl DType {
             Self::U16 => Scalar::Int(get::<u16>(bytes).into()),
             Self::U32 => Scalar::Int(get::<u32>(bytes).into()),
             Self::Bool => Scalar::Int((get::<u8>(bytes) != 0).into()),
+            _ => self.format().decode(get(bytes)),
         }
     }
 
@@ -110,6 +161,7 @@ impl DType {
             Self::I32 | Self::U32 => bytes.copy_from_slice(&(value.to_i64() as u32).to_ne_bytes()),
             Self::I64 | Self::U64 => bytes.copy_from_slice(&value.to_i64().to_ne_bytes()),
             Self::Bool => bytes.copy_from_slice(&[u8::from(value.to_f64() != 0.0)]),
+            _ => bytes.copy_from_slice(&[self.format().encode(value)]),
         }
     }
 }

@@ -125,14 +125,15 @@ impl Offered {
     }
 }
 
-/// Converts between integer widths where no value changes. NumPy has no `bf16`, so the same goes for `f32` to that.
+/// Converts between integer widths where no value changes. The same goes for narrowing to a type that NumPy lacks.
 fn fit_type(name: &str, array: Tensor, wanted: DType) -> Result<Tensor> {
     let given = array.dtype();
     if given == wanted {
         return Ok(array);
     }
-    if !(given.is_integer() && wanted.is_integer() || (given, wanted) == (DType::F32, DType::BF16)) {
-        let numpy = npy::type_name(wanted).unwrap_or("float32");
+    let carrier = values::in_numpy(wanted);
+    if !(given.is_integer() && carrier.is_integer() || given == carrier) {
+        let numpy = npy::type_name(carrier).unwrap_or("float32");
         bail!(
             "input {name:?} is {given}, but the model takes {wanted}\n  convert it with .astype(\"{numpy}\") before saving"
         );

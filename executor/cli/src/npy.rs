@@ -131,9 +131,12 @@ fn to_row_major(bytes: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
     (0..bytes.len() / size).flat_map(|index| &bytes[source(index) * size..][..size]).copied().collect()
 }
 
-/// Writes one array. NumPy has no `bf16`, so that is widened to `f32`, which changes no value.
+/// Writes one array. A type that NumPy lacks is widened, which changes no value.
 pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
-    let widened = (tensor.dtype() == DType::BF16).then(|| crate::values::convert(tensor, DType::F32)).transpose()?;
+    let widened = Some(crate::values::in_numpy(tensor.dtype()))
+        .filter(|&wide| wide != tensor.dtype())
+        .map(|wide| crate::values::convert(tensor, wide))
+        .transpose()?;
     let tensor = widened.as_ref().unwrap_or(tensor);
     let Some((_, code, _)) = TYPES.iter().find(|entry| entry.0 == tensor.dtype()) else {
         bail!("NumPy has no type for {}", tensor.dtype());

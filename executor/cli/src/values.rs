@@ -53,7 +53,7 @@ fn scalars(tensor: &Tensor) -> impl Iterator<Item = Scalar> {
 pub fn numbers(tensor: &Tensor) -> impl Iterator<Item = Number> {
     scalars(tensor).map(|scalar| match tensor.dtype() {
         DType::U64 => Number::Integer(scalar.to_i64().cast_unsigned().into()),
-        dtype if dtype.is_float() => Number::Float(scalar.to_f64()),
+        dtype if dtype.has_fractions() => Number::Float(scalar.to_f64()),
         _ => Number::Integer(scalar.to_i64().into()),
     })
 }
@@ -69,6 +69,16 @@ pub fn collect(dtype: DType, shape: &[usize], elements: impl Iterator<Item = Sca
     bytes.resize(length, 0);
     bytes.chunks_exact_mut(dtype.size()).zip(elements).for_each(|(bytes, element)| dtype.write(element, bytes));
     Ok(Tensor::from_bytes(dtype, shape, &bytes)?)
+}
+
+/// The type in which NumPy holds every value of this one.
+pub fn in_numpy(dtype: DType) -> DType {
+    match dtype {
+        DType::BF16 => DType::F32,
+        _ if !dtype.is_compact() => dtype,
+        _ if dtype.has_fractions() => DType::F32,
+        _ => DType::I8,
+    }
 }
 
 pub fn convert(tensor: &Tensor, dtype: DType) -> Result<Tensor> {

@@ -28,7 +28,7 @@ fn at(fact: &Fact, position: usize) -> Option<Scalar> {
 
 /// Whether `Scalar::Int` orders and divides this type's values rightly.
 fn is_exact(dtype: DType) -> bool {
-    !dtype.is_float() && dtype != DType::U64
+    !dtype.has_fractions() && dtype != DType::U64
 }
 
 fn wrap(value: i64, dtype: DType) -> Scalar {

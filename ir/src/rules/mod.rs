@@ -90,6 +90,26 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
             require_integer(size)?;
         }
     }
+    let only_moves = op.is_view()
+        || matches!(
+            op,
+            Op::Cast(_)
+                | Op::Select
+                | Op::Shape
+                | Op::Concat { .. }
+                | Op::Tile
+                | Op::Pad(_)
+                | Op::Gather { .. }
+                | Op::GatherElements { .. }
+                | Op::GatherNd { .. }
+                | Op::ScatterElements { reduction: None, .. }
+                | Op::ScatterNd { reduction: None }
+                | Op::Store { .. }
+                | Op::Custom(_)
+        );
+    if let Some(compact) = x.iter().find(|operand| !only_moves && operand.dtype().is_compact()) {
+        return Err(type_error!("{} has no arithmetic; cast it to a wider type first", compact.dtype()));
+    }
     let ty = match op {
         Op::Constant(constant) => return Ok(smallvec![constant.fact()]),
         Op::Unary(op) => elementwise::unary(*op, x[0])?,

@@ -233,11 +233,13 @@ macro_rules! with_element {
             DType::I16 => $function::<i16>($($argument),*),
             DType::I32 => $function::<i32>($($argument),*),
             DType::I64 => $function::<i64>($($argument),*),
-            DType::U8 => $function::<u8>($($argument),*),
+
             DType::U16 => $function::<u16>($($argument),*),
             DType::U32 => $function::<u32>($($argument),*),
             DType::U64 => $function::<u64>($($argument),*),
             DType::Bool => $function::<bool>($($argument),*),
+            // A compact type is written as its codes.
+            _ => $function::<u8>($($argument),*),
         }
     };
 }
@@ -245,21 +247,24 @@ macro_rules! with_element {
 /// Writes a scalar bare, and the elements of any other constant as one flat list.
 pub fn write_elements(constant: &Constant, f: &mut Formatter<'_>) -> fmt::Result {
     fn write<T: crate::Element + Literal>(constant: &Constant, f: &mut Formatter<'_>) -> fmt::Result {
-        let elements = constant.to_vec::<T>().map_err(|_| fmt::Error)?;
+        let plain = constant
+            .load()
+            .and_then(|loaded| Constant::from_bytes(T::DTYPE, loaded.shape(), loaded.bytes().unwrap_or_default()));
+        let elements = plain.and_then(|plain| plain.to_vec::<T>()).map_err(|_| fmt::Error)?;
         if constant.shape().is_empty() { elements[0].write(f) } else { elements.write(f) }
     }
     with_element!(constant.dtype(), write(constant, f))
 }
 
 pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {
-    fn read<T: crate::Element + Literal>(shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {
+    fn read<T: crate::Element + Literal>(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {
         let start = *scanner;
         let elements = if scanner.peek() == Some('[') { Vec::read(scanner)? } else { vec![T::read(scanner)?] };
-        let (ty, wanted, given) = (Type::fixed(T::DTYPE, shape), shape.iter().product::<usize>(), elements.len());
+        let (ty, wanted, given) = (Type::fixed(dtype, shape), shape.iter().product::<usize>(), elements.len());
         if wanted != given {
             return Err(start.error(format!("{ty} has {wanted} elements, not {given}")));
         }
-        Constant::new(shape, &elements)
+        Constant::from_bytes(dtype, shape, bytemuck::cast_slice(&elements))
     }
-    with_element!(dtype, read(shape, scanner))
+    with_element!(dtype, read(dtype, shape, scanner))
 }

@@ -183,13 +183,14 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
     let is_half = |dtype: &DType| matches!(dtype, DType::F16 | DType::BF16);
     let computes = || !(0..).zip(dtypes).any(|(operand, dtype)| is_half(dtype) && !op.reads_as_size(operand));
     match op {
+        _ if dtypes.iter().any(|dtype| dtype.is_compact()) => false,
         _ if op.is_view() => true,
         Op::Constant(_) | Op::If | Op::Loop | Op::Shape | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Select => {
             true
         }
         Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::Random { .. } => true,
         Op::ScatterElements { reduction, .. } | Op::ScatterNd { reduction } => reduction.is_none() || computes(),
-        Op::Cast(to) => computes() && !is_half(to),
+        Op::Cast(to) => computes() && !is_half(to) && !to.is_compact(),
         Op::Range => !dtypes.iter().any(is_half),
         Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Resize(_) | Op::NonZero | Op::Reduce(_) => computes(),
         Op::ArgReduce { .. } | Op::CumSum { .. } | Op::TopK { .. } | Op::Softmax { .. } | Op::Normalize(_) => {

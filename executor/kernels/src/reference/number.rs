@@ -3,7 +3,7 @@
 
 use bytemuck::Pod;
 use half::{bf16, f16};
-use oarlock_ir::{DType, Reduction};
+use oarlock_ir::{DType, Reduction, Scalar};
 
 use crate::Call;
 
@@ -13,7 +13,7 @@ pub const BLOCK: usize = 64;
 /// Evaluates `$body` with `$wide` naming the wide type that holds every value of an element type.
 macro_rules! widest {
     ($dtype:expr, $wide:ident => $body:expr) => {
-        if $dtype.is_float() {
+        if $dtype.has_fractions() {
             type $wide = f64;
             $body
         } else if $dtype == oarlock_ir::DType::U64 {
@@ -162,7 +162,6 @@ macro_rules! conversions {
         const ZERO: Self = 0 as Self;
         const ONE: Self = 1 as Self;
 
-        #[deny(clippy::wildcard_enum_match_arm)]
         fn load(source: Source<'_>, start: usize, step: usize, values: &mut [Self]) {
             let (bytes, at) = (source.bytes, [start, step]);
             match source.dtype {
@@ -170,11 +169,13 @@ macro_rules! conversions {
                 DType::F16 => read(bytes, at, values, |bits| f16::from_ne_bytes(bits).to_f32() as Self),
                 DType::BF16 => read(bytes, at, values, |bits| bf16::from_ne_bytes(bits).to_f32() as Self),
                 DType::Bool => read(bytes, at, values, |[byte]| u8::from(byte != 0) as Self),
-                _ => unreachable!("every element type is listed"),
+                compact => read(bytes, at, values, |code: [u8; 1]| match compact.read(&code) {
+                    Scalar::Int(whole) => whole as Self,
+                    other => other.to_f64() as Self,
+                }),
             }
         }
 
-        #[deny(clippy::wildcard_enum_match_arm)]
         fn store(target: &mut Target<'_>, start: usize, step: usize, values: &[Self]) {
             let (bytes, at) = (&mut *target.bytes, [start, step]);
             match target.dtype {
@@ -182,7 +183,11 @@ macro_rules! conversions {
                 DType::F16 => write(bytes, at, values, |value| f16::from_f32(to_odd(value as f64)).to_ne_bytes()),
                 DType::BF16 => write(bytes, at, values, |value| bf16::from_f32(to_odd(value as f64)).to_ne_bytes()),
                 DType::Bool => write(bytes, at, values, |value| [u8::from(value != Self::ZERO)]),
-                _ => unreachable!("every element type is listed"),
+                compact => write(bytes, at, values, |value| {
+                    let (mut code, wraps) = ([0], !compact.has_fractions() && 0.5 as Self == Self::ZERO);
+                    compact.write(if wraps { Scalar::Int(value as i64) } else { Scalar::Float(value as f64) }, &mut code);
+                    code
+                }),
             }
         }
     };

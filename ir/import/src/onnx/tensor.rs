@@ -22,19 +22,21 @@ pub fn dtype(code: i64) -> Result<DType> {
         12 => return Ok(DType::U32),
         13 => return Ok(DType::U64),
         16 => return Ok(DType::BF16),
+        17 => return Ok(DType::F8E4M3FN),
+        18 => return Ok(DType::F8E4M3FNUZ),
+        19 => return Ok(DType::F8E5M2),
+        20 => return Ok(DType::F8E5M2FNUZ),
+        21 => return Ok(DType::U4),
+        22 => return Ok(DType::I4),
+        23 => return Ok(DType::F4E2M1),
+        24 => return Ok(DType::F8E8M0),
+        25 => return Ok(DType::U2),
+        26 => return Ok(DType::I2),
+        27 => return Ok(DType::F6E2M3),
+        28 => return Ok(DType::F6E3M2),
         8 => "string",
         14 => "complex64",
         15 => "complex128",
-        17 => "float8e4m3fn",
-        18 => "float8e4m3fnuz",
-        19 => "float8e5m2",
-        20 => "float8e5m2fnuz",
-        21 => "uint4",
-        22 => "int4",
-        23 => "float4e2m1",
-        24 => "float8e8m0",
-        25 => "uint2",
-        26 => "int2",
         _ => return Err(unsupported!("element type number {code}")),
     };
     Err(unsupported!("element type {name}"))
@@ -69,11 +71,32 @@ pub fn dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
 
 fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
     let (dtype, shape) = (dtype(tensor.data_type.into())?, shape(&tensor.dims)?);
+    // Six bits are packed only as raw data.
+    let is_packed = dtype.bits() < 8 && (dtype.bits() != 6 || tensor.int32_data.is_empty());
+    if !is_packed {
+        return read_elements(tensor, dtype, &shape, storage);
+    }
+    let bits = dtype.bits() as usize;
+    let length = Type::fixed(dtype, &shape).element_count().and_then(|count| count.checked_mul(bits));
+    let length = length.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?.div_ceil(8);
+    let packed = read_elements(tensor, DType::U8, &[length], storage)?.load()?;
+    let packed = packed.bytes().unwrap_or_default();
+    Ok(Constant::filled_by(dtype, &shape, |codes| {
+        for (start, code) in (0..).step_by(bits).zip(codes) {
+            let pair = u16::from_le_bytes([packed[start / 8], packed.get(start / 8 + 1).copied().unwrap_or(0)]);
+            *code = (pair >> (start % 8)) as u8 & ((1 << bits) - 1);
+        }
+        Ok(())
+    })?)
+}
+
+/// Elements that each take whole bytes.
+fn read_elements(tensor: &TensorProto, dtype: DType, shape: &[usize], storage: &Storage) -> Result<Constant> {
     if tensor.is_external {
-        return external(tensor, dtype, &shape, storage);
+        return external(tensor, dtype, shape, storage);
     }
     if !tensor.raw_data.is_empty() {
-        return storage.constant(dtype, &shape, &tensor.raw_data);
+        return storage.constant(dtype, shape, &tensor.raw_data);
     }
     let narrow = |words: &mut dyn Iterator<Item = [u8; 8]>| -> Vec<u8> {
         words.flat_map(|word| word.into_iter().take(dtype.size())).collect()
@@ -82,7 +105,7 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
         DType::F32 | DType::F64 => {
             let chunks = if dtype == DType::F32 { &tensor.float_data } else { &tensor.double_data };
             match &chunks[..] {
-                [whole] => return storage.constant(dtype, &shape, whole),
+                [whole] => return storage.constant(dtype, shape, whole),
                 chunks => chunks.concat(),
             }
         }
@@ -90,7 +113,7 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
         DType::U32 | DType::U64 => narrow(&mut tensor.uint64_data.iter().map(|word| word.to_le_bytes())),
         _ => narrow(&mut tensor.int32_data.iter().map(|&word| i64::from(word).to_le_bytes())),
     };
-    storage.constant(dtype, &shape, &bytes)
+    storage.constant(dtype, shape, &bytes)
 }
 
 pub fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str> {

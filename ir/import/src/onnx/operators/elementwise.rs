@@ -23,8 +23,10 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseOr", 18, "", |node| binary(node, BinaryOp::Or)),
     one("BitwiseXor", 18, "", |node| binary(node, BinaryOp::Xor)),
     // `saturate` and `round_mode` concern only casts to 8-bit floats, which are refused.
-    one("Cast", 6, "to=TYPE saturate@19.. round_mode@24..", cast),
-    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| node.cast(node.input(0)?, node.dtype(node.input(1)?))),
+    one("Cast", 6, "to=TYPE saturate@19.. round_mode@24..", |node| {
+        cast(node, node.input(0)?, node.required("to", Node::element_type)?)
+    }),
+    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))),
     one("Ceil", 6, "", |node| unary(node, UnaryOp::Ceil)),
     one("Clip", 6, "min@..11 max@..11", clip),
     one("Cos", 7, "", |node| unary(node, UnaryOp::Cos)),
@@ -100,8 +102,35 @@ fn bit_shift(node: &Node) -> Result<ValueId> {
     binary(node, if left { BinaryOp::ShiftLeft } else { BinaryOp::ShiftRight })
 }
 
-fn cast(node: &Node) -> Result<ValueId> {
-    node.cast(node.input(0)?, node.required("to", Node::element_type)?)
+/// A cast as the node's `saturate` and `round_mode` ask.
+pub fn cast(node: &Node, x: ValueId, to: DType) -> Result<ValueId> {
+    if !to.is_compact() || node.dtype(x) == to {
+        return node.cast(x, to);
+    }
+    if !to.has_fractions() {
+        // The specification leaves a float that is out of range open, and ONNX's own results wrap.
+        return node.cast(node.cast(x, DType::I64)?, to);
+    }
+    let mut x = node.cast(x, DType::F64)?;
+    if to == DType::F8E8M0 {
+        x = node.unary(UnaryOp::Abs, x)?;
+    }
+    if node.int_or("saturate", 1)? != 0 {
+        let values = || (0..=u8::MAX).map(|code| to.read(&[code]).to_f64()).filter(|value| value.is_finite());
+        x = node.clamp(x, values().fold(f64::MAX, f64::min), values().fold(f64::MIN, f64::max))?;
+    }
+    if to != DType::F8E8M0 {
+        return node.cast(x, to);
+    }
+    let nearest = node.cast(node.cast(x, to)?, DType::F64)?;
+    let (missed, factor) = match node.text("round_mode")?.unwrap_or("up") {
+        "up" => ([nearest, x], 2.0),
+        "down" => ([x, nearest], 0.5),
+        "nearest" => return node.cast(x, to),
+        other => return Err(invalid!("its round_mode is {other:?}")),
+    };
+    let missed = node.apply(Op::Binary(BinaryOp::Less), &missed)?;
+    node.cast(node.apply(Op::Select, &[missed, node.mul(nearest, factor)?, nearest])?, to)
 }
 
 fn clip(node: &Node) -> Result<ValueId> {

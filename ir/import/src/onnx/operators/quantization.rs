@@ -8,7 +8,6 @@ use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 use crate::onnx::tensor;
 
-/// `saturate` concerns only 8-bit floats, which are refused.
 const QUANTIZE: &str = "axis@13.. saturate@19.. block_size@21.. output_dtype@21.. precision@23..";
 
 pub const OPERATORS: &[Operator] = &[
@@ -41,7 +40,14 @@ fn dequantize(node: &Node) -> Result<ValueId> {
     let float = |parameter| spread(node, node.cast(parameter, DType::F32)?, x);
     let steps = node.cast(x, DType::F32)?;
     let steps = node.optional(2).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
-    node.cast(node.mul(steps, float(scale)?)?, chosen_type(node, "output_dtype")?.unwrap_or(node.dtype(scale)))
+    node.cast(
+        node.mul(steps, float(scale)?)?,
+        chosen_type(node, "output_dtype")?.unwrap_or(if node.dtype(scale).is_float() {
+            node.dtype(scale)
+        } else {
+            DType::F32
+        }),
+    )
 }
 
 fn quantize(node: &Node) -> Result<ValueId> {
@@ -55,7 +61,11 @@ fn quantize(node: &Node) -> Result<ValueId> {
 
 /// Rounds, adds the zero point, and saturates, which the cast does.
 fn round_to(node: &Node, steps: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
-    if !dtype.is_integer() {
+    if dtype.is_compact() && dtype.has_fractions() {
+        let moved = zero.map_or(Ok(steps), |zero| node.add(steps, node.cast(zero, node.dtype(steps))?))?;
+        return super::elementwise::cast(node, moved, dtype);
+    }
+    if !dtype.is_integer() && !dtype.is_compact() {
         return Err(unsupported!("quantising to {dtype}"));
     }
     let rounded = node.unary(UnaryOp::Round, steps)?;
