@@ -18,10 +18,34 @@ pub(crate) struct Cuda {
     context: usize,
 }
 
+/// A thread's CUDA context, which is made current again when this is dropped. The default does nothing.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct CallersContext(usize);
+
+impl CallersContext {
+    /// The driver has been loaded.
+    pub(crate) fn save() -> Self {
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a local. On a failure it stays null, which means that there is none.
+        let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
+        Self(context.expose_provenance())
+    }
+}
+
+impl Drop for CallersContext {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            // SAFETY: the driver gave this context, and its owner keeps it while a thread has it current.
+            let _ = unsafe { sys::cuCtxSetCurrent(pointer(self.0)) };
+        }
+    }
+}
+
 /// Calls the driver with the context current, and names the function if it fails.
 macro_rules! call {
     ($cuda:expr, $function:ident($($argument:expr),*)) => {
-        $cuda.make_current().and_then(|()| {
+        $cuda.enter().and_then(|_caller| {
             // SAFETY: the driver is loaded, `Backend`'s handles are live, and each pointer is to a local or is vouched
             // for by the caller of `copy`.
             let result = unsafe { sys::$function($($argument),*) };
@@ -67,6 +91,11 @@ impl Cuda {
         Ok(Self { place, device, context: context.expose_provenance() })
     }
 
+    fn enter(&self) -> Result<CallersContext, Error> {
+        let caller = CallersContext::save();
+        self.make_current().map(|()| caller)
+    }
+
     fn allocated(&self, function: &str, result: CUresult, place: Place, bytes: usize) -> Result<(), Error> {
         match result {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { place, bytes }),
@@ -89,7 +118,7 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize, Error> {
-        self.make_current()?;
+        let _caller = self.enter()?;
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         self.allocated("cuMemAlloc", unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, self.place, bytes)?;
@@ -101,7 +130,7 @@ impl Backend for Cuda {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Option<usize>, Error> {
-        self.make_current()?;
+        let _caller = self.enter()?;
         let mut start = null_mut();
         // SAFETY: the pointer is to a local.
         self.allocated("cuMemHostAlloc", unsafe { sys::cuMemHostAlloc(&mut start, bytes, 0) }, Place::Cpu, bytes)?;
@@ -158,8 +187,10 @@ impl Backend for Cuda {
     }
 
     fn is_complete(&self, event: Raw) -> bool {
+        let Ok(_caller) = self.enter() else { return true };
         // SAFETY: the event is live.
-        self.make_current().is_err() || unsafe { sys::cuEventQuery(pointer(event)) } != CUresult::CUDA_ERROR_NOT_READY
+        let result = unsafe { sys::cuEventQuery(pointer(event)) };
+        result != CUresult::CUDA_ERROR_NOT_READY
     }
 
     fn synchronize(&self, event: Raw) -> Result<(), Error> {

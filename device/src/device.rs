@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::Backend;
-use crate::cuda::Cuda;
+use crate::cuda::{CallersContext, Cuda};
 use crate::sim::Simulator;
 use crate::{Buffer, Error, PinnedBuffer, Stream};
 
@@ -92,6 +92,12 @@ impl Device {
     /// Makes the device's CUDA context this thread's, for those who call CUDA themselves. Elsewhere it does nothing.
     pub fn make_current(&self) -> Result<(), Error> {
         self.backend().map_or(Ok(()), Backend::make_current)
+    }
+
+    /// Gives this thread its present CUDA context back when the result is dropped. The crate's own calls, other than
+    /// [`make_current`](Self::make_current), leave it as it is.
+    pub fn keep_callers_context(&self) -> CallersContext {
+        if matches!(self.place(), Place::Cuda(_)) { CallersContext::save() } else { CallersContext::default() }
     }
 
     /// A buffer that is aligned to [`Buffer::ALIGNMENT`]. On the CPU it holds zeros; elsewhere it is unwritten.

@@ -164,7 +164,7 @@ impl Stream {
 
     /// Collects the work that `queue` gives this stream, instead of running it. Another stream takes part once it waits
     /// for an event that was recorded meanwhile, and this one must wait for it again before the end. `queue` must not
-    /// block or allocate on the device, nor wait for an earlier event. The CPU has no graphs.
+    /// block, allocate on the device or copy to or from the host, nor wait for an earlier event. The CPU has no graphs.
     pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         /// Ends the capture if `queue` fails or panics.
         struct Abandon<'a>(&'a dyn Backend, Raw);
@@ -183,8 +183,11 @@ impl Stream {
         Ok(Graph(Owned { device, raw, destroy: |backend, raw| backend.destroy_graph(raw) }))
     }
 
-    /// Queues a graph's work. It uses the addresses that it was captured with.
-    pub fn launch_graph(&self, graph: &Graph) -> Result<(), Error> {
+    /// Queues a graph's work.
+    ///
+    /// # Safety
+    /// All the memory that it was captured with must be valid until that work has ended.
+    pub unsafe fn launch_graph(&self, graph: &Graph) -> Result<(), Error> {
         self.device().check_owns("graph", &graph.0.device)?;
         self.device().backend().map_or(Ok(()), |backend| backend.launch_graph(self.as_raw(), graph.0.raw))
     }

@@ -39,6 +39,7 @@ impl Executor {
             profile: options.profile,
         };
         let scope = self.variables.open(options.scope, survey.is_none())?;
+        let _caller = compiled.device.keep_callers_context();
         let mut binding = compiled.contexts.bind();
         let handle = match options.stream {
             None => binding.handle(&compiled.device)?,

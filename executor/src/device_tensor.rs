@@ -8,7 +8,7 @@ use oarlock_ir::{DType, Type};
 use oarlock_kernels::Sizes;
 
 use crate::run::Block;
-use crate::{Error, Tensor, TensorView};
+use crate::{Error, ErrorKind, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
 /// change. Its memory is not used again until every run that read it has ended.
@@ -61,13 +61,24 @@ impl DeviceTensor {
     /// Where its device's kernels find the first element, for reading on `stream`, which this makes wait until it is
     /// ready. Call [`used_on`](Self::used_on) once that work is queued.
     pub fn address_on(&self, stream: &Stream) -> Result<usize, Error> {
+        self.check_device(stream)?;
         stream.wait(self.ready())?;
         Ok(self.block.buffer().address())
     }
 
     /// Keeps its memory from being used again until the work that is on `stream` now has ended.
     pub fn used_on(&self, stream: &Stream) -> Result<(), Error> {
+        self.check_device(stream)?;
         Ok(self.block.note_use(stream)?)
+    }
+
+    /// The pool tells streams apart by ids that each device counts for itself.
+    fn check_device(&self, stream: &Stream) -> Result<(), Error> {
+        match self.block.buffer().device() {
+            Some(own) if own == stream.device() => Ok(()),
+            None if stream.device().place() == Place::Cpu => Ok(()),
+            _ => Err(Error::new(ErrorKind::Input, "the stream belongs to another device than the tensor")),
+        }
     }
 
     pub(crate) fn byte_count(&self) -> usize {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use indexmap::IndexSet;
 use oarlock_device::sim::Simulator;
-use oarlock_device::{ContextPool, Device, Place};
+use oarlock_device::{CallersContext, ContextPool, Device, Place};
 use oarlock_ir::{Op, Program, passes};
 use oarlock_kernels::{Machine, Team, cuda};
 
@@ -37,6 +37,13 @@ pub(crate) struct Compiled {
     misses: Mutex<(u64, Option<String>)>,
 }
 
+/// Dropping kernels and handles makes the GPU's context current. An executor's last field undoes that.
+impl Drop for Executor {
+    fn drop(&mut self) {
+        self.caller = self.compiled.device.keep_callers_context();
+    }
+}
+
 impl Compiled {
     pub fn memory(&self, side: Side) -> &Memory {
         &self.memories[side as usize]
@@ -65,6 +72,7 @@ pub struct Executor {
     pub(crate) original: Option<Program>,
     pub(crate) signature: Signature,
     pub(crate) variables: Variables,
+    caller: CallersContext,
 }
 
 fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error> {
@@ -106,6 +114,7 @@ impl Executor {
             (None, Place::Sim) => Simulator::new(options.seed).device().clone(),
             (None, place) => Device::open(place)?,
         };
+        let _caller = device.keep_callers_context();
         let (accelerator, target) = (Accelerator::open(&device, &options)?, Target(device.place()));
         let (program, loaded, stored) = match passes::thread_variables(&program)? {
             Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
@@ -117,7 +126,7 @@ impl Executor {
             .collect();
         let (mut program, mut original) = (bind_defaults(program, &options)?, None);
         if options.optimize {
-            let optimized = run_passes(&program)?;
+            let optimized = run_passes(&program, [options.place])?;
             original.insert(std::mem::replace(&mut program, optimized)).forget_weights();
         }
 
@@ -140,7 +149,7 @@ impl Executor {
             ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() }));
         let misses = Mutex::default();
         let compiled = Compiled { contexts, program, machine, options, target, memories, accelerator, device, misses };
-        Ok(Self { compiled, plan, original, signature, variables })
+        Ok(Self { compiled, plan, original, signature, variables, caller: CallersContext::default() })
     }
 
     /// The inputs, in the model's order.
@@ -179,7 +188,7 @@ impl Executor {
     /// Queues a run whose inputs may be on the device already, and whose outputs stay there. Each output carries the event
     /// at which it is ready.
     ///
-    /// The host waits only where it needs a value from the device: for a size or a condition, for an instruction of its own,
+    /// The host may wait for the upload of an input of its own. Otherwise it waits only where it needs a value: for a size or a condition, for an instruction of its own,
     /// and, at the end, to learn whether an index was out of range or an integer was divided by zero. A model that has no
     /// such instruction returns with its work still queued.
     pub fn queue<'a>(

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use oarlock_ir::{Program, passes};
+use oarlock_ir::{DType, Program, passes};
 use oarlock_kernels::Machine;
 
-use crate::{Error, ErrorKind, Options, custom, evaluate};
+use crate::{Error, ErrorKind, Options, Place, custom, evaluate};
 
 /// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX.
 /// Weights stay in their file until an executor is made.
@@ -24,7 +24,7 @@ pub fn read_model(path: impl AsRef<Path>, options: &Options) -> Result<Program, 
 /// The program that an executor with these options would run.
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {
     let bound = bind_defaults(program.clone(), options)?;
-    if options.optimize { run_passes(&bound) } else { Ok(bound) }
+    if options.optimize { run_passes(&bound, [options.place]) } else { Ok(bound) }
 }
 
 pub(crate) fn detect(threads: usize) -> Result<Machine, Error> {
@@ -38,7 +38,15 @@ pub(crate) fn bind_defaults(program: Program, options: &Options) -> Result<Progr
     Ok(passes::bind_defaults(&program, |name| !options.overridable.contains(name))?)
 }
 
-pub(crate) fn run_passes(program: &Program) -> Result<Program, Error> {
+/// Optimises a program for the places that will run it.
+pub(crate) fn run_passes(program: &Program, places: impl IntoIterator<Item = Place>) -> Result<Program, Error> {
     let machine = detect(1)?;
-    Ok(passes::optimize(program, &|op, operands| evaluate::on_constants(&machine, op, operands))?)
+    let is_bytes = |&value: &_| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
+    // CUDA has no product of integers.
+    let multiplies_integers = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes))
+        && !places.into_iter().any(|place| matches!(place, Place::Cuda(_)));
+    let integers = multiplies_integers.then(|| passes::multiply_integers(program)).transpose()?;
+    Ok(passes::optimize(integers.as_ref().unwrap_or(program), &|op, operands| {
+        evaluate::on_constants(&machine, op, operands)
+    })?)
 }

@@ -257,6 +257,7 @@ impl<'a> RunOptions<'a> {
 
     /// Fails at the first instruction that makes a NaN. Masks hold infinities on purpose, so one of those is a failure
     /// only if an output holds one too. With [`Options::optimize`] on, the instruction may be several nodes fused.
+    /// A NaN in an input that is on a device is blamed on the first instruction that passes it on.
     pub fn check_finite(self, check: bool) -> Self {
         Self { check_finite: check, ..self }
     }

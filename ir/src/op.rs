@@ -256,7 +256,8 @@ pub enum Op {
     /// the carried values, and yields the next condition, the next carried values, and any values to stack. The
     /// results are the last carried values, then the stacks.
     Loop,
-    /// No operands: the variable `name` of the run's scope, as the run has stored it so far. It must be a `ty`.
+    /// No operands: the variable `name` of the run's scope, as the run has stored it so far. The scope's value must
+    /// be a `ty`, or suit another `load` of that name. What the run stores need only have its element type.
     Load { name: String, ty: Type },
     /// `x`, with no results: makes `x` the variable `name`. The scope gets all of a run's stores once that has succeeded.
     Store { name: String },

@@ -18,7 +18,6 @@ impl Simulated {
     }
 
     pub fn with<R>(&self, act: impl FnOnce(&mut Engine) -> R) -> R {
-        // Work counts as ended before it runs, so a panic in it leaves the engine consistent.
         let mut engine = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (result, retired) = (act(&mut engine), std::mem::take(&mut engine.retired));
         drop((engine, retired));

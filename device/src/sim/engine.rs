@@ -1,6 +1,7 @@
 //! The simulated device's queues: what is ordered after what, and which work runs next.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::clock::Clock;
 use super::memory::Heap;
@@ -122,6 +123,11 @@ impl Engine {
         self.faults.extend((self.faults.len() < KEPT_FAULTS).then(|| fault.clone()));
     }
 
+    fn report_later(&mut self, fault: Fault) {
+        self.keep_fault(&fault);
+        self.unreported.get_or_insert(fault);
+    }
+
     fn new_handle(&mut self) -> Raw {
         self.handles_made += 1;
         self.handles_made
@@ -139,7 +145,10 @@ impl Engine {
         let Some(lane) = self.random.choice(ready) else { return false };
         let (work, _) = self.lanes[lane].queue.pop_front().expect("the lane has work");
         self.ended.set(lane, self.ended.at(lane) + 1);
-        work.run(&mut self.heap);
+        // Unwinding from here would leave copies queued whose host memory it frees.
+        if catch_unwind(AssertUnwindSafe(|| work.run(&mut self.heap))).is_err() {
+            self.report_later(Fault::Panicked { work: work.name.to_string() });
+        }
         self.retired.push(work);
         true
     }
@@ -158,9 +167,7 @@ impl Engine {
 
     pub fn free(&mut self, address: usize) {
         if let Some(user) = self.heap.pending_user(address, &self.host) {
-            let fault = Fault::FreedInUse { user };
-            self.keep_fault(&fault);
-            self.unreported.get_or_insert(fault);
+            self.report_later(Fault::FreedInUse { user });
             self.drain();
         }
         self.heap.free(address);

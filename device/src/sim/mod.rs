@@ -61,6 +61,10 @@ pub enum Fault {
     #[error("use after free: {user} uses a buffer that was freed after {}", last_user.as_deref().unwrap_or("earlier work"))]
     #[non_exhaustive]
     UseAfterFree { user: String, last_user: Option<String> },
+    /// The body of `work` panicked. The next synchronisation says so.
+    #[error("{work} panicked")]
+    #[non_exhaustive]
+    Panicked { work: String },
     /// `user` reaches outside any one buffer.
     #[error("{user} reaches outside its buffer")]
     #[non_exhaustive]
@@ -150,7 +154,7 @@ impl Simulator {
     }
 
     /// Takes the faults found so far, up to the first hundred. Each was also an error of the call that made it or, if
-    /// that was a drop, of the next synchronisation.
+    /// that was a drop or a panic, of the next synchronisation.
     pub fn take_faults(&self) -> Vec<Fault> {
         self.backend().with(engine::Engine::take_faults)
     }

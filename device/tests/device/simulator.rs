@@ -1,5 +1,7 @@
 //! What the simulated device reports, and what it lets pass.
 
+#![allow(unsafe_code)]
+
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
@@ -81,6 +83,15 @@ fn exactly_the_races_that_brute_force_finds_are_reported() {
 }
 
 #[test]
+fn a_panic_in_work_is_a_fault_and_leaves_no_download_queued() {
+    let simulator = Simulator::new(0);
+    let (stream, buffer) = (simulator.device().create_stream().unwrap(), simulator.device().allocate(1).unwrap());
+    simulator.launch(&stream, Work::new("bad", |_| panic!("planted")).writes(all_of(&buffer))).unwrap();
+    assert_eq!(stream.download(&buffer, 0, &mut [0]).unwrap_err().to_string(), "bad panicked");
+    assert_eq!(simulator.statistics().queued, 0);
+}
+
+#[test]
 fn injected_failures_strike_once() {
     let simulator = Simulator::new(0);
     let (device, stream) = (simulator.device(), simulator.device().create_stream().unwrap());
@@ -118,7 +129,8 @@ fn a_graph_over_two_streams_replays_on_another_and_a_missing_join_is_a_race() {
             if joins { main.wait(&side.record()?) } else { Ok(()) }
         });
         let (graph, mut byte) = (graph.unwrap(), [0]);
-        (0..3).for_each(|_| callers.launch_graph(&graph).unwrap());
+        // SAFETY: the buffer is still alive.
+        (0..3).for_each(|_| unsafe { callers.launch_graph(&graph) }.unwrap());
         let outcome = callers.download(&buffer, 0, &mut byte);
         assert_eq!((outcome.is_ok(), byte), if joins { (true, [3]) } else { (false, [0]) });
     }

@@ -24,7 +24,7 @@ use crate::{
 pub(super) trait Remote: Send + Sync {
     fn stages(&self) -> usize;
     /// Returns once the next stage has room, and has the micro-batch.
-    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool) -> Result<(), Error>;
+    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool, stop: &Cancellation) -> Result<(), Error>;
     /// Waits for the results of the oldest micro-batch, and puts them in its scope.
     fn receive(&self, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error>;
     /// A run has failed with micro-batches under way.
@@ -174,10 +174,15 @@ impl Pipeline {
         options: RunOptions<'_>,
     ) -> Result<Outputs, Error> {
         let (mut only, mut result) = (Some((borrowed(inputs), Instant::now())), None);
-        self.flow(&mut || only.take(), options, &mut |outputs| {
-            result = Some(outputs);
-            Ok(())
-        })?;
+        self.flow(
+            &mut || only.take(),
+            options,
+            &mut |outputs| {
+                result = Some(outputs);
+                Ok(())
+            },
+            &|| (),
+        )?;
         Ok(result.expect("a batch that did not fail has results"))
     }
 
@@ -186,21 +191,35 @@ impl Pipeline {
     ///
     /// A batch that is refused ends the stream, once those before it have been delivered. Any other failure, or an
     /// error from `deliver`, stops it at once. If the model writes variables, each batch waits for the one before.
+    ///
+    /// The call cannot return while `batches` blocks. So a failure drops `deliver` at once: if that owns the sender of a
+    /// channel that `batches` reads, the wait ends.
     pub fn stream<B: IntoIterator<Item = (impl AsRef<str>, Tensor)>>(
         &self,
         batches: impl IntoIterator<Item = B>,
         options: RunOptions<'_>,
-        mut deliver: impl FnMut(Outputs) -> Result<(), Failure> + Send,
+        deliver: impl FnMut(Outputs) -> Result<(), Failure> + Send,
     ) -> Result<(), Error> {
         let owned =
             |batch: B| batch.into_iter().map(|(name, tensor)| (name.as_ref().into(), Given::Owned(tensor))).collect();
         let mut batches = batches.into_iter().map(|batch| (owned(batch), Instant::now()));
         let failed = |cause| Error::new(ErrorKind::Task, format!("the consumer of results failed: {cause}"));
-        let deliver = &mut |outputs| deliver(outputs).map_err(failed);
+        // It is taken out while it runs, so that a failure never waits for it.
+        let consumer = Mutex::new((Some(deliver), false));
+        let abandon = &|| drop(std::mem::replace(&mut *lock(&consumer), (None, true)));
+        let deliver = &mut |outputs| {
+            let Some(mut deliver) = lock(&consumer).0.take() else { return Ok(()) };
+            deliver(outputs).map_err(failed)?;
+            let (slot, abandoned) = &mut *lock(&consumer);
+            *slot = (!*abandoned).then_some(deliver);
+            Ok(())
+        };
         if options.scope.is_some() && !self.splitter.variables.outputs.is_empty() {
-            return batches.map(Some).try_for_each(|mut only| self.flow(&mut || only.take(), options, deliver));
+            return batches
+                .map(Some)
+                .try_for_each(|mut only| self.flow(&mut || only.take(), options, deliver, abandon));
         }
-        self.flow(&mut || batches.next(), options, deliver)
+        self.flow(&mut || batches.next(), options, deliver, abandon)
     }
 
     fn flow(
@@ -208,6 +227,7 @@ impl Pipeline {
         batches: &mut Batches<'_, '_>,
         options: RunOptions<'_>,
         deliver: &mut Deliver<'_>,
+        abandon: &(dyn Fn() + Sync),
     ) -> Result<(), Error> {
         if self.remote.is_some() && (options.observer.is_some() || options.profile.is_some()) {
             return Err(Error::new(ErrorKind::Input, "stages in other processes cannot be observed or profiled"));
@@ -252,7 +272,7 @@ impl Pipeline {
                     .run(scope, whole.terms(), turn.stop)
                     .map_err(|error| self.splitter.explain(error, worker.stage, &whole.types))?,
                 (_, Some(remote)) if task == self.workers.len() => {
-                    remote.send(scope, whole.terms, whole.finite.is_some())?
+                    remote.send(scope, whole.terms, whole.finite.is_some(), turn.stop)?
                 }
                 (_, Some(remote)) if task == self.workers.len() + 1 => remote.receive(scope, whole.terms, turn.stop)?,
                 _ => {
@@ -269,7 +289,10 @@ impl Pipeline {
             }
             Ok(Flow::Continue)
         };
-        let failed = |error: &Error| self.remote.iter().for_each(|remote| remote.fail(error));
+        let failed = |error: &Error| {
+            self.remote.iter().for_each(|remote| remote.fail(error));
+            abandon();
+        };
         claim.drive(usize::MAX, Drive { first: &mut feed, others: &others, failed: &failed, stop })?;
         refusal.map_or(Ok(()), Err)
     }

@@ -48,4 +48,5 @@ pub use options::PipelineOptions;
 pub use partition::{Partition, Stage};
 pub use runner::{Runner, Turn};
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+/// Any error of the caller's own code.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;

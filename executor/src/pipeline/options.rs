@@ -71,6 +71,10 @@ impl PipelineOptions {
         self.stages.unwrap_or(self.cuts.len() + 1)
     }
 
+    pub(super) fn places(&self) -> impl Iterator<Item = crate::Place> {
+        (0..self.stage_count()).map(|stage| self.of_stage(stage).place)
+    }
+
     pub(super) fn of_stage(&self, stage: usize) -> &Options {
         self.own.get(&stage).unwrap_or(&self.common)
     }

@@ -69,7 +69,7 @@ impl Partition {
         let (splitter, mut program) = Splitter::new(program, options)?;
         let (options, inputs) = (&splitter.options, splitter.sample(sample)?);
         if options.common.optimize {
-            program = run_passes(&program)?;
+            program = run_passes(&program, options.places())?;
         }
         let costs = Costs::new(&program, &splitter.shapes(), inputs);
         if count > costs.units.len() {

@@ -14,13 +14,14 @@ use super::{Held, Run, Watch};
 use crate::accelerator::Side;
 use crate::compile::Segment;
 use crate::specialize::{Command, Queueing, Specialization};
-use crate::{Error, Tensor};
+use crate::{Error, ErrorKind, Tensor};
 
 /// A plan that has run in one arena, and its graph if it has done so twice.
 struct Repeat {
     plan: Weak<Specialization>,
     arena: usize,
-    graph: Option<Graph>,
+    /// `Some(None)` if capturing it has failed.
+    graph: Option<Option<Graph>>,
 }
 
 /// What a context keeps for its device.
@@ -111,7 +112,7 @@ impl Run<'_> {
             Some((slots, _)) => tables.bases.extend(slots.iter().map(|(offset, _)| arena + offset)),
             None => tables.bases.extend(values.clone().map(|value| value.bytes(Side::Device).start.addr())),
         }
-        if graph.as_ref().is_none_or(|(_, graph)| graph.is_none()) {
+        if graph.as_ref().is_none_or(|(_, graph)| !matches!(graph, Some(Some(_)))) {
             plan.resolve(&tables.bases, &mut tables.ranges);
         }
         let submission = Submission {
@@ -128,13 +129,15 @@ impl Run<'_> {
         let Some((slots, graph)) = graph else { return submission.submit() };
 
         self.watch.check()?;
-        let graph = match graph {
-            Some(graph) => graph,
+        if graph.is_none() {
             // The caller's stream may be the default one, or have another user, and neither can be captured.
-            empty => {
-                empty.insert(self.own_stream.capture(|| Submission { main: self.own_stream, ..submission }.submit())?)
-            }
-        };
+            *graph = match self.own_stream.capture(|| Submission { main: self.own_stream, ..submission }.submit()) {
+                Ok(captured) => Some(Some(captured)),
+                // Another thread that waits for the whole GPU is enough to spoil a capture.
+                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory) => Some(None),
+                Err(error) => return Err(error),
+            };
+        }
         let pairs = values.zip(slots).map(|(value, &(offset, length))| {
             (
                 value.address(Side::Device, 0),
@@ -146,7 +149,11 @@ impl Run<'_> {
             // SAFETY: the value and its slot are both that long, and are not reused before the stream gets there.
             unsafe { stream.copy_raw(value, slot, length) }?;
         }
-        stream.launch_graph(graph)?;
+        match graph {
+            // SAFETY: it uses the weights and the arena that it is filed under, and both outlive the stream's work.
+            Some(Some(graph)) => unsafe { stream.launch_graph(graph) }?,
+            _ => submission.submit()?,
+        }
         for (value, slot, length) in pairs.skip(segment.entering.len()) {
             // SAFETY: as above, and a value that leaves owns its bytes.
             unsafe { stream.copy_raw(slot, value, length) }?;
@@ -160,7 +167,7 @@ fn repeat_of<'a>(
     repeats: &'a mut Vec<Repeat>,
     plan: &Arc<Specialization>,
     arena: usize,
-) -> Option<&'a mut Option<Graph>> {
+) -> Option<&'a mut Option<Option<Graph>>> {
     match repeats.iter().position(|repeat| repeat.plan.as_ptr() == Arc::as_ptr(plan) && repeat.arena == arena) {
         Some(position) => Some(&mut repeats[position].graph),
         None => {
@@ -180,7 +187,7 @@ impl Submission<'_> {
         let mut events = Vec::<Event>::new();
         let outcome = self.queueing.commands.iter().try_for_each(|&command| match command {
             Command::Launch { step, lane } => self.launch(step, self.stream(lane)),
-            Command::Record { lane } => Ok(events.push(self.stream(lane).record()?)),
+            Command::Record { lane } => self.stream(lane).record().map(|event| events.push(event)).map_err(Error::from),
             Command::Wait { lane, event } => Ok(self.stream(lane).wait(&events[event])?),
         });
         if outcome.is_err() {

@@ -97,7 +97,9 @@ fn a_launch_that_fails_among_several_streams_leaves_no_race_for_the_next_run() {
         let (simulator, executor) = simulated(TOWERS, failures, Options::default());
         simulator.inject(Call::Launch, Some(failures));
         let outcomes = [(); 4].map(|()| executor.run([("x", x.view())]));
-        assert_eq!(outcomes.iter().filter(|outcome| outcome.is_err()).count(), 1);
+        // One that spoils the second run's capture only costs the graph.
+        let spoiled = simulator.statistics().graphs == 0;
+        assert_eq!(outcomes.iter().filter(|outcome| outcome.is_err()).count(), usize::from(!spoiled));
         outcomes.into_iter().flatten().for_each(|outputs| assert_eq!(y(&outputs), towers_on_the_cpu(&x)));
         assert_nothing_is_left(&simulator, executor);
     }
@@ -236,6 +238,7 @@ fn what_belongs_elsewhere_is_refused() {
     let error = executor.run_with([("x", x.view())], RunOptions::default().stream(&stream)).unwrap_err();
     assert!(error.to_string().contains("the stream belongs to another device"), "{error}");
     let foreign = DeviceTensor::upload(&x.view(), &stream).unwrap();
+    assert!(foreign.used_on(&executor.device().create_stream().unwrap()).is_err());
     let error = executor.queue([("x", &foreign)], RunOptions::default()).unwrap_err();
     assert!(error.to_string().contains("input \"x\" is on another device"), "{error}");
     let error = Executor::new(ir::Builder::new().finish().unwrap(), Options::default().precision(Precision::Tf32));

@@ -36,7 +36,7 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
         let mut bytes = |shape: &[usize]| Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.u8(..)));
 
         let mut builder = Builder::new();
-        let x = builder.input("x", Type::new(DType::U8, vec![None; axes + 2]));
+        let x = builder.input("x", Type::fixed(DType::U8, &image));
         let x = dequantize(&mut builder, x, Constant::scalar(bytes(&[])[0]), Constant::scalar(0.5_f32));
         let weights = builder.constant(Constant::from_bytes(DType::I8, &filters, &bytes(&filters)).unwrap());
         let zeros = Constant::from_bytes(DType::I8, &per_output, &bytes(&per_output)).unwrap();

@@ -216,6 +216,22 @@ fn a_stream_ends_at_a_bad_batch_or_when_its_consumer_fails() {
 }
 
 #[test]
+fn a_failure_ends_a_stream_whose_next_batch_waits_for_its_last_result() {
+    let (pipeline, (sender, receiver)) = (three_stages(unfused()), std::sync::mpsc::channel());
+    sender.send([("x", floats(&[1.0]))]).unwrap();
+    let stop_at_ten = |_: &Instruction, results: &[TensorView<'_>]| {
+        if results[0].as_slice::<f32>().is_ok_and(|x| x[0].abs() >= 10.0) {
+            Err("too large".to_string())
+        } else {
+            Ok(())
+        }
+    };
+    let again = move |outputs: oarlock_executor::Outputs| Ok(sender.send([("x", outputs["y"].clone())])?);
+    let error = pipeline.stream(receiver, RunOptions::default().observer(&stop_at_ten), again).unwrap_err();
+    assert!(error.to_string().contains("too large"), "{error}");
+}
+
+#[test]
 fn all_stages_work_at_once_on_threads_that_are_kept() {
     let (pipeline, threads) = (three_stages(unfused().micro_batches(3)), Mutex::new(std::collections::HashSet::new()));
     for _ in 0..3 {

@@ -108,7 +108,10 @@ fn stores_take_effect_together_and_only_on_success() {
 fn a_second_concurrent_writer_is_an_error() {
     let barrier = Arc::new(Barrier::new(2));
     let inside = barrier.clone();
-    let gate = Gate(move |_: &ir::Custom| Ok((0..2).for_each(|_| _ = inside.wait())));
+    let gate = Gate(move |_: &ir::Custom| {
+        (0..2).for_each(|_| _ = inside.wait());
+        Ok(())
+    });
     let (executor, scope) = (compile(GATED, Options::default().kernel("gate", gate)), scope_with(&[("a", 1.0)]));
     std::thread::scope(|threads| {
         let first = threads.spawn(|| run_in(&executor, &scope));

@@ -19,20 +19,15 @@ mod variables;
 use rewrite::{Each, Result, Rule, rewrite};
 pub use variables::{Threaded, thread_variables};
 
-use crate::{Builder, Constant, DType, Input, Op, Program, Type, ValueId};
+use crate::{Builder, Constant, Input, Op, Program, Type, ValueId};
 
 /// Computes an operation on constants, or declines to.
 pub type Evaluator<'a> = dyn Fn(&Op, &[Constant]) -> Option<Vec<Constant>> + 'a;
 
-/// Runs every pass, in the order in which they help each other.
+/// Runs every pass that suits any back end, in the order in which they help each other.
 pub fn optimize(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program> {
-    let has =
-        |program: &Program, test: fn(DType) -> bool| program.values.values().any(|value| test(value.fact.dtype()));
-    // Before folding, which would dequantise the weights.
-    let has_bytes = has(program, |dtype| matches!(dtype, DType::U8 | DType::I8));
-    let integers = has_bytes.then(|| multiply_integers(program)).transpose()?;
-    let mut program = simplify(integers.as_ref().unwrap_or(program), evaluator)?;
-    if has(&program, halves::is_half) {
+    let mut program = simplify(program, evaluator)?;
+    if program.values.values().any(|value| halves::is_half(value.fact.dtype())) {
         program = simplify(&widen_halves(&program)?, evaluator)?;
     }
     if program.instructions().any(|instruction| *instruction.op() == Op::Loop) {
@@ -56,7 +51,8 @@ pub fn simplify(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program>
     rewrite(program, &mut simplify::Simplify::new(program, evaluator))
 }
 
-/// Multiplies the integers of dequantised tensors, and scales the product.
+/// Multiplies the integers of dequantised tensors, and scales the product. It is for back ends that have such a product,
+/// and goes before [`optimize`], which would dequantise the weights.
 pub fn multiply_integers(program: &Program) -> Result<Program> {
     rewrite(program, &mut Each(quantized::rewrite))
 }

@@ -102,7 +102,13 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
         let (Padding::Explicit(pads), shape) = (&window.padding, program.ty(weights).shape()?) else { return None };
         let (x, weights) = (Dequantized::of(program, x)?, Dequantized::of(program, weights)?);
         let taps: usize = shape.get(2..)?.iter().product();
-        let fits = *conv == Conv::new(window.clone())
+        // An image that is smaller than the window is an error, which slices would hide.
+        let holds_window = |axis: usize| {
+            let size = program.ty(x.integers).dims().and_then(|dims| *dims.get(axis + 2)?).unwrap_or(1);
+            size + pads[axis][0] + pads[axis][1] > shape[axis + 2].saturating_sub(1) * window.dilations[axis]
+        };
+        let fits = (0..axes).all(holds_window)
+            && *conv == Conv::new(window.clone())
             && !window.channels_last
             && shape[1] >= LEAST_CHANNELS
             && (1..=MOST_TAPS).contains(&taps)

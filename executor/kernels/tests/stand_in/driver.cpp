@@ -206,6 +206,7 @@ int cuCtxGetDevice(int* device) {
 }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &streams, 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
+int cuCtxGetCurrent(void** context) { return *context = is_current ? &streams : nullptr, 0; }
 int cuCtxSetCurrent(void* context) { return is_current = context == &streams, 0; }
 int cuCtxSynchronize() {
     BLOCKING_CALL;

@@ -1,7 +1,7 @@
 //! Messages between ranks. MPI's blocking calls spin, so every transfer is started and then polled, with pauses.
 
 use std::io::Write;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mpi::point_to_point::Status;
@@ -9,8 +9,9 @@ use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
-use crate::Error;
 use crate::pipeline::runner::lock;
+use crate::pipeline::worker::time_is_up;
+use crate::{Cancellation, Error, ErrorKind};
 
 /// MPI counts in 32 bits, so bytes travel in pieces. Small ones also let two transfers of one rank take turns.
 const PIECE: usize = 4 << 20;
@@ -20,6 +21,7 @@ pub(super) struct Link {
     pub ranks: usize,
     /// Whether MPI may still be called. Holding it keeps one thread in MPI at a time.
     is_open: Mutex<bool>,
+    watches: Mutex<Vec<Arc<Watch>>>,
 }
 
 /// Pauses for a share of the time that has been waited, so that a wait costs little and ends not much late.
@@ -46,7 +48,12 @@ impl Link {
     /// MPI has been initialised.
     pub fn new() -> Self {
         let world = SimpleCommunicator::world();
-        Self { rank: world.rank() as usize, ranks: world.size() as usize, is_open: Mutex::new(true) }
+        Self {
+            rank: world.rank() as usize,
+            ranks: world.size() as usize,
+            is_open: Mutex::new(true),
+            watches: Mutex::default(),
+        }
     }
 
     fn call<T>(&self, call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
@@ -56,6 +63,15 @@ impl Link {
             self.abort("a pipeline was run after its MPI job had ended");
         }
         call(&SimpleCommunicator::world())
+    }
+
+    /// Ends the job if the watch fails while `transfer` waits for another rank.
+    pub fn watching<T>(&self, watch: Watch, transfer: impl FnOnce() -> T) -> T {
+        let watch = Arc::new(watch);
+        lock(&self.watches).push(watch.clone());
+        let result = transfer();
+        lock(&self.watches).retain(|other| !Arc::ptr_eq(other, &watch));
+        result
     }
 
     /// No call reaches MPI after this.
@@ -75,6 +91,9 @@ impl Link {
         let patience = Patience::new(eager);
         while let Err(pending) = self.call(|_| request.test()) {
             request = pending;
+            // A transfer that has begun cannot be called off, so giving up ends the job.
+            let failure = lock(&self.watches).iter().find_map(|watch| watch.check().err());
+            failure.into_iter().for_each(|error| self.abort(error));
             patience.pause();
         }
     }
@@ -122,6 +141,26 @@ impl Link {
                     self.call(|world| world.process_at_rank(from as i32).immediate_receive_into(scope, piece));
                 self.finish(request, Duration::from_millis(1));
             });
+        }
+    }
+}
+
+/// When to stop waiting for another rank.
+pub struct Watch {
+    pub deadline: Option<(Instant, Duration)>,
+    pub stop: Cancellation,
+    /// What to say of that rank if the deadline passes.
+    pub silence: String,
+}
+
+impl Watch {
+    pub fn check(&self) -> Result<(), Error> {
+        /// A stage that is late has this long to say so itself.
+        const GRACE: Duration = Duration::from_secs(1);
+        match self.deadline {
+            Some((end, limit)) if Instant::now() - end > GRACE => Err(time_is_up(limit).with_line(&self.silence)),
+            _ if self.stop.is_cancelled() => Err(Error::new(ErrorKind::Cancelled, "the run was cancelled")),
+            _ => Ok(()),
         }
     }
 }

@@ -9,7 +9,6 @@ mod wire;
 use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use oarlock_ir::Program;
 
@@ -17,11 +16,11 @@ use super::extract::extract;
 use super::flow::{Remote, Window};
 use super::runner::{Drive, Flow, guarded};
 use super::splitter::prepare;
-use super::worker::{Terms, Worker, time_is_up};
+use super::worker::{Terms, Worker};
 use super::{Partition, Pipeline, PipelineOptions, Task, TaskGraph, Turn};
 use crate::finite::FiniteCheck;
 use crate::{Cancellation, Error, ErrorKind, Observer, Scope};
-use link::Link;
+use link::{Link, Watch};
 use wire::{Plan, Ticket, checksum, options_checksum, weights_checksum};
 
 /// This process's part in an MPI job. Rank 0 [leads](Self::lead) one pipeline, which all others [serve](Self::serve).
@@ -146,7 +145,9 @@ impl Job {
         }
         let names = program.inputs().iter().map(|input| input.name.clone());
         options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
-        let optimized = crate::optimize(&prepare(program, &options.common)?.0, &options.common)?;
+        let prepared = prepare(program, &options.common)?.0;
+        let optimized =
+            if options.common.optimize { crate::model::run_passes(&prepared, options.places())? } else { prepared };
         if checksum(&optimized.to_string()) != plan.program {
             return differs("model is");
         }
@@ -222,23 +223,21 @@ impl Remote for Ring {
         self.link.ranks - 1
     }
 
-    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool) -> Result<(), Error> {
-        Ticket::new(terms, check_finite).send(&self.link, 1, scope, &self.sent)?;
+    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool, stop: &Cancellation) -> Result<(), Error> {
+        let send = || Ticket::new(terms, check_finite).send(&self.link, 1, scope, &self.sent);
+        self.link.watching(
+            Watch { deadline: terms.deadline, stop: stop.clone(), silence: "stage 1 takes no input".into() },
+            send,
+        )?;
         self.sent.iter().try_for_each(|name| scope.remove(name).map(drop))
     }
 
     fn receive(&self, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error> {
-        /// A stage that is late has this long to say so itself.
-        const GRACE: Duration = Duration::from_secs(1);
         let last = self.stages();
-        let words = self.link.receive_words(last, || match terms.deadline {
-            Some((end, limit)) if Instant::now() - end > GRACE => {
-                Err(time_is_up(limit).with_line(format!("stage {last} has sent no result")))
-            }
-            _ if stop.is_cancelled() => Err(Error::new(ErrorKind::Cancelled, "the run was cancelled")),
-            _ => Ok(()),
-        })?;
-        Ticket::receive(&self.link, last, &words, scope, &self.received).map(drop)
+        let watch =
+            Watch { deadline: terms.deadline, stop: stop.clone(), silence: format!("stage {last} has sent no result") };
+        let words = self.link.receive_words(last, || watch.check())?;
+        self.link.watching(watch, || Ticket::receive(&self.link, last, &words, scope, &self.received)).map(drop)
     }
 
     fn fail(&self, error: &Error) {

@@ -81,7 +81,8 @@ pub fn execute(
     let graph = way.as_graph.then(|| stream.capture(queue).unwrap());
     if let Some(graph) = &graph {
         stream.upload(&image, &mut memory, 0).unwrap();
-        stream.launch_graph(graph).unwrap();
+        // SAFETY: its buffers are still alive.
+        unsafe { stream.launch_graph(graph) }.unwrap();
     }
     let mut after = vec![0; image.len()];
     stream.download(&memory, 0, &mut after).unwrap();
