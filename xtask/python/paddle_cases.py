@@ -286,7 +286,7 @@ def normalisations() -> Iterator[Case]:
     yield from (layer(nn.BatchNorm, 4, "relu")(image), layer(nn.BatchNorm2D, 4, data_format="NHWC", epsilon=0.1)(last))
     yield layer(nn.BatchNorm2D, 4, use_global_stats=False)(image)
     yield from (layer(nn.InstanceNorm1D, 4)(line), layer(nn.InstanceNorm3D, 4, 0.1)(volume))
-    yield from (layer(nn.GroupNorm, 2, 4, 0.1, data_format="NHWC")(last), layer(nn.GroupNorm, 2, 4)(floats(-3, 4)))
+    yield from (layer(nn.GroupNorm, 2, 4, 0.1, data_format="NHWC")(last), layer(nn.GroupNorm, 2, 16)(floats(-3, 16)))
     yield layer(nn.LayerNorm, [5, 4], 0.001)(last)
     for options in ({}, {"weight_attr": False, "bias_attr": False}):
         yield from (layer(kind, 4, **options)(image) for kind in (nn.BatchNorm2D, nn.InstanceNorm2D))
@@ -466,7 +466,7 @@ def shared(x: Any) -> list[Any]:
     same, copy = y.detach(), paddle._C_ops.memcpy(y, 0)
     y = paddle._C_ops.scale_(y, 3.0, 1.0, True)
     return [
-        same + 0.5,
+        paddle.tile(same, [2]),
         copy,
         y,
         paddle._C_ops.shape(x),
