@@ -108,8 +108,13 @@ pub fn cast(node: &Node, x: ValueId, to: DType) -> Result<ValueId> {
         return node.cast(x, to);
     }
     if !to.has_fractions() {
-        // The specification leaves a float that is out of range open, and ONNX's own results wrap.
-        return node.cast(node.cast(x, DType::I64)?, to);
+        // Integers wrap. The specification leaves a float that is out of range open, and ONNX's own results have 0.
+        let whole = node.cast(x, DType::I64)?;
+        if !node.dtype(x).has_fractions() {
+            return node.cast(whole, to);
+        }
+        let fits = node.apply(Op::Binary(BinaryOp::Equal), &[node.cast(node.cast(whole, to)?, DType::I64)?, whole])?;
+        return node.cast(node.apply(Op::Select, &[fits, whole, node.scalar(DType::I64, 0_i64)?])?, to);
     }
     let mut x = node.cast(x, DType::F64)?;
     if to == DType::F8E8M0 {
