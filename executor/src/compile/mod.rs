@@ -2,6 +2,7 @@
 
 mod cut;
 mod segment;
+mod twins;
 mod weights;
 
 use indexmap::{IndexMap, IndexSet};

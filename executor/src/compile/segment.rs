@@ -5,11 +5,12 @@ use oarlock_ir::{InstructionId, Op, Program, ValueId};
 use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
+use super::twins::Twins;
 use crate::accelerator::{Side, Target, can_fail, operand_types};
 use crate::specialize::Cache;
 
 /// When an instruction is computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// While specialising.
     Host,
@@ -35,6 +36,9 @@ pub(crate) struct Node {
     pub instruction: InstructionId,
     pub role: Role,
     pub operands: SmallVec<[usize; 3]>,
+    /// An earlier node that does the same to operands of the same types, as the layers of a network do. If their layouts and
+    /// sizes turn out the same too, its results' types and its kernel serve both.
+    pub twin: Option<usize>,
 }
 
 pub(crate) struct Entering {
@@ -99,7 +103,7 @@ impl Segment {
         };
 
         let mut accepts = vec![Accepts::Any; first_result + results.len()];
-        let mut nodes = Vec::with_capacity(instructions.len());
+        let (mut nodes, mut twins) = (Vec::with_capacity(instructions.len()), Twins::default());
         for (id, role, instruction) in each() {
             let (op, operands) = (instruction.op(), instruction.operands().iter().map(local).collect::<SmallVec<_>>());
             if role == Role::Kernel && !op.is_view() {
@@ -108,7 +112,8 @@ impl Segment {
                     accepts[operand] = target.accepts(side, op, position, &dtypes).min(accepts[operand]);
                 }
             }
-            nodes.push(Node { instruction: id, role, operands });
+            let twin = twins.find_or_add(program, instruction, role, nodes.len());
+            nodes.push(Node { instruction: id, role, operands, twin });
         }
         let leaving = (results.iter().zip(first_result..))
             .filter_map(|(value, local)| {

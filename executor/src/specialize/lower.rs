@@ -1,5 +1,7 @@
 //! Walks a segment with known shapes: evaluates its shape arithmetic, resolves its views, and prepares its kernels.
 
+use std::sync::Arc;
+
 use oarlock_gc::{BufferId, Buffers};
 use oarlock_ir::{Effects, Fact, InstructionId, Op, Type, geometry};
 use oarlock_kernels::{self as kernels, Bytes, Call, Kernel, Layout, Operand, Part, Request, Window, Work};
@@ -92,6 +94,8 @@ struct Lowering<'a> {
     segment: &'a Segment,
     observed: bool,
     states: Vec<State>,
+    /// For each node so far: its first result, and its step if it has a kernel of its own.
+    prepared: Vec<(usize, Option<usize>)>,
     out: Lowered,
 }
 
@@ -127,7 +131,15 @@ pub fn lower(compiled: &Compiled, segment: &Segment, entering: &[&Held], observe
         states.push(State { fact, layout, place: weights.plain(value).map(Place::absolute), producer: None });
     }
     let kernels = segment.nodes.iter().filter(|node| node.role == Role::Kernel).count();
-    let mut lowering = Lowering { compiled, weights, segment, observed, states, out: Lowered::with_capacity(kernels) };
+    let mut lowering = Lowering {
+        compiled,
+        weights,
+        segment,
+        observed,
+        states,
+        prepared: Vec::with_capacity(segment.nodes.len()),
+        out: Lowered::with_capacity(kernels),
+    };
     if segment.side == Side::Device {
         let bytes = segment
             .entering
@@ -162,9 +174,22 @@ impl Lowering<'_> {
         node.operands.iter().map(|&local| &self.states[local].fact).collect()
     }
 
-    fn lower_node(&mut self, node: &Node) -> Result<(), String> {
-        let (compiled, first) = (self.compiled, self.states.len());
-        let (op, facts) = (compiled.program.instruction(node.instruction).op(), self.facts(node));
+    /// What was prepared for the node's twin, if that had the same layouts and sizes.
+    fn reusable(&self, node: &Node, op: &Op) -> Option<(usize, Option<usize>)> {
+        let twin = &self.segment.nodes[node.twin?];
+        let packing =
+            |node: &Node| self.weights.packed(node.instruction).map(|(packed, _)| (packed.operand, packed.packing));
+        let is_alike = |(position, (&ours, &theirs)): (usize, (&usize, &usize))| {
+            let (ours, theirs) = (&self.states[ours], &self.states[theirs]);
+            ours.layout == theirs.layout && (!node.role.reads_early(op, position) || ours.fact == theirs.fact)
+        };
+        let is_same =
+            node.operands.iter().zip(&twin.operands).enumerate().all(is_alike) && packing(node) == packing(twin);
+        is_same.then_some(self.prepared[node.twin?])
+    }
+
+    fn infer(&mut self, node: &Node, op: &Op) -> Result<(), String> {
+        let (compiled, facts) = (self.compiled, self.facts(node));
         let mut results: SmallVec<[Fact; 1]> = match op {
             Op::Custom(call) => custom::infer(&*compiled.options.kernels[&call.name], call, &facts)?.into(),
             _ => oarlock_ir::infer(op, &facts).map_err(|cause| cause.to_string())?.collect(),
@@ -176,20 +201,39 @@ impl Lowering<'_> {
         for fact in results {
             self.states.push(State { layout: dense(&fact)?, fact, place: None, producer: Some(node.instruction) });
         }
+        Ok(())
+    }
+
+    fn lower_node(&mut self, node: &Node) -> Result<(), String> {
+        let (instruction, first) = (self.compiled.program.instruction(node.instruction), self.states.len());
+        let (op, mut step) = (instruction.op(), None);
+        let twin = self.reusable(node, op);
+        match twin {
+            Some((theirs, _)) => {
+                for local in theirs..theirs + instruction.results().len() {
+                    let State { fact, layout, .. } = &self.states[local];
+                    let fact = if node.role == Role::Host { fact.clone() } else { fact.ty().clone().into() };
+                    let layout = if op.is_view() { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
+                    self.states.push(State { fact, layout, place: None, producer: Some(node.instruction) });
+                }
+            }
+            None => self.infer(node, op)?,
+        }
         let has_effect = op.effects().contains(Effects::ORDERED);
         match op {
             _ if node.role != Role::Kernel => {}
             _ if !has_effect && self.states[first..].iter().all(|state| state.layout.count() == 0) => {}
             _ if op.is_view() => self.lower_view(node, op, first)?,
             Op::Concat { axis } => self.lower_concat(node, *axis, first)?,
-            _ => self.lower_kernel(node, op, first)?,
+            _ => step = Some(self.lower_kernel(node, op, first, twin.and_then(|(_, step)| step))?),
         }
+        self.prepared.push((first, step));
         if self.observed && node.role != Role::ShapeOnly {
             let places = (first..self.states.len())
                 .map(|local| self.dense_place(local, node.instruction))
                 .collect::<Result<Vec<_>, _>>()?;
             let shown = self.states[first..].iter().map(|state| shaped(&state.layout)).collect();
-            self.push_step(node.instruction, Box::new(Marker), &places, &[], Work::default(), None).shown = Some(shown);
+            self.push_step(node.instruction, Arc::new(Marker), &places, &[], Work::default(), None).shown = Some(shown);
         }
         Ok(())
     }
@@ -239,7 +283,7 @@ impl Lowering<'_> {
     fn push_step(
         &mut self,
         instruction: InstructionId,
-        kernel: Box<dyn Kernel>,
+        kernel: Arc<dyn Kernel>,
         inputs: &[Place],
         outputs: &[Place],
         work: Work,
@@ -264,11 +308,12 @@ impl Lowering<'_> {
         &mut out.details[task]
     }
 
-    fn copy_kernel(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, String> {
-        match self.compiled.gpu(self.segment.side) {
-            Some(gpu) => gpu.copy(parts, target).map_err(|cause| cause.0),
-            None => Ok(kernels::copy(&self.compiled.machine, parts, target)),
+    fn copy_kernel(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Arc<dyn Kernel>, String> {
+        Ok(match self.compiled.gpu(self.segment.side) {
+            Some(gpu) => gpu.copy(parts, target).map_err(|cause| cause.0)?,
+            None => kernels::copy(&self.compiled.machine, parts, target),
         }
+        .into())
     }
 
     /// Copies a window of `source` to a new buffer, densely.
@@ -340,7 +385,28 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn lower_kernel(&mut self, node: &Node, op: &Op, first: usize) -> Result<(), String> {
+    fn prepare(&self, node: &Node, op: &Op, first: usize) -> Result<(Arc<dyn Kernel>, Work), String> {
+        let results: SmallVec<[Layout; 1]> = self.states[first..].iter().map(|state| state.layout.clone()).collect();
+        let states = node.operands.iter().map(|&local| &self.states[local]);
+        let operands: SmallVec<[Operand<'_>; 4]> =
+            states.map(|state| Operand { layout: &state.layout, fact: &state.fact }).collect();
+        let request = Request { op, operands: &operands, results: &results };
+        let packing = self.weights.packed(node.instruction).map(|(packed, _)| packed.packing);
+        let kernel = match (op, self.compiled.gpu(self.segment.side)) {
+            (Op::Custom(call), _) => Box::new(custom::Adapter {
+                kernel: self.compiled.options.kernels[&call.name].clone(),
+                call: (**call).clone(),
+                operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
+                results: results.to_vec(),
+            }),
+            (_, Some(gpu)) => gpu.prepare(&request).map_err(|cause| cause.0)?,
+            (_, None) => kernels::prepare(&self.compiled.machine, &request, packing).map_err(|cause| cause.0)?,
+        };
+        Ok((kernel.into(), Work::of(&request)))
+    }
+
+    /// Gives the node's step. `twin` is an earlier step whose kernel suits it.
+    fn lower_kernel(&mut self, node: &Node, op: &Op, first: usize, twin: Option<usize>) -> Result<usize, String> {
         let packed = self.weights.packed(node.instruction);
         let mut inputs = SmallVec::<[Place; 4]>::new();
         for (position, &local) in node.operands.iter().enumerate() {
@@ -351,33 +417,18 @@ impl Lowering<'_> {
             });
         }
         let outputs: SmallVec<[Place; 1]> = (first..self.states.len()).map(|local| self.allocate(local)).collect();
-        let results: SmallVec<[Layout; 1]> = self.states[first..].iter().map(|state| state.layout.clone()).collect();
-        let states = node.operands.iter().map(|&local| &self.states[local]);
-        let operands: SmallVec<[Operand<'_>; 4]> =
-            states.map(|state| Operand { layout: &state.layout, fact: &state.fact }).collect();
-        let request = Request { op, operands: &operands, results: &results };
-        let kernel: Box<dyn Kernel> = match op {
-            Op::Custom(call) => Box::new(custom::Adapter {
-                kernel: self.compiled.options.kernels[&call.name].clone(),
-                call: (**call).clone(),
-                operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
-                results: results.to_vec(),
-            }),
-            _ => match self.compiled.gpu(self.segment.side) {
-                Some(gpu) => gpu.prepare(&request),
-                None => kernels::prepare(&self.compiled.machine, &request, packed.map(|(packed, _)| packed.packing)),
-            }
-            .map_err(|cause| cause.0)?,
+        let (kernel, work) = match twin {
+            Some(step) => (self.out.steps[step].kernel.clone(), self.out.details[step].work),
+            None => self.prepare(node, op, first)?,
         };
-        let (work, task) = (Work::of(&request), self.out.steps.len());
-        drop(operands);
+        let task = self.out.steps.len();
 
         // The result can take a buffer's place if every operand that lies in it is all of it, and may be overwritten.
         let can_overwrite = |position: usize| {
             let local = node.operands[position];
             kernel.works_in_place(position)
                 && self.whole_buffer(local).is_some()
-                && self.states[local].layout.count() == results[0].count()
+                && self.states[local].layout.count() == self.states[first].layout.count()
         };
         let is_free =
             |buffer: &BufferId| (0..inputs.len()).filter(|&at| inputs[at].buffer() == Some(*buffer)).all(can_overwrite);
@@ -385,11 +436,12 @@ impl Lowering<'_> {
             .filter(|&position| kernel.works_in_place(position))
             .filter_map(|position| inputs[position].buffer());
         let offers: SmallVec<[BufferId; 2]> = candidates.filter(is_free).collect();
-        self.push_step(node.instruction, kernel, &inputs, &outputs, work, results.first().map(Layout::ty));
+        let result = self.states.get(first).map(|state| state.fact.ty().clone());
+        self.push_step(node.instruction, kernel, &inputs, &outputs, work, result);
         for (input, output) in offers.into_iter().filter_map(|input| Some((input, outputs.first()?.buffer()?))) {
             self.out.buffers.offer_in_place(task, input, output);
         }
-        Ok(())
+        Ok(task)
     }
 
     /// Puts a value in a buffer of its own outside the arena, with no copy if it already fills one.

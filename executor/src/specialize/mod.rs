@@ -41,7 +41,7 @@ pub(crate) struct Address {
 
 /// A kernel and its stretch of the plan's addresses: the inputs, the outputs, and last the scratch space.
 pub(crate) struct Step {
-    pub kernel: Box<dyn Kernel>,
+    pub kernel: Arc<dyn Kernel>,
     pub first: usize,
     pub inputs: usize,
     pub outputs: usize,

@@ -85,3 +85,19 @@ fn a_table_that_a_gather_and_a_matmul_share_is_stored_once() {
     assert_eq!(y(&run(-1).unwrap()), wanted);
     assert!(run(320).unwrap_err().to_string().contains("index 320 is out of range for axis 0, which has 320 elements"));
 }
+
+#[test]
+fn layers_that_only_look_alike_do_not_share_a_kernel() {
+    let text = "
+        input %x: f32[?]
+        input %z: f32[?]
+        %a = formula %x (mul($0, 0.0))
+        %b = formula %x (mul($0, -0.0))
+        %c = formula %z (mul($0, -0.0))
+        %y = concat %a, %b, %c axis=0
+        output %y
+    ";
+    let (x, z) = (crate::floats(&[1.0]), crate::floats(&[1.0, -1.0]));
+    let outputs = compile(text, Options::default().optimize(false)).run([("x", x.view()), ("z", z.view())]).unwrap();
+    assert_eq!(Vec::from_iter(crate::y(&outputs).into_iter().map(f32::is_sign_negative)), [false, true, true, false]);
+}
