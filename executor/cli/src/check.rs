@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use oarlock_executor::{Executor, Tensor};
-use oarlock_ir::DType;
+use oarlock_import::onnx::TestData;
+use oarlock_ir::{Constant, DType};
 use serde_json::json;
 
-use crate::inputs::{self, Inputs};
+use crate::inputs::Inputs;
 use crate::output;
 use crate::session::PlanArgs;
 use crate::values::{self, Number};
@@ -52,24 +53,20 @@ pub fn execute(args: &Args) -> Result<()> {
 /// How the model's results first differ from those expected, if they do.
 fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
     let program = oarlock_executor::read_model(folder.join("model.onnx"), &args.plan.options())?;
-    let (declared, tolerance) = (inputs::declared(&program), Tolerance::read(folder)?);
-    let outputs: Vec<_> = program.outputs().iter().map(|output| output.name.clone()).collect();
+    let tolerance = Tolerance::read(folder)?;
     let mut sets = folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
     sets.retain(|name| name.as_encoded_bytes().starts_with(b"test_data_set_"));
     sets.sort();
     ensure!(!sets.is_empty(), "{folder:?} holds no test_data_set_N folder");
     for set in sets {
-        let (given, expected) = (tensors(&folder.join(&set), "input")?, tensors(&folder.join(&set), "output")?);
-        ensure!(given.len() <= declared.len(), "{set:?} has {} inputs, and the model {}", given.len(), declared.len());
-        ensure!(expected.len() == outputs.len(), "{set:?} has {} outputs, not {}", expected.len(), outputs.len());
-        // The files have no reliable names. They skip the inputs that have defaults, unless there are too many for that.
-        let skip_defaults = given.len() <= declared.iter().filter(|input| input.required).count();
-        let names = declared.iter().filter(|input| input.required || !skip_defaults).map(|input| input.name.clone());
-        let inputs = Inputs(names.clone().zip(given).collect());
-        let executor = Executor::new(program.clone(), args.plan.options().overridable(names.take(inputs.0.len())))?;
+        let data = TestData::load(folder.join("model.onnx"), folder.join(&set))?;
+        let inputs = Inputs(tensors(data.inputs)?.into_iter().collect());
+        let names = inputs.0.iter().map(|(name, _)| name.clone());
+        let executor = Executor::new(program.clone(), args.plan.options().overridable(names))?;
         let results = executor.run_with(inputs.views(), args.plan.run_options(None))?;
-        for (name, expected) in outputs.iter().zip(&expected) {
-            if let Some(difference) = tolerance.difference(&results[name.as_str()], expected) {
+        for (name, expected) in tensors(data.outputs)? {
+            let got = results.get(name.as_str()).with_context(|| format!("the model has no output {name:?}"))?;
+            if let Some(difference) = tolerance.difference(got, &expected) {
                 return Ok(Some(format!("in {}, output {name:?} {difference}", set.display())));
             }
         }
@@ -77,13 +74,12 @@ fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
     Ok(None)
 }
 
-fn tensors(set: &Path, kind: &str) -> Result<Vec<Tensor>> {
-    let paths = (0..).map(|number: usize| set.join(format!("{kind}_{number}.pb"))).take_while(|path| path.exists());
-    let read = |path| {
-        let constant = oarlock_import::onnx::load_tensor(path)?.load()?;
-        Ok(Tensor::from_bytes(constant.dtype(), constant.shape(), constant.bytes().unwrap_or_default())?)
+fn tensors(constants: Vec<(String, Constant)>) -> Result<Vec<(String, Tensor)>> {
+    let read = |(name, constant): (String, Constant)| {
+        let constant = constant.load()?;
+        Ok((name, Tensor::from_bytes(constant.dtype(), constant.shape(), constant.bytes().unwrap_or_default())?))
     };
-    paths.map(read).collect()
+    constants.into_iter().map(read).collect()
 }
 
 struct Tolerance {

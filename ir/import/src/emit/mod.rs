@@ -9,6 +9,7 @@ mod normalization;
 pub mod recurrent;
 mod reduction;
 pub mod sampling;
+pub mod sequence;
 mod shapes;
 
 use std::cell::{Cell, RefCell};

@@ -1,7 +1,7 @@
 //! Imports graphs and function bodies: binds names to values, and hands each node to its lowering.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use oarlock_ir::{Builder, Constant, Source, ValueId};
@@ -10,6 +10,7 @@ use super::model::{Callee, Model, node_name};
 use super::node::Node;
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::table::Lowering;
+use super::value::{Declared, Value};
 use super::{operators, order, tensor};
 use crate::emit::Emitter;
 use crate::error::{Result, invalid, unsupported};
@@ -28,7 +29,7 @@ pub struct Importer<'a> {
 
 /// The names that a node can see.
 pub struct Scope<'a> {
-    values: HashMap<&'a str, Option<ValueId>>,
+    values: HashMap<&'a str, Option<Value>>,
     /// The enclosing graph. A function's body has none.
     outer: Option<&'a Scope<'a>>,
     call: Option<&'a Call<'a>>,
@@ -45,15 +46,15 @@ struct Call<'a> {
 
 impl<'a> Scope<'a> {
     /// The value with this name: `None` for an optional input that was left out, here or by a function's caller.
-    fn find(&self, name: &str) -> Result<Option<ValueId>> {
+    fn find(&self, name: &str) -> Result<Option<Value>> {
         if name.is_empty() {
             return Ok(None);
         }
         let found = std::iter::successors(Some(self), |scope| scope.outer).find_map(|scope| scope.values.get(name));
-        found.copied().ok_or_else(|| invalid!("{name:?} is read, but is no input, initialiser or output of a node"))
+        found.cloned().ok_or_else(|| invalid!("{name:?} is read, but is no input, initialiser or output of a node"))
     }
 
-    fn require(&self, name: &str) -> Result<ValueId> {
+    fn require(&self, name: &str) -> Result<Value> {
         self.find(name)?.ok_or_else(|| invalid!("the output {name:?} has no value"))
     }
 
@@ -81,7 +82,8 @@ impl<'a> Scope<'a> {
 
 /// Imports the main graph.
 pub fn import(model: &Model) -> Result<Builder> {
-    let (graph, mut builder) = (model.graph, Builder::new());
+    let importer = Importer { model, emitter: Builder::new().into(), expanded_nodes: 0.into() };
+    let (graph, emitter) = (model.graph, &importer.emitter);
     let mut scope = Scope { values: HashMap::new(), outer: None, call: None, opset: model.opset, depth: 0 };
     let mut constants = initializers(model, graph)?;
     for input in &graph.input {
@@ -90,24 +92,28 @@ pub fn import(model: &Model) -> Result<Builder> {
         if model.proto.ir_version < 4 && constants.contains_key(name) {
             continue;
         }
-        let declared = input.r#type.as_ref().map(tensor::declared_type).transpose()?;
+        let declared = input.r#type.as_ref().map(Declared::new).transpose()?;
+        emitter.builder.borrow_mut().set_sources([Source::new(name, "Input")]);
         let value = match (declared, constants.swap_remove(name)) {
-            (Some(ty), Some(default)) if ty.covers(&default.ty()) => builder.input_with_default(name, ty, default),
-            (_, Some(default)) => builder.input_with_default(name, default.ty(), default),
-            (Some(ty), None) => builder.input(name, ty),
+            (declared, Some(default)) => {
+                let ty = declared.map(|declared| declared.tensor).filter(|ty| ty.covers(&default.ty()));
+                emitter.builder.borrow_mut().input_with_default(name, ty.unwrap_or_else(|| default.ty()), default).into()
+            }
+            (Some(declared), None) => declared.input(emitter, name)?,
             (None, None) => return Err(invalid!("the input {name:?} has no type")),
         };
         if scope.values.insert(name, Some(value)).is_some() {
             return Err(invalid!("there are two inputs named {name:?}"));
         }
     }
-    let importer = Importer { model, emitter: builder.into(), expanded_nodes: 0.into() };
-    let results = importer.body(graph, constants, &mut scope)?;
-    let mut builder = importer.emitter.builder.into_inner();
+    let (results, mut names) = (importer.body(graph, constants, &mut scope)?, HashSet::new());
     // A name that is listed twice is one output.
-    let outputs: IndexMap<_, _> = graph.output.iter().map(|output| &output.name).zip(results).collect();
-    outputs.into_iter().for_each(|(name, value)| builder.output(name, value));
-    Ok(builder)
+    for (output, value) in graph.output.iter().zip(results).filter(|(output, _)| names.insert(&output.name)) {
+        emitter.builder.borrow_mut().set_sources([Source::new(&output.name, "Output")]);
+        let optional = output.r#type.as_ref().map_or(value.present.is_some(), |ty| ty.optional_type.is_some());
+        value.with_optional(emitter, optional)?.output(emitter, &output.name)?;
+    }
+    Ok(importer.emitter.builder.into_inner())
 }
 
 fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a str, Constant>> {
@@ -118,14 +124,20 @@ fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a
 }
 
 impl Importer<'_> {
-    /// Adds the instructions of one of a node's subgraphs, whose inputs are `arguments`, and returns its outputs.
+    /// A [subgraph](Self::general_subgraph) that takes and gives only tensors.
     pub fn subgraph(&self, node: &Node, graph: &GraphProto, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+        let arguments = Vec::from_iter(arguments.iter().copied().map(Value::from));
+        self.general_subgraph(node, graph, &arguments)?.iter().map(Value::tensor).collect()
+    }
+
+    /// Adds the instructions of one of a node's subgraphs, whose inputs are `arguments`, and returns its outputs.
+    pub fn general_subgraph(&self, node: &Node, graph: &GraphProto, arguments: &[Value]) -> Result<Vec<Value>> {
         let (outer, constants) = (node.scope, initializers(self.model, graph)?);
         let (taken, surplus) = graph.input.split_at(arguments.len().min(graph.input.len()));
         if taken.len() < arguments.len() || surplus.iter().any(|input| !constants.contains_key(input.name.as_str())) {
             return Err(invalid!("its subgraph takes {} inputs, not {}", graph.input.len(), arguments.len()));
         }
-        let values = taken.iter().zip(arguments).map(|(input, &value)| (input.name.as_str(), Some(value))).collect();
+        let values = taken.iter().zip(arguments).map(|(input, value)| (input.name.as_str(), Some(value.clone()))).collect();
         let mut scope =
             Scope { values, outer: Some(outer), call: outer.call, opset: outer.opset, depth: outer.deeper()? };
         let results = self.body(graph, constants, &mut scope);
@@ -138,11 +150,11 @@ impl Importer<'_> {
         graph: &'a GraphProto,
         constants: IndexMap<&'a str, Constant>,
         scope: &mut Scope<'a>,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         for (name, constant) in constants {
             let mut builder = self.emitter.builder.borrow_mut();
             builder.set_sources([Source::new(name, "Initializer")]);
-            scope.values.entry(name).or_insert_with(|| Some(builder.constant(constant)));
+            scope.values.entry(name).or_insert_with(|| Some(builder.constant(constant).into()));
         }
         self.nodes(&graph.node, scope)?;
         graph.output.iter().map(|output| scope.require(&output.name)).collect()
@@ -173,7 +185,7 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn node(&self, proto: &NodeProto, source: &Source, scope: &Scope) -> Result<Vec<ValueId>> {
+    fn node(&self, proto: &NodeProto, source: &Source, scope: &Scope) -> Result<Vec<Value>> {
         let inputs = proto.input.iter().map(|name| scope.find(name)).collect::<Result<_>>()?;
         let mut attributes = Vec::with_capacity(proto.attribute.len());
         for attribute in &proto.attribute {
@@ -181,6 +193,10 @@ impl Importer<'_> {
         }
         let node = Node { importer: self, scope, proto, source, inputs, attributes, inputs_read: 0.into() };
         self.emitter.builder.borrow_mut().set_sources([source.clone()]);
+        let on_tensors = |lower: &dyn Fn(&Node) -> Result<Vec<ValueId>>| -> Result<Vec<Value>> {
+            node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
+            Ok(lower(&node)?.into_iter().map(Value::from).collect())
+        };
         let results = match self.model.callee(proto, scope.opset)? {
             Callee::Standard { operator, opset } => {
                 // The survey could not see the values that a function's caller gives.
@@ -189,12 +205,13 @@ impl Importer<'_> {
                     attributes.try_for_each(|&(name, value)| operator.check_attribute(name, Some(value), opset))?;
                 }
                 match operator.lowering {
-                    Lowering::One(lower) => vec![lower(&node)?],
-                    Lowering::Many(lower) => lower(&node)?,
+                    Lowering::One(lower) => on_tensors(&|node| Ok(vec![lower(node)?]))?,
+                    Lowering::Many(lower) => on_tensors(&lower)?,
+Lowering::General(lower) => lower(&node)?,
                 }
             }
             Callee::Function(function) => self.call(function, &node)?,
-            Callee::Custom => operators::custom(&node)?,
+            Callee::Custom => on_tensors(&operators::custom)?,
         };
         if let Some(position) = (node.inputs_read.get()..node.inputs.len()).find(|&at| node.inputs[at].is_some()) {
             return Err(unsupported!("an input at position {position}"));
@@ -205,13 +222,13 @@ impl Importer<'_> {
         }
     }
 
-    fn call(&self, function: &FunctionProto, node: &Node) -> Result<Vec<ValueId>> {
+    fn call(&self, function: &FunctionProto, node: &Node) -> Result<Vec<Value>> {
         let caller = node.scope.call;
         if std::iter::successors(caller, |call| call.caller).any(|call| std::ptr::eq(call.function, function)) {
             return Err(invalid!("the function {:?} is recursive, which ONNX does not allow", function.name));
         }
         let call = Call { function, node, caller };
-        let values = function.input.iter().enumerate().map(|(at, name)| (name.as_str(), node.optional(at))).collect();
+        let values = function.input.iter().enumerate().map(|(at, name)| (name.as_str(), node.optional_value(at).cloned())).collect();
         let (opset, depth) = (self.model.opset_of(function), node.scope.deeper()?);
         let mut scope = Scope { values, outer: None, call: Some(&call), opset, depth };
         self.nodes(&function.node, &mut scope)?;

@@ -9,6 +9,8 @@ mod proto;
 mod survey;
 pub(crate) mod table;
 mod tensor;
+mod test_data;
+mod value;
 
 use std::path::Path;
 
@@ -16,6 +18,7 @@ use indexmap::IndexSet;
 use oarlock_ir::{Constant, Program};
 use prost::Message;
 
+pub use self::test_data::TestData;
 use crate::error::{Result, invalid};
 use crate::storage::{Storage, check_location};
 use crate::{Error, Options};

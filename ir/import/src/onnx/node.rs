@@ -6,8 +6,9 @@ use std::ops::Deref;
 use oarlock_ir::{Constant, DType, Op, Source, ValueId};
 
 use super::graph::{Importer, Scope};
-use super::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
+use super::proto::{AttributeProto, AttributeType, GraphProto, NodeProto, TypeProto};
 use super::tensor;
+use super::value::Value;
 use crate::emit::Emitter;
 use crate::error::{Result, invalid};
 
@@ -16,7 +17,7 @@ pub struct Node<'a> {
     pub scope: &'a Scope<'a>,
     pub proto: &'a NodeProto,
     pub source: &'a Source,
-    pub inputs: Vec<Option<ValueId>>,
+    pub inputs: Vec<Option<Value>>,
     /// With references to a function's attributes resolved.
     pub attributes: Vec<(&'a str, &'a AttributeProto)>,
     /// How many leading inputs the lowering has asked for. Any other would be ignored, so it is refused.
@@ -32,13 +33,30 @@ impl Deref for Node<'_> {
 }
 
 impl<'a> Node<'a> {
-    pub fn optional(&self, position: usize) -> Option<ValueId> {
+    pub fn optional_value(&self, position: usize) -> Option<&Value> {
         self.inputs_read.update(|count| count.max(position + 1));
-        self.inputs.get(position).copied().flatten()
+        self.inputs.get(position)?.as_ref()
+    }
+
+    pub fn value(&self, position: usize) -> Result<&Value> {
+        self.optional_value(position).ok_or_else(|| invalid!("its input at position {position} is missing"))
+    }
+
+    pub fn values_from(&self, first: usize) -> Result<Vec<Value>> {
+        (first..self.inputs.len()).map(|position| self.value(position).cloned()).collect()
+    }
+
+    pub fn optional_tensor(&self, position: usize) -> Result<Option<ValueId>> {
+        self.optional_value(position).map(Value::tensor).transpose()
+    }
+
+    /// For a lowering that is only ever given tensors.
+    pub fn optional(&self, position: usize) -> Option<ValueId> {
+        self.optional_value(position)?.tensor().ok()
     }
 
     pub fn input(&self, position: usize) -> Result<ValueId> {
-        self.optional(position).ok_or_else(|| invalid!("its input at position {position} is missing"))
+        self.value(position)?.tensor()
     }
 
     /// The inputs from this position on, none of which may be left out.
@@ -139,6 +157,10 @@ impl<'a> Node<'a> {
     pub fn sparse_tensor(&self, name: &str) -> Result<Option<Constant>> {
         let value = self.of_kind(name, AttributeType::SparseTensor)?.and_then(|value| value.sparse_tensor.as_deref());
         value.map(|value| tensor::sparse(value, self.importer.model.storage)).transpose()
+    }
+
+    pub fn declared(&self, name: &str) -> Result<Option<&'a TypeProto>> {
+        Ok(self.of_kind(name, AttributeType::TypeProto)?.and_then(|value| value.tp.as_deref()))
     }
 
     pub fn graph(&self, name: &str) -> Result<Option<&'a GraphProto>> {

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use super::model::{Callee, Model};
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::tensor;
+use super::value::Declared;
 use crate::ErrorKind;
 use crate::error::{Result, unsupported};
 
@@ -21,7 +22,7 @@ pub fn check(model: &Model) -> Result<()> {
         other => other,
     };
     for declared in model.graph.input.iter().filter_map(|value| value.r#type.as_ref()) {
-        note(tensor::declared_type(declared).map(drop))?;
+        note(Declared::new(declared).map(drop))?;
     }
     let (mut bodies, mut called) = (vec![(&model.graph.node, model.opset)], HashSet::new());
     while let Some((nodes, opset)) = bodies.pop() {

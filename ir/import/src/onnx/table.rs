@@ -7,6 +7,7 @@ use oarlock_ir::ValueId;
 
 use super::node::Node;
 use super::proto::{AttributeProto, AttributeType};
+use super::value::Value;
 use super::{operators, tensor};
 use crate::accepted::Accepted;
 use crate::error::{Result, unsupported};
@@ -28,6 +29,8 @@ pub struct Operator {
 pub enum Lowering {
     One(fn(&Node) -> Result<ValueId>),
     Many(fn(&Node) -> Result<Vec<ValueId>>),
+    /// The only kind that may be given sequences and optional values.
+    General(fn(&Node) -> Result<Vec<Value>>),
 }
 
 /// An operator with one output.
@@ -48,6 +51,16 @@ pub const fn many(
     lower: fn(&Node) -> Result<Vec<ValueId>>,
 ) -> Operator {
     Operator { name, since, attributes, lowering: Lowering::Many(lower) }
+}
+
+/// An operator that may take or give sequences and optional values.
+pub const fn general(
+    name: &'static str,
+    since: i64,
+    attributes: &'static str,
+    lower: fn(&Node) -> Result<Vec<Value>>,
+) -> Operator {
+    Operator { name, since, attributes, lowering: Lowering::General(lower) }
 }
 
 impl Operator {

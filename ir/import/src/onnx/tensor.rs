@@ -46,9 +46,7 @@ pub fn dtype(code: i64) -> Result<DType> {
 pub fn declared_type(declared: &TypeProto) -> Result<Type> {
     let tensor = match declared {
         TypeProto { tensor_type: Some(tensor), .. } => tensor,
-        TypeProto { sequence_type: Some(_), .. } => return Err(unsupported!("values that are sequences")),
         TypeProto { map_type: Some(_), .. } => return Err(unsupported!("values that are maps")),
-        TypeProto { optional_type: Some(_), .. } => return Err(unsupported!("values that are optional")),
         _ => return Err(unsupported!("values that are not dense tensors")),
     };
     let dtype = dtype(tensor.elem_type.into())?;

@@ -3,15 +3,17 @@
 use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 
 use crate::emit::Emitter;
+use crate::emit::sequence::Ranks;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
-use crate::onnx::table::{Operator, many};
+use crate::onnx::table::{Operator, general, many};
 use crate::onnx::tensor::declared_type;
+use crate::onnx::value::{Form, Value};
 
 pub const OPERATORS: &[Operator] = &[
-    many("If", 1, "else_branch then_branch", branch),
-    many("Loop", 1, "body", repeat),
+    general("If", 1, "else_branch then_branch", branch),
+    general("Loop", 1, "body", repeat),
     many(
         "Scan",
         9,
@@ -20,34 +22,88 @@ pub const OPERATORS: &[Operator] = &[
     ),
 ];
 
-fn branch(node: &Node) -> Result<Vec<ValueId>> {
-    let region =
-        |name| node.region(Vec::new(), |_| node.importer.subgraph(node, node.required(name, Node::graph)?, &[]));
-    node.push(Op::If, &[node.input(0)?], &[region("then_branch")?, region("else_branch")?])
+fn take_apart(node: &Node, values: &[Value]) -> Result<(Vec<Form>, Vec<ValueId>)> {
+    let mut parts = Vec::new();
+    let forms = values.iter().map(|value| value.take_apart(node, &mut parts)).collect::<Result<_>>()?;
+    Ok((forms, parts))
 }
 
-fn repeat(node: &Node) -> Result<Vec<ValueId>> {
-    let (body, trips, condition) = (node.required("body", Node::graph)?, node.optional(0), node.optional(1));
-    let initial = node.inputs_from(2)?;
-    // A carried value may change its shape from trip to trip.
-    let carried = initial.iter().map(|&value| Type::unranked(node.dtype(value)));
-    let region = node.region(Emitter::loop_parameters(carried), |parameters| {
-        let mut arguments = parameters.to_vec();
-        for (position, argument) in arguments.iter_mut().enumerate().take(2) {
-            if declared_rank(body, position) == Some(1) {
-                *argument = node.unsqueeze(*argument, &[0])?;
-            }
+fn branch(node: &Node) -> Result<Vec<Value>> {
+    let mut forms = [Vec::new(), Vec::new()];
+    let region = |name, forms: &mut Vec<Form>| {
+        node.region(Vec::new(), |_| {
+            let parts;
+            (*forms, parts) = take_apart(node, &node.importer.general_subgraph(node, node.required(name, Node::graph)?, &[])?)?;
+            Ok(parts)
+        })
+    };
+    let regions = [region("then_branch", &mut forms[0])?, region("else_branch", &mut forms[1])?];
+    let joined = forms[0].iter().zip(&forms[1]).map(|(&first, &second)| first.join(second, Ranks::join));
+    let joined = joined.collect::<Result<Vec<_>>>()?;
+    let mut parts = &node.push(Op::If, &[node.input(0)?], &regions)?[..];
+    Ok(joined.into_iter().map(|form| form.put_together(&mut parts)).collect())
+}
+
+fn repeat(node: &Node) -> Result<Vec<Value>> {
+    let body = node.required("body", Node::graph)?;
+    let (trips, condition, mut initial) = (node.optional_tensor(0)?, node.optional_tensor(1)?, node.values_from(2)?);
+    for (value, input) in initial.iter_mut().zip(body.input.iter().skip(2)) {
+        if input.r#type.as_ref().is_some_and(|ty| ty.optional_type.is_some()) {
+            *value = value.clone().with_optional(node, true)?;
         }
-        let mut results = node.importer.subgraph(node, body, &arguments)?;
+    }
+    let most_trips = trips.map_or_else(|| node.scalar(DType::I64, i64::MAX), Ok)?;
+    let starts = condition.map_or_else(|| node.scalar(DType::Bool, 1_i64), Ok)?;
+    loop_over(node, [most_trips, starts], &initial, |counters, carried| {
+        let mut arguments = Vec::new();
+        for (position, counter) in counters.into_iter().enumerate() {
+            let is_vector = declared_rank(body, position) == Some(1);
+            arguments.push(if is_vector { node.unsqueeze(counter, &[0])? } else { counter }.into());
+        }
+        arguments.extend(carried);
+        let mut results = node.importer.general_subgraph(node, body, &arguments)?.into_iter();
+        let next = results.next().ok_or_else(|| invalid!("its body gives no condition"))?.tensor()?;
         // A loop with a count and no condition ignores the condition that its body gives.
-        if let (Some(_), None, Some(next)) = (trips, condition, results.first_mut()) {
-            *next = node.scalar(DType::Bool, 1_i64)?;
+        let next = if trips.is_some() && condition.is_none() { node.scalar(DType::Bool, 1_i64)? } else { next };
+        Ok((next, results.collect()))
+    })
+}
+
+/// Adds a loop with this count and condition. `step` is given the trip, the condition and the carried values. It returns
+/// the next condition, and the next carried values followed by any tensors to stack.
+pub fn loop_over(
+    node: &Node,
+    limits: [ValueId; 2],
+    initial: &[Value],
+    step: impl FnOnce([ValueId; 2], Vec<Value>) -> Result<(ValueId, Vec<Value>)>,
+) -> Result<Vec<Value>> {
+    let (forms, operands) = take_apart(node, initial)?;
+    // Each result's form, and whether it stays optional: a body may take an optional value and give its content.
+    let mut outcomes = Vec::new();
+    // A carried value may change its shape from trip to trip.
+    let types = operands.iter().map(|&value| Type::unranked(node.dtype(value)));
+    let region = node.region(Emitter::loop_parameters(types), |parameters| {
+        let (mut rest, mut carried, mut firsts) = (&parameters[2..], Vec::new(), Vec::new());
+        for &form in &forms {
+            firsts.push(rest[0]);
+            let ranks = form.ranks.map(|_| Ranks::of_parameter(rest[0]));
+            carried.push(Form { ranks, ..form }.put_together(&mut rest));
         }
-        Ok(results)
+        let (condition, results) = step([parameters[0], parameters[1]], carried)?;
+        let Some((next, stacked)) = results.split_at_checked(forms.len()) else {
+            return Err(invalid!("its body gives {} of its {} carried values", results.len(), forms.len()));
+        };
+        let mut yielded = vec![condition];
+        for ((value, &form), first) in next.iter().zip(&forms).zip(firsts) {
+            let next = value.clone().with_optional(node, form.optional)?.take_apart(node, &mut yielded)?;
+            outcomes.push((next.join(form, |next, initial| next.after_loop(first, initial))?, value.present.is_some()));
+        }
+        yielded.into_iter().map(Ok).chain(stacked.iter().map(Value::tensor)).collect()
     })?;
-    let trips = trips.map_or_else(|| node.scalar(DType::I64, i64::MAX), Ok)?;
-    let condition = condition.map_or_else(|| node.scalar(DType::Bool, 1_i64), Ok)?;
-    node.push(Op::Loop, &[&[trips, condition], &initial[..]].concat(), &[region])
+    let mut parts = &node.push(Op::Loop, &[&limits, &operands[..]].concat(), &[region])?[..];
+    let carried = outcomes.into_iter().map(|(form, optional)| form.put_together(&mut parts).with_optional(node, optional));
+    let carried = carried.collect::<Result<Vec<_>>>()?;
+    Ok(carried.into_iter().chain(parts.iter().copied().map(Value::from)).collect())
 }
 
 /// Some exporters declare the trip and the condition as vectors of one element, and use them so.

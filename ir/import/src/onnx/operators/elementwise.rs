@@ -39,7 +39,6 @@ pub const OPERATORS: &[Operator] = &[
     one("Floor", 6, "", |node| unary(node, UnaryOp::Floor)),
     one("Greater", 7, "", |node| node.less(node.input(1)?, node.input(0)?)),
     one("GreaterOrEqual", 12, "", |node| node.less_or_equal(node.input(1)?, node.input(0)?)),
-    one("Identity", 1, "", |node| node.input(0)),
     one("IsInf", 10, "detect_negative detect_positive", is_infinite),
     one("IsNaN", 9, "", |node| unary(node, UnaryOp::IsNan)),
     one("Less", 7, "", |node| binary(node, BinaryOp::Less)),
@@ -56,8 +55,6 @@ pub const OPERATORS: &[Operator] = &[
     one("Neg", 6, "", |node| unary(node, UnaryOp::Neg)),
     one("Not", 1, "", |node| unary(node, UnaryOp::Not)),
     // A value that is declared optional is refused, so these meet only tensors and inputs that are left out.
-    one("OptionalGetElement", 15, "", |node| node.input(0)),
-    one("OptionalHasElement", 15, "", |node| node.scalar(DType::Bool, i64::from(node.optional(0).is_some()))),
     one("Or", 7, "", |node| binary(node, BinaryOp::Or)),
     one("Pow", 7, "", |node| binary(node, BinaryOp::Pow)),
     one("Reciprocal", 6, "", |node| unary(node, UnaryOp::Reciprocal)),

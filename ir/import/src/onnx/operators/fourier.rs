@@ -85,6 +85,8 @@ fn short_time(node: &Node, signal: ValueId) -> Result<ValueId> {
         (None, Some(window)) => node.dim(window, 0)?,
         (None, None) => return Err(invalid!("it has neither a window nor a frame_length")),
     };
+    // PyTorch exports a real signal without the axis for its parts, and ONNX Runtime takes that.
+    let signal = if node.ty(signal).rank() == Some(2) { node.unsqueeze(signal, &[2])? } else { signal };
     let count = node.div(node.add(node.sub(node.dim(signal, 1)?, length)?, step)?, step)?;
     let starts = node.with_unit_axes(node.mul(node.iota(count)?, step)?, 1)?;
     let frames = node.gather(signal, node.add(starts, node.iota(length)?)?, 1)?;

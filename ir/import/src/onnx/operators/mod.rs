@@ -22,6 +22,7 @@ mod reduction;
 mod regions;
 mod resize;
 mod sampling;
+mod sequence;
 mod unique;
 mod window;
 
@@ -58,6 +59,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     regions::OPERATORS,
     resize::OPERATORS,
     sampling::OPERATORS,
+    sequence::OPERATORS,
     unique::OPERATORS,
     window::OPERATORS,
 ];

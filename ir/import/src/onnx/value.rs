@@ -1,0 +1,181 @@
+//! ONNX's values, which may be sequences or optional, and the plain tensors in which they cross into and out of a region
+//! or a program.
+
+use oarlock_ir::{Constant, DType, Type, ValueId};
+
+use super::proto::TypeProto;
+use super::tensor;
+use crate::emit::Emitter;
+use crate::emit::sequence::{Packed, Ranks, Sequence};
+use crate::error::{Result, invalid, unsupported};
+
+/// What is added to the name of a model's input or output for its other parts.
+pub const SHAPES: &str = ".shapes";
+pub const PRESENT: &str = ".present";
+
+#[derive(Clone)]
+pub struct Value {
+    /// A placeholder, where the value is absent.
+    pub content: Content,
+    /// For an optional value, a `bool` with no axes.
+    pub present: Option<ValueId>,
+}
+
+#[derive(Clone)]
+pub enum Content {
+    Tensor(ValueId),
+    Sequence(Sequence),
+}
+
+impl From<ValueId> for Value {
+    fn from(tensor: ValueId) -> Self {
+        Self { content: Content::Tensor(tensor), present: None }
+    }
+}
+
+impl From<Sequence> for Value {
+    fn from(sequence: Sequence) -> Self {
+        Self { content: Content::Sequence(sequence), present: None }
+    }
+}
+
+impl Value {
+    pub fn tensor(&self) -> Result<ValueId> {
+        match (&self.content, self.present) {
+            (&Content::Tensor(tensor), None) => Ok(tensor),
+            (_, None) => Err(invalid!("it has a sequence where a tensor is needed")),
+            _ => Err(invalid!("it has an optional value where a tensor is needed")),
+        }
+    }
+
+    pub fn sequence(&self) -> Result<&Sequence> {
+        match (&self.content, self.present) {
+            (Content::Sequence(sequence), None) => Ok(sequence),
+            (_, None) => Err(invalid!("it has a tensor where a sequence is needed")),
+            _ => Err(invalid!("it has an optional value where a sequence is needed")),
+        }
+    }
+
+    /// Makes it optional, or takes its content, which is an error when it runs if there is none.
+    pub fn with_optional(self, emitter: &Emitter, optional: bool) -> Result<Self> {
+        match (self.present, optional, &self.content) {
+            (None, true, _) => Ok(Self { present: Some(emitter.scalar(DType::Bool, 1_i64)?), ..self }),
+            (Some(present), false, &Content::Tensor(tensor)) => Ok(emitter.provided(tensor, present)?.into()),
+            (Some(present), false, Content::Sequence(sequence)) => {
+                let packed = emitter.pack(sequence)?;
+                Ok(Sequence::Packed(Packed { shapes: emitter.provided(packed.shapes, present)?, ..packed }).into())
+            }
+            _ => Ok(self),
+        }
+    }
+
+    /// Adds its tensors to `parts`, and returns how to put them together again.
+    pub fn take_apart(&self, emitter: &Emitter, parts: &mut Vec<ValueId>) -> Result<Form> {
+        let ranks = match &self.content {
+            &Content::Tensor(tensor) => {
+                parts.push(tensor);
+                None
+            }
+            Content::Sequence(sequence) => {
+                let packed = emitter.pack(sequence)?;
+                parts.extend([packed.elements, packed.shapes]);
+                Some(packed.ranks)
+            }
+        };
+        parts.extend(self.present);
+        Ok(Form { ranks, optional: self.present.is_some() })
+    }
+
+    /// Adds it to the program's outputs.
+    pub fn output(&self, emitter: &Emitter, name: &str) -> Result<()> {
+        let mut parts = Vec::new();
+        let form = self.take_apart(emitter, &mut parts)?;
+        if form.ranks.is_some() {
+            parts[1] = emitter.trim_table(parts[1])?;
+        }
+        let suffixes = [Some(""), form.ranks.map(|_| SHAPES), form.optional.then_some(PRESENT)];
+        for (suffix, part) in suffixes.into_iter().flatten().zip(parts) {
+            emitter.builder.borrow_mut().output(format!("{name}{suffix}"), part);
+        }
+        Ok(())
+    }
+}
+
+/// What a value is, besides its tensors.
+#[derive(Clone, Copy)]
+pub struct Form {
+    /// For a sequence.
+    pub ranks: Option<Ranks>,
+    pub optional: bool,
+}
+
+impl Form {
+    /// Takes a value's tensors from the front of `parts`, which holds what [`Value::take_apart`] added.
+    pub fn put_together(self, parts: &mut &[ValueId]) -> Value {
+        let (own, rest) = parts.split_at(1 + usize::from(self.ranks.is_some()) + usize::from(self.optional));
+        *parts = rest;
+        let content = match self.ranks {
+            Some(ranks) => Content::Sequence(Sequence::Packed(Packed { elements: own[0], shapes: own[1], ranks })),
+            None => Content::Tensor(own[0]),
+        };
+        Value { content, present: own.last().copied().filter(|_| self.optional) }
+    }
+
+    /// The form that both have, given a way to join ranks.
+    pub fn join(self, other: Self, join: impl FnOnce(Ranks, Ranks) -> Ranks) -> Result<Self> {
+        if self.optional != other.optional || self.ranks.is_some() != other.ranks.is_some() {
+            return Err(invalid!("a value is a sequence, or optional, on only some of the ways to it"));
+        }
+        Ok(Self { ranks: self.ranks.zip(other.ranks).map(|(ours, theirs)| join(ours, theirs)), ..self })
+    }
+}
+
+/// The declared type of a value.
+pub struct Declared {
+    /// That of each tensor, for a sequence.
+    pub tensor: Type,
+    pub sequence: bool,
+    pub optional: bool,
+}
+
+impl Declared {
+    pub fn new(whole: &TypeProto) -> Result<Self> {
+        let content = whole.optional_type.as_ref().map_or(whole, |optional| &optional.elem_type);
+        let item = content.sequence_type.as_ref().map_or(content, |sequence| &sequence.elem_type);
+        if item.sequence_type.is_some() || item.optional_type.is_some() {
+            return Err(unsupported!("sequences and optional values inside others, but for an optional sequence"));
+        }
+        let (sequence, optional) = (content.sequence_type.is_some(), whole.optional_type.is_some());
+        Ok(Self { tensor: tensor::declared_type(item)?, sequence, optional })
+    }
+
+    /// What stands in for the content of a value that is absent: it has no elements, unless it has no axes.
+    pub fn placeholder(&self) -> Result<Constant> {
+        let rank = self.tensor.rank().filter(|_| !self.sequence).unwrap_or(1);
+        Ok(Constant::filled_by(self.tensor.dtype(), &vec![0; rank], |_| Ok(()))?)
+    }
+
+    pub fn absent(&self, emitter: &Emitter) -> Result<Value> {
+        let content = match self.sequence {
+            true => Content::Sequence(Sequence::empty(self.tensor.dtype())),
+            false => Content::Tensor(emitter.constant(self.placeholder()?)),
+        };
+        Ok(Value { content, present: Some(emitter.scalar(DType::Bool, 0_i64)?) })
+    }
+
+    /// Adds the program's inputs for a value of this type.
+    pub fn input(&self, emitter: &Emitter, name: &str) -> Result<Value> {
+        let input = |suffix, ty| emitter.builder.borrow_mut().input(format!("{name}{suffix}"), ty);
+        let (dtype, rank) = (self.tensor.dtype(), self.tensor.rank());
+        let content = match (self.sequence, rank) {
+            (true, _) => {
+                let elements = input("", Type::new(dtype, [None]));
+                let shapes = input(SHAPES, Type::new(DType::I64, [None, None]));
+                Content::Sequence(Sequence::Packed(emitter.given_sequence(elements, shapes, rank)?))
+            }
+            (false, Some(rank)) if self.optional => Content::Tensor(input("", Type::new(dtype, vec![None; rank]))),
+            (false, _) => Content::Tensor(input("", self.tensor.clone())),
+        };
+        Ok(Value { content, present: self.optional.then(|| input(PRESENT, Type::fixed(DType::Bool, &[]))) })
+    }
+}
