@@ -18,6 +18,8 @@ pub fn is_vectorized(op: UnaryOp) -> bool {
             | Reciprocal
             | Sqrt
             | Exp
+            | Sin
+            | Cos
             | Tanh
             | Erf
             | Sigmoid
@@ -28,7 +30,7 @@ pub fn is_vectorized(op: UnaryOp) -> bool {
     )
 }
 
-/// A function that has no vector version.
+/// A function of one element, for where no vector version serves.
 #[inline]
 pub fn scalar(op: UnaryOp, x: f32) -> f32 {
     match op {
@@ -79,6 +81,22 @@ unsafe fn each<S: Simd, const N: usize>(
             }
         }
     }
+}
+
+/// The few angles that are too large for the vector version go one at a time.
+#[inline(always)]
+fn sines<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp) -> [S::Vector; N] {
+    let (limit, mut results, mut large) = (s.splat(math::MOST_ANGLE), angles, s.splat(0.0));
+    for (result, &x) in results.iter_mut().zip(&angles) {
+        *result = math::sine(s, x, op == UnaryOp::Cos);
+        large = s.if_less(math::abs(s, x), limit, large, limit);
+    }
+    if s.sum(large) > 0.0 {
+        for (result, &x) in results.iter_mut().zip(&angles) {
+            *result = s.if_less(math::abs(s, x), limit, *result, s.map(x, |x| scalar(op, x)));
+        }
+    }
+    results
 }
 
 #[inline(never)]
@@ -132,6 +150,7 @@ tiered! {
                 Action::Unary(UnaryOp::Sqrt) => lane_wise!(f32::sqrt),
                 Action::Unary(UnaryOp::Reciprocal) => each!(|s, x| s.div(s.splat(1.0), x)),
                 Action::Unary(UnaryOp::Exp) => each!(|s, x| math::exp(s, x)),
+                Action::Unary(op @ (UnaryOp::Sin | UnaryOp::Cos)) => each(s, sources, target, #[inline(always)] |[x]| sines(s, [x], op)[0], #[inline(always)] |[four]| sines(s, four, op)),
                 Action::Unary(UnaryOp::Tanh) => each!(|s, x| math::tanh(s, x)),
                 Action::Unary(UnaryOp::Erf) => each!(|s, x| math::erf(s, x)),
                 Action::Unary(UnaryOp::Sigmoid) => each!(|s, x| math::sigmoid(s, x)),

@@ -1,7 +1,7 @@
 //! Vector versions of the transcendental functions. The polynomials are weighted minimax fits, and the tests hold
 //! each function to its stated error.
 
-use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::simd::Arithmetic;
 
@@ -98,6 +98,32 @@ pub fn silu<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
 pub fn gelu_tanh<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
     let slope = 2.0 * FRAC_2_PI.sqrt();
     gated(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * slope), s.splat(slope))))
+}
+
+/// From this magnitude on, [`sine`] is not accurate.
+pub const MOST_ANGLE: f32 = 4096.0;
+
+/// The sine or the cosine, as that of what is left beyond the nearest zero.
+#[inline(always)]
+pub fn sine<S: Arithmetic>(s: S, x: S::Vector, cosine: bool) -> S::Vector {
+    // Pi in parts. The first three have 12 bits, so their products with the half turns are exact.
+    const PARTS: [f32; 4] = [3.140_625, 0.000_967_502_6, 1.509_906_7e-7, 5.126_688e-12];
+    const RATIO: [f32; 6] = [1.0, -0.166_666_67, 0.008_333_331, -0.000_198_408_6, 2.752_499_5e-6, -2.388_237_2e-8];
+    let offset = s.splat(if cosine { -0.5 } else { 0.0 });
+    let whole = round_small(s, s.mul_add(x, s.splat(FRAC_1_PI), neg(s, offset)));
+    let (half_turns, mut rest) = (s.add(whole, offset), x);
+    for part in PARTS {
+        rest = s.mul_add(half_turns, s.splat(-part), rest);
+    }
+    let parity = abs(s, s.mul_add(round_small(s, s.mul(whole, s.splat(0.5))), s.splat(-2.0), whole));
+    let rest = s.mul(rest, s.mul_add(parity, s.splat(-2.0), s.splat(1.0)));
+    s.at_most(s.splat(1.0), s.at_least(s.splat(-1.0), s.mul(rest, polynomial(s, s.mul(rest, rest), RATIO))))
+}
+
+/// The nearest integer, to a magnitude below 2^22.
+#[inline(always)]
+fn round_small<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
+    s.sub(s.add(x, s.splat(12_582_912.0)), s.splat(12_582_912.0))
 }
 
 /// Gives a magnitude the sign of `x`.

@@ -138,6 +138,8 @@ fn vector_functions_keep_their_error_bounds() {
     let x = [Value::of(&[points.len()], &points)];
     for (op, relative, absolute) in [
         (UnaryOp::Exp, 2e-7, 3e-38),
+        (UnaryOp::Sin, 3e-7, 0.0),
+        (UnaryOp::Cos, 3e-7, 0.0),
         (UnaryOp::Tanh, 3e-7, 0.0),
         (UnaryOp::Erf, 3e-7, 3e-45),
         (UnaryOp::Sigmoid, 3e-7, 3e-38),
