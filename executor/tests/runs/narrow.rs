@@ -53,6 +53,27 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
 }
 
 #[test]
+fn an_exact_convolution_of_bytes_runs_on_integers() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut bytes = |count: usize| Vec::from_iter((0..count).map(|_| random.u8(..)));
+    let mut builder = Builder::new();
+    let x = builder.input("x", Type::fixed(DType::U8, &[2, 3, 9]));
+    let weights = builder.constant(Constant::from_bytes(DType::I8, &[4, 3, 5], &bytes(60)).unwrap());
+    let zero = builder.constant(Constant::scalar(200_u8));
+    let [x, weights, zero] = [x, weights, zero].map(|value| builder.apply(Op::Cast(DType::F64), &[value]).unwrap());
+    let (x, mut window) = (builder.binary(BinaryOp::Sub, x, zero).unwrap(), Window::new(1));
+    window.padding = Padding::Explicit(vec![[2, 1]]);
+    let ops = [Op::Cast(DType::I32), Op::Cast(DType::F32)];
+    let sums = builder.apply(Op::Conv(Box::new(Conv::new(window))), &[x, weights]).unwrap();
+    let result = ops.into_iter().fold(sums, |x, op| builder.apply(op, &[x]).unwrap());
+    builder.output("y", result);
+    let (program, x) = (builder.finish().unwrap(), Tensor::new(&[2, 3, 9], &bytes(54)).unwrap());
+    let ((got, operations, _), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+    assert!(operations.contains(&"matmul_integer"), "{operations:?}");
+    assert_eq!(got, wanted);
+}
+
+#[test]
 fn a_table_of_halves_is_stored_once_and_stays_narrow() {
     let table: Vec<_> = (0..64 * 40).map(|index| ((index % 23) as f32 - 11.0) / 8.0).collect();
     let halves = table.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()).collect::<Vec<_>>();

@@ -1,4 +1,5 @@
 //! Turns a product or a convolution of two dequantised tensors into a product of their integers, which is then scaled.
+//! A convolution of bytes in `f64`, which is how an importer asks for exact sums, becomes one too.
 
 use super::layout::{to_first, to_last};
 use super::rewrite::{Result, Rewriter};
@@ -7,12 +8,19 @@ use crate::{BinaryOp, Constant, Conv, DType, Instruction, Op, PadMode, Padding, 
 /// Beyond this many terms, a sum of products of bytes may not fit `i32`.
 const MOST_DEPTH: usize = 1 << 15;
 
-/// `(integers - zero) * scale`, in `f32`.
+/// `(integers - zero) * scale`, in `f32`, or `integers - zero` in `f64`.
 #[derive(Clone, Copy)]
 struct Dequantized {
     integers: ValueId,
     zero: Option<ValueId>,
-    scale: ValueId,
+    scale: Option<ValueId>,
+}
+
+/// The same in the new program, with the zero point and the scale each as a number or a vector.
+struct Integers {
+    bytes: ValueId,
+    zero: ValueId,
+    scale: Option<ValueId>,
 }
 
 fn operands_of(program: &Program, value: ValueId, op: Op) -> Option<&[ValueId]> {
@@ -20,13 +28,17 @@ fn operands_of(program: &Program, value: ValueId, op: Op) -> Option<&[ValueId]> 
 }
 
 fn bytes_under(program: &Program, value: ValueId) -> Option<ValueId> {
-    let bytes = operands_of(program, value, Op::Cast(DType::F32))?[0];
+    let bytes = operands_of(program, value, Op::Cast(program.ty(value).dtype()))?[0];
     matches!(program.ty(bytes).dtype(), DType::U8 | DType::I8).then_some(bytes)
 }
 
 impl Dequantized {
     fn of(program: &Program, value: ValueId) -> Option<Self> {
-        let &[steps, scale] = operands_of(program, value, Op::Binary(BinaryOp::Mul))? else { return None };
+        let (steps, scale) = match (program.ty(value).dtype(), operands_of(program, value, Op::Binary(BinaryOp::Mul))) {
+            (DType::F32, Some(&[steps, scale])) => (steps, Some(scale)),
+            (DType::F64, _) => (value, None),
+            _ => return None,
+        };
         let (cast, zero) = match operands_of(program, steps, Op::Binary(BinaryOp::Sub)) {
             Some(operands) => (operands[0], Some(operands[1])),
             None => (steps, None),
@@ -46,7 +58,7 @@ impl Dequantized {
     /// Whether its scale and zero point have one element, or one for each position along `axis`.
     fn varies_only_along(&self, program: &Program, axis: Option<usize>) -> bool {
         let Some(dims) = program.ty(self.integers).dims() else { return false };
-        self.zero.into_iter().chain([self.scale]).all(|parameter| {
+        self.zero.into_iter().chain(self.scale).all(|parameter| {
             let Some(shape) = program.ty(parameter).shape().filter(|shape| shape.len() <= dims.len()) else {
                 return false;
             };
@@ -55,27 +67,28 @@ impl Dequantized {
         })
     }
 
-    /// In the new program: the integers, and the zero point and the scale, each as a number or a vector.
-    fn build(&self, rewriter: &mut Rewriter<'_>) -> Result<[ValueId; 3]> {
+    fn build(&self, rewriter: &mut Rewriter<'_>) -> Result<Integers> {
         let (old, dtype) = (rewriter.old, rewriter.old.ty(self.integers).dtype());
         let mut flat = |value: ValueId| {
             let (count, value) = (old.ty(value).element_count().filter(|&count| count != 1), rewriter.map(value));
             let shape = rewriter.ints(count);
             rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[value, shape])
         };
-        let (scale, zero) = (flat(self.scale)?, self.zero.map(&mut flat).transpose()?);
+        let (scale, zero) = (self.scale.map(&mut flat).transpose()?, self.zero.map(&mut flat).transpose()?);
         let zero = zero.unwrap_or_else(|| rewriter.builder.constant(Constant::scalar(0.0_f32)));
-        Ok([rewriter.map(self.integers), rewriter.builder.apply(Op::Cast(dtype), &[zero])?, scale])
+        Ok(Integers {
+            bytes: rewriter.map(self.integers),
+            zero: rewriter.builder.apply(Op::Cast(dtype), &[zero])?,
+            scale,
+        })
     }
 }
 
-fn scaled_product(
-    rewriter: &mut Rewriter<'_>,
-    [x, x_zero, x_scale]: [ValueId; 3],
-    [weights, zero, scale]: [ValueId; 3],
-) -> Result<ValueId> {
+/// With no scales, it stays `i32`.
+fn scaled_product(rewriter: &mut Rewriter<'_>, x: Integers, weights: Integers) -> Result<ValueId> {
     let builder = &mut rewriter.builder;
-    let sums = builder.apply(Op::MatMulInteger { epilogue: None }, &[x, weights, x_zero, zero])?;
+    let sums = builder.apply(Op::MatMulInteger { epilogue: None }, &[x.bytes, weights.bytes, x.zero, weights.zero])?;
+    let Some((x_scale, scale)) = x.scale.zip(weights.scale) else { return Ok(sums) };
     let (sums, scale) = (builder.apply(Op::Cast(DType::F32), &[sums])?, builder.binary(BinaryOp::Mul, x_scale, scale)?);
     builder.binary(BinaryOp::Mul, sums, scale)
 }
@@ -88,13 +101,18 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
     match (&instruction.op, &instruction.operands[..]) {
         (Op::MatMul { epilogue: None }, &[a, b]) => product(rewriter, a, b),
         (Op::Conv(conv), &[x, weights]) => convolution(rewriter, conv, x, weights),
+        (Op::Cast(DType::I32), &[sums]) => {
+            let program = rewriter.new_program();
+            let widened = operands_of(program, rewriter.map(sums), Op::Cast(DType::F64)).map(|operands| operands[0]);
+            Ok(widened.filter(|&integers| program.ty(integers).dtype() == DType::I32))
+        }
         _ => Ok(None),
     }
 }
 
 /// Each output pixel's taps are laid side by side, as bytes with channels last, and multiplied by the weights.
 fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: ValueId) -> Result<Option<ValueId>> {
-    /// With fewer channels or more taps, copying the taps costs more than integers save.
+    /// With fewer channels or more taps, copying the taps costs more than integers save over `f32`.
     const LEAST_CHANNELS: usize = 16;
     const MOST_TAPS: usize = 49;
     let (program, window, axes) = (rewriter.old, &conv.window, conv.window.strides.len());
@@ -110,7 +128,7 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
         let fits = (0..axes).all(holds_window)
             && *conv == Conv::new(window.clone())
             && !window.channels_last
-            && shape[1] >= LEAST_CHANNELS
+            && shape[1] >= if x.scale.is_some() { LEAST_CHANNELS } else { 1 }
             && (1..=MOST_TAPS).contains(&taps)
             && shape[1] * taps <= MOST_DEPTH
             && program.ty(x.integers).rank() == Some(axes + 2)
@@ -121,10 +139,10 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
     let Some((x, weights, pads, shape, taps)) = find() else { return Ok(None) };
     let (mut x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
     let (spatial, steps) = (rewriter.ints(1..=axes), rewriter.ints(window.strides.iter().copied()));
-    let mut image = transposed(rewriter, x[0], to_last(axes + 2))?;
+    let mut image = transposed(rewriter, x.bytes, to_last(axes + 2))?;
     if pads.iter().any(|&pad| pad != [0, 0]) {
         let amounts = rewriter.ints((0..2).flat_map(|end| pads.iter().map(move |pad| pad[end])));
-        image = rewriter.builder.apply(Op::Pad(PadMode::Constant), &[image, amounts, x[1], spatial])?;
+        image = rewriter.builder.apply(Op::Pad(PadMode::Constant), &[image, amounts, x.zero, spatial])?;
     }
     let mut parts = Vec::with_capacity(taps);
     for tap in 0..taps {
@@ -137,12 +155,16 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
         let (starts, ends) = (rewriter.ints(starts), rewriter.builder.constant(Constant::vector(&ends)));
         parts.push(rewriter.builder.apply(Op::Slice, &[image, starts, ends, spatial, steps])?);
     }
-    x[0] = if let [only] = parts[..] { only } else { rewriter.builder.apply(Op::Concat { axis: -1 }, &parts)? };
+    x.bytes = if let [only] = parts[..] { only } else { rewriter.builder.apply(Op::Concat { axis: -1 }, &parts)? };
     let (by_tap, matrix) =
-        (transposed(rewriter, weights[0], (2..axes + 2).chain([1, 0]))?, rewriter.ints([shape[1] * taps, shape[0]]));
-    weights[0] = rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[by_tap, matrix])?;
+        (transposed(rewriter, weights.bytes, (2..axes + 2).chain([1, 0]))?, rewriter.ints([shape[1] * taps, shape[0]]));
+    weights.bytes = rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[by_tap, matrix])?;
     let result = scaled_product(rewriter, x, weights)?;
-    transposed(rewriter, result, to_first(axes + 2)).map(Some)
+    let result = transposed(rewriter, result, to_first(axes + 2))?;
+    match rewriter.new_program().ty(result).dtype() {
+        DType::I32 => rewriter.builder.apply(Op::Cast(DType::F64), &[result]).map(Some),
+        _ => Ok(Some(result)),
+    }
 }
 
 /// The weights are a matrix, with a scale for all of it or for each column. They may be stored transposed.
@@ -156,7 +178,8 @@ fn product(rewriter: &mut Rewriter<'_>, a: ValueId, b: ValueId) -> Result<Option
         });
         let (x, weights) =
             (Dequantized::of(program, a)?, Dequantized::of(program, transpose.map_or(b, |view| view.operands[0]))?);
-        let fits = program.ty(x.integers).rank() >= Some(2)
+        let fits = x.scale.is_some()
+            && program.ty(x.integers).rank() >= Some(2)
             && x.varies_only_along(program, None)
             && weights.varies_only_along(program, Some(usize::from(transpose.is_none())));
         fits.then_some((x, weights, transpose.is_some()))
@@ -164,7 +187,7 @@ fn product(rewriter: &mut Rewriter<'_>, a: ValueId, b: ValueId) -> Result<Option
     let Some((x, weights, is_transposed)) = find() else { return Ok(None) };
     let (x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
     if is_transposed {
-        weights[0] = transposed(rewriter, weights[0], [1, 0])?;
+        weights.bytes = transposed(rewriter, weights.bytes, [1, 0])?;
     }
     scaled_product(rewriter, x, weights).map(Some)
 }
