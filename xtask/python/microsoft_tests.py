@@ -97,6 +97,15 @@ def quantized() -> Iterator[Case]:
     x, matrix, zeros = floats(2, 3, 40), Weight(codes(40, 6)), Weight(codes(6))
     yield Case("DynamicQuantizeMatMul", [x, matrix, weight(6), zeros, weight(6)], {})
     yield Case("MatMulIntegerToFloat", [codes(3, 40), matrix, floats(1), weight(6), codes(1), zeros, weight(6)], {})
+    for direction, count, columns in (("forward", 1, ()), ("bidirectional", 2, (16,))):
+        matrices = [Weight((codes(count, depth, 16) // 4).astype(np.int8) - 32) for depth in (40, 4)]
+        scales = [Weight(floats(count, *columns) / 200), Weight(np.zeros((count, *columns), np.int8))]
+        inputs = [floats(3, 1, 40), *matrices, weight(count, 32), None, floats(count, 1, 4), None, None, *scales * 2]
+        yield Case("DynamicQuantizeLSTM", inputs, {"hidden_size": 4, "direction": direction}, "y,state,memory")
+    # A standard operator, in forms that ONNX's own tests lack.
+    for strides in ([1, 1], [2, 3]):
+        inputs = [codes(2, 5, 7, 6), Weight(codes(4, 5, 3, 2)), codes(1)[0, ...], Weight(codes(1)[0, ...])]
+        yield Case("ConvInteger", inputs, {"pads": [1, 0, 1, 1], "strides": strides}, domain="")
     for bits in (2, 4, 8):
         inputs = [x, Weight(codes(6, 3, 2 * bits)), weight(6, 3)]
         attributes = {"K": 40, "N": 6, "bits": bits, "block_size": 16}

@@ -32,7 +32,9 @@ def splits() -> Iterator[Case]:
         cut = f"s = SplitToSequence <axis = {axis}> (x, split)"
         yield f"{cut} y = ConcatFromSequence <axis = {axis}> (s)", {"x": x, "split": split}
         yield f"{cut} y = SequenceAt (s, at)", {"x": x, "split": split, "at": -1}
-    for axis, keep, (joined, new) in itertools.product((0, 1, -1), (0, 1), ((0, 0), (1, 0), (-1, 0), (0, 1), (-1, 1), (2, 1))):
+    for axis, keep, (joined, new) in itertools.product(
+        (0, 1, -1), (0, 1), ((0, 0), (1, 0), (-1, 0), (0, 1), (-1, 1), (2, 1))
+    ):
         cut = f"s = SplitToSequence <axis = {axis}, keepdims = {keep}> (x)"
         yield f"{cut} y = ConcatFromSequence <axis = {joined}, new_axis = {new}> (s)", {"x": x}
     for length in (1, 5, 300):
@@ -86,6 +88,15 @@ def regions() -> Iterator[Case]:
         yield from ((f"{maybe} y = Optional{use}Element (o)", {"flag": flag, "a": floats(3)}) for use in ("Has", "Get"))
 
 
+def others() -> Iterator[Case]:
+    """Forms of other operators that ONNX's own tests lack."""
+    for mode, shape in itertools.product(("TF", "IDF", "TFIDF"), ((9,), (2, 9), (2, 1))):
+        counted = f"""y = TfIdfVectorizer <mode = "{mode}", min_gram_length = 1, max_gram_length = 3,
+            ngram_counts = [0, 2, 6], pool_int64s = [0, 2, 1, 1, 0, 2, 1, 0, 1], ngram_indexes = [0, 3, 2, 1, 4],
+            max_skip_count = 2, weights = [0.5, 2.0, 3.0, 2.0, 4.0]> (x)"""
+        yield counted, {"x": random.integers(0, 3, shape)}
+
+
 def save(path: Path, nodes: str, inputs: Tensors, with_sizes: bool) -> None:
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> case () => (y) {{ {nodes} }}')
     for name, x in inputs.items():
@@ -117,7 +128,7 @@ def difference(path: Path, inputs: Tensors, wanted: Tensors | None, *flags: str)
 
 def main() -> int:
     onnxruntime.set_default_logger_severity(4)
-    cases, failed, errors = [*splits(), *edits(), *regions()], 0, 0
+    cases, failed, errors = [*splits(), *edits(), *regions(), *others()], 0, 0
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case.onnx")
         for nodes, given in cases:

@@ -67,9 +67,14 @@ fn test() -> Result<()> {
 
 fn test_against_onnx() -> Result<()> {
     let oarlock = tools::release_command()?;
-    ["xtask/python/node_tests.py", "xtask/python/microsoft_tests.py", "xtask/python/sequence_tests.py", "xtask/python/models.py"]
-        .into_iter()
-        .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))
+    [
+        "xtask/python/node_tests.py",
+        "xtask/python/microsoft_tests.py",
+        "xtask/python/sequence_tests.py",
+        "xtask/python/models.py",
+    ]
+    .into_iter()
+    .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))
 }
 
 fn test_against_paddle(patterns: &[&str]) -> Result<()> {

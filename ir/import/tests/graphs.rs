@@ -184,3 +184,17 @@ fn random_nodes_never_share_a_stream() {
     let streams: Vec<_> = program.instructions().filter_map(|instruction| stream(instruction.op())).collect();
     assert_ne!(streams[0], streams[1]);
 }
+
+#[test]
+fn a_sequence_of_known_length_costs_nothing_until_it_is_an_output() {
+    let nodes = || [node("Neg", "x", "a"), node("SequenceConstruct", "a x", "s"), node("SequenceErase", "s", "t")];
+    let joined = nodes().into_iter().chain([node("ConcatFromSequence", "t", "y").int("axis", 0)]);
+    assert_eq!(operations(&import(with_x(joined).model(18)).unwrap()), ["neg", "concat"]);
+    let program = import(with_x(nodes().into_iter().chain([node("Optional", "t", "y")])).model(18)).unwrap();
+    assert_eq!(Vec::from_iter(program.outputs().iter().map(|output| &*output.name)), ["y", "y.shapes", "y.present"]);
+    refused(
+        with_x(nodes().into_iter().chain([node("Neg", "t", "y")])).model(18),
+        "a sequence where a tensor is needed",
+    );
+    refused(with_x([node("SequenceLength", "x", "y")]).model(18), "a tensor where a sequence is needed");
+}

@@ -1,6 +1,6 @@
 //! One direction of a recurrent layer, as a loop. The input's share of the gates is computed before it, in one product.
 
-use oarlock_ir::ValueId;
+use oarlock_ir::{DType, Op, ValueId};
 
 use super::Emitter;
 use crate::error::Result;
@@ -45,6 +45,8 @@ pub struct Cell<'a> {
     pub clip: Option<f32>,
     /// For the input and for the state, each with `gates * hidden` rows.
     pub weights: [ValueId; 2],
+    /// If the weights are bytes, the scale and the zero point of each. What they multiply is then quantised too.
+    pub quantization: Option<[[ValueId; 2]; 2]>,
     /// For the input and for the state.
     pub biases: Option<[ValueId; 2]>,
     /// The memory's weights in the input, output and forget gates.
@@ -68,7 +70,7 @@ impl Cell<'_> {
             (true, None) => emit.reverse(x, 0),
             (true, Some(lengths)) => emit.reverse_prefixes(x, lengths, 1, 0),
         };
-        let gates = emit.matmul(in_order(x)?, emit.transpose(self.weights[0], &[1, 0])?)?;
+        let gates = self.product(0, in_order(x)?, emit.transpose(self.weights[0], &[1, 0])?)?;
         let gates = self.biases.map_or(Ok(gates), |[bias, _]| emit.add(gates, bias))?;
         let recurrence = emit.transpose(self.weights[1], &[1, 0])?;
         let zeros = || emit.expand(emit.scalar(emit.dtype(x), 0.0)?, state_shape);
@@ -86,6 +88,15 @@ impl Cell<'_> {
         Ok((outputs, states.collect::<Result<_>>()?))
     }
 
+    /// With all of the input's weights (0) or the state's (1).
+    fn product(&self, which: usize, x: ValueId, weights: ValueId) -> Result<ValueId> {
+        let emit = self.emitter;
+        let Some([scale, zero]) = self.quantization.map(|both| both[which]) else { return emit.matmul(x, weights) };
+        let x = emit.push(Op::DynamicQuantize, &[x], &[])?;
+        let sums = emit.apply(Op::MatMulInteger { epilogue: None }, &[x[0], weights, x[2], zero])?;
+        emit.mul(emit.cast(sums, DType::F32)?, emit.mul(x[1], scale)?)
+    }
+
     fn activate(&self, function: usize, x: ValueId) -> Result<ValueId> {
         let clipped = self.clip.map_or(Ok(x), |limit| self.emitter.clamp(x, -limit, limit))?;
         self.activations[function](self.emitter, clipped)
@@ -100,7 +111,7 @@ impl Cell<'_> {
     fn step(&self, gates: ValueId, recurrence: ValueId, states: &[ValueId]) -> Result<Vec<ValueId>> {
         let (emit, state) = (self.emitter, states[0]);
         let all_gates = || {
-            let product = emit.matmul(state, recurrence)?;
+            let product = self.product(1, state, recurrence)?;
             emit.add(gates, self.biases.map_or(Ok(product), |[_, bias]| emit.add(product, bias))?)
         };
         match self.kind {

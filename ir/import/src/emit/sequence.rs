@@ -210,7 +210,9 @@ impl Emitter {
         let (first, shapes) = (self.shape_at(packed, front)?, packed.shapes);
         let rank = self.add(self.shape(first)?, i64::from(new_axis))?;
         let at = match self.known_integer(rank) {
-            Some(rank) => self.list(&[geometry::axis(axis, rank as usize).map_err(|cause| invalid!("{cause}"))? as i64]),
+            Some(rank) => {
+                self.list(&[geometry::axis(axis, rank as usize).map_err(|cause| invalid!("{cause}"))? as i64])
+            }
             None => self.gather(self.iota(rank)?, self.list(&[axis]), 0)?,
         };
         let mut agrees = self.equal(shapes, self.gather(shapes, front, 0)?)?;
@@ -254,7 +256,8 @@ impl Emitter {
         // The part that a column is in is the number of parts that have ended by then.
         let zeros = self.expand(self.list(&[0]), self.add(width, 1_i64)?)?;
         let ones = self.expand(self.list(&[1]), self.shape(ends)?)?;
-        let marks = self.apply(Op::ScatterElements { axis: 0, reduction: Some(Reduction::Sum) }, &[zeros, ends, ones])?;
+        let marks =
+            self.apply(Op::ScatterElements { axis: 0, reduction: Some(Reduction::Sum) }, &[zeros, ends, ones])?;
         let parts = self.slice(running_sum(marks)?, 0, 0_i64, width)?;
         let shifts = self.mul(self.sub(ends, widths)?, self.sub(rows, 1_i64)?)?;
         let first_row = self.add(self.gather(shifts, parts, 0)?, self.iota(width)?)?;
@@ -270,14 +273,20 @@ impl Emitter {
         };
         let elements = around(packed.elements, self.offset(packed, start)?, new.elements, self.offset(packed, end)?)?;
         let shapes = self.join_tables(&around(packed.shapes, start, new.shapes, end)?)?;
-        Ok(Sequence::Packed(Packed { elements: self.concat(&elements, 0)?, shapes, ranks: packed.ranks.join(new.ranks) }))
+        Ok(Sequence::Packed(Packed {
+            elements: self.concat(&elements, 0)?,
+            shapes,
+            ranks: packed.ranks.join(new.ranks),
+        }))
     }
 
     /// Picks by halving, which copies nothing. The items are numbered from `first`.
     fn choose(&self, items: &[ValueId], first: usize, at: ValueId) -> Result<ValueId> {
         let half = items.len() / 2;
         let region = |items: &[ValueId], first| {
-            self.region(Vec::new(), |_| Ok(vec![if let [only] = items { *only } else { self.choose(items, first, at)? }]))
+            self.region(Vec::new(), |_| {
+                Ok(vec![if let [only] = items { *only } else { self.choose(items, first, at)? }])
+            })
         };
         // Even a single item takes a branch, or nothing would check its position.
         let regions = [region(&items[..half.max(1)], first)?, region(&items[half..], first + half)?];

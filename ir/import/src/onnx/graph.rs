@@ -97,7 +97,11 @@ pub fn import(model: &Model) -> Result<Builder> {
         let value = match (declared, constants.swap_remove(name)) {
             (declared, Some(default)) => {
                 let ty = declared.map(|declared| declared.tensor).filter(|ty| ty.covers(&default.ty()));
-                emitter.builder.borrow_mut().input_with_default(name, ty.unwrap_or_else(|| default.ty()), default).into()
+                emitter
+                    .builder
+                    .borrow_mut()
+                    .input_with_default(name, ty.unwrap_or_else(|| default.ty()), default)
+                    .into()
             }
             (Some(declared), None) => declared.input(emitter, name)?,
             (None, None) => return Err(invalid!("the input {name:?} has no type")),
@@ -137,7 +141,8 @@ impl Importer<'_> {
         if taken.len() < arguments.len() || surplus.iter().any(|input| !constants.contains_key(input.name.as_str())) {
             return Err(invalid!("its subgraph takes {} inputs, not {}", graph.input.len(), arguments.len()));
         }
-        let values = taken.iter().zip(arguments).map(|(input, value)| (input.name.as_str(), Some(value.clone()))).collect();
+        let values =
+            taken.iter().zip(arguments).map(|(input, value)| (input.name.as_str(), Some(value.clone()))).collect();
         let mut scope =
             Scope { values, outer: Some(outer), call: outer.call, opset: outer.opset, depth: outer.deeper()? };
         let results = self.body(graph, constants, &mut scope);
@@ -207,7 +212,7 @@ impl Importer<'_> {
                 match operator.lowering {
                     Lowering::One(lower) => on_tensors(&|node| Ok(vec![lower(node)?]))?,
                     Lowering::Many(lower) => on_tensors(&lower)?,
-Lowering::General(lower) => lower(&node)?,
+                    Lowering::General(lower) => lower(&node)?,
                 }
             }
             Callee::Function(function) => self.call(function, &node)?,
@@ -228,7 +233,12 @@ Lowering::General(lower) => lower(&node)?,
             return Err(invalid!("the function {:?} is recursive, which ONNX does not allow", function.name));
         }
         let call = Call { function, node, caller };
-        let values = function.input.iter().enumerate().map(|(at, name)| (name.as_str(), node.optional_value(at).cloned())).collect();
+        let values = function
+            .input
+            .iter()
+            .enumerate()
+            .map(|(at, name)| (name.as_str(), node.optional_value(at).cloned()))
+            .collect();
         let (opset, depth) = (self.model.opset_of(function), node.scope.deeper()?);
         let mut scope = Scope { values, outer: None, call: Some(&call), opset, depth };
         self.nodes(&function.node, &mut scope)?;

@@ -86,9 +86,9 @@ impl<'a> Model<'a> {
             return Ok(Callee::Function(function));
         }
         let qualified = qualified_name(node);
-        match Operator::find(&qualified).filter(|_| domain == microsoft::DOMAIN) {
+        match Operator::find(&qualified).filter(|_| [microsoft::DOMAIN, "ai.onnx.preview"].contains(&domain)) {
             _ if self.options.result_types(&qualified).is_some() => Ok(Callee::Custom),
-            // That domain has only ever had one version.
+            // Those domains have only ever had one version.
             Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),
             None if domain == STANDARD_DOMAIN => Err(unsupported!("operator {name}")),
             None => Err(unsupported!("operator {}.{name}", domain.escape_debug())),

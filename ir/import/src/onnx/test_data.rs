@@ -37,11 +37,17 @@ impl TestData {
                 graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name).collect();
             let is_required = |input: &ValueInfoProto| !defaults.contains(&input.name);
             // The files have no reliable names. They skip the inputs that have defaults, unless there are too many for that.
-            if model.ir_version < 4 || input_files.len() <= graph.input.iter().filter(|input| is_required(input)).count() {
+            if model.ir_version < 4
+                || input_files.len() <= graph.input.iter().filter(|input| is_required(input)).count()
+            {
                 graph.input.retain(is_required);
             }
             if input_files.len() > graph.input.len() {
-                return Err(invalid!("{folder:?} has {} inputs, and the model {}", input_files.len(), graph.input.len()));
+                return Err(invalid!(
+                    "{folder:?} has {} inputs, and the model {}",
+                    input_files.len(),
+                    graph.input.len()
+                ));
             }
             if output_files.len() != graph.output.len() {
                 return Err(invalid!("{folder:?} has {} outputs, not {}", output_files.len(), graph.output.len()));

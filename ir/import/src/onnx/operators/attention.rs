@@ -10,6 +10,7 @@ const ATTENTION: &str = "is_causal kv_num_heads q_num_heads qk_matmul_output_mod
     softmax_precision=TYPE left_window_size@25.. right_window_size@25..";
 
 pub const OPERATORS: &[Operator] = &[
+    one("ai.onnx.preview.FlexAttention", 1, "prob_mod scale score_mod softmax_precision=TYPE", flex_attention),
     many("Attention", 23, ATTENTION, attention),
     many("CausalConvWithState", 27, "activation=none|silu|swish dilation@29..", causal_conv),
     one("RotaryEmbedding", 23, "interleaved num_heads rotary_embedding_dim", rotary_embedding),
@@ -133,6 +134,32 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
         _ => weights,
     };
     Ok(vec![finish(node.matmul(weights, values)?)?, present_keys, present_values, node.cast(shown, node.dtype(input))?])
+}
+
+/// Attention whose scores and weights each go through a subgraph.
+fn flex_attention(node: &Node) -> Result<ValueId> {
+    let (input, precision) = (node.input(0)?, node.element_type("softmax_precision")?);
+    let queries = if precision == Some(DType::F64) { node.cast(input, DType::F64)? } else { node.widen(input)? };
+    let dtype = node.dtype(queries);
+    let shared = |position| node.cast(repeat_heads(node, node.input(position)?, queries)?, dtype);
+    let product = node.matmul(queries, node.transpose(shared(1)?, &[0, 1, 3, 2])?)?;
+    let scores = match node.float("scale")? {
+        Some(scale) => node.mul(product, scale)?,
+        None => node.div(product, node.unary(UnaryOp::Sqrt, node.cast(node.dim(queries, 3)?, dtype)?)?)?,
+    };
+    let modify = |name, x| match node
+        .graph(name)?
+        .map(|graph| node.importer.subgraph(node, graph, &[x]))
+        .transpose()?
+        .as_deref()
+    {
+        None => Ok(x),
+        Some(&[only]) => Ok(only),
+        Some(all) => Err(invalid!("its {name} has {} outputs, not one", all.len())),
+    };
+    let scores = modify("score_mod", node.cast(scores, precision.unwrap_or(dtype))?)?;
+    let weights = modify("prob_mod", node.apply(Op::Softmax { axis: -1, log: false }, &[scores])?)?;
+    node.cast(node.matmul(node.cast(weights, dtype)?, shared(2)?)?, node.dtype(input))
 }
 
 fn rotary_embedding(node: &Node) -> Result<ValueId> {

@@ -4,22 +4,20 @@ use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 
 use crate::emit::Emitter;
 use crate::emit::sequence::Ranks;
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
 use crate::onnx::table::{Operator, general, many};
 use crate::onnx::tensor::declared_type;
 use crate::onnx::value::{Form, Value};
 
+const SCAN: &str = "body directions@..9 num_scan_inputs scan_input_axes@9.. scan_input_directions@9.. \
+    scan_output_axes@9.. scan_output_directions@9..";
+
 pub const OPERATORS: &[Operator] = &[
     general("If", 1, "else_branch then_branch", branch),
     general("Loop", 1, "body", repeat),
-    many(
-        "Scan",
-        9,
-        "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
-        scan,
-    ),
+    many("Scan", 8, SCAN, |node| if node.since(9) { scan(node, &node.inputs_from(0)?) } else { batched_scan(node) }),
 ];
 
 fn take_apart(node: &Node, values: &[Value]) -> Result<(Vec<Form>, Vec<ValueId>)> {
@@ -33,7 +31,8 @@ fn branch(node: &Node) -> Result<Vec<Value>> {
     let region = |name, forms: &mut Vec<Form>| {
         node.region(Vec::new(), |_| {
             let parts;
-            (*forms, parts) = take_apart(node, &node.importer.general_subgraph(node, node.required(name, Node::graph)?, &[])?)?;
+            (*forms, parts) =
+                take_apart(node, &node.importer.general_subgraph(node, node.required(name, Node::graph)?, &[])?)?;
             Ok(parts)
         })
     };
@@ -101,7 +100,8 @@ pub fn loop_over(
         yielded.into_iter().map(Ok).chain(stacked.iter().map(Value::tensor)).collect()
     })?;
     let mut parts = &node.push(Op::Loop, &[&limits, &operands[..]].concat(), &[region])?[..];
-    let carried = outcomes.into_iter().map(|(form, optional)| form.put_together(&mut parts).with_optional(node, optional));
+    let carried =
+        outcomes.into_iter().map(|(form, optional)| form.put_together(&mut parts).with_optional(node, optional));
     let carried = carried.collect::<Result<Vec<_>>>()?;
     Ok(carried.into_iter().chain(parts.iter().copied().map(Value::from)).collect())
 }
@@ -111,8 +111,21 @@ fn declared_rank(graph: &GraphProto, position: usize) -> Option<usize> {
     declared_type(graph.input.get(position)?.r#type.as_ref()?).ok()?.rank()
 }
 
-fn scan(node: &Node) -> Result<Vec<ValueId>> {
-    let (body, inputs) = (node.required("body", Node::graph)?, node.inputs_from(0)?);
+/// In opset 8, every input and output has a batch axis first.
+fn batched_scan(node: &Node) -> Result<Vec<ValueId>> {
+    if node.optional(0).is_some() {
+        return Err(unsupported!("the input sequence_lens"));
+    }
+    let inputs = node.inputs_from(1)?;
+    let batch = inputs.iter().try_fold(node.list(&[0]), |longest, &x| node.max(longest, node.dim(x, 0)?))?;
+    node.counted_loop(batch, &[], |entry, _| {
+        scan(node, &inputs.iter().map(|&x| node.gather(x, entry, 0)).collect::<Result<Vec<_>>>()?)
+    })
+}
+
+fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+    let (body, directions) =
+        (node.required("body", Node::graph)?, if node.since(9) { "scan_input_directions" } else { "directions" });
     let count = node.required("num_scan_inputs", Node::size)?;
     if !(1..=inputs.len()).contains(&count) {
         return Err(invalid!("it cannot scan {count} of its {} inputs", inputs.len()));
@@ -124,7 +137,7 @@ fn scan(node: &Node) -> Result<Vec<ValueId>> {
     let (initial, scanned) = inputs.split_at(inputs.len() - count);
     let (mut sequences, mut trips) = (Vec::new(), node.dim(scanned[0], entry("scan_input_axes", 0)?)?);
     for (position, &x) in scanned.iter().enumerate() {
-        let (axis, backwards) = (entry("scan_input_axes", position)?, entry("scan_input_directions", position)? != 0);
+        let (axis, backwards) = (entry("scan_input_axes", position)?, entry(directions, position)? != 0);
         sequences.push((if backwards { node.reverse(x, axis)? } else { x }, axis));
         // With the longest, a shorter input is an index out of range rather than cut in silence.
         trips = node.max(trips, node.dim(x, axis)?)?;

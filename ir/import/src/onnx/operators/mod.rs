@@ -13,6 +13,7 @@ mod linear;
 mod linear_attention;
 mod loss;
 pub mod microsoft;
+mod ngrams;
 mod normalization;
 mod packing;
 mod patches;
@@ -50,6 +51,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     microsoft::attention::OPERATORS,
     microsoft::fused::OPERATORS,
     microsoft::quantized::OPERATORS,
+    ngrams::OPERATORS,
     normalization::OPERATORS,
     packing::OPERATORS,
     patches::OPERATORS,

@@ -18,16 +18,16 @@ macro_rules! recurrent {
     };
 }
 
+const QUANTIZED: &str = "activation_alpha activation_beta activations clip direction=forward|reverse|bidirectional hidden_size input_forget";
+
 pub const OPERATORS: &[Operator] = &[
     many("GRU", 7, recurrent!("linear_before_reset"), |node| {
         let kind = Kind::Gru { reset_first: false, linear_before_reset: node.flag("linear_before_reset", false)? };
-        layer(node, &["Sigmoid", "Tanh"], kind)
+        layer(node, &["Sigmoid", "Tanh"], kind, false)
     }),
-    many("LSTM", 7, recurrent!("input_forget"), |node| {
-        let kind = Kind::Lstm { order: [0, 2, 3, 1], input_forget: node.flag("input_forget", false)? };
-        layer(node, &["Sigmoid", "Tanh", "Tanh"], kind)
-    }),
-    many("RNN", 7, recurrent!(""), |node| layer(node, &["Tanh"], Kind::Plain)),
+    many("LSTM", 7, recurrent!("input_forget"), |node| lstm(node, false)),
+    many("com.microsoft.DynamicQuantizeLSTM", 1, QUANTIZED, |node| lstm(node, true)),
+    many("RNN", 7, recurrent!(""), |node| layer(node, &["Tanh"], Kind::Plain, false)),
 ];
 
 /// The functions of all directions. Each takes the next alpha and beta if it has such parameters.
@@ -70,14 +70,21 @@ fn part(node: &Node, x: ValueId, direction: i64, axis: i64) -> Result<ValueId> {
     node.squeeze(node.slice(node.widen(x)?, axis, direction, direction + 1)?, &[axis])
 }
 
-fn layer(node: &Node, default_activations: &[&str], kind: Kind) -> Result<Vec<ValueId>> {
+fn lstm(node: &Node, quantized: bool) -> Result<Vec<ValueId>> {
+    let kind = Kind::Lstm { order: [0, 2, 3, 1], input_forget: node.flag("input_forget", false)? };
+    layer(node, &["Sigmoid", "Tanh", "Tanh"], kind, quantized)
+}
+
+/// Quantised weights come transposed, and their scales and zero points follow the other inputs.
+fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool) -> Result<Vec<ValueId>> {
     let backwards: &[bool] = match node.text("direction")? {
         Some("reverse") => &[true],
         Some("bidirectional") => &[false, true],
         _ => &[false],
     };
     let (input, recurrence, batch_first) = (node.input(0)?, node.input(2)?, node.flag("layout", false)?);
-    let hidden = node.size("hidden_size")?.or_else(|| *node.ty(recurrence).dims()?.last()?);
+    let hidden =
+        node.size("hidden_size")?.or_else(|| *node.ty(recurrence).dims()?.get(if quantized { 1 } else { 2 })?);
     let hidden =
         hidden.and_then(|size| i32::try_from(size).ok()).ok_or_else(|| invalid!("it has no valid hidden_size"))?;
     let activations = activations(node, default_activations, backwards.len())?;
@@ -90,13 +97,16 @@ fn layer(node: &Node, default_activations: &[&str], kind: Kind) -> Result<Vec<Va
         (0..).zip(backwards).zip(activations.chunks(default_activations.len()))
     {
         let own = |position, axis| node.optional(position).map(|x| part(node, x, direction, axis)).transpose();
+        let needed = |position| part(node, node.input(position)?, direction, 0);
+        let weights = |position| if quantized { node.transpose(needed(position)?, &[1, 0]) } else { needed(position) };
         let cell = Cell {
             emitter: node,
             kind,
             hidden: hidden.into(),
             activations,
             clip: node.float("clip")?,
-            weights: [part(node, node.input(1)?, direction, 0)?, part(node, recurrence, direction, 0)?],
+            weights: [weights(1)?, weights(2)?],
+            quantization: if quantized { Some([[needed(8)?, needed(9)?], [needed(10)?, needed(11)?]]) } else { None },
             biases: own(3, 0)?.map(|biases| node.split(biases, 0)).transpose()?,
             peepholes: if matches!(kind, Kind::Lstm { .. }) { own(7, 0)? } else { None },
         };

@@ -25,7 +25,9 @@ pub const OPERATORS: &[Operator] = &[
         value => only(node.scalar(DType::Bool, i64::from(value.is_some()))?),
     }),
     general("SequenceAt", 11, "", |node| only(node.sequence_at(node.value(0)?.sequence()?, node.input(1)?)?)),
-    general("SequenceConstruct", 11, "", |node| only(node.sequence(node.dtype(node.input(0)?), &node.inputs_from(0)?)?)),
+    general("SequenceConstruct", 11, "", |node| {
+        only(node.sequence(node.dtype(node.input(0)?), &node.inputs_from(0)?)?)
+    }),
     general("SequenceEmpty", 11, "dtype=TYPE", |node| {
         only(Sequence::empty(node.element_type("dtype")?.unwrap_or(DType::F32)))
     }),
@@ -68,8 +70,10 @@ fn map(node: &Node) -> Result<Vec<Value>> {
             Content::Tensor(_) => input.tensor(),
         };
         let items = node.importer.subgraph(node, body, &inputs.iter().map(argument).collect::<Result<Vec<_>>>()?)?;
-        let longer =
-            mapped.iter().zip(items).map(|(so_far, item)| Ok(node.sequence_insert(so_far.sequence()?, item, None)?.into()));
+        let longer = mapped
+            .iter()
+            .zip(items)
+            .map(|(so_far, item)| Ok(node.sequence_insert(so_far.sequence()?, item, None)?.into()));
         Ok((node.scalar(DType::Bool, 1_i64)?, longer.collect::<Result<_>>()?))
     })
 }

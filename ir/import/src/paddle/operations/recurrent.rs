@@ -53,7 +53,17 @@ fn rnn(node: &Node) -> Result<Vec<Item>> {
         for number in first..first + directions {
             let pair = |number: usize| [weights[2 * number], weights[2 * number + 1]];
             let (weights, biases, activations) = (pair(number), Some(pair(cells + number)), &activations);
-            let cell = Cell { emitter: node, kind, hidden, activations, clip: None, weights, biases, peepholes: None };
+            let cell = Cell {
+                emitter: node,
+                kind,
+                hidden,
+                activations,
+                clip: None,
+                weights,
+                quantization: None,
+                biases,
+                peepholes: None,
+            };
             let own = |&states: &ValueId| node.gather(states, node.scalar(DType::I64, number as i64)?, 0).map(Some);
             let initial = first_states.iter().map(own).collect::<Result<Vec<_>>>()?;
             let (output, ends) = cell.run(x, &initial, lengths, number > first)?;
