@@ -250,3 +250,18 @@ fn a_hub_model_runs_from_the_cache_with_its_external_data() {
     assert_eq!(folder.json("run hf://owner/repository/onnx/model.onnx")["outputs"][0]["max"], 2.5);
     folder.refuses("hf://owner/repository", &["hf://OWNER/REPO/PATH"]);
 }
+
+#[test]
+fn the_simulated_device_gives_the_same_results_and_errors_and_shows_its_copies() {
+    let (folder, model) = (Folder::new(), "model.onnx --input ids=ids.npy");
+    let on_sim = format!("{model} --device sim --streams 3 --seed 5");
+    assert_eq!(folder.json(&format!("run {on_sim}"))["outputs"], folder.json(&format!("run {model}"))["outputs"]);
+    let plan = folder.json(&format!("inspect {on_sim} --steps"));
+    let steps = plan["steps"].as_array().unwrap().iter().map(|step| json!([step["operation"], step["place"]]));
+    assert_eq!(steps.collect::<Value>(), json!([["upload", "sim"], ["gather", "sim"], ["download", "sim"]]));
+
+    folder.write("ids.npy", npy("|u1", "(1,)", &[3]));
+    folder.refuses(&on_sim, &["\"embed\" (Gather)", "index 3"]);
+    folder.refuses(&format!("{model} --device cuda:4096"), &["cannot open cuda:4096", "driver"]);
+    assert_eq!(folder.oarlock(&format!("run {model} --device gpu")).status, Some(2));
+}
