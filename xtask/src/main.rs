@@ -65,8 +65,9 @@ fn test() -> Result<()> {
     run(cargo().args(["test", "--workspace"]).args(mpi::features()))
 }
 
+/// Uses the command that `test` has just built. It checks every plan, and a release build would take minutes more.
 fn test_against_onnx() -> Result<()> {
-    let oarlock = tools::release_command()?;
+    let oarlock = tools::target()?.join(format!("debug/oarlock{}", std::env::consts::EXE_SUFFIX));
     [
         "xtask/python/node_tests.py",
         "xtask/python/microsoft_tests.py",

@@ -92,8 +92,9 @@ impl Link {
         while let Err(pending) = self.call(|_| request.test()) {
             request = pending;
             // A transfer that has begun cannot be called off, so giving up ends the job.
-            let failure = lock(&self.watches).iter().find_map(|watch| watch.check().err());
-            failure.into_iter().for_each(|error| self.abort(error));
+            if let Some(error) = lock(&self.watches).iter().find_map(|watch| watch.check().err()) {
+                self.abort(error);
+            }
             patience.pause();
         }
     }
