@@ -19,7 +19,9 @@ pub fn test_on_stand_in() -> Result<()> {
     }
     let libraries = env::join_paths(stand_in()?)?;
     let mut tests = cargo();
-    tests.args(["test", "--workspace", "--lib", "--tests", "--", "--ignored", "cuda::"]);
+    // With the features of `cargo xtask test`, so that nothing is built again.
+    tests.args(["test", "--workspace", "--lib", "--tests"]).args(crate::mpi::features());
+    tests.args(["--", "--ignored", "cuda::"]);
     run(tests.env("LD_LIBRARY_PATH", libraries).env("OARLOCK_CUDA_CACHE", "").env_remove("OARLOCK_CUDNN"))
 }
 
