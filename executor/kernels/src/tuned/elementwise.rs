@@ -19,15 +19,23 @@ struct Elementwise {
     chunks: usize,
 }
 
-/// A function that has no vector version, on a dense operand that is too small to share.
+/// A function on a dense operand that is too small to share, where a vector version is missing or would not pay.
 struct Scalar(UnaryOp);
+
+/// Below how many elements a function is quicker one at a time.
+fn scalar_limit(op: UnaryOp) -> usize {
+    match op {
+        // Setting up a chain costs as much as several of the library's calls.
+        UnaryOp::Sin | UnaryOp::Cos => 8,
+        _ if loops::is_vectorized(op) => 0,
+        _ => 256,
+    }
+}
 
 pub fn prepare(machine: &Machine, request: &Request<'_>) -> Box<dyn Kernel> {
     let result = &request.results[0];
     let chain = match request.op {
-        &Op::Unary(op)
-            if !loops::is_vectorized(op) && result.count() < 256 && request.operands[0].layout.is_dense() =>
-        {
+        &Op::Unary(op) if result.count() < scalar_limit(op) && request.operands[0].layout.is_dense() => {
             return Box::new(Scalar(op));
         }
         &Op::Unary(op) => Chain::new(&[Term::Input(0), Term::Unary(op, 0)]),
