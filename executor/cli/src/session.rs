@@ -138,13 +138,7 @@ pub struct Session {
 impl ModelArgs {
     /// The model alone, and how long it took to read.
     pub fn read(&self) -> Result<(Program, Options, Duration)> {
-        let path = match self.model.to_str().and_then(|name| name.strip_prefix("hf://")) {
-            #[cfg(feature = "hub")]
-            Some(address) => crate::hub::fetch(address)?,
-            #[cfg(not(feature = "hub"))]
-            Some(_) => anyhow::bail!("this oarlock was built without the `hub` feature, which hf:// models need"),
-            None => self.model.clone(),
-        };
+        let path = crate::locate(&self.model)?;
         let (options, start) = (self.plan.options(), Instant::now());
         let program = oarlock_executor::read_model(path, &options)?;
         Ok((program, options, start.elapsed()))

@@ -1,0 +1,91 @@
+//! The `oarlock` command. It is a library so that the Python package can carry it too, and makes no promise of stability.
+
+#![doc(hidden)]
+
+mod bench;
+mod check;
+mod device;
+#[cfg(feature = "hub")]
+mod hub;
+mod inputs;
+mod inspect;
+mod npy;
+mod output;
+mod pack;
+mod pipeline;
+mod profile;
+mod run;
+mod session;
+mod stages;
+mod values;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Parser;
+
+pub use profile::write_trace;
+pub use session::parse_size;
+
+const EXAMPLES: &str = "\
+Examples:
+  oarlock inspect model.onnx
+  oarlock run model.onnx --inputs in.npz --outputs out.npz
+  oarlock run paddle_model/inference.json --shape x=1x3x48x320
+  oarlock bench model.onnx --shape image=1x3x224x224 --threads 2 --by-operation
+  oarlock run model.onnx --inputs in.npz --stages 2 --micro-batches 8
+  oarlock run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx \\
+      --shape input_ids=1x16 --shape attention_mask=1x16 --shape token_type_ids=1x16
+
+Exit status: 0 on success, 1 on a failure, whose cause is on standard error, and 2 on wrong usage.";
+
+/// Runs, times and inspects ONNX and Paddle models.
+#[derive(Parser)]
+#[command(name = "oarlock", version, after_help = EXAMPLES)]
+enum Command {
+    /// Run a model once, and summarise or save its outputs
+    #[command(after_help = "Example:\n  oarlock run model.onnx --input image=cat.npy --outputs out.npz")]
+    Run(run::Args),
+    /// Warm a model up, then time its runs
+    #[command(after_help = "Example:\n  oarlock bench model.onnx --shape image=1x3x224x224 --threads 1 --by-operation")]
+    Bench(bench::Args),
+    /// Show a model's inputs, outputs and plan
+    #[command(after_help = "Examples:\n  oarlock inspect model.onnx\n  oarlock inspect model.onnx --ir")]
+    Inspect(inspect::Args),
+    /// Compare models' results with those in folders of ONNX test data
+    #[command(after_help = "Example:\n  oarlock check onnx-node-tests/test_conv*")]
+    Check(check::Args),
+    /// Give offsets in one arena to the buffers of a CSV file
+    #[command(after_help = "Example:\n  oarlock pack buffers.csv --output packed.csv --capacity 1048576")]
+    Pack(pack::Args),
+}
+
+/// The local path of a model, which is fetched first if it is named as `hf://OWNER/REPO/PATH`.
+pub fn locate(model: &Path) -> Result<PathBuf> {
+    match model.to_str().and_then(|name| name.strip_prefix("hf://")) {
+        #[cfg(feature = "hub")]
+        Some(address) => hub::fetch(address),
+        #[cfg(not(feature = "hub"))]
+        Some(_) => anyhow::bail!("this oarlock was built without the `hub` feature, which hf:// models need"),
+        None => Ok(model.into()),
+    }
+}
+
+/// Runs the command, and gives its exit status. Help and wrong usage end the process.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Command::parse_from(arguments) {
+        Command::Run(args) => pipeline::launch(&args.model, |transport| run::execute(&args, transport)),
+        Command::Bench(args) => pipeline::launch(&args.model, |transport| bench::execute(&args, transport)),
+        Command::Inspect(args) => inspect::execute(&args),
+        Command::Check(args) => check::execute(&args),
+        Command::Pack(args) => pack::execute(&args),
+    };
+    match outcome {
+        Ok(()) => 0,
+        Err(failure) => {
+            output::tell(format!("error: {failure:#}"));
+            1
+        }
+    }
+}
