@@ -56,10 +56,10 @@ impl Target {
         side == Side::Host || self.0 == Place::Sim
     }
 
-    /// Where an instruction's kernel runs. Those that users register are always the host's.
+    /// Where an instruction's kernel runs. Assertions, and kernels that users register, are always the host's.
     pub fn side_of(self, program: &Program, instruction: &Instruction) -> Side {
         match instruction.op() {
-            Op::Custom(_) => Side::Host,
+            Op::Custom(_) | Op::Assert { .. } => Side::Host,
             _ if self.uses_cpu_kernels(self.home()) => self.home(),
             op if cuda::supports(op, &operand_types(program, instruction)) => Side::Device,
             _ => Side::Host,
@@ -76,7 +76,7 @@ pub(crate) fn can_fail(program: &Program, instruction: &Instruction) -> bool {
     use oarlock_ir::BinaryOp::{Div, Mod, Pow, Rem};
     match instruction.op() {
         Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::NonZero => true,
-        Op::ScatterElements { .. } | Op::ScatterNd { .. } => true,
+        Op::ScatterElements { .. } | Op::ScatterNd { .. } | Op::Text(_) | Op::Assert { .. } => true,
         Op::Binary(Div | Rem | Mod | Pow) => !program.ty(instruction.operands()[0]).dtype().is_float(),
         Op::Pool(_) => !program.ty(instruction.results()[0]).dtype().is_float(),
         _ => false,

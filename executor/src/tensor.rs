@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 use oarlock_device::{Device, Place};
-use oarlock_ir::{DType, Element, Type};
+use oarlock_ir::{Constant, DType, Element, Type, strings};
 use oarlock_kernels::Sizes;
 
 use crate::run::Block;
@@ -87,6 +87,19 @@ impl<'a> TensorView<'a> {
         }
     }
 
+    /// The strings of a [`Char`](DType::Char) tensor, in row-major order. Their shape is the tensor's without its last axis.
+    pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &'a str> + use<'a>, Error> {
+        if self.dtype != DType::Char {
+            return Err(Error::new(ErrorKind::Input, format!("the tensor holds {}, not strings", self.dtype)));
+        }
+        let (bytes, count) = (self.bytes, strings::count(&self.shape));
+        let mut rows = strings::rows(bytes, count).take(bytes.len());
+        match rows.position(|row| str::from_utf8(row).is_err()) {
+            Some(position) => Err(Error::new(ErrorKind::Input, format!("string {position} is not UTF-8"))),
+            None => Ok(strings::rows(bytes, count).map(|row| str::from_utf8(row).unwrap_or_default())),
+        }
+    }
+
     /// A copy that owns its elements.
     pub fn to_tensor(&self) -> Result<Tensor, Error> {
         Tensor::from_bytes(self.dtype, &self.shape, self.bytes)
@@ -118,6 +131,11 @@ impl TensorMut<'_> {
         self.shape
     }
 
+    /// The elements' bytes, for a type such as [`Char`](DType::Char) that Rust lacks.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.bytes
+    }
+
     /// The elements, which must be of type `T`.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T], Error> {
         check_dtype::<T>(self.dtype)?;
@@ -136,6 +154,21 @@ impl Tensor {
     /// Copies elements, which must be as many as the shape has.
     pub fn new<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self, Error> {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
+    }
+
+    /// Copies strings of this shape to a [`Char`](DType::Char) tensor, which has one more axis for their bytes. None may
+    /// hold a NUL.
+    ///
+    /// ```
+    /// # use oarlock_executor::Tensor;
+    /// let tensor = Tensor::from_strings(&[2], &["oar", "lock"])?;
+    /// assert_eq!(tensor.shape(), [2, 4]);
+    /// assert!(tensor.strings()?.eq(["oar", "lock"]));
+    /// # Ok::<(), oarlock_executor::Error>(())
+    /// ```
+    pub fn from_strings(shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let padded = Constant::from_strings(shape, strings).map_err(|cause| Error::new(ErrorKind::Input, cause))?;
+        Self::from_bytes(DType::Char, padded.shape(), padded.bytes().unwrap_or_default())
     }
 
     /// Copies bytes in the machine's order.
@@ -173,6 +206,11 @@ impl Tensor {
     /// The elements, which must be of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T], Error> {
         self.view().as_slice()
+    }
+
+    /// The strings of a [`Char`](DType::Char) tensor, in row-major order. Their shape is the tensor's without its last axis.
+    pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &str>, Error> {
+        self.view().strings()
     }
 }
 

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use crate::op::named;
-use crate::{Effects, Formula, Type};
+use crate::{DType, Effects, Formula, Type};
 
 named! {
     /// How several elements become one. Of none, it is the identity: NaN for a mean of floats, and 0 of integers.
@@ -312,5 +312,39 @@ impl Custom {
     /// A call with no attributes and no effects.
     pub fn new(name: impl Into<String>, results: Vec<Type>) -> Self {
         Self { name: name.into(), results, attributes: IndexMap::new(), effects: Effects::empty() }
+    }
+}
+
+/// An operation on the strings along the last axis of a [`Char`](DType::Char) tensor, or one that makes them.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Text {
+    /// `x`, with each character mapped to one other. The result is half as wide again.
+    Lower,
+    /// As [`Lower`](Self::Lower). A character such as `ß`, which would become several, stays.
+    Upper,
+    /// `x`, of numbers, in decimal. A float is written as C's `%.8g` does, or as `NaN`, `INF` or `-INF`.
+    Format,
+    /// `x`, as numbers that are [cast](crate::Op::Cast) to this type. Anything else is an error.
+    Parse(DType),
+    /// `x [.., width]`: where its parts start and their lengths, in bytes and as `i64[.., width + 1]` filled up with zeros, and
+    /// how many there are, as `i64[..]`. With an empty delimiter, the parts are what stands between white space.
+    Split { delimiter: String, most_splits: Option<usize> },
+    /// `x, transitions`: the `u16` state that a string's bytes lead to from state 0. `transitions` is `u16[states, 256]`.
+    Automaton,
+}
+
+impl Text {
+    /// The name in messages and in the text form.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Lower => "text_lower",
+            Self::Upper => "text_upper",
+            Self::Format => "text_format",
+            Self::Parse(_) => "text_parse",
+            Self::Split { .. } => "text_split",
+            Self::Automaton => "text_automaton",
+        }
     }
 }

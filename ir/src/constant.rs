@@ -109,6 +109,19 @@ impl Constant {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
     }
 
+    /// Copies strings of this shape to a [`Char`](DType::Char) constant, which has one more axis for their bytes.
+    pub fn from_strings(shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let strings: Vec<&str> = strings.iter().map(AsRef::as_ref).collect();
+        if Type::fixed(DType::Char, shape).element_count() != Some(strings.len()) {
+            return Err(Error::Malformed(format!("{} strings do not fill the shape {shape:?}", strings.len())));
+        }
+        if let Some(position) = strings.iter().position(|string| string.contains('\0')) {
+            return Err(Error::Malformed(format!("string {position} holds a NUL character, which a tensor cannot")));
+        }
+        let width = strings.iter().map(|string| string.len()).fold(1, usize::max);
+        crate::strings::padded(&[shape, &[width]].concat(), &strings)
+    }
+
     /// A constant with no axes.
     pub fn scalar<T: Element>(value: T) -> Self {
         Self { shape: [].into(), ..Self::vector(&[value]) }

@@ -15,13 +15,15 @@ mod op;
 pub mod passes;
 mod program;
 mod rules;
+#[doc(hidden)]
+pub mod strings;
 mod text;
 mod types;
 mod verifier;
 
 pub use attributes::{
     Aspect, Attention, Attribute, Conv, Coordinates, Custom, Distribution, Interpolation, Normalize, PadMode, Padding,
-    Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Transposition, Window,
+    Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
 };
 pub use builder::Builder;
 pub use constant::{Constant, WeightFile};

@@ -4,7 +4,7 @@
 
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize, Type,
+    Resize, Text, Type,
 };
 
 bitflags::bitflags! {
@@ -170,6 +170,8 @@ pub enum Op {
     /// Floats round to the nearest. One that is too large becomes infinite, or NaN where the type has only that, or else
     /// the largest.
     Cast(DType),
+    /// `x`: the same bits as another type of as many. Neither is `bool`.
+    BitCast(DType),
     /// The formula's inputs, broadcast.
     Formula(Formula),
 
@@ -209,6 +211,9 @@ pub enum Op {
     ScatterElements { axis: i64, reduction: Option<Reduction> },
     /// `data, indices, updates`, applied in row-major order. The reduction is not `Mean`.
     ScatterNd { reduction: Option<Reduction> },
+    /// `x [.., k], table [n, k]`: the `i64` position of each row of `x` in a table of ascending rows, or -1. Both are `i64`, or
+    /// both are strings, whose widths may differ.
+    Lookup,
     /// `start, limit, step`.
     Range,
     /// `x, count`: the coordinates of the elements that are not zero, as `i64[rank, count]`. `count` is their number.
@@ -249,6 +254,8 @@ pub enum Op {
     Pool(Box<Pool>),
     /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes.
     Resize(Box<Resize>),
+    /// What each variant says.
+    Text(Text),
 
     /// `condition`, with two regions that have no parameters: the results of the first if it holds, else the second's.
     If,
@@ -261,6 +268,8 @@ pub enum Op {
     Load { name: String, ty: Type },
     /// `x`, with no results: makes `x` the variable `name`. The scope gets all of a run's stores once that has succeeded.
     Store { name: String },
+    /// `condition`, with no results: fails the run with the message, unless every element holds.
+    Assert { message: String },
     /// Whatever the kernel that the user registered takes.
     Custom(Box<Custom>),
 }
@@ -274,6 +283,7 @@ impl Op {
             Self::Binary(op) => op.name(),
             Self::Select => "select",
             Self::Cast(_) => "cast",
+Self::BitCast(_) => "bit_cast",
             Self::Formula(_) => "formula",
             Self::Shape => "shape",
             Self::Reshape { .. } => "reshape",
@@ -292,7 +302,8 @@ impl Op {
             Self::GatherNd { .. } => "gather_nd",
             Self::ScatterElements { .. } => "scatter_elements",
             Self::ScatterNd { .. } => "scatter_nd",
-            Self::Range => "range",
+            Self::Lookup => "lookup",
+Self::Range => "range",
             Self::NonZero => "non_zero",
             Self::Random { .. } => "random",
             Self::Reduce(_) => "reduce",
@@ -309,11 +320,13 @@ impl Op {
             Self::Conv(_) => "conv",
             Self::Pool(_) => "pool",
             Self::Resize(_) => "resize",
-            Self::If => "if",
+            Self::Text(text) => text.name(),
+Self::If => "if",
             Self::Loop => "loop",
             Self::Load { .. } => "load",
             Self::Store { .. } => "store",
-            Self::Custom(_) => "custom",
+            Self::Assert { .. } => "assert",
+Self::Custom(_) => "custom",
         }
     }
 
@@ -321,7 +334,7 @@ impl Op {
     pub fn effects(&self) -> Effects {
         match self {
             Self::Random { .. } => Effects::RANDOM,
-            Self::Load { .. } | Self::Store { .. } => Effects::ORDERED,
+            Self::Load { .. } | Self::Store { .. } | Self::Assert { .. } => Effects::ORDERED,
             Self::Custom(custom) => custom.effects,
             _ => Effects::empty(),
         }
@@ -339,7 +352,7 @@ impl Op {
 
     /// Whether each element of the result depends only on the operands' elements at its own position.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::Formula(_))
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) | Self::Formula(_))
     }
 
     /// Whether this operand's elements must be known before the results can be sized or the kernel prepared.

@@ -27,6 +27,10 @@ pub enum DType {
     U64,
     /// One byte an element. Anything but 0 is true, and kernels write 0 or 1.
     Bool,
+    /// One byte of UTF-8. The last axis runs along a string, which holds no NUL and is filled up with zeros, so six strings
+    /// in two rows are `char[2, 3, ?]`. It has no arithmetic. It can be moved, cast to and from its code, and read as
+    /// [text](crate::Text).
+    Char,
     // The rest are [compact](Self::is_compact), and are named as in ONNX.
     F8E4M3FN,
     F8E4M3FNUZ,
@@ -47,7 +51,7 @@ impl DType {
     pub const ALL: &[Self] = {
         use DType::*;
         &[
-            F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
+            F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Char, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
             F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2,
         ]
     };
@@ -98,6 +102,7 @@ impl DType {
             Self::U32 => "u32",
             Self::U64 => "u64",
             Self::Bool => "bool",
+Self::Char => "char",
             Self::F8E4M3FN => "f8e4m3fn",
             Self::F8E4M3FNUZ => "f8e4m3fnuz",
             Self::F8E5M2 => "f8e5m2",
@@ -120,7 +125,7 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub fn is_integer(self) -> bool {
-        !self.is_float() && !self.is_compact() && self != Self::Bool
+        !self.is_float() && !self.is_compact() && !matches!(self, Self::Bool | Self::Char)
     }
 
     /// Reads one element from exactly [`size`](Self::size) bytes.
@@ -138,7 +143,7 @@ impl DType {
             Self::I16 => Scalar::Int(get::<i16>(bytes).into()),
             Self::I32 => Scalar::Int(get::<i32>(bytes).into()),
             Self::I64 | Self::U64 => Scalar::Int(get(bytes)),
-            Self::U8 => Scalar::Int(get::<u8>(bytes).into()),
+            Self::U8 | Self::Char => Scalar::Int(get::<u8>(bytes).into()),
             Self::U16 => Scalar::Int(get::<u16>(bytes).into()),
             Self::U32 => Scalar::Int(get::<u32>(bytes).into()),
             Self::Bool => Scalar::Int((get::<u8>(bytes) != 0).into()),
@@ -156,7 +161,7 @@ impl DType {
             Self::F64 => bytes.copy_from_slice(&value.to_f64().to_ne_bytes()),
             Self::F16 => bytes.copy_from_slice(&f16::from_f64(value.to_f64()).to_ne_bytes()),
             Self::BF16 => bytes.copy_from_slice(&bf16::from_f64(value.to_f64()).to_ne_bytes()),
-            Self::I8 | Self::U8 => bytes.copy_from_slice(&[value.to_i64() as u8]),
+            Self::I8 | Self::U8 | Self::Char => bytes.copy_from_slice(&[value.to_i64() as u8]),
             Self::I16 | Self::U16 => bytes.copy_from_slice(&(value.to_i64() as u16).to_ne_bytes()),
             Self::I32 | Self::U32 => bytes.copy_from_slice(&(value.to_i64() as u32).to_ne_bytes()),
             Self::I64 | Self::U64 => bytes.copy_from_slice(&value.to_i64().to_ne_bytes()),

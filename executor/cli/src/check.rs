@@ -101,8 +101,12 @@ impl Tolerance {
     }
 
     fn difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {
-        if values::type_of(got) != values::type_of(expected) {
+        if (got.dtype(), values::shape_of(got)) != (expected.dtype(), values::shape_of(expected)) {
             return Some(format!("is {}, not {}", values::type_of(got), values::type_of(expected)));
+        }
+        if let (Ok(got), Ok(expected)) = (got.strings(), expected.strings()) {
+            let (position, (got, expected)) = got.zip(expected).enumerate().find(|(_, pair)| pair.0 != pair.1)?;
+            return Some(format!("has {got:?} for {expected:?} at element {position}"));
         }
         // As in ONNX's own runner: one step of a `bf16` is already more than the usual tolerance.
         let relative = if got.dtype() == DType::BF16 { self.relative.max(1.0 / 64.0) } else { self.relative };

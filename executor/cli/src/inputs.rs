@@ -86,7 +86,11 @@ impl Offered {
 
     /// Asks for made-up values for every input, if none was given and the model fixes all their shapes.
     pub fn default_to_fixed_shapes(&mut self, declared: &[Declared]) {
-        let fixed = |input: &Declared| Some((input.name.clone(), Given::Shape(input.ty.shape()?)));
+        let fixed = |input: &Declared| {
+            let dims = input.ty.dims()?;
+            let own = &dims[..dims.len().saturating_sub(usize::from(input.ty.dtype() == DType::Char))];
+            Some((input.name.clone(), Given::Shape(own.iter().copied().collect::<Option<_>>()?)))
+        };
         if self.is_empty() {
             let all: Option<_> = declared.iter().filter(|input| input.required).map(fixed).collect();
             self.0 = all.unwrap_or_default();
@@ -148,6 +152,11 @@ fn fit_type(name: &str, array: Tensor, wanted: DType) -> Result<Tensor> {
 
 /// Ones are valid token ids, masks and lengths for most models, which random integers are not.
 fn make_up(name: &str, dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> Result<Tensor> {
+    if dtype == DType::Char {
+        let ones = std::iter::repeat(Scalar::Int(b'1'.into()));
+        output::tell(format!("note: input {name:?} is made up: {shape:?} of the string \"1\""));
+        return values::collect(dtype, &[shape, &[1]].concat(), ones);
+    }
     let element = || if dtype.is_float() { Scalar::Float(random.f32().into()) } else { Scalar::Int(1) };
     let tensor = values::collect(dtype, shape, std::iter::repeat_with(element))?;
     let contents = if dtype.is_float() { "random values from 0 to 1" } else { "ones" };

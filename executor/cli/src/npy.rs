@@ -33,7 +33,7 @@ const TYPES: &[(DType, &str, &str)] = &[
 
 /// What NumPy calls an element type, if it has it.
 pub fn type_name(dtype: DType) -> Option<&'static str> {
-    TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2)
+    TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2).or((dtype == DType::Char).then_some("str"))
 }
 
 /// Reads the one array of an `.npy` file.
@@ -62,6 +62,8 @@ pub fn load_archive(path: &Path) -> Result<Vec<(String, Tensor)>> {
 
 struct Header {
     dtype: DType,
+    /// For strings: how many characters each has room for, and the bytes of one.
+    room: Option<(usize, usize)>,
     big_endian: bool,
     fortran_order: bool,
     shape: Vec<usize>,
@@ -75,16 +77,20 @@ impl Header {
         let Some((code, _)) = after("'descr':'").and_then(|rest| rest.split_once('\'')) else {
             bail!("its elements are not plain numbers");
         };
-        let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.1 == code.trim_start_matches(['<', '>', '|', '=']))
-        else {
-            bail!("its elements are of NumPy's type {code:?}, where floats, integers or booleans are needed");
+        let kind = code.trim_start_matches(['<', '>', '|', '=']);
+        let room = [("U", 4), ("S", 1)].iter().find_map(|&(letter, unit)| Some((kind.strip_prefix(letter)?.parse().ok()?, unit)));
+        let dtype = match TYPES.iter().find(|entry| entry.1 == kind) {
+            Some(entry) => entry.0,
+            None if room.is_some() => DType::Char,
+            None if kind == "O" => bail!("it holds pickled objects; convert strings with .astype(\"str\") before saving"),
+            None => bail!("its elements are of NumPy's type {code:?}, where numbers, booleans or strings are needed"),
         };
         let sizes = after("'shape':(").and_then(|rest| rest.split_once(')')).context("its header has no shape")?.0;
         // Python 2 wrote long integers with a suffix.
         let shape = sizes.split_terminator(',').map(|size| size.trim_end_matches('L').parse());
         let shape = shape.collect::<Result<_, _>>().with_context(|| format!("({sizes}) is not a shape"))?;
         let fortran_order = after("'fortran_order':").context("its header has no order")?.starts_with("True");
-        Ok(Self { dtype, big_endian: code.starts_with('>'), fortran_order, shape })
+        Ok(Self { dtype, room, big_endian: code.starts_with('>'), fortran_order, shape })
     }
 
     fn read(reader: &mut impl Read) -> Result<Self> {
@@ -102,10 +108,13 @@ impl Header {
 }
 
 fn read_array(reader: &mut impl Read) -> Result<Tensor> {
-    let Header { dtype, big_endian, fortran_order, shape } = Header::read(reader)?;
+    let Header { dtype, room, big_endian, fortran_order, shape } = Header::read(reader)?;
     ensure!(shape.len() <= Type::MAX_RANK, "its rank of {} is over the limit of {}", shape.len(), Type::MAX_RANK);
     let ty = Type::fixed(dtype, &shape);
-    let length = ty.element_count().and_then(|count| (count as u64).checked_mul(dtype.size() as u64));
+    let (units, unit) = room.unwrap_or((1, dtype.size()));
+    ensure!(units > 0, "its strings have room for no character");
+    let size = units.saturating_mul(unit);
+    let length = ty.element_count().and_then(|count| (count as u64).checked_mul(size as u64));
     let Some(length) = length.filter(|&length| length <= LARGEST_ARRAY) else {
         bail!("{ty} is over the limit of {} GiB for one array", LARGEST_ARRAY >> 30);
     };
@@ -115,12 +124,25 @@ fn read_array(reader: &mut impl Read) -> Result<Tensor> {
     ensure!(bytes.len() as u64 >= length, "it is truncated: {ty} takes {length} bytes, and it has {}", bytes.len());
     ensure!(bytes.len() as u64 == length, "it has more than the {length} bytes that {ty} takes");
     if big_endian {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        bytes.chunks_exact_mut(unit).for_each(<[u8]>::reverse);
     }
     if fortran_order {
-        bytes = to_row_major(&bytes, &shape, dtype.size());
+        bytes = to_row_major(&bytes, &shape, size);
+    }
+    if dtype == DType::Char {
+        let strings = bytes.chunks_exact(size).map(|row| decode(row, unit)).collect::<Option<Vec<_>>>();
+        return Ok(Tensor::from_strings(&shape, &strings.context("a string is neither Unicode nor UTF-8")?)?);
     }
     Ok(Tensor::from_bytes(dtype, &shape, &bytes)?)
+}
+
+/// A string of UTF-8 or UTF-32, without the zeros that fill it up.
+fn decode(row: &[u8], unit: usize) -> Option<String> {
+    let text: String = match unit {
+        1 => str::from_utf8(row).ok()?.into(),
+        _ => row.as_chunks().0.iter().map(|&code| char::from_u32(u32::from_le_bytes(code))).collect::<Option<_>>()?,
+    };
+    Some(text.trim_end_matches('\0').into())
 }
 
 fn to_row_major(bytes: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
@@ -133,6 +155,12 @@ fn to_row_major(bytes: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
 
 /// Writes one array. A type that NumPy lacks is widened, which changes no value.
 pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
+    if tensor.dtype() == DType::Char {
+        let room = tensor.strings()?.map(|string| string.chars().count()).fold(1, usize::max);
+        write_header(writer, &format!("U{room}"), crate::values::shape_of(tensor))?;
+        let mut codes = tensor.strings()?.flat_map(|string| string.chars().chain(std::iter::repeat('\0')).take(room));
+        return Ok(codes.try_for_each(|code| writer.write_all(&u32::from(code).to_le_bytes()))?);
+    }
     let widened = Some(crate::values::in_numpy(tensor.dtype()))
         .filter(|&wide| wide != tensor.dtype())
         .map(|wide| crate::values::convert(tensor, wide))
@@ -141,14 +169,18 @@ pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
     let Some((_, code, _)) = TYPES.iter().find(|entry| entry.0 == tensor.dtype()) else {
         bail!("NumPy has no type for {}", tensor.dtype());
     };
-    let sizes: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
+    write_header(writer, code, tensor.shape())?;
+    Ok(writer.write_all(tensor.bytes())?)
+}
+
+fn write_header(writer: &mut impl Write, code: &str, shape: &[usize]) -> Result<()> {
+    let sizes: String = shape.iter().map(|size| format!("{size},")).collect();
     let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
     // The elements start at a multiple of 64 bytes.
     let prefix = MAGIC.len() + 4;
     let length = (prefix + header.len() + 1).next_multiple_of(64) - prefix;
     writer.write_all(&[MAGIC, &[1, 0], &u16::try_from(length)?.to_le_bytes()].concat())?;
-    writeln!(writer, "{header:<0$}", length - 1)?;
-    Ok(writer.write_all(tensor.bytes())?)
+    Ok(writeln!(writer, "{header:<0$}", length - 1)?)
 }
 
 /// Writes arrays under their names, as `numpy.savez` does.
@@ -156,7 +188,7 @@ pub fn write_archive(writer: &mut (impl Write + Seek), arrays: &[(&str, &Tensor)
     let mut archive = ZipWriter::new(writer);
     for (name, tensor) in arrays {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-        archive.start_file(format!("{name}.npy"), options.large_file(tensor.bytes().len() >= 1 << 30))?;
+        archive.start_file(format!("{name}.npy"), options.large_file(tensor.bytes().len() >= 1 << 29))?;
         write(&mut archive, tensor)?;
     }
     archive.finish()?;
@@ -194,13 +226,28 @@ mod tests {
     }
 
     #[test]
+    fn strings_are_read_as_unicode_or_bytes_and_come_back() {
+        let header = |code| format!("{{'descr': '{code}', 'fortran_order': True, 'shape': (2, 2), }}");
+        let unicode: Vec<u8> = "é\0\0\0abc\0".chars().flat_map(|character| u32::from(character).to_be_bytes()).collect();
+        for tensor in [read(&header(">U2"), &unicode), read(&header("|S2"), "é\0\0abc\0".as_bytes())] {
+            let mut file = Vec::new();
+            write(&mut file, &tensor.unwrap()).unwrap();
+            let back = read_array(&mut &file[..]).unwrap();
+            assert_eq!((back.shape(), back.strings().unwrap().collect()), (&[2, 2, 2][..], vec!["é", "ab", "", "c"]));
+        }
+    }
+
+    #[test]
     fn a_header_that_does_not_fit_its_data_is_refused() {
         for (code, shape, message) in [
             ("<f4", "(1000000000,)", "truncated"),
             ("<f4", "(1,)", "more than"),
             ("<f4", "(4294967296, 4294967296)", "over the limit"),
             ("<f4", "(-2,)", "not a shape"),
-            ("|O", "(1,)", "NumPy's type \"|O\""),
+            ("<c8", "(1,)", "NumPy's type \"<c8\""),
+            ("|O", "(1,)", ".astype(\"str\")"),
+            ("<U0", "(99999999999,)", "no character"),
+            ("<U9999999999999999999", "(1,)", "over the limit"),
         ] {
             let header = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': {shape}, }}");
             let failure = read(&header, &[0; 8]).unwrap_err().to_string();

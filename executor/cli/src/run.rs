@@ -52,17 +52,29 @@ fn save(path: &Path, outputs: &[(&str, &Tensor)]) -> Result<()> {
     }
 }
 
+/// The start of a string, in quotes.
+fn shortened(string: &str) -> String {
+    let start = format!("{string:.60}");
+    format!("{start:?}{}", if start.len() < string.len() { "..." } else { "" })
+}
+
 struct Summary<'a> {
     name: &'a str,
     tensor: &'a Tensor,
     /// The least and the greatest element that is a number.
     range: Option<(Number, Number)>,
     nans: usize,
+    /// The first strings, if that is what it holds.
+    strings: Option<Vec<&'a str>>,
 }
 
 impl<'a> Summary<'a> {
     fn new(name: &'a str, tensor: &'a Tensor) -> Self {
-        let mut summary = Self { name, tensor, range: None, nans: 0 };
+        let strings = tensor.strings().ok().map(|strings| strings.take(SHOWN).collect());
+        let mut summary = Self { name, tensor, range: None, nans: 0, strings };
+        if summary.strings.is_some() {
+            return summary;
+        }
         for number in values::numbers(tensor) {
             if number.to_f64().is_nan() {
                 summary.nans += 1;
@@ -79,7 +91,7 @@ impl<'a> Summary<'a> {
     }
 
     fn to_text(&self) -> String {
-        let count = self.tensor.shape().iter().product::<usize>();
+        let count = values::shape_of(self.tensor).iter().product::<usize>();
         let mut text = format!("{}: {}", output::one_line(self.name), values::type_of(self.tensor));
         if let Some((least, greatest)) = self.range.filter(|_| count > 1) {
             text += &format!(", from {least} to {greatest}");
@@ -87,12 +99,16 @@ impl<'a> Summary<'a> {
         if self.nans > 0 {
             text += &format!(", {} NaN", self.nans);
         }
-        let mut first: Vec<_> = values::numbers(self.tensor).take(SHOWN).map(|number| number.to_string()).collect();
+        let mut first: Vec<_> = match &self.strings {
+            Some(strings) => strings.iter().map(|string| shortened(string)).collect(),
+            None => values::numbers(self.tensor).take(SHOWN).map(|number| number.to_string()).collect(),
+        };
         first.extend((count > SHOWN).then(|| "...".into()));
         format!("{text}\n  [{}]\n", first.join(", "))
     }
 
     fn to_json(&self) -> serde_json::Value {
+        let numbers = || values::numbers(self.tensor).take(SHOWN).map(Number::to_json).collect();
         json!({
             "name": self.name,
             "type": self.tensor.dtype().name(),
@@ -100,7 +116,7 @@ impl<'a> Summary<'a> {
             "min": self.range.map(|(least, _)| least.to_json()),
             "max": self.range.map(|(_, greatest)| greatest.to_json()),
             "nans": self.nans,
-            "first": values::numbers(self.tensor).take(SHOWN).map(Number::to_json).collect::<Vec<_>>(),
+            "first": self.strings.as_ref().map_or_else(numbers, |strings| json!(strings)),
         })
     }
 }

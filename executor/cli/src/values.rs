@@ -45,6 +45,11 @@ pub fn type_of(tensor: &Tensor) -> Type {
     Type::fixed(tensor.dtype(), tensor.shape())
 }
 
+/// The shape, less the axis that runs along strings.
+pub fn shape_of(tensor: &Tensor) -> &[usize] {
+    &tensor.shape()[..tensor.shape().len().saturating_sub(usize::from(tensor.dtype() == DType::Char))]
+}
+
 fn scalars(tensor: &Tensor) -> impl Iterator<Item = Scalar> {
     tensor.bytes().chunks_exact(tensor.dtype().size()).map(|bytes| tensor.dtype().read(bytes))
 }

@@ -3,6 +3,7 @@
 #[path = "../../../ir/import/tests/models/mod.rs"]
 mod models;
 mod paddle;
+mod strings;
 
 use models::*;
 use oarlock_executor::{Executor, Options, TensorView};

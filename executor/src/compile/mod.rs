@@ -66,7 +66,7 @@ impl RegionPlan {
             let kernels =
                 segment.nodes.iter().filter(|node| segment.side != target.home() && node.role == Role::Kernel);
             for instruction in kernels.map(|node| program.instruction(node.instruction)) {
-                if !matches!(instruction.op(), Op::Custom(_)) {
+                if !matches!(instruction.op(), Op::Custom(_) | Op::Assert { .. }) {
                     let types: Vec<_> = operand_types(program, instruction).iter().map(|dtype| dtype.name()).collect();
                     missing
                         .entry(format!("{} of {}", instruction.op().name(), types.join(", ")))

@@ -86,7 +86,7 @@ fn one_error_lists_all_that_is_lacking_once() {
         branch(inner, graph([], "e")),
     ];
     let model =
-        with_x(nodes).input("words", STRING, &[1]).model(18).function(function("F", 18, [node("Row", "x", "y")]));
+        with_x(nodes).input("waves", COMPLEX64, &[1]).model(18).function(function("F", 18, [node("Row", "x", "y")]));
     let failure = import(model).unwrap_err();
     let ErrorKind::Unsupported(lacks) = failure.kind() else { panic!("{failure}") };
     let mut lacks = lacks.clone();
@@ -95,7 +95,7 @@ fn one_error_lists_all_that_is_lacking_once() {
         "Pad with mode = spiral",
         "attribute \"slope\" of Relu in opset 18",
         "element type complex64",
-        "element type string",
+        "element type complex64",
         "operator Row",
         "operator org.example.Feather",
         "operator org.example.Scull",

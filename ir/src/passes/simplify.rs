@@ -166,6 +166,10 @@ impl Rule for Simplify<'_> {
         match &mut op {
             Op::Constant(constant) => return Ok(Some(smallvec![self.constant(rewriter, constant.clone())])),
             Op::Custom(_) | Op::Random { .. } | Op::Load { .. } | Op::Store { .. } => return Ok(None),
+            Op::Assert { .. } => {
+                let holds = rewriter.new_program().fact(operands[0]).ints().is_some_and(|all| !all.contains(&0));
+                return Ok(holds.then(Values::new));
+            }
             Op::Binary(_) | Op::Select => self.drop_unit_axes(rewriter, &mut operands),
             Op::Gather { .. } => {
                 if let Some(upstream) = same_size_upstream(rewriter.new_program(), operands[0], operands[1]) {

@@ -33,6 +33,13 @@ pub fn select(operands: &[&Fact]) -> Result<Type> {
     broadcast_all(operands[1].dtype(), operands)
 }
 
+pub fn bit_cast(x: &Fact, to: DType) -> Result<Type> {
+    match x.dtype() {
+        from if from.bits() == to.bits() && ![from, to].contains(&DType::Bool) => Ok(x.ty().with_dtype(to)),
+        from => Err(super::type_error!("the bits of {from} cannot be read as {to}")),
+    }
+}
+
 pub fn formula(inputs: &[&Fact]) -> Result<Type> {
     inputs.iter().try_for_each(|input| require_dtype(input, DType::F32))?;
     broadcast_all(DType::F32, inputs)

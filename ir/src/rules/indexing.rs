@@ -50,8 +50,11 @@ pub fn pad(operands: &[&Fact], mode: PadMode) -> Result<Type> {
     let x = operands[0];
     require_dtype(operands[2], x.dtype())?;
     require_single(operands[2])?;
-    let (Some(dims), Some(pads), Some(axes)) = (x.dims(), operands[1].ints(), optional_ints(operands.get(3))) else {
-        return Ok(same_rank(x));
+    let (Some(dims), Some(axes)) = (x.dims(), optional_ints(operands.get(3))) else { return Ok(same_rank(x)) };
+    let Some(pads) = operands[1].ints() else {
+        let Some(axes) = axes else { return Ok(same_rank(x)) };
+        let padded = geometry::axes(Some(&axes), 0, dims.len())?;
+        return Ok(Type::new(x.dtype(), (0..dims.len()).map(|axis| dims[axis].filter(|_| !padded.contains(&axis)))));
     };
     let padded = |(axis, (dim, [before, after])): (usize, (&Dim, [i64; 2]))| {
         let Some(size) = *dim else { return Ok(None) };

@@ -8,6 +8,7 @@ mod control;
 mod elementwise;
 mod indexing;
 mod reduction;
+mod text;
 mod view;
 
 use std::ops::RangeInclusive;
@@ -17,7 +18,7 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) use control::infer_control;
 
 use crate::types::{Dims, dims_text};
-use crate::{DType, Dim, Fact, Op, RuleError, Type};
+use crate::{DType, Dim, Fact, Op, RuleError, Text, Type};
 
 pub(crate) type Facts = SmallVec<[Fact; 1]>;
 type Result<T> = std::result::Result<T, RuleError>;
@@ -63,7 +64,8 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
 fn arity(op: &Op) -> RangeInclusive<usize> {
     match op {
         Op::Constant(_) | Op::Load { .. } => 0..=0,
-        Op::Store { .. } => 1..=1,
+        Op::Lookup | Op::Text(Text::Automaton) => 2..=2,
+Op::Store { .. } | Op::Assert { .. } | Op::BitCast(_) | Op::Text(_) => 1..=1,
         Op::Unary(_) | Op::Cast(_) | Op::Shape | Op::Flatten { .. } | Op::Transpose { .. } | Op::Random { .. } => 1..=1,
         Op::ArgReduce { .. } | Op::Softmax { .. } | Op::Normalize(_) | Op::DynamicQuantize | Op::Pool(_) | Op::If => {
             1..=1
@@ -93,7 +95,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
     let only_moves = op.is_view()
         || matches!(
             op,
-            Op::Cast(_)
+            Op::Cast(_) | Op::BitCast(_) | Op::Text(_) | Op::Lookup
                 | Op::Select
                 | Op::Shape
                 | Op::Concat { .. }
@@ -107,8 +109,9 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
                 | Op::Store { .. }
                 | Op::Custom(_)
         );
-    if let Some(compact) = x.iter().find(|operand| !only_moves && operand.dtype().is_compact()) {
-        return Err(type_error!("{} has no arithmetic; cast it to a wider type first", compact.dtype()));
+    let has_no_arithmetic = |dtype: &DType| !only_moves && (dtype.is_compact() || *dtype == DType::Char);
+    if let Some(dtype) = x.iter().map(|operand| operand.dtype()).find(has_no_arithmetic) {
+        return Err(type_error!("{dtype} has no arithmetic; cast it to a wider type first"));
     }
     let ty = match op {
         Op::Constant(constant) => return Ok(smallvec![constant.fact()]),
@@ -116,6 +119,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Binary(op) => elementwise::binary(*op, x[0], x[1])?,
         Op::Select => elementwise::select(x)?,
         Op::Cast(dtype) => x[0].ty().with_dtype(*dtype),
+        Op::BitCast(dtype) => elementwise::bit_cast(x[0], *dtype)?,
         Op::Formula(_) => elementwise::formula(x)?,
         Op::Shape => Type::new(DType::I64, [x[0].ty().rank()]),
         Op::Reshape { allow_zero } => view::reshape(x[0], x[1], *allow_zero)?,
@@ -136,6 +140,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
             indexing::scatter(x, &indexing::gather_elements(x[0], x[1], *axis)?, *reduction)?
         }
         Op::ScatterNd { reduction } => indexing::scatter(x, &indexing::gather_nd(x[0], x[1], 0)?, *reduction)?,
+        Op::Lookup => text::lookup(x[0], x[1])?,
         Op::Range => indexing::range(x)?,
         Op::NonZero => Type::new(DType::I64, [x[0].ty().rank(), single_size(x[1])?]),
         Op::Random { .. } => typed(DType::F32, sizes(x[0])?),
@@ -153,9 +158,11 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Conv(conv) => contraction::conv(conv, x[0], x[1])?,
         Op::Pool(pool) => contraction::pool(pool, x[0])?,
         Op::Resize(resize) => indexing::resize(resize, x)?,
+        Op::Text(text) => return text::infer(text, x),
         Op::If | Op::Loop => return Err(type_error!("{} is typed by its regions", op.name())),
         Op::Load { ty, .. } => return Ok(smallvec![ty.clone().into()]),
         Op::Store { .. } => return Ok(Facts::new()),
+        Op::Assert { .. } => return require_dtype(x[0], DType::Bool).map(|()| Facts::new()),
         Op::Custom(custom) => return Ok(custom.results.iter().cloned().map(Fact::from).collect()),
     };
     Ok(smallvec![arithmetic::evaluate(op, x, ty)])

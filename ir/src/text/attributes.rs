@@ -10,7 +10,7 @@ use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
     Aspect, Attention, BinaryOp, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation, Normalize, Op,
-    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Transposition, UnaryOp, Window,
+    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, UnaryOp, Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -31,7 +31,13 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         Op::Constant(_) | Op::Formula(_) | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Shape => Ok(()),
         Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Expand | Op::Tile | Op::Range | Op::NonZero => Ok(()),
         Op::DynamicQuantize | Op::If | Op::Loop => Ok(()),
-        Op::Cast(dtype) => visitor.required("to", dtype),
+        Op::Lookup | Op::Text(Text::Lower | Text::Upper | Text::Format | Text::Automaton) => Ok(()),
+        Op::Cast(dtype) | Op::BitCast(dtype) | Op::Text(Text::Parse(dtype)) => visitor.required("to", dtype),
+        Op::Text(Text::Split { delimiter, most_splits }) => {
+            visitor.optional("delimiter", delimiter, String::new())?;
+            visitor.optional("most_splits", most_splits, None)
+        }
+        Op::Assert { message } => visitor.required("message", message),
         Op::Reshape { allow_zero } => visitor.optional("allow_zero", allow_zero, false),
         Op::Transpose { permutation } => visitor.optional("permutation", permutation, None),
         Op::Flatten { axis } | Op::Concat { axis } | Op::Gather { axis } | Op::GatherElements { axis } => {
@@ -162,6 +168,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
     let others = [
         Op::Select,
         Op::Cast(DType::F32),
+Op::BitCast(DType::F32),
         Op::Shape,
         Op::Reshape { allow_zero: false },
         Op::Flatten { axis: 0 },
@@ -179,6 +186,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::GatherNd { batch_axes: 0 },
         Op::ScatterElements { axis: 0, reduction: None },
         Op::ScatterNd { reduction: None },
+        Op::Lookup,
         Op::Range,
         Op::NonZero,
         Op::Random { distribution: Distribution::Uniform, stream: 0 },
@@ -196,10 +204,13 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Conv(Box::new(Conv::new(Window::new(0)))),
         Op::Pool(Box::new(Pool::new(PoolKind::Max, Vec::new()))),
         Op::Resize(Box::new(Resize::new(Interpolation::Nearest))),
+Op::Text(Text::Lower), Op::Text(Text::Upper), Op::Text(Text::Format), Op::Text(Text::Parse(DType::F32)),
+Op::Text(Text::Split { delimiter: String::new(), most_splits: None }), Op::Text(Text::Automaton),
         Op::If,
         Op::Loop,
         Op::Load { name: String::new(), ty: crate::Type::unranked(DType::F32) },
         Op::Store { name: String::new() },
+Op::Assert { message: String::new() },
         Op::Custom(Box::new(Custom::new("", Vec::new()))),
     ];
     let families = UnaryOp::ALL.iter().copied().map(Op::Unary).chain(BinaryOp::ALL.iter().copied().map(Op::Binary));

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::scanner::{Result, Scanner};
 use crate::{
     Aspect, Attribute, Constant, Coordinates, DType, Distribution, Effects, Interpolation, PadMode, Padding, PoolKind,
-    Reduction, Rounding, Type,
+    Reduction, Rounding, Type, strings,
 };
 
 /// A value that reads back exactly as it was written.
@@ -233,7 +233,6 @@ macro_rules! with_element {
             DType::I16 => $function::<i16>($($argument),*),
             DType::I32 => $function::<i32>($($argument),*),
             DType::I64 => $function::<i64>($($argument),*),
-
             DType::U16 => $function::<u16>($($argument),*),
             DType::U32 => $function::<u32>($($argument),*),
             DType::U64 => $function::<u64>($($argument),*),
@@ -242,6 +241,29 @@ macro_rules! with_element {
             _ => $function::<u8>($($argument),*),
         }
     };
+}
+
+/// The widest strings that are spelled out, which bounds how much memory a short text can ask for.
+const WIDEST_SPELLED: usize = 4096;
+
+/// The width of a constant's strings, if they can be written as such.
+fn spelled_width(dtype: DType, shape: &[usize]) -> Option<usize> {
+    shape.last().copied().filter(|width| dtype == DType::Char && (1..=WIDEST_SPELLED).contains(width))
+}
+
+fn spelled(constant: &Constant) -> Option<Vec<String>> {
+    spelled_width(constant.dtype(), constant.shape())?;
+    let rows = strings::rows(constant.bytes()?, strings::count(constant.shape()));
+    rows.map(|row| String::from_utf8(row.into()).ok()).collect()
+}
+
+fn read_strings(shape: &[usize], width: usize, scanner: &mut Scanner<'_>) -> Result<Constant> {
+    let (start, given) = (*scanner, Vec::<String>::read(scanner)?);
+    if given.len() != strings::count(shape) || given.iter().any(|string| string.len() > width) {
+        let ty = Type::fixed(DType::Char, shape);
+        return Err(start.error(format!("{ty} has {} strings of up to {width} bytes", strings::count(shape))));
+    }
+    strings::padded(shape, &Vec::from_iter(given.iter().map(String::as_str)))
 }
 
 /// Writes a scalar bare, and the elements of any other constant as one flat list.
@@ -253,7 +275,10 @@ pub fn write_elements(constant: &Constant, f: &mut Formatter<'_>) -> fmt::Result
         let elements = plain.and_then(|plain| plain.to_vec::<T>()).map_err(|_| fmt::Error)?;
         if constant.shape().is_empty() { elements[0].write(f) } else { elements.write(f) }
     }
-    with_element!(constant.dtype(), write(constant, f))
+    match spelled(constant) {
+ Some(strings) => strings.write(f),
+ None => with_element!(constant.dtype(), write(constant, f)),
+}
 }
 
 pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {
@@ -266,5 +291,9 @@ pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -
         }
         Constant::from_bytes(dtype, shape, bytemuck::cast_slice(&elements))
     }
-    with_element!(dtype, read(dtype, shape, scanner))
+    let mut ahead = *scanner;
+    match spelled_width(dtype, shape).filter(|_| ahead.eat('[') && ahead.peek() == Some('"')) {
+        Some(width) => read_strings(shape, width, scanner),
+        None => with_element!(dtype, read(dtype, shape, scanner)),
+    }
 }

@@ -181,16 +181,17 @@ impl Gpu {
 /// Whether an operation on operands of these element types can run on a GPU. Floats of 16 bits can only be moved.
 pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
     let is_half = |dtype: &DType| matches!(dtype, DType::F16 | DType::BF16);
+    let is_only_stored = |dtype: &DType| dtype.is_compact() || *dtype == DType::Char;
     let computes = || !(0..).zip(dtypes).any(|(operand, dtype)| is_half(dtype) && !op.reads_as_size(operand));
     match op {
-        _ if dtypes.iter().any(|dtype| dtype.is_compact()) => false,
+        _ if dtypes.iter().any(is_only_stored) => false,
         _ if op.is_view() => true,
         Op::Constant(_) | Op::If | Op::Loop | Op::Shape | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Select => {
             true
         }
         Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::Random { .. } => true,
         Op::ScatterElements { reduction, .. } | Op::ScatterNd { reduction } => reduction.is_none() || computes(),
-        Op::Cast(to) => computes() && !is_half(to) && !to.is_compact(),
+        Op::Cast(to) => computes() && !is_half(to) && !is_only_stored(to),
         Op::Range => !dtypes.iter().any(is_half),
         Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Resize(_) | Op::NonZero | Op::Reduce(_) => computes(),
         Op::ArgReduce { .. } | Op::CumSum { .. } | Op::TopK { .. } | Op::Softmax { .. } | Op::Normalize(_) => {

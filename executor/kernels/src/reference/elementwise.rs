@@ -102,6 +102,10 @@ pub fn cast(request: &Request<'_>) -> Prepared {
     widest!(from, W => map::<W>(request, |_| {}))
 }
 
+pub fn assert(message: String) -> Prepared {
+    kernel(0, move |call| if call.input::<u8>(0).contains(&0) { Err(Error(message.clone())) } else { Ok(()) })
+}
+
 pub fn prepare_unary(request: &Request<'_>, op: UnaryOp) -> Prepared {
     let dtype = request.operands[0].layout.dtype;
     if dtype.is_float() {

@@ -1,6 +1,6 @@
 //! Gathers and scatters. Each first checks all its indices and turns them into positions, and then moves runs.
 
-use oarlock_ir::{DType, Reduction, geometry};
+use oarlock_ir::{DType, Reduction, geometry, strings};
 use smallvec::{SmallVec, smallvec};
 
 use super::copy::pick;
@@ -112,6 +112,39 @@ pub fn gather_by(request: &Request<'_>, lookup: Lookup) -> Prepared {
     let run = lookup.run * request.results[0].dtype.size();
     kernel(lookup.count, move |call| {
         pick(call.output(0), call.input(0), run, lookup.positions(call)?.iter().copied());
+        Ok(())
+    })
+}
+
+/// A binary search for each row.
+pub fn lookup(request: &Request<'_>) -> Prepared {
+    fn search(entries: usize, compare: impl Fn(usize) -> std::cmp::Ordering) -> i64 {
+        let (mut low, mut high) = (0, entries);
+        while low < high {
+            let middle = low.midpoint(high);
+            match compare(middle) {
+                std::cmp::Ordering::Less => low = middle + 1,
+                std::cmp::Ordering::Greater => high = middle,
+                std::cmp::Ordering::Equal => return middle as i64,
+            }
+        }
+        -1
+    }
+    let table = request.operands[1].layout;
+    let (dtype, entries, width) = (table.dtype, table.shape[0], table.shape[1]);
+    kernel(0, move |call| {
+        let positions = call.output::<i64>(0);
+        if dtype == DType::Char {
+            let (rows, table) = (strings::rows(call.input(0), positions.len()), call.input::<u8>(1));
+            for (position, row) in positions.iter_mut().zip(rows) {
+                *position = search(entries, |entry| strings::trimmed(&table[entry * width..][..width]).cmp(row));
+            }
+        } else {
+            let [rows, table] = [0, 1].map(|operand| call.input::<i64>(operand));
+            for (row, position) in positions.iter_mut().enumerate() {
+                *position = search(entries, |entry| table[entry * width..][..width].cmp(&rows[row * width..][..width]));
+            }
+        }
         Ok(())
     })
 }

@@ -10,6 +10,7 @@ mod reduction;
 mod resize;
 #[cfg(test)]
 mod tests;
+mod text;
 mod walk;
 mod window;
 
@@ -34,6 +35,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Binary(op) => elementwise::prepare_binary(request, *op),
         Op::Select => elementwise::select(request),
         Op::Cast(_) => elementwise::cast(request),
+        Op::BitCast(_) => copy::whole(),
         Op::Formula(formula) => elementwise::formula(request, formula),
         Op::Shape => generate::shape(request),
         Op::Reshape { .. } | Op::Flatten { .. } | Op::Squeeze | Op::Unsqueeze => copy::whole(),
@@ -51,6 +53,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
             indexing::scatter_by(request, indexing::Lookup::elements(request, *axis)?, *reduction)
         }
         Op::ScatterNd { reduction } => indexing::scatter_by(request, indexing::Lookup::slices(request, 0), *reduction),
+        Op::Lookup => indexing::lookup(request),
         Op::Range => generate::range(request),
         Op::NonZero => generate::non_zero(request),
         Op::Random { distribution, stream } => generate::random(*distribution, *stream),
@@ -69,6 +72,8 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Conv(conv) => window::conv(request, conv),
         Op::Pool(pool) => widest!(first.dtype, W => window::pool::<W>(request, pool)),
         Op::Resize(resize) => resize::prepare(request, resize),
+        Op::Text(text) => text::prepare(request, text),
+        Op::Assert { message } => elementwise::assert(message.escape_debug().to_string()),
         Op::Constant(_) | Op::If | Op::Loop | Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => missing(),
         _ => missing(),
     }

@@ -120,6 +120,11 @@ pub fn import(model: &Model) -> Result<Builder> {
     Ok(importer.emitter.builder.into_inner())
 }
 
+fn on_tensors(node: &Node, lower: impl FnOnce(&Node) -> Result<Vec<ValueId>>) -> Result<Vec<Value>> {
+    node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
+    Ok(lower(node)?.into_iter().map(Value::from).collect())
+}
+
 fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a str, Constant>> {
     let dense = graph.initializer.iter().map(|dense| Ok((dense.name.as_str(), tensor::dense(dense, model.storage)?)));
     let sparse = (graph.sparse_initializer.iter())
@@ -198,10 +203,6 @@ impl Importer<'_> {
         }
         let node = Node { importer: self, scope, proto, source, inputs, attributes, inputs_read: 0.into() };
         self.emitter.builder.borrow_mut().set_sources([source.clone()]);
-        let on_tensors = |lower: &dyn Fn(&Node) -> Result<Vec<ValueId>>| -> Result<Vec<Value>> {
-            node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
-            Ok(lower(&node)?.into_iter().map(Value::from).collect())
-        };
         let results = match self.model.callee(proto, scope.opset)? {
             Callee::Standard { operator, opset } => {
                 // The survey could not see the values that a function's caller gives.
@@ -209,14 +210,14 @@ impl Importer<'_> {
                     let mut attributes = node.attributes.iter();
                     attributes.try_for_each(|&(name, value)| operator.check_attribute(name, Some(value), opset))?;
                 }
-                match operator.lowering {
-                    Lowering::One(lower) => on_tensors(&|node| Ok(vec![lower(node)?]))?,
-                    Lowering::Many(lower) => on_tensors(&lower)?,
-                    Lowering::General(lower) => lower(&node)?,
-                }
+                operators::strings::around(&node, operator, |node| match operator.lowering {
+                    Lowering::One(lower) => on_tensors(node, |node| Ok(vec![lower(node)?])),
+                    Lowering::Many(lower) => on_tensors(node, lower),
+                    Lowering::General(lower) => lower(node),
+                })?
             }
             Callee::Function(function) => self.call(function, &node)?,
-            Callee::Custom => on_tensors(&operators::custom)?,
+            Callee::Custom => on_tensors(&node, operators::custom)?,
         };
         if let Some(position) = (node.inputs_read.get()..node.inputs.len()).find(|&at| node.inputs[at].is_some()) {
             return Err(unsupported!("an input at position {position}"));

@@ -23,6 +23,20 @@ pub struct Operator {
     /// What its lowering honours, as a list of [`Accepted`]. The value `TYPE` is any supported element type.
     pub attributes: &'static str,
     pub lowering: Lowering,
+    pub strings: Strings,
+}
+
+/// How an operator treats strings, whose tensors have one more axis than the model says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Strings {
+    Refused,
+    /// It only picks and rearranges those of the inputs at these positions, or of all if none is listed. Its lowering is given
+    /// a number in the place of each string.
+    Moved(&'static [usize]),
+    /// It reads only their shape.
+    Measured,
+    /// Its lowering knows of that axis.
+    Understood,
 }
 
 /// Adds a node's instructions, and returns its outputs.
@@ -40,7 +54,7 @@ pub const fn one(
     attributes: &'static str,
     lower: fn(&Node) -> Result<ValueId>,
 ) -> Operator {
-    Operator { name, since, attributes, lowering: Lowering::One(lower) }
+    Operator { name, since, attributes, lowering: Lowering::One(lower), strings: Strings::Refused }
 }
 
 /// An operator that may have several outputs.
@@ -50,7 +64,7 @@ pub const fn many(
     attributes: &'static str,
     lower: fn(&Node) -> Result<Vec<ValueId>>,
 ) -> Operator {
-    Operator { name, since, attributes, lowering: Lowering::Many(lower) }
+    Operator { name, since, attributes, lowering: Lowering::Many(lower), strings: Strings::Refused }
 }
 
 /// An operator that may take or give sequences and optional values.
@@ -60,10 +74,14 @@ pub const fn general(
     attributes: &'static str,
     lower: fn(&Node) -> Result<Vec<Value>>,
 ) -> Operator {
-    Operator { name, since, attributes, lowering: Lowering::General(lower) }
+    Operator { name, since, attributes, lowering: Lowering::General(lower), strings: Strings::Refused }
 }
 
 impl Operator {
+    pub const fn strings(self, strings: Strings) -> Self {
+        Self { strings, ..self }
+    }
+
     pub fn all() -> impl Iterator<Item = &'static Self> {
         operators::FAMILIES.iter().copied().flatten()
     }

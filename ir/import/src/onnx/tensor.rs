@@ -6,6 +6,10 @@ use super::proto::{SparseTensorProto, TensorProto, TypeProto};
 use crate::error::{Result, invalid, unsupported};
 use crate::storage::Storage;
 
+/// The most elements of a constant that is filled up with zeros. A few bytes of file could otherwise ask for any amount of
+/// memory.
+const MOST_ELEMENTS: usize = 1 << 28;
+
 /// The element type with this number in `TensorProto.DataType`.
 pub fn dtype(code: i64) -> Result<DType> {
     let name = match code {
@@ -16,6 +20,7 @@ pub fn dtype(code: i64) -> Result<DType> {
         5 => return Ok(DType::I16),
         6 => return Ok(DType::I32),
         7 => return Ok(DType::I64),
+        8 => return Ok(DType::Char),
         9 => return Ok(DType::Bool),
         10 => return Ok(DType::F16),
         11 => return Ok(DType::F64),
@@ -34,7 +39,6 @@ pub fn dtype(code: i64) -> Result<DType> {
         26 => return Ok(DType::I2),
         27 => return Ok(DType::F6E2M3),
         28 => return Ok(DType::F6E3M2),
-        8 => "string",
         14 => "complex64",
         15 => "complex128",
         _ => return Err(unsupported!("element type number {code}")),
@@ -42,7 +46,7 @@ pub fn dtype(code: i64) -> Result<DType> {
     Err(unsupported!("element type {name}"))
 }
 
-/// A declared type. Exporters write a size that may vary as a name, as -1 or as 0.
+/// A declared type. Exporters write a size that may vary as a name, as -1 or as 0. Strings get an axis for their bytes.
 pub fn declared_type(declared: &TypeProto) -> Result<Type> {
     let tensor = match declared {
         TypeProto { tensor_type: Some(tensor), .. } => tensor,
@@ -51,11 +55,13 @@ pub fn declared_type(declared: &TypeProto) -> Result<Type> {
     };
     let dtype = dtype(tensor.elem_type.into())?;
     let Some(shape) = &tensor.shape else { return Ok(Type::unranked(dtype)) };
-    if shape.dim.len() > Type::MAX_RANK {
-        return Err(invalid!("a rank of {} is over the limit of {}", shape.dim.len(), Type::MAX_RANK));
+    let width = (dtype == DType::Char).then_some(None);
+    let most = Type::MAX_RANK - width.iter().len();
+    if shape.dim.len() > most {
+        return Err(invalid!("a rank of {} is over the limit of {most}", shape.dim.len()));
     }
     let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0);
-    Ok(Type::new(dtype, shape.dim.iter().map(|dim| dim.dim_value.and_then(size))))
+    Ok(Type::new(dtype, shape.dim.iter().map(|dim| dim.dim_value.and_then(size)).chain(width)))
 }
 
 fn shape(dims: &[i64]) -> Result<Vec<usize>> {
@@ -69,6 +75,10 @@ pub fn dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
 
 fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
     let (dtype, shape) = (dtype(tensor.data_type.into())?, shape(&tensor.dims)?);
+    if dtype == DType::Char {
+        let texts = tensor.string_data.iter().map(|bytes| str::from_utf8(bytes).ok()).collect::<Option<Vec<_>>>();
+        return strings(&shape, &texts.ok_or_else(|| unsupported!("strings that are not UTF-8"))?);
+    }
     // Six bits are packed only as raw data.
     let is_packed = dtype.bits() < 8 && (dtype.bits() != 6 || tensor.int32_data.is_empty());
     if !is_packed {
@@ -86,6 +96,15 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
         }
         Ok(())
     })?)
+}
+
+/// Strings as a constant, in which each takes as many bytes as the longest.
+pub fn strings(shape: &[usize], texts: &[impl AsRef<str>]) -> Result<Constant> {
+    let longest = texts.iter().map(|text| text.as_ref().len()).max().unwrap_or(0);
+    if longest.saturating_mul(texts.len()) > MOST_ELEMENTS {
+        return Err(invalid!("{} strings of up to {longest} bytes are over the limit of {MOST_ELEMENTS} bytes", texts.len()));
+    }
+    Ok(Constant::from_strings(shape, texts)?)
 }
 
 /// Elements that each take whole bytes.
@@ -139,10 +158,11 @@ pub fn sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant>
 }
 
 fn read_sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant> {
-    // A few bytes of file could otherwise ask for any amount of memory.
-    const MOST_ELEMENTS: usize = 1 << 28;
     let (values, shape) = (read_dense(&tensor.values, storage)?.load()?, shape(&tensor.dims)?);
     let (dtype, indices) = (values.dtype(), read_dense(&tensor.indices, storage)?);
+    if dtype == DType::Char {
+        return Err(unsupported!("sparse tensors of strings"));
+    }
     let Some(count) = Type::fixed(dtype, &shape).element_count().filter(|&count| count <= MOST_ELEMENTS) else {
         return Err(invalid!("its shape {shape:?} is over the limit of {MOST_ELEMENTS} elements"));
     };

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use oarlock_ir::Constant;
+use oarlock_ir::{Constant, DType};
 
 use super::proto::{ModelProto, OptionalProto, SequenceProto, TensorProto, ValueInfoProto};
 use super::value::{Declared, PRESENT, SHAPES};
 use super::{decode, tensor};
 use crate::Error;
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, unsupported};
 use crate::storage::Storage;
 
 /// One `test_data_set_N` folder, as tensors under the names that the model's program has for them.
@@ -65,7 +65,7 @@ impl TestData {
     }
 }
 
-fn parts(storage: &Storage, info: &ValueInfoProto, needs_placeholder: bool) -> Result<Vec<(String, Constant)>> {
+fn parts(storage: &Storage, info: &ValueInfoProto, is_input: bool) -> Result<Vec<(String, Constant)>> {
     let part = |suffix, constant| (format!("{}{suffix}", info.name), constant);
     let composite = info.r#type.as_ref().filter(|ty| ty.sequence_type.is_some() || ty.optional_type.is_some());
     let Some(declared) = composite.map(Declared::new).transpose()? else {
@@ -77,7 +77,11 @@ fn parts(storage: &Storage, info: &ValueInfoProto, needs_placeholder: bool) -> R
         (true, false) => decode::<OptionalProto>(storage, "optional")?.tensor_value.map(|only| vec![only]),
     };
     let mut parts = Vec::from_iter(declared.optional.then(|| part(PRESENT, Constant::scalar(tensors.is_some()))));
-    match tensors.or(needs_placeholder.then(Vec::new)).as_deref() {
+    match tensors.or(is_input.then(Vec::new)).as_deref() {
+        // Equal sequences of strings may be filled up to different widths.
+        Some(_) if declared.sequence && !is_input && declared.tensor.dtype() == DType::Char => {
+            return Err(unsupported!("a sequence of strings as an expected output"));
+        }
         Some(tensors) if declared.sequence => {
             let [elements, shapes] = pack(tensors, &declared, storage)?;
             parts.extend([part("", elements), part(SHAPES, shapes)]);
@@ -90,16 +94,17 @@ fn parts(storage: &Storage, info: &ValueInfoProto, needs_placeholder: bool) -> R
 }
 
 fn pack(tensors: &[TensorProto], declared: &Declared, storage: &Storage) -> Result<[Constant; 2]> {
-    let (dtype, mut bytes) = (declared.tensor.dtype(), Vec::new());
+    let (dtype, mut bytes, mut shapes) = (declared.tensor.dtype(), Vec::new(), Vec::new());
     for tensor in tensors {
         let constant = tensor::dense(tensor, storage)?.load()?;
         if constant.dtype() != dtype {
             return Err(invalid!("a sequence of {dtype} cannot hold {}", constant.ty()));
         }
         bytes.extend(constant.bytes().unwrap_or_default());
+        shapes.push(Vec::from_iter(constant.shape().iter().map(|&size| size as i64)));
     }
-    let width = tensors.iter().map(|tensor| tensor.dims.len()).max().unwrap_or(0);
-    let rows = tensors.iter().flat_map(|tensor| tensor.dims.iter().copied().chain(std::iter::repeat(-1)).take(width));
+    let width = shapes.iter().map(Vec::len).max().unwrap_or(0);
+    let rows = shapes.into_iter().flat_map(|shape| shape.into_iter().chain(std::iter::repeat(-1)).take(width));
     let shapes = Constant::new(&[tensors.len(), width], &Vec::from_iter(rows))?;
     Ok([Constant::from_bytes(dtype, &[bytes.len() / dtype.size()], &bytes)?, shapes])
 }

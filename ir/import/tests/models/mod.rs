@@ -7,6 +7,7 @@ pub const INT64: i64 = 7;
 pub const STRING: i64 = 8;
 pub const BOOL: i64 = 9;
 pub const FLOAT16: i64 = 10;
+pub const COMPLEX64: i64 = 14;
 
 /// An encoded message. Its methods add fields, and are grouped by the message that has them.
 #[derive(Clone, Default)]

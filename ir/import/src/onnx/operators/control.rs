@@ -2,11 +2,13 @@
 
 use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 
+use super::strings;
 use crate::emit::Emitter;
 use crate::emit::sequence::Ranks;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
+use crate::onnx::table::Strings::{Understood};
 use crate::onnx::table::{Operator, general, many};
 use crate::onnx::tensor::declared_type;
 use crate::onnx::value::{Form, Value};
@@ -15,9 +17,9 @@ const SCAN: &str = "body directions@..9 num_scan_inputs scan_input_axes@9.. scan
     scan_output_axes@9.. scan_output_directions@9..";
 
 pub const OPERATORS: &[Operator] = &[
-    general("If", 1, "else_branch then_branch", branch),
-    general("Loop", 1, "body", repeat),
-    many("Scan", 8, SCAN, |node| if node.since(9) { scan(node, &node.inputs_from(0)?) } else { batched_scan(node) }),
+    general("If", 1, "else_branch then_branch", branch).strings(Understood),
+    general("Loop", 1, "body", repeat).strings(Understood),
+    many("Scan", 8, SCAN, |node| if node.since(9) { scan(node, &node.inputs_from(0)?) } else { batched_scan(node) }).strings(Understood),
 ];
 
 fn take_apart(node: &Node, values: &[Value]) -> Result<(Vec<Form>, Vec<ValueId>)> {
@@ -135,9 +137,10 @@ fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         None => Ok(0),
     };
     let (initial, scanned) = inputs.split_at(inputs.len() - count);
-    let (mut sequences, mut trips) = (Vec::new(), node.dim(scanned[0], entry("scan_input_axes", 0)?)?);
+    let input_axis = |position: usize| strings::axis(node, scanned[position], entry("scan_input_axes", position)?);
+    let (mut sequences, mut trips) = (Vec::new(), node.dim(scanned[0], input_axis(0)?)?);
     for (position, &x) in scanned.iter().enumerate() {
-        let (axis, backwards) = (entry("scan_input_axes", position)?, entry(directions, position)? != 0);
+        let (axis, backwards) = (input_axis(position)?, entry(directions, position)? != 0);
         sequences.push((if backwards { node.reverse(x, axis)? } else { x }, axis));
         // With the longest, a shorter input is an index out of range rather than cut in silence.
         trips = node.max(trips, node.dim(x, axis)?)?;
@@ -151,7 +154,7 @@ fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         if entry("scan_output_directions", position)? != 0 {
             *stack = node.reverse(*stack, 0)?;
         }
-        let axis = entry("scan_output_axes", position)?;
+        let axis = strings::axis(node, *stack, entry("scan_output_axes", position)?)?;
         if axis != 0 {
             let declared = body.output.get(initial.len() + position).and_then(|output| output.r#type.as_ref());
             let declared = declared.and_then(|ty| declared_type(ty).ok()?.rank()).map(|rank| rank + 1);

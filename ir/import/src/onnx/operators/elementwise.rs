@@ -1,9 +1,11 @@
 //! Arithmetic, logic, comparisons and casts.
 
-use oarlock_ir::{BinaryOp, DType, Op, UnaryOp, ValueId};
+use oarlock_ir::{BinaryOp, DType, Op, Text, UnaryOp, ValueId};
 
-use crate::error::{Result, invalid, unsupported};
+use super::strings;
+use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
+use crate::onnx::table::Strings::{Moved, Understood};
 use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
@@ -22,17 +24,16 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseNot", 18, "", |node| unary(node, UnaryOp::Not)),
     one("BitwiseOr", 18, "", |node| binary(node, BinaryOp::Or)),
     one("BitwiseXor", 18, "", |node| binary(node, BinaryOp::Xor)),
-    // `saturate` and `round_mode` concern only casts to 8-bit floats, which are refused.
     one("Cast", 6, "to=TYPE saturate@19.. round_mode@24..", |node| {
         cast(node, node.input(0)?, node.required("to", Node::element_type)?)
-    }),
-    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))),
+    }).strings(Understood),
+    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))).strings(Understood),
     one("Ceil", 6, "", |node| unary(node, UnaryOp::Ceil)),
     one("Clip", 6, "min@..11 max@..11", clip),
     one("Cos", 7, "", |node| unary(node, UnaryOp::Cos)),
     one("Cosh", 9, "", |node| unary(node, UnaryOp::Cosh)),
     one("Div", 7, "", |node| binary(node, BinaryOp::Div)),
-    one("Equal", 7, "", |node| binary(node, BinaryOp::Equal)),
+    one("Equal", 7, "", equal).strings(Understood),
     one("Erf", 9, "", |node| unary(node, UnaryOp::Erf)),
     one("Exp", 6, "", |node| unary(node, UnaryOp::Exp)),
     one("Expm1", 29, "", |node| node.exp_minus_one(node.input(0)?)),
@@ -54,7 +55,6 @@ pub const OPERATORS: &[Operator] = &[
     one("Mul", 7, "", |node| binary(node, BinaryOp::Mul)),
     one("Neg", 6, "", |node| unary(node, UnaryOp::Neg)),
     one("Not", 1, "", |node| unary(node, UnaryOp::Not)),
-    // A value that is declared optional is refused, so these meet only tensors and inputs that are left out.
     one("Or", 7, "", |node| binary(node, BinaryOp::Or)),
     one("Pow", 7, "", |node| binary(node, BinaryOp::Pow)),
     one("Reciprocal", 6, "", |node| unary(node, UnaryOp::Reciprocal)),
@@ -66,7 +66,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Sub", 7, "", |node| binary(node, BinaryOp::Sub)),
     one("Sum", 6, "", |node| fold(node, BinaryOp::Add)),
     one("Tan", 7, "", |node| unary(node, UnaryOp::Tan)),
-    one("Where", 9, "", |node| node.forward(Op::Select, 3)),
+    one("Where", 9, "", |node| node.forward(Op::Select, 3)).strings(Moved(&[1, 2])),
     one("Xor", 7, "", |node| binary(node, BinaryOp::Xor)),
 ];
 
@@ -82,16 +82,15 @@ fn fold(node: &Node, op: BinaryOp) -> Result<ValueId> {
     node.inputs_from(1)?.into_iter().try_fold(node.input(0)?, |all, next| node.apply(Op::Binary(op), &[all, next]))
 }
 
-/// Integers of one width have the same bits as they wrap to.
+fn equal(node: &Node) -> Result<ValueId> {
+    if node.dtype(node.input(0)?) == DType::Char { strings::equal(node) } else { binary(node, BinaryOp::Equal) }
+}
+
+/// A `bool` is the byte 0 or 1.
 fn bit_cast(node: &Node) -> Result<ValueId> {
     let (x, to) = (node.input(0)?, node.required("to", Node::element_type)?);
-    match node.dtype(x) {
-        from if from.size() != to.size() => Err(invalid!("{from} and {to} differ in width")),
-        from if from != to && (from.is_float() || to.is_float()) => {
-            Err(unsupported!("reading the bits of {from} as {to}"))
-        }
-        _ => node.cast(x, to),
-    }
+    let stored = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
+    node.cast(node.apply(Op::BitCast(stored(to)), &[node.cast(x, stored(node.dtype(x)))?])?, to)
 }
 
 fn bit_shift(node: &Node) -> Result<ValueId> {
@@ -101,8 +100,15 @@ fn bit_shift(node: &Node) -> Result<ValueId> {
 
 /// A cast as the node's `saturate` and `round_mode` ask.
 pub fn cast(node: &Node, x: ValueId, to: DType) -> Result<ValueId> {
-    if !to.is_compact() || node.dtype(x) == to {
-        return node.cast(x, to);
+    match (node.dtype(x), to) {
+        (from, _) if from == to => return Ok(x),
+        (_, DType::Char) => return node.apply(Op::Text(Text::Format), &[x]),
+        (DType::Char, _) => {
+            let parsed = if to.is_compact() { DType::F64 } else { to };
+            return cast(node, node.apply(Op::Text(Text::Parse(parsed)), &[x])?, to);
+        }
+        _ if !to.is_compact() => return node.cast(x, to),
+        _ => {}
     }
     if !to.has_fractions() {
         // Integers wrap. The specification leaves a float that is out of range open, and ONNX's own results have 0.

@@ -6,14 +6,17 @@ use oarlock_ir::{Constant, DType, Distribution, Op, UnaryOp, ValueId};
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
+use crate::onnx::table::Strings::{Understood};
 use crate::onnx::table::{Operator, one};
+use crate::onnx::tensor;
 
-const CONSTANT: &str = "value sparse_value@11.. value_float@12.. value_floats@12.. value_int@12.. value_ints@12..";
+const CONSTANT: &str = "value sparse_value@11.. value_float@12.. value_floats@12.. value_int@12.. value_ints@12.. \
+    value_string@12.. value_strings@12..";
 
 pub const OPERATORS: &[Operator] = &[
     one("Bernoulli", 15, "dtype=TYPE seed", bernoulli),
     one("BlackmanWindow", 17, "output_datatype=TYPE periodic", |node| cosine_window(node, &[0.42, -0.5, 0.08])),
-    one("Constant", 1, CONSTANT, constant),
+    one("Constant", 1, CONSTANT, constant).strings(Understood),
     one("ConstantOfShape", 9, "value", constant_of_shape),
     one("EyeLike", 9, "dtype=TYPE k", eye_like),
     one("HammingWindow", 17, "output_datatype=TYPE periodic alpha@29.. beta@29..", hamming_window),
@@ -33,6 +36,8 @@ fn constant(node: &Node) -> Result<ValueId> {
         node.floats("value_floats")?.map(Constant::vector),
         node.int("value_int")?.map(Constant::scalar),
         node.ints("value_ints")?.map(Constant::vector),
+        node.text("value_string")?.map(|text| tensor::strings(&[], &[text])).transpose()?,
+        node.texts("value_strings")?.map(|texts| tensor::strings(&[texts.len()], &texts)).transpose()?,
     ];
     let mut given = forms.into_iter().flatten();
     match (given.next(), given.next()) {

@@ -5,27 +5,28 @@ use oarlock_ir::{DType, Op, PadMode, Reduction, ValueId};
 use crate::emit::Emitter;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
+use crate::onnx::table::Strings::{Measured, Moved};
 use crate::onnx::table::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("CenterCropPad", 18, "axes", center_crop_pad),
-    one("Concat", 4, "axis", |node| node.concat(&node.inputs_from(0)?, node.required("axis", Node::int)?)),
-    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space)),
-    one("Expand", 8, "", |node| node.forward(Op::Expand, 2)),
-    one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1)),
-    one("Pad", 2, "mode=constant|reflect|edge|wrap pads@..11 value@..11", pad),
+    one("CenterCropPad", 18, "axes", center_crop_pad).strings(Moved(&[0])),
+    one("Concat", 4, "axis", |node| node.concat(&node.inputs_from(0)?, node.required("axis", Node::int)?)).strings(Moved(&[])),
+    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space)).strings(Moved(&[0])),
+    one("Expand", 8, "", |node| node.forward(Op::Expand, 2)).strings(Moved(&[0])),
+    one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1)).strings(Moved(&[0])),
+    one("Pad", 2, "mode=constant|reflect|edge|wrap pads@..11 value@..11", pad).strings(Moved(&[0, 2])),
     one("Reshape", 5, "allowzero@14..", |node| {
         node.forward(Op::Reshape { allow_zero: node.flag("allowzero", false)? }, 2)
-    }),
-    one("Shape", 1, "start@15.. end@15..", shape),
-    one("Size", 1, "", |node| node.reduce_all(Reduction::Product, node.shape(node.input(0)?)?)),
-    one("Slice", 1, "axes@..10 ends@..10 starts@..10", slice),
-    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth)),
-    many("Split", 2, "axis split@..13 num_outputs@18..", split),
-    one("Squeeze", 1, "axes@..13", squeeze),
-    one("Tile", 6, "", |node| node.forward(Op::Tile, 2)),
-    one("Transpose", 1, "perm", |node| node.forward(Op::Transpose { permutation: node.sizes("perm")? }, 1)),
-    one("Unsqueeze", 1, "axes@..13", |node| node.apply(Op::Unsqueeze, &[node.input(0)?, needed(node, "axes", 13, 1)?])),
+    }).strings(Moved(&[0])),
+    one("Shape", 1, "start@15.. end@15..", shape).strings(Measured),
+    one("Size", 1, "", |node| node.reduce_all(Reduction::Product, node.shape(node.input(0)?)?)).strings(Measured),
+    one("Slice", 1, "axes@..10 ends@..10 starts@..10", slice).strings(Moved(&[0])),
+    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth)).strings(Moved(&[0])),
+    many("Split", 2, "axis split@..13 num_outputs@18..", split).strings(Moved(&[0])),
+    one("Squeeze", 1, "axes@..13", squeeze).strings(Moved(&[0])),
+    one("Tile", 6, "", |node| node.forward(Op::Tile, 2)).strings(Moved(&[0])),
+    one("Transpose", 1, "perm", |node| node.forward(Op::Transpose { permutation: node.sizes("perm")? }, 1)).strings(Moved(&[0])),
+    one("Unsqueeze", 1, "axes@..13", |node| node.apply(Op::Unsqueeze, &[node.input(0)?, needed(node, "axes", 13, 1)?])).strings(Moved(&[0])),
 ];
 
 fn needed(node: &Node, name: &str, opset: i64, position: usize) -> Result<ValueId> {

@@ -17,6 +17,7 @@ mod ngrams;
 mod normalization;
 mod packing;
 mod patches;
+mod pattern;
 mod quantization;
 mod recurrent;
 mod reduction;
@@ -24,6 +25,7 @@ mod regions;
 mod resize;
 mod sampling;
 mod sequence;
+pub mod strings;
 mod unique;
 mod window;
 
@@ -62,6 +64,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     resize::OPERATORS,
     sampling::OPERATORS,
     sequence::OPERATORS,
+    strings::OPERATORS,
     unique::OPERATORS,
     window::OPERATORS,
 ];

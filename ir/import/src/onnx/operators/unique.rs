@@ -2,11 +2,13 @@
 
 use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
 
+use super::strings;
 use crate::error::Result;
 use crate::onnx::node::Node;
+use crate::onnx::table::Strings::{Understood};
 use crate::onnx::table::{Operator, many};
 
-pub const OPERATORS: &[Operator] = &[many("Unique", 11, "axis sorted", unique)];
+pub const OPERATORS: &[Operator] = &[many("Unique", 11, "axis sorted", unique).strings(Understood)];
 
 /// The positions of a vector's elements in ascending order. Equal ones keep theirs.
 fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
@@ -17,13 +19,15 @@ fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
 fn rows(node: &Node, x: ValueId, axis: usize) -> Result<ValueId> {
     let order = Vec::from_iter([axis].into_iter().chain((0..node.known_rank(x)?).filter(|&other| other != axis)));
     let rows = node.apply(Op::Flatten { axis: 1 }, &[node.transpose(x, &order)?])?;
-    if node.dtype(x) == DType::Bool { node.cast(rows, DType::U8) } else { Ok(rows) }
+    if matches!(node.dtype(x), DType::Bool | DType::Char) { node.cast(rows, DType::U8) } else { Ok(rows) }
 }
 
 fn unique(node: &Node) -> Result<Vec<ValueId>> {
+    let x = node.input(0)?;
     let (x, axis) = match node.int("axis")? {
-        Some(axis) => (node.input(0)?, node.known_axis(node.input(0)?, axis)?),
-        None => (node.reshape(node.input(0)?, node.list(&[-1]))?, 0),
+        Some(axis) => (x, node.known_axis(x, strings::axis(node, x, axis)?)?),
+        None if node.dtype(x) == DType::Char => (strings::flattened(node, x)?, 0),
+        None => (node.reshape(x, node.list(&[-1]))?, 0),
     };
     let rows = rows(node, x, axis)?;
     let count = node.dim(rows, 0)?;

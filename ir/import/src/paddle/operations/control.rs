@@ -11,7 +11,9 @@ use crate::paddle::table::{Row, list, many, one};
 
 pub const ROWS: &[Row] = &[
     many("assert", "summarize", |node| {
-        (0..2).for_each(|position| node.ignore(position));
+        // The second operand is only what Paddle prints.
+        node.ignore(1);
+        node.push(Op::Assert { message: "its condition is false".into() }, &[node.input(0)?], &[])?;
         Ok(Vec::new())
     }),
     one("assign", "", |node| node.input(0)),
