@@ -57,6 +57,40 @@ fn attributes_that_became_inputs_mean_the_same() {
 }
 
 #[test]
+fn the_first_opsets_broadcast_from_an_axis_and_take_shapes_as_attributes() {
+    let (pair, image): (_, Array) = (floats("pair", &[2], &[10.0, 20.0]), (&[1, 2, 2], &[-1.0, 2.0, -3.0, -4.0]));
+    let slopes = only(node("PRelu", "x pair", "y")).initializer(pair.clone());
+    check(6, slopes, image, (&[1, 2, 2], &[-10.0, 2.0, -60.0, -80.0]));
+    let square = node("Reshape", "x", "square").ints("shape", &[2, 2]).ints("consumed_inputs", &[0]);
+    let add = |node: Message| graph([square.clone(), node.int("broadcast", 1)], "y").initializer(pair.clone());
+    check(1, add(node("Add", "square pair", "y").int("axis", 0)), SQUARE, (&[2, 2], &[11.0, 12.0, 23.0, 24.0]));
+    check(1, add(node("Add", "square pair", "y")), SQUARE, (&[2, 2], &[11.0, 22.0, 13.0, 24.0]));
+    check(1, only(node("Concat", "x x", "y")), (&[1, 1], &[7.0]), (&[1, 2], &[7.0; 2]));
+    let tile = only(node("Tile", "x two axis", "y")).initializer(floats("two", &[], &[2.0]));
+    check(1, tile.initializer(floats("axis", &[], &[0.0])), (&[1, 2], &[1.0, 2.0]), (&[2, 2], &[1.0, 2.0, 1.0, 2.0]));
+    let casts = [node("Cast", "x", "whole").text("to", "INT32"), node("Cast", "whole", "y").text("to", "FLOAT")];
+    check(1, graph(casts, "y"), (&[], &[2.5]), (&[], &[2.0]));
+    let wider = only(node("Upsample", "x", "y").float("height_scale", 1.0).float("width_scale", 2.0));
+    check(1, wider, (&[1, 1, 1, 2], &[1.0, 2.0]), (&[1, 1, 1, 4], &[1.0, 1.0, 2.0, 2.0]));
+    check(6, only(node("Dropout", "x", "y").int("is_test", 1)), SQUARE, SQUARE);
+}
+
+#[test]
+fn random_choices_have_the_shares_that_are_asked_for() {
+    let mean = |nodes: &[Message], x: &[f32]| {
+        let nodes = [nodes, &[node("Cast", "drawn", "all").int("to", FLOAT), node("ReduceMean", "all", "y")]].concat();
+        let graph = graph(nodes, "y").input("x", FLOAT, &[1, -1]).initializer(tensor("yes", BOOL, &[]).number(5, 1));
+        let program = oarlock_import::load_bytes(&graph.model(13).0, &Default::default()).unwrap();
+        let executor = Executor::new(program, Options::default()).unwrap();
+        executor.run([("x", TensorView::new(&[1, x.len()], x).unwrap())]).unwrap()["y"].as_slice::<f32>().unwrap()[0]
+    };
+    let never = f32::NEG_INFINITY;
+    let classes = mean(&[node("Multinomial", "x", "drawn").int("sample_size", 10_000)], &[never, 0.0, 3_f32.ln(), never]);
+    let [values, mask] = ["drawn", "_ drawn"].map(|outputs| mean(&[node("Dropout", "x _ yes", outputs)], &[1.0; 10_000]));
+    assert!((classes - 1.75).abs() < 0.02 && (mask - 0.5).abs() < 0.02 && values == 2.0 * mask);
+}
+
+#[test]
 fn the_oldest_resize_rounds_up_where_it_shrinks() {
     let resize = only(node("Resize", "x scales", "y")).initializer(floats("scales", &[2], &[2.0, 0.6]));
     check(10, resize, (&[1, 4], &[1.0, 2.0, 3.0, 4.0]), (&[2, 2], &[1.0, 3.0, 1.0, 3.0]));

@@ -34,7 +34,7 @@ fn with_table(page: &str, header: &str, rows: impl Iterator<Item = String>) -> S
 fn the_page_of_operators_is_current() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
     let written = std::fs::read_to_string(path).unwrap();
-    assert!(written.contains(&format!("opset 7 to {}", onnx::table::NEWEST_OPSET)));
+    assert!(written.contains(&format!("opset 1 to {}", onnx::table::NEWEST_OPSET)));
     assert!(written.contains(&format!("versions 1 to {}", paddle::schema::NEWEST_VERSION)));
     let rows = onnx::table::Operator::all()
         .map(|operator| format!("| {} | {} | {} |\n", operator.name, operator.since, describe(operator.attributes)));

@@ -70,7 +70,7 @@ fn what_another_opset_would_accept_is_not_ignored() {
     refused(with_x([node("ReduceSum", "x axes", "y")]).initializer(axes()).model(11), "an input at position 1");
     refused(with_x([node("ReduceSum", "x", "y").ints("axes", &[0])]).model(13), r#""axes" of ReduceSum in opset 13"#);
     refused(with_x([node("Neg", "x", "y extra")]).model(13), "an output at position 1");
-    refused(with_x([node("Add", "x x", "y")]).model(6), "Add of opset 6");
+    refused(with_x([node("Erf", "x", "y")]).model(8), "Erf of opset 8");
     refused(with_x([node("Add", "x x", "y")]).model(1000), "opset 1000");
 }
 

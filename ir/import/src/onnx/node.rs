@@ -146,7 +146,10 @@ impl<'a> Node<'a> {
     }
 
     pub fn element_type(&self, name: &str) -> Result<Option<DType>> {
-        self.int(name)?.map(tensor::dtype).transpose()
+        match self.attribute(name) {
+            Some(value) if value.r#type() == AttributeType::String => tensor::named_dtype(&value.s).map(Some),
+            _ => self.int(name)?.map(tensor::dtype).transpose(),
+        }
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Constant>> {

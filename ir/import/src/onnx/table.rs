@@ -94,6 +94,10 @@ impl Operator {
 
     /// Refuses an attribute that the lowering would not honour. `value` is `None` while only its name is known.
     pub fn check_attribute(&self, name: &str, value: Option<&AttributeProto>, opset: i64) -> Result<()> {
+        // A hint on memory that many early operators had. It never changed a result.
+        if name == "consumed_inputs" && opset < 6 {
+            return Ok(());
+        }
         let operator = self.name;
         let Some(accepted) =
             Accepted::list(self.attributes).find(|accepted| accepted.name == name && accepted.exists_in(opset))
@@ -103,6 +107,7 @@ impl Operator {
         let (Some(values), Some(value)) = (accepted.values, value) else { return Ok(()) };
         let given = match value.r#type() {
             AttributeType::Int if values == "TYPE" => return tensor::dtype(value.i).map(drop),
+            AttributeType::String if values == "TYPE" => return tensor::named_dtype(&value.s).map(drop),
             AttributeType::Int => value.i.to_string(),
             AttributeType::String => String::from_utf8_lossy(&value.s).into_owned(),
             other => format!("{other:?}"),

@@ -46,6 +46,13 @@ pub fn dtype(code: i64) -> Result<DType> {
     Err(unsupported!("element type {name}"))
 }
 
+/// The element type with this name, which is how the first opset gives one.
+pub fn named_dtype(name: &[u8]) -> Result<DType> {
+    const NAMES: &str = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64";
+    let found = (1..).zip(NAMES.split(' ')).find(|(_, known)| known.as_bytes().eq_ignore_ascii_case(name));
+    dtype(found.ok_or_else(|| unsupported!("element type {}", name.escape_ascii()))?.0)
+}
+
 /// A declared type. Exporters write a size that may vary as a name, as -1 or as 0. Strings get an axis for their bytes.
 pub fn declared_type(declared: &TypeProto) -> Result<Type> {
     let tensor = match declared {

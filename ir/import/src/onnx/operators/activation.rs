@@ -1,42 +1,50 @@
 //! Activation functions, and the softmax family.
 
-use oarlock_ir::{DType, Op, UnaryOp, ValueId};
+use oarlock_ir::{DType, Distribution, Op, UnaryOp, ValueId};
 
 use super::elementwise::unary;
-use crate::error::{Result, unsupported};
+use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("Celu", 12, "alpha", |node| node.celu(node.input(0)?, node.float_or("alpha", 1.0)?)),
-    many("Dropout", 7, "ratio@..12 seed@12..", dropout),
-    one("Elu", 6, "alpha", |node| node.elu(node.input(0)?, node.float_or("alpha", 1.0)?)),
+    many("Dropout", 1, "is_test@..7 ratio@..12 seed@12..", dropout),
+    one("Elu", 1, "alpha", |node| node.elu(node.input(0)?, node.float_or("alpha", 1.0)?)),
     one("GeGLU", 29, "approximate=none|tanh", |node| gated(node, gelu)),
     one("Gelu", 20, "approximate=none|tanh", |node| gelu(node, node.input(0)?)),
-    one("HardSigmoid", 6, "alpha beta", |node| {
+    one("HardSigmoid", 1, "alpha beta", |node| {
         node.hard_sigmoid(node.input(0)?, node.float_or("alpha", 0.2)?, node.float_or("beta", 0.5)?)
     }),
     one("HardSwish", 14, "", |node| unary(node, UnaryOp::HardSwish)),
     one("Hardmax", 1, "axis", |node| along_axis(node, |x, axis| hardmax(node, x, axis))),
-    one("LeakyRelu", 6, "alpha", |node| node.prelu(node.input(0)?, node.float_or("alpha", 0.01)?)),
+    one("LeakyRelu", 1, "alpha", |node| node.prelu(node.input(0)?, node.float_or("alpha", 0.01)?)),
     one("LogSoftmax", 1, "axis", |node| along_axis(node, |x, axis| node.apply(Op::Softmax { axis, log: true }, &[x]))),
     one("Mish", 18, "", mish),
-    one("PRelu", 7, "", |node| node.prelu(node.input(0)?, node.input(1)?)),
-    one("Relu", 6, "", |node| node.max(node.input(0)?, 0.0)),
-    one("Selu", 6, "alpha gamma", selu),
+    one("PRelu", 1, "", prelu),
+    one("Relu", 1, "", |node| node.max(node.input(0)?, 0.0)),
+    one("Selu", 1, "alpha gamma", selu),
     one("Shrink", 9, "bias lambd", shrink),
-    one("Sigmoid", 6, "", |node| unary(node, UnaryOp::Sigmoid)),
+    one("Sigmoid", 1, "", |node| unary(node, UnaryOp::Sigmoid)),
     one("Softmax", 1, "axis", |node| along_axis(node, |x, axis| node.apply(Op::Softmax { axis, log: false }, &[x]))),
     one("Softplus", 1, "", |node| unary(node, UnaryOp::Softplus)),
     one("Softsign", 1, "", |node| node.softsign(node.input(0)?)),
     one("SwiGLU", 28, "alpha", |node| gated(node, swish)),
     one("Swish", 24, "alpha", |node| swish(node, node.input(0)?)),
-    one("Tanh", 6, "", |node| unary(node, UnaryOp::Tanh)),
+    one("Tanh", 1, "", |node| unary(node, UnaryOp::Tanh)),
     one("ThresholdedRelu", 10, "alpha", thresholded_relu),
 ];
 
+/// Before opset 7, a vector has a slope for each channel.
+fn prelu(node: &Node) -> Result<ValueId> {
+    let (x, slope) = (node.input(0)?, node.input(1)?);
+    let is_per_channel = !node.since(7) && node.known_rank(slope)? == 1 && node.ty(x).rank() != Some(1);
+    node.prelu(x, if is_per_channel { node.along(slope, x, 1)? } else { slope })
+}
+
 fn selu(node: &Node) -> Result<ValueId> {
-    node.mul(node.elu(node.input(0)?, node.float_or("alpha", 1.673_263_2)?)?, node.float_or("gamma", 1.050_701)?)
+    let (alpha, gamma) = if node.since(6) { (1.673_263_2, 1.050_701) } else { (1.6732, 1.0507) };
+    node.mul(node.elu(node.input(0)?, node.float_or("alpha", alpha)?)?, node.float_or("gamma", gamma)?)
 }
 
 fn gated(node: &Node, function: fn(&Node, ValueId) -> Result<ValueId>) -> Result<ValueId> {
@@ -85,19 +93,25 @@ fn hardmax(node: &Node, x: ValueId, axis: i64) -> Result<ValueId> {
     node.cast(node.equal(node.positions(x, axis)?, first)?, node.dtype(x))
 }
 
-/// At inference nothing is dropped, whatever the ratio and the seed.
+/// From opset 7 to 11 a model cannot ask for training, so nothing is dropped.
 fn dropout(node: &Node) -> Result<Vec<ValueId>> {
     let x = node.input(0)?;
-    let is_zero = |value| node.fact(value).scalar().is_some_and(|scalar| scalar.to_f64() == 0.0);
-    if node.since(12)
-        && node.optional(2).is_some_and(|training| !is_zero(training))
-        && !node.optional(1).is_some_and(is_zero)
-    {
-        return Err(unsupported!("a training_mode that is not a constant false"));
-    }
-    if !node.wants(1) {
-        return Ok(vec![x]);
-    }
-    let dtype = if node.since(10) { DType::Bool } else { node.dtype(x) };
-    Ok(vec![x, node.expand(node.scalar(dtype, 1_i64)?, node.shape(x)?)?])
+    let (ratio, training) = match node.since(12) {
+        true => (node.optional(1), node.optional(2)),
+        false => (None, Some(node.scalar(DType::Bool, i64::from(!node.flag("is_test", node.since(7))?))?)),
+    };
+    let mask_type = if node.since(10) { DType::Bool } else { node.dtype(x) };
+    let Some(training) = training.filter(|&training| node.fact(training).ints() != Some(vec![0])) else {
+        let mask = node.wants(1).then(|| node.expand(node.scalar(mask_type, 1_i64)?, node.shape(x)?));
+        return [Ok(x)].into_iter().chain(mask).collect();
+    };
+    let ratio = match ratio {
+        Some(ratio) => node.cast(node.single(ratio)?, DType::F32)?,
+        None => node.scalar(DType::F32, node.float_or("ratio", 0.5)?)?,
+    };
+    let ratio = node.select(node.single(training)?, ratio, 0.0)?;
+    let drawn = node.random(Distribution::Uniform, node.shape(x)?, node.int_or("seed", 0)? as u32)?;
+    let is_kept = node.less_or_equal(ratio, drawn)?;
+    let scaled = node.widened(x, |x| node.div(x, node.cast(node.sub(1.0, ratio)?, node.dtype(x))?))?;
+    Ok(vec![node.select(is_kept, scaled, 0.0)?, node.cast(is_kept, mask_type)?])
 }

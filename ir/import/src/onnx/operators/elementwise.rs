@@ -8,12 +8,14 @@ use crate::onnx::node::Node;
 use crate::onnx::table::Strings::{Moved, Understood};
 use crate::onnx::table::{Operator, one};
 
+const BROADCAST: &str = "axis@..7 broadcast@..7";
+
 pub const OPERATORS: &[Operator] = &[
-    one("Abs", 6, "", |node| unary(node, UnaryOp::Abs)),
+    one("Abs", 1, "", |node| unary(node, UnaryOp::Abs)),
     one("Acos", 7, "", |node| unary(node, UnaryOp::Acos)),
     one("Acosh", 9, "", |node| unary(node, UnaryOp::Acosh)),
-    one("Add", 7, "", |node| binary(node, BinaryOp::Add)),
-    one("And", 7, "", |node| binary(node, BinaryOp::And)),
+    one("Add", 1, BROADCAST, |node| binary(node, BinaryOp::Add)),
+    one("And", 1, BROADCAST, |node| binary(node, BinaryOp::And)),
     one("Asin", 7, "", |node| unary(node, UnaryOp::Asin)),
     one("Asinh", 9, "", |node| unary(node, UnaryOp::Asinh)),
     one("Atan", 7, "", |node| unary(node, UnaryOp::Atan)),
@@ -24,50 +26,50 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseNot", 18, "", |node| unary(node, UnaryOp::Not)),
     one("BitwiseOr", 18, "", |node| binary(node, BinaryOp::Or)),
     one("BitwiseXor", 18, "", |node| binary(node, BinaryOp::Xor)),
-    one("Cast", 6, "to=TYPE saturate@19.. round_mode@24..", |node| {
+    one("Cast", 1, "to=TYPE saturate@19.. round_mode@24..", |node| {
         cast(node, node.input(0)?, node.required("to", Node::element_type)?)
     }).strings(Understood),
     one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))).strings(Understood),
-    one("Ceil", 6, "", |node| unary(node, UnaryOp::Ceil)),
-    one("Clip", 6, "min@..11 max@..11", clip),
+    one("Ceil", 1, "", |node| unary(node, UnaryOp::Ceil)),
+    one("Clip", 1, "min@..11 max@..11", clip),
     one("Cos", 7, "", |node| unary(node, UnaryOp::Cos)),
     one("Cosh", 9, "", |node| unary(node, UnaryOp::Cosh)),
-    one("Div", 7, "", |node| binary(node, BinaryOp::Div)),
-    one("Equal", 7, "", equal).strings(Understood),
+    one("Div", 1, BROADCAST, |node| binary(node, BinaryOp::Div)),
+    one("Equal", 1, BROADCAST, equal).strings(Understood),
     one("Erf", 9, "", |node| unary(node, UnaryOp::Erf)),
-    one("Exp", 6, "", |node| unary(node, UnaryOp::Exp)),
+    one("Exp", 1, "", |node| unary(node, UnaryOp::Exp)),
     one("Expm1", 29, "", |node| node.exp_minus_one(node.input(0)?)),
-    one("Floor", 6, "", |node| unary(node, UnaryOp::Floor)),
-    one("Greater", 7, "", |node| node.less(node.input(1)?, node.input(0)?)),
+    one("Floor", 1, "", |node| unary(node, UnaryOp::Floor)),
+    one("Greater", 1, BROADCAST, |node| node.less(second(node)?, node.input(0)?)),
     one("GreaterOrEqual", 12, "", |node| node.less_or_equal(node.input(1)?, node.input(0)?)),
     one("IsInf", 10, "detect_negative detect_positive", is_infinite),
     one("IsNaN", 9, "", |node| unary(node, UnaryOp::IsNan)),
-    one("Less", 7, "", |node| binary(node, BinaryOp::Less)),
+    one("Less", 1, BROADCAST, |node| binary(node, BinaryOp::Less)),
     one("LessOrEqual", 12, "", |node| binary(node, BinaryOp::LessOrEqual)),
-    one("Log", 6, "", |node| unary(node, UnaryOp::Log)),
+    one("Log", 1, "", |node| unary(node, UnaryOp::Log)),
     one("Log1p", 29, "", |node| node.log_of_one_plus(node.input(0)?)),
-    one("Max", 6, "", |node| fold(node, BinaryOp::Max)),
-    one("Mean", 6, "", |node| node.div(fold(node, BinaryOp::Add)?, node.inputs.len() as i64)),
-    one("Min", 6, "", |node| fold(node, BinaryOp::Min)),
+    one("Max", 1, "", |node| fold(node, BinaryOp::Max)),
+    one("Mean", 1, "", |node| node.div(fold(node, BinaryOp::Add)?, node.inputs.len() as i64)),
+    one("Min", 1, "", |node| fold(node, BinaryOp::Min)),
     one("Mod", 10, "fmod=0|1", |node| {
         binary(node, if node.flag("fmod", false)? { BinaryOp::Rem } else { BinaryOp::Mod })
     }),
-    one("Mul", 7, "", |node| binary(node, BinaryOp::Mul)),
-    one("Neg", 6, "", |node| unary(node, UnaryOp::Neg)),
+    one("Mul", 1, BROADCAST, |node| binary(node, BinaryOp::Mul)),
+    one("Neg", 1, "", |node| unary(node, UnaryOp::Neg)),
     one("Not", 1, "", |node| unary(node, UnaryOp::Not)),
-    one("Or", 7, "", |node| binary(node, BinaryOp::Or)),
-    one("Pow", 7, "", |node| binary(node, BinaryOp::Pow)),
-    one("Reciprocal", 6, "", |node| unary(node, UnaryOp::Reciprocal)),
+    one("Or", 1, BROADCAST, |node| binary(node, BinaryOp::Or)),
+    one("Pow", 1, BROADCAST, |node| binary(node, BinaryOp::Pow)),
+    one("Reciprocal", 1, "", |node| unary(node, UnaryOp::Reciprocal)),
     one("Round", 11, "", |node| unary(node, UnaryOp::Round)),
     one("Sign", 9, "", |node| unary(node, UnaryOp::Sign)),
     one("Sin", 7, "", |node| unary(node, UnaryOp::Sin)),
     one("Sinh", 9, "", |node| unary(node, UnaryOp::Sinh)),
-    one("Sqrt", 6, "", |node| unary(node, UnaryOp::Sqrt)),
-    one("Sub", 7, "", |node| binary(node, BinaryOp::Sub)),
-    one("Sum", 6, "", |node| fold(node, BinaryOp::Add)),
+    one("Sqrt", 1, "", |node| unary(node, UnaryOp::Sqrt)),
+    one("Sub", 1, BROADCAST, |node| binary(node, BinaryOp::Sub)),
+    one("Sum", 1, "", |node| fold(node, BinaryOp::Add)),
     one("Tan", 7, "", |node| unary(node, UnaryOp::Tan)),
     one("Where", 9, "", |node| node.forward(Op::Select, 3)).strings(Moved(&[1, 2])),
-    one("Xor", 7, "", |node| binary(node, BinaryOp::Xor)),
+    one("Xor", 1, BROADCAST, |node| binary(node, BinaryOp::Xor)),
 ];
 
 pub fn unary(node: &Node, op: UnaryOp) -> Result<ValueId> {
@@ -75,7 +77,16 @@ pub fn unary(node: &Node, op: UnaryOp) -> Result<ValueId> {
 }
 
 fn binary(node: &Node, op: BinaryOp) -> Result<ValueId> {
-    node.forward(Op::Binary(op), 2)
+    node.apply(Op::Binary(op), &[node.input(0)?, second(node)?])
+}
+
+/// Before opset 7, the second operand's axes could be matched with the first's from `axis` on, rather than with its last.
+fn second(node: &Node) -> Result<ValueId> {
+    let (a, b) = (node.input(0)?, node.input(1)?);
+    let Some(axis) = node.int("axis")?.filter(|_| node.ty(b).element_count() != Some(1)) else { return Ok(b) };
+    let (rank, end) = (node.known_rank(a)?, node.known_axis(a, axis)? + node.known_rank(b)?);
+    let later = rank.checked_sub(end).ok_or_else(|| invalid!("{} does not fit {} at axis {axis}", node.ty(b), node.ty(a)))?;
+    node.unsqueeze(b, &Vec::from_iter(-(later as i64)..0))
 }
 
 fn fold(node: &Node, op: BinaryOp) -> Result<ValueId> {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use oarlock_ir::{Constant, DType, Distribution, Op, UnaryOp, ValueId};
+use oarlock_ir::{Constant, DType, Distribution, Op, Reduction, UnaryOp, ValueId};
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
@@ -21,6 +21,7 @@ pub const OPERATORS: &[Operator] = &[
     one("EyeLike", 9, "dtype=TYPE k", eye_like),
     one("HammingWindow", 17, "output_datatype=TYPE periodic alpha@29.. beta@29..", hamming_window),
     one("HannWindow", 17, "output_datatype=TYPE periodic", |node| cosine_window(node, &[0.5, -0.5])),
+    one("Multinomial", 7, "dtype=6|7 sample_size seed", multinomial),
     one("RandomNormal", 1, "dtype=TYPE mean scale seed shape", |node| normal(node, from_attributes(node)?)),
     one("RandomNormalLike", 1, "dtype=TYPE mean scale seed", |node| normal(node, like_input(node)?)),
     one("RandomUniform", 1, "dtype=TYPE high low seed shape", |node| uniform(node, from_attributes(node)?)),
@@ -125,4 +126,15 @@ fn bernoulli(node: &Node) -> Result<ValueId> {
     let wanted = like_input(node)?;
     let drawn = node.random(Distribution::Uniform, wanted.shape, seed(node)?)?;
     node.cast(node.less(drawn, node.cast(node.input(0)?, DType::F32)?)?, wanted.dtype)
+}
+
+/// A sample is the number of classes whose running sum of probabilities it has passed.
+fn multinomial(node: &Node) -> Result<ValueId> {
+    let (x, last_axis) = (node.cast(node.input(0)?, DType::F64)?, node.list(&[-1]));
+    let shares = node.apply(Op::Softmax { axis: -1, log: false }, &[x])?;
+    let sums = node.apply(Op::CumSum { exclusive: false, reverse: false }, &[shares, last_axis])?;
+    let shape = node.concat(&[node.dims(x, 0, -1)?, node.list(&[node.int_or("sample_size", 1)?, 1])], 0)?;
+    let drawn = node.cast(node.random(Distribution::Uniform, shape, seed(node)?)?, DType::F64)?;
+    let passed = node.less_or_equal(node.unsqueeze(node.slice(sums, -1, 0_i64, -1_i64)?, &[-2])?, drawn)?;
+    node.reduce(Reduction::Sum, node.cast(passed, node.element_type("dtype")?.unwrap_or(DType::I32))?, last_axis, false)
 }

@@ -10,27 +10,43 @@ use crate::onnx::table::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("CenterCropPad", 18, "axes", center_crop_pad).strings(Moved(&[0])),
-    one("Concat", 4, "axis", |node| node.concat(&node.inputs_from(0)?, node.required("axis", Node::int)?)).strings(Moved(&[])),
+    one("Concat", 1, "axis", concat).strings(Moved(&[])),
     one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space)).strings(Moved(&[0])),
     one("Expand", 8, "", |node| node.forward(Op::Expand, 2)).strings(Moved(&[0])),
     one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1)).strings(Moved(&[0])),
     one("Pad", 2, "mode=constant|reflect|edge|wrap pads@..11 value@..11", pad).strings(Moved(&[0, 2])),
-    one("Reshape", 5, "allowzero@14..", |node| {
-        node.forward(Op::Reshape { allow_zero: node.flag("allowzero", false)? }, 2)
+    one("Reshape", 1, "allowzero@14.. shape@..5", |node| {
+        let shape = node.moved_list("shape", 5, 1)?.ok_or_else(|| invalid!("its shape is missing"))?;
+        node.apply(Op::Reshape { allow_zero: node.flag("allowzero", false)? }, &[node.input(0)?, shape])
     }).strings(Moved(&[0])),
     one("Shape", 1, "start@15.. end@15..", shape).strings(Measured),
     one("Size", 1, "", |node| node.reduce_all(Reduction::Product, node.shape(node.input(0)?)?)).strings(Measured),
     one("Slice", 1, "axes@..10 ends@..10 starts@..10", slice).strings(Moved(&[0])),
     one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth)).strings(Moved(&[0])),
-    many("Split", 2, "axis split@..13 num_outputs@18..", split).strings(Moved(&[0])),
+    many("Split", 1, "axis split@..13 num_outputs@18..", split).strings(Moved(&[0])),
     one("Squeeze", 1, "axes@..13", squeeze).strings(Moved(&[0])),
-    one("Tile", 6, "", |node| node.forward(Op::Tile, 2)).strings(Moved(&[0])),
+    one("Tile", 1, "", tile).strings(Moved(&[0])),
     one("Transpose", 1, "perm", |node| node.forward(Op::Transpose { permutation: node.sizes("perm")? }, 1)).strings(Moved(&[0])),
     one("Unsqueeze", 1, "axes@..13", |node| node.apply(Op::Unsqueeze, &[node.input(0)?, needed(node, "axes", 13, 1)?])).strings(Moved(&[0])),
 ];
 
 fn needed(node: &Node, name: &str, opset: i64, position: usize) -> Result<ValueId> {
     node.moved_list(name, opset, position)?.ok_or_else(|| invalid!("its {name} are missing"))
+}
+
+fn concat(node: &Node) -> Result<ValueId> {
+    let axis = if node.since(4) { node.required("axis", Node::int)? } else { node.int_or("axis", 1)? };
+    node.concat(&node.inputs_from(0)?, axis)
+}
+
+/// Before opset 6, the inputs are one count and its axis, which may be floats.
+fn tile(node: &Node) -> Result<ValueId> {
+    if node.since(6) {
+        return node.forward(Op::Tile, 2);
+    }
+    let (x, whole) = (node.input(0)?, |position| node.with_unit_axes(node.cast(node.input(position)?, DType::I64)?, 0));
+    let ones = node.clamp(node.shape(x)?, 1_i64, 1_i64)?;
+    node.apply(Op::Tile, &[x, node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[ones, whole(2)?, whole(1)?])?])
 }
 
 fn shape(node: &Node) -> Result<ValueId> {
@@ -57,7 +73,10 @@ fn split(node: &Node) -> Result<Vec<ValueId>> {
     if let Some(count) = node.size("num_outputs")?.filter(|&count| count != parts) {
         return Err(invalid!("num_outputs is {count}, but it has {parts} outputs"));
     }
-    let sizes = node.moved_list("split", 13, 1)?.filter(|&sizes| node.ty(sizes).element_count() != Some(0));
+    // The first opset takes the sizes either way.
+    let given = (!node.since(2)).then(|| node.optional(1)).flatten().map(|sizes| node.cast(sizes, DType::I64));
+    let sizes = given.transpose()?.or(node.moved_list("split", 13, 1)?);
+    let sizes = sizes.filter(|&sizes| node.ty(sizes).element_count() != Some(0));
     node.push(Op::Split { axis, parts }, &Vec::from_iter([x].into_iter().chain(sizes)), &[])
 }
 

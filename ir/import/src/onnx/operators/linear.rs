@@ -9,7 +9,7 @@ use crate::onnx::table::{Operator, one};
 pub const OPERATORS: &[Operator] = &[
     one("Det", 11, "", determinant),
     one("Einsum", 12, "equation", |node| node.einsum(node.required("equation", Node::text)?, &node.inputs_from(0)?)),
-    one("Gemm", 7, "alpha beta transA transB", gemm),
+    one("Gemm", 1, "alpha beta broadcast@..7 transA transB", gemm),
     one("GroupedMatMul", 29, "transB", |node| node.widened(node.input(0)?, |x| grouped(node, x))),
     one("MatMul", 1, "", |node| node.matmul(node.input(0)?, node.input(1)?)),
 ];

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod blocks;
 mod control;
 mod detection;
 mod elementwise;
@@ -40,6 +41,7 @@ use crate::error::{Result, invalid, unsupported};
 pub const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
+    blocks::OPERATORS,
     control::OPERATORS,
     detection::OPERATORS,
     elementwise::OPERATORS,

@@ -2,14 +2,14 @@
 
 use oarlock_ir::{DType, Normalize, Op, PadMode, Reduction, UnaryOp, ValueId};
 
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
-    many("BatchNormalization", 7, "epsilon momentum spatial@..9 training_mode@14..", batch),
+    many("BatchNormalization", 1, "epsilon is_test@..7 momentum spatial@..9 training_mode@14..", batch),
     one("GroupNormalization", 18, "epsilon num_groups stash_type@21..=TYPE", group),
-    one("InstanceNormalization", 6, "epsilon", instance),
+    one("InstanceNormalization", 1, "epsilon", instance),
     one("LRN", 1, "alpha beta bias size", local_response),
     // ONNX Runtime's optimiser writes this one, and the simplified one, into ONNX's own domain in any opset.
     many("LayerNormalization", 1, "axis epsilon stash_type=TYPE", layer),
@@ -72,6 +72,9 @@ fn group(node: &Node) -> Result<ValueId> {
 }
 
 fn batch(node: &Node) -> Result<Vec<ValueId>> {
+    if !node.flag("is_test", node.since(7))? {
+        return Err(unsupported!("training before opset 7, which is_test = 0 asks for"));
+    }
     let (input, x) = (node.input(0)?, node.widen(node.input(0)?)?);
     let parameter = |position| node.cast(node.input(position)?, node.dtype(x));
     let (mut statistics, mut running) = ([parameter(3)?, parameter(4)?], Vec::new());
@@ -87,7 +90,7 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
     }
     let [factor, offset] = node.batch_affine([parameter(1)?, parameter(2)?], statistics, epsilon(node)?)?;
     // Parameters that are not `spatial` have the shape of one batch entry, and a vector has a single channel.
-    let per_channel = node.flag("spatial", true)? && node.ty(x).rank() != Some(1);
+    let per_channel = (node.flag("spatial", true)? || node.ty(factor).rank() == Some(1)) && node.ty(x).rank() != Some(1);
     let aligned = |vector| if per_channel { node.along(vector, x, 1) } else { Ok(vector) };
     let y = node.add(node.mul(x, aligned(factor)?)?, aligned(offset)?)?;
     Ok([vec![node.cast(y, node.dtype(input))?], running].concat())

@@ -12,7 +12,7 @@ macro_rules! recurrent {
     ($more:literal) => {
         concat!(
             "activation_alpha activation_beta activations clip direction=forward|reverse|bidirectional hidden_size ",
-            "layout@14..=0|1 ",
+            "layout@14..=0|1 output_sequence@..7 ",
             $more
         )
     };
@@ -21,13 +21,13 @@ macro_rules! recurrent {
 const QUANTIZED: &str = "activation_alpha activation_beta activations clip direction=forward|reverse|bidirectional hidden_size input_forget";
 
 pub const OPERATORS: &[Operator] = &[
-    many("GRU", 7, recurrent!("linear_before_reset"), |node| {
+    many("GRU", 1, recurrent!("linear_before_reset@3.."), |node| {
         let kind = Kind::Gru { reset_first: false, linear_before_reset: node.flag("linear_before_reset", false)? };
         layer(node, &["Sigmoid", "Tanh"], kind, false)
     }),
-    many("LSTM", 7, recurrent!("input_forget"), |node| lstm(node, false)),
+    many("LSTM", 1, recurrent!("input_forget"), |node| lstm(node, false)),
     many("com.microsoft.DynamicQuantizeLSTM", 1, QUANTIZED, |node| lstm(node, true)),
-    many("RNN", 7, recurrent!(""), |node| layer(node, &["Tanh"], Kind::Plain, false)),
+    many("RNN", 1, recurrent!(""), |node| layer(node, &["Tanh"], Kind::Plain, false)),
 ];
 
 /// The functions of all directions. Each takes the next alpha and beta if it has such parameters.

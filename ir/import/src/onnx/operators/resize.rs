@@ -13,10 +13,13 @@ const RESIZE: &str = "mode=nearest|linear|cubic cubic_coeff_a@11.. exclude_outsi
 
 pub const OPERATORS: &[Operator] = &[
     one("Resize", 10, RESIZE, |node| if node.since(11) { resize(node) } else { resize_of_opset_10(node) }),
-    one("Upsample", 7, "mode=nearest|linear scales@..9", upsample),
+    one("Upsample", 1, "mode=nearest|linear|bilinear height_scale@..7 width_scale@..7 scales@7..9", upsample),
 ];
 
 fn interpolation(node: &Node) -> Result<Interpolation> {
+    if node.text("mode")? == Some("bilinear") {
+ return Ok(Interpolation::Linear);
+}
     Ok(node.choice("mode", Interpolation::ALL, Interpolation::name)?.unwrap_or(Interpolation::Nearest))
 }
 
@@ -52,7 +55,11 @@ fn asymmetric(node: &Node, x: ValueId, scales: ValueId, rounding: Rounding) -> R
 fn upsample(node: &Node) -> Result<ValueId> {
     let scales = match node.since(9) {
         true => node.input(1)?,
-        false => node.constant(Constant::vector(node.required("scales", Node::floats)?)),
+        false if node.since(7) => node.constant(Constant::vector(node.required("scales", Node::floats)?)),
+        false => {
+            let scale = |name| node.required(name, Node::float);
+            node.constant(Constant::vector(&[1.0, 1.0, scale("height_scale")?, scale("width_scale")?]))
+        }
     };
     asymmetric(node, node.input(0)?, scales, Rounding::Floor)
 }

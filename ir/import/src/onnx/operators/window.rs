@@ -15,13 +15,13 @@ macro_rules! windowed {
 pub const CONV: &str = windowed!("dilations group");
 
 pub const OPERATORS: &[Operator] = &[
-    one("AveragePool", 7, windowed!("count_include_pad ceil_mode@10.. dilations@19.."), average_pool),
+    one("AveragePool", 1, windowed!("count_include_pad@7.. ceil_mode@10.. dilations@19.."), average_pool),
     one("Conv", 1, CONV, |node| conv(node, None)),
     one("ConvTranspose", 1, windowed!("dilations group output_padding output_shape"), conv_transpose),
     one("GlobalAveragePool", 1, "", |node| global_pool(node, Reduction::Mean, node.input(0)?)),
-    one("GlobalLpPool", 2, "p", |node| norm(node, |powers| global_pool(node, Reduction::Sum, powers))),
+    one("GlobalLpPool", 1, "p", |node| norm(node, |powers| global_pool(node, Reduction::Sum, powers))),
     one("GlobalMaxPool", 1, "", |node| global_pool(node, Reduction::Max, node.input(0)?)),
-    one("LpPool", 2, windowed!("p ceil_mode@18.. dilations@18.."), |node| norm(node, |powers| sum_pool(node, powers))),
+    one("LpPool", 1, windowed!("p ceil_mode@18.. dilations@18.."), |node| norm(node, |powers| sum_pool(node, powers))),
     many("MaxPool", 1, windowed!("storage_order@8..=0|1 ceil_mode@10.. dilations@10.."), max_pool),
 ];
 
@@ -124,7 +124,7 @@ fn global_pool(node: &Node, reduction: Reduction, x: ValueId) -> Result<ValueId>
 
 /// The `p`-norm of the input, given the way to sum its powers.
 fn norm(node: &Node, sum: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-    let p = node.int_or("p", 2)? as f64;
+    let p = if node.since(2) { node.int_or("p", 2)? as f64 } else { node.float_or("p", 2.0)?.into() };
     node.widened(node.input(0)?, |x| node.pow(sum(node.pow(node.unary(UnaryOp::Abs, x)?, p)?)?, p.recip()))
 }
 
