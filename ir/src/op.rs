@@ -283,7 +283,7 @@ impl Op {
             Self::Binary(op) => op.name(),
             Self::Select => "select",
             Self::Cast(_) => "cast",
-Self::BitCast(_) => "bit_cast",
+            Self::BitCast(_) => "bit_cast",
             Self::Formula(_) => "formula",
             Self::Shape => "shape",
             Self::Reshape { .. } => "reshape",
@@ -303,7 +303,7 @@ Self::BitCast(_) => "bit_cast",
             Self::ScatterElements { .. } => "scatter_elements",
             Self::ScatterNd { .. } => "scatter_nd",
             Self::Lookup => "lookup",
-Self::Range => "range",
+            Self::Range => "range",
             Self::NonZero => "non_zero",
             Self::Random { .. } => "random",
             Self::Reduce(_) => "reduce",
@@ -321,12 +321,12 @@ Self::Range => "range",
             Self::Pool(_) => "pool",
             Self::Resize(_) => "resize",
             Self::Text(text) => text.name(),
-Self::If => "if",
+            Self::If => "if",
             Self::Loop => "loop",
             Self::Load { .. } => "load",
             Self::Store { .. } => "store",
             Self::Assert { .. } => "assert",
-Self::Custom(_) => "custom",
+            Self::Custom(_) => "custom",
         }
     }
 
@@ -352,7 +352,10 @@ Self::Custom(_) => "custom",
 
     /// Whether each element of the result depends only on the operands' elements at its own position.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) | Self::Formula(_))
+        matches!(
+            self,
+            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) | Self::Formula(_)
+        )
     }
 
     /// Whether this operand's elements must be known before the results can be sized or the kernel prepared.

@@ -51,8 +51,8 @@ impl DType {
     pub const ALL: &[Self] = {
         use DType::*;
         &[
-            F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Char, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
-            F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2,
+            F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Char, F8E4M3FN, F8E4M3FNUZ, F8E5M2,
+            F8E5M2FNUZ, F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2,
         ]
     };
 
@@ -102,7 +102,7 @@ impl DType {
             Self::U32 => "u32",
             Self::U64 => "u64",
             Self::Bool => "bool",
-Self::Char => "char",
+            Self::Char => "char",
             Self::F8E4M3FN => "f8e4m3fn",
             Self::F8E4M3FNUZ => "f8e4m3fnuz",
             Self::F8E5M2 => "f8e5m2",

@@ -78,11 +78,15 @@ impl Header {
             bail!("its elements are not plain numbers");
         };
         let kind = code.trim_start_matches(['<', '>', '|', '=']);
-        let room = [("U", 4), ("S", 1)].iter().find_map(|&(letter, unit)| Some((kind.strip_prefix(letter)?.parse().ok()?, unit)));
+        let room = [("U", 4), ("S", 1)]
+            .iter()
+            .find_map(|&(letter, unit)| Some((kind.strip_prefix(letter)?.parse().ok()?, unit)));
         let dtype = match TYPES.iter().find(|entry| entry.1 == kind) {
             Some(entry) => entry.0,
             None if room.is_some() => DType::Char,
-            None if kind == "O" => bail!("it holds pickled objects; convert strings with .astype(\"str\") before saving"),
+            None if kind == "O" => {
+                bail!("it holds pickled objects; convert strings with .astype(\"str\") before saving")
+            }
             None => bail!("its elements are of NumPy's type {code:?}, where numbers, booleans or strings are needed"),
         };
         let sizes = after("'shape':(").and_then(|rest| rest.split_once(')')).context("its header has no shape")?.0;
@@ -228,7 +232,8 @@ mod tests {
     #[test]
     fn strings_are_read_as_unicode_or_bytes_and_come_back() {
         let header = |code| format!("{{'descr': '{code}', 'fortran_order': True, 'shape': (2, 2), }}");
-        let unicode: Vec<u8> = "é\0\0\0abc\0".chars().flat_map(|character| u32::from(character).to_be_bytes()).collect();
+        let unicode: Vec<u8> =
+            "é\0\0\0abc\0".chars().flat_map(|character| u32::from(character).to_be_bytes()).collect();
         for tensor in [read(&header(">U2"), &unicode), read(&header("|S2"), "é\0\0abc\0".as_bytes())] {
             let mut file = Vec::new();
             write(&mut file, &tensor.unwrap()).unwrap();

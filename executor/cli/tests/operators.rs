@@ -85,8 +85,10 @@ fn random_choices_have_the_shares_that_are_asked_for() {
         executor.run([("x", TensorView::new(&[1, x.len()], x).unwrap())]).unwrap()["y"].as_slice::<f32>().unwrap()[0]
     };
     let never = f32::NEG_INFINITY;
-    let classes = mean(&[node("Multinomial", "x", "drawn").int("sample_size", 10_000)], &[never, 0.0, 3_f32.ln(), never]);
-    let [values, mask] = ["drawn", "_ drawn"].map(|outputs| mean(&[node("Dropout", "x _ yes", outputs)], &[1.0; 10_000]));
+    let classes =
+        mean(&[node("Multinomial", "x", "drawn").int("sample_size", 10_000)], &[never, 0.0, 3_f32.ln(), never]);
+    let [values, mask] =
+        ["drawn", "_ drawn"].map(|outputs| mean(&[node("Dropout", "x _ yes", outputs)], &[1.0; 10_000]));
     assert!((classes - 1.75).abs() < 0.02 && (mask - 0.5).abs() < 0.02 && values == 2.0 * mask);
 }
 

@@ -76,7 +76,7 @@ fn what_another_opset_would_accept_is_not_ignored() {
 
 #[test]
 fn one_error_lists_all_that_is_lacking_once() {
-    let inner = graph([node("org.example.Scull", "x", "a"), node("Cast", "a", "t").int("to", 14)], "t");
+    let inner = graph([node("org.example.Scull", "x", "a"), node("Cast", "a", "t").int("to", 15)], "t");
     let nodes = [
         node("org.example.Feather", "x", "a"),
         node("org.example.Feather", "a", "b"),
@@ -94,7 +94,7 @@ fn one_error_lists_all_that_is_lacking_once() {
     let expected = [
         "Pad with mode = spiral",
         "attribute \"slope\" of Relu in opset 18",
-        "element type complex64",
+        "element type complex128",
         "element type complex64",
         "operator Row",
         "operator org.example.Feather",

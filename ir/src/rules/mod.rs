@@ -65,7 +65,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
     match op {
         Op::Constant(_) | Op::Load { .. } => 0..=0,
         Op::Lookup | Op::Text(Text::Automaton) => 2..=2,
-Op::Store { .. } | Op::Assert { .. } | Op::BitCast(_) | Op::Text(_) => 1..=1,
+        Op::Store { .. } | Op::Assert { .. } | Op::BitCast(_) | Op::Text(_) => 1..=1,
         Op::Unary(_) | Op::Cast(_) | Op::Shape | Op::Flatten { .. } | Op::Transpose { .. } | Op::Random { .. } => 1..=1,
         Op::ArgReduce { .. } | Op::Softmax { .. } | Op::Normalize(_) | Op::DynamicQuantize | Op::Pool(_) | Op::If => {
             1..=1
@@ -95,7 +95,10 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
     let only_moves = op.is_view()
         || matches!(
             op,
-            Op::Cast(_) | Op::BitCast(_) | Op::Text(_) | Op::Lookup
+            Op::Cast(_)
+                | Op::BitCast(_)
+                | Op::Text(_)
+                | Op::Lookup
                 | Op::Select
                 | Op::Shape
                 | Op::Concat { .. }

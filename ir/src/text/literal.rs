@@ -276,9 +276,9 @@ pub fn write_elements(constant: &Constant, f: &mut Formatter<'_>) -> fmt::Result
         if constant.shape().is_empty() { elements[0].write(f) } else { elements.write(f) }
     }
     match spelled(constant) {
- Some(strings) => strings.write(f),
- None => with_element!(constant.dtype(), write(constant, f)),
-}
+        Some(strings) => strings.write(f),
+        None => with_element!(constant.dtype(), write(constant, f)),
+    }
 }
 
 pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {

@@ -133,3 +133,23 @@ fn recurrent_gates_are_in_paddles_order() {
         check(&operations, &[weights], (&[1, 1, 1], &[1.0]), (&[1, 1, 1], &[expected]));
     }
 }
+
+#[test]
+fn an_assertion_fails_the_run_also_from_a_branch_that_gives_nothing() {
+    let assertion = [
+        full(3, "f32", &[], 0.0),
+        op("less_than", &[3, 1]).gives(4, "bool", &[-1]),
+        op("0.combine", &[1]).list(5, 1),
+        op("assert", &[4, 5]).with(json!({"summarize": 20})),
+    ];
+    let (taken, other) = ([&assertion[..], &[op("2.yield", &[])]].concat(), [op("2.yield", &[])]);
+    let branch = [full(2, "bool", &[], 1), op("if", &[2]).region(&[], &taken).region(&[], &other)];
+    let folder = tempfile::tempdir().unwrap();
+    for (operations, optimize) in [&assertion[..], &branch].into_iter().flat_map(|all| [(all, true), (all, false)]) {
+        save(folder.path(), &[&[data(1, "x", &[-1])], operations, &[fetch(1, 0)]].concat(), &[]);
+        let executor = Executor::load(folder.path(), Options::default().optimize(optimize)).unwrap();
+        let run = |x: f32| executor.run([("x", TensorView::new(&[2], &[1.0, x]).unwrap())]);
+        assert!(run(-1.0).unwrap_err().to_string().contains("its condition is false"));
+        assert!(run(2.0).is_ok());
+    }
+}

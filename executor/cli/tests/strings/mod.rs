@@ -95,7 +95,11 @@ fn normalising_drops_stop_words_and_leaves_at_least_one_string() {
 fn numbers_are_read_and_written() {
     let through = |to| written(node("Cast", "x", "n").int("to", to));
     let floats = ["1E8", " 0.3", "-inf", "nan", "100", "-1.5e-5", "0.0001"];
-    check(through(FLOAT), (&[7], &floats), (&[7], &["1e+08", "0.30000001", "-INF", "NaN", "100", "-1.5e-05", "9.9999997e-05"]));
+    check(
+        through(FLOAT),
+        (&[7], &floats),
+        (&[7], &["1e+08", "0.30000001", "-INF", "NaN", "100", "-1.5e-05", "9.9999997e-05"]),
+    );
     let least = "-9223372036854775808";
     check(through(INT64), (&[3], &[least, "9007199254740993", "+100.5"]), (&[3], &[least, "9007199254740993", "100"]));
     fails(through(FLOAT), WORDS, r#"string 0, "oar", is not a number"#);
@@ -103,7 +107,11 @@ fn numbers_are_read_and_written() {
 
 #[test]
 fn patterns_and_runs_of_words_are_found() {
-    check(written(node("RegexFullMatch", "x", "n").text("pattern", ".{6}|o?")), WORDS, (&[2, 2], &["0", "1", "1", "0"]));
+    check(
+        written(node("RegexFullMatch", "x", "n").text("pattern", ".{6}|o?")),
+        WORDS,
+        (&[2, 2], &["0", "1", "1", "0"]),
+    );
     let count = node("TfIdfVectorizer", "x", "n").text("mode", "TF").texts("pool_strings", "row oar oar row");
     let count = count.int("min_gram_length", 1).int("max_gram_length", 2).int("max_skip_count", 1);
     let count = written(count.ints("ngram_counts", &[0, 2]).ints("ngram_indexes", &[2, 1, 0]));

@@ -32,7 +32,8 @@ fn texts<'a>(call: &Call<'a>, count: usize) -> impl Iterator<Item = Result<&'a s
 fn change_case(count: usize, width: usize, change: fn(char) -> char) -> Prepared {
     kernel(0, move |call| {
         for (row, text) in call.output::<u8>(0).chunks_exact_mut(width).zip(texts(call, count)) {
-            let end = text?.chars().fold(0, |end, character| end + change(character).encode_utf8(&mut row[end..]).len());
+            let end =
+                text?.chars().fold(0, |end, character| end + change(character).encode_utf8(&mut row[end..]).len());
             row[end..].fill(0);
         }
         Ok(())
@@ -100,7 +101,8 @@ fn split(count: usize, width: usize, delimiter: String, most_splits: Option<usiz
         lengths.fill(0);
         for (position, (text, parts)) in texts(call, count).zip(counts).enumerate() {
             let (text, mut found) = (text?, 0);
-            let mut rest = if delimiter.is_empty() { Some(text.trim()).filter(|all| !all.is_empty()) } else { Some(text) };
+            let mut rest =
+                if delimiter.is_empty() { Some(text.trim()).filter(|all| !all.is_empty()) } else { Some(text) };
             while let Some(all) = rest {
                 let halves = match most_splits {
                     Some(most) if found == most => None,

@@ -109,7 +109,10 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
 pub fn strings(shape: &[usize], texts: &[impl AsRef<str>]) -> Result<Constant> {
     let longest = texts.iter().map(|text| text.as_ref().len()).max().unwrap_or(0);
     if longest.saturating_mul(texts.len()) > MOST_ELEMENTS {
-        return Err(invalid!("{} strings of up to {longest} bytes are over the limit of {MOST_ELEMENTS} bytes", texts.len()));
+        return Err(invalid!(
+            "{} strings of up to {longest} bytes are over the limit of {MOST_ELEMENTS} bytes",
+            texts.len()
+        ));
     }
     Ok(Constant::from_strings(shape, texts)?)
 }

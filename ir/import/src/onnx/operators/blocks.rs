@@ -39,7 +39,9 @@ fn format(name: &str) -> Option<(i64, i64, Decoder)> {
             b.grouped(codes, b.mul(b.half(108)?, scales)?, None)
         }),
         "q4_k" => (256, 144, |b| b.with_six_bit_scales(b.codes(16..144, 4, 32)?)),
-        "q5_k" => (256, 176, |b| b.with_six_bit_scales(b.joined(b.codes(48..176, 4, 32)?, 16.0, b.codes(16..48, 1, 32)?)?)),
+        "q5_k" => {
+            (256, 176, |b| b.with_six_bit_scales(b.joined(b.codes(48..176, 4, 32)?, 16.0, b.codes(16..48, 1, 32)?)?))
+        }
         "q6_k" => (256, 210, |b| {
             let codes = b.sub(b.joined(b.codes(0..128, 4, 64)?, 16.0, b.codes(128..192, 2, 32)?)?, 32.0)?;
             b.grouped(codes, b.mul(b.half(208)?, b.signed(192..208)?)?, None)
@@ -54,7 +56,9 @@ fn format(name: &str) -> Option<(i64, i64, Decoder)> {
             b.mul(b.half(52)?, b.sub(digits, 1.0)?)
         }),
         "tq2_0" => (256, 66, |b| b.mul(b.half(64)?, b.sub(b.codes(0..64, 2, 32)?, 1.0)?)),
-        "mxfp4" => (32, 17, |b| b.mul(b.looked_up(b.bytes(0..1)?, |code| 2_f64.powi(i32::from(code) - 128))?, b.minifloats(1..17, 16)?)),
+        "mxfp4" => (32, 17, |b| {
+            b.mul(b.looked_up(b.bytes(0..1)?, |code| 2_f64.powi(i32::from(code) - 128))?, b.minifloats(1..17, 16)?)
+        }),
         "nvfp4" => (64, 36, |b| {
             // The scale has no sign, and only its first NaN is one: that counts as 0.
             let scale = |code: u8| match code {
@@ -114,7 +118,8 @@ impl Blocks<'_> {
     fn float(&self, start: i64, word: DType, float: DType) -> Result<ValueId> {
         let byte = |position| self.cast(self.bytes(position..position + 1)?, word);
         let mut positions = (start..start + word.size() as i64).rev();
-        let bits = positions.try_fold(self.scalar(word, 0_i64)?, |high, at| self.add(self.mul(high, 256_i64)?, byte(at)?))?;
+        let bits =
+            positions.try_fold(self.scalar(word, 0_i64)?, |high, at| self.add(self.mul(high, 256_i64)?, byte(at)?))?;
         self.cast(self.apply(Op::BitCast(float), &[bits])?, DType::F32)
     }
 
@@ -126,7 +131,8 @@ impl Blocks<'_> {
     fn spread(&self, range: Range, run: i64, op: BinaryOp, operands: &[u8]) -> Result<ValueId> {
         let length = range.end - range.start;
         let runs = self.reshape(self.bytes(range)?, self.list(&[self.count, length / run, 1, run]))?;
-        let combined = self.apply(Op::Binary(op), &[runs, self.constant(Constant::new(&[operands.len(), 1], operands)?)])?;
+        let combined =
+            self.apply(Op::Binary(op), &[runs, self.constant(Constant::new(&[operands.len(), 1], operands)?)])?;
         self.reshape(combined, self.list(&[self.count, length * operands.len() as i64]))
     }
 
@@ -173,7 +179,8 @@ impl Blocks<'_> {
     /// Cuts the codes into as many groups as there are scales.
     fn grouped(&self, codes: ValueId, scales: ValueId, minima: Option<ValueId>) -> Result<ValueId> {
         let groups = self.dim(scales, 1)?;
-        let codes = self.reshape_to(codes, &[self.list(&[self.count]), groups, self.div(self.dim(codes, 1)?, groups)?])?;
+        let codes =
+            self.reshape_to(codes, &[self.list(&[self.count]), groups, self.div(self.dim(codes, 1)?, groups)?])?;
         let scaled = self.mul(self.unsqueeze(scales, &[2])?, codes)?;
         minima.map_or(Ok(scaled), |minima| self.sub(scaled, self.unsqueeze(minima, &[2])?))
     }

@@ -8,7 +8,7 @@ use crate::emit::sequence::Ranks;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
-use crate::onnx::table::Strings::{Understood};
+use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, general, many};
 use crate::onnx::tensor::declared_type;
 use crate::onnx::value::{Form, Value};
@@ -19,7 +19,8 @@ const SCAN: &str = "body directions@..9 num_scan_inputs scan_input_axes@9.. scan
 pub const OPERATORS: &[Operator] = &[
     general("If", 1, "else_branch then_branch", branch).strings(Understood),
     general("Loop", 1, "body", repeat).strings(Understood),
-    many("Scan", 8, SCAN, |node| if node.since(9) { scan(node, &node.inputs_from(0)?) } else { batched_scan(node) }).strings(Understood),
+    many("Scan", 8, SCAN, |node| if node.since(9) { scan(node, &node.inputs_from(0)?) } else { batched_scan(node) })
+        .strings(Understood),
 ];
 
 fn take_apart(node: &Node, values: &[Value]) -> Result<(Vec<Form>, Vec<ValueId>)> {

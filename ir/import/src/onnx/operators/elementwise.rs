@@ -28,8 +28,10 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseXor", 18, "", |node| binary(node, BinaryOp::Xor)),
     one("Cast", 1, "to=TYPE saturate@19.. round_mode@24..", |node| {
         cast(node, node.input(0)?, node.required("to", Node::element_type)?)
-    }).strings(Understood),
-    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))).strings(Understood),
+    })
+    .strings(Understood),
+    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?)))
+        .strings(Understood),
     one("Ceil", 1, "", |node| unary(node, UnaryOp::Ceil)),
     one("Clip", 1, "min@..11 max@..11", clip),
     one("Cos", 7, "", |node| unary(node, UnaryOp::Cos)),
@@ -85,7 +87,8 @@ fn second(node: &Node) -> Result<ValueId> {
     let (a, b) = (node.input(0)?, node.input(1)?);
     let Some(axis) = node.int("axis")?.filter(|_| node.ty(b).element_count() != Some(1)) else { return Ok(b) };
     let (rank, end) = (node.known_rank(a)?, node.known_axis(a, axis)? + node.known_rank(b)?);
-    let later = rank.checked_sub(end).ok_or_else(|| invalid!("{} does not fit {} at axis {axis}", node.ty(b), node.ty(a)))?;
+    let later =
+        rank.checked_sub(end).ok_or_else(|| invalid!("{} does not fit {} at axis {axis}", node.ty(b), node.ty(a)))?;
     node.unsqueeze(b, &Vec::from_iter(-(later as i64)..0))
 }
 

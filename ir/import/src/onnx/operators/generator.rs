@@ -6,7 +6,7 @@ use oarlock_ir::{Constant, DType, Distribution, Op, Reduction, UnaryOp, ValueId}
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
-use crate::onnx::table::Strings::{Understood};
+use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, one};
 use crate::onnx::tensor;
 

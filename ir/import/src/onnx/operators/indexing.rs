@@ -11,18 +11,22 @@ use crate::onnx::table::{Operator, one};
 pub const OPERATORS: &[Operator] = &[
     one("Compress", 9, "axis", compress).strings(Moved(&[0])),
     one("Gather", 1, "axis", |node| node.forward(Op::Gather { axis: node.int_or("axis", 0)? }, 2)).strings(Moved(&[0])),
-    one("GatherElements", 11, "axis", |node| node.forward(Op::GatherElements { axis: node.int_or("axis", 0)? }, 2)).strings(Moved(&[0])),
+    one("GatherElements", 11, "axis", |node| node.forward(Op::GatherElements { axis: node.int_or("axis", 0)? }, 2))
+        .strings(Moved(&[0])),
     one("GatherND", 11, "batch_dims@12..", |node| {
         node.forward(Op::GatherNd { batch_axes: node.size("batch_dims")?.unwrap_or(0) }, 2)
-    }).strings(Moved(&[0])),
+    })
+    .strings(Moved(&[0])),
     one("NonZero", 9, "", |node| node.non_zero(strings::lengths_or_numbers(node, node.input(0)?)?)).strings(Understood),
     one("OneHot", 9, "axis", one_hot).strings(Moved(&[2])),
     one("ReverseSequence", 10, "batch_axis=0|1 time_axis=0|1", reverse_sequence).strings(Moved(&[0])),
     one("Scatter", 9, "axis", scatter_elements).strings(Moved(&[0, 2])),
-    one("ScatterElements", 11, "axis reduction@16..=none|add|mul|max|min|mean", scatter_elements).strings(Moved(&[0, 2])),
+    one("ScatterElements", 11, "axis reduction@16..=none|add|mul|max|min|mean", scatter_elements)
+        .strings(Moved(&[0, 2])),
     one("ScatterND", 11, "reduction@16..=none|add|mul|max|min|mean", |node| {
         scatter(node, |reduction| Op::ScatterNd { reduction })
-    }).strings(Moved(&[0, 2])),
+    })
+    .strings(Moved(&[0, 2])),
     one("TensorScatter", 24, "axis mode=linear|circular", tensor_scatter).strings(Moved(&[0, 1])),
     one("Trilu", 14, "upper", trilu).strings(Moved(&[0])),
 ];

@@ -11,23 +11,29 @@ use crate::onnx::table::{Operator, many, one};
 pub const OPERATORS: &[Operator] = &[
     one("CenterCropPad", 18, "axes", center_crop_pad).strings(Moved(&[0])),
     one("Concat", 1, "axis", concat).strings(Moved(&[])),
-    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space)).strings(Moved(&[0])),
+    one("DepthToSpace", 1, "blocksize mode@11..=DCR|CRD", |node| blocks(node, Emitter::depth_to_space))
+        .strings(Moved(&[0])),
     one("Expand", 8, "", |node| node.forward(Op::Expand, 2)).strings(Moved(&[0])),
-    one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1)).strings(Moved(&[0])),
+    one("Flatten", 1, "axis", |node| node.forward(Op::Flatten { axis: node.int_or("axis", 1)? }, 1))
+        .strings(Moved(&[0])),
     one("Pad", 2, "mode=constant|reflect|edge|wrap pads@..11 value@..11", pad).strings(Moved(&[0, 2])),
     one("Reshape", 1, "allowzero@14.. shape@..5", |node| {
         let shape = node.moved_list("shape", 5, 1)?.ok_or_else(|| invalid!("its shape is missing"))?;
         node.apply(Op::Reshape { allow_zero: node.flag("allowzero", false)? }, &[node.input(0)?, shape])
-    }).strings(Moved(&[0])),
+    })
+    .strings(Moved(&[0])),
     one("Shape", 1, "start@15.. end@15..", shape).strings(Measured),
     one("Size", 1, "", |node| node.reduce_all(Reduction::Product, node.shape(node.input(0)?)?)).strings(Measured),
     one("Slice", 1, "axes@..10 ends@..10 starts@..10", slice).strings(Moved(&[0])),
-    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth)).strings(Moved(&[0])),
+    one("SpaceToDepth", 1, "blocksize mode@28..=DCR|CRD", |node| blocks(node, Emitter::space_to_depth))
+        .strings(Moved(&[0])),
     many("Split", 1, "axis split@..13 num_outputs@18..", split).strings(Moved(&[0])),
     one("Squeeze", 1, "axes@..13", squeeze).strings(Moved(&[0])),
     one("Tile", 1, "", tile).strings(Moved(&[0])),
-    one("Transpose", 1, "perm", |node| node.forward(Op::Transpose { permutation: node.sizes("perm")? }, 1)).strings(Moved(&[0])),
-    one("Unsqueeze", 1, "axes@..13", |node| node.apply(Op::Unsqueeze, &[node.input(0)?, needed(node, "axes", 13, 1)?])).strings(Moved(&[0])),
+    one("Transpose", 1, "perm", |node| node.forward(Op::Transpose { permutation: node.sizes("perm")? }, 1))
+        .strings(Moved(&[0])),
+    one("Unsqueeze", 1, "axes@..13", |node| node.apply(Op::Unsqueeze, &[node.input(0)?, needed(node, "axes", 13, 1)?]))
+        .strings(Moved(&[0])),
 ];
 
 fn needed(node: &Node, name: &str, opset: i64, position: usize) -> Result<ValueId> {
@@ -46,7 +52,10 @@ fn tile(node: &Node) -> Result<ValueId> {
     }
     let (x, whole) = (node.input(0)?, |position| node.with_unit_axes(node.cast(node.input(position)?, DType::I64)?, 0));
     let ones = node.clamp(node.shape(x)?, 1_i64, 1_i64)?;
-    node.apply(Op::Tile, &[x, node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[ones, whole(2)?, whole(1)?])?])
+    node.apply(
+        Op::Tile,
+        &[x, node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[ones, whole(2)?, whole(1)?])?],
+    )
 }
 
 fn shape(node: &Node) -> Result<ValueId> {

@@ -90,7 +90,8 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
     }
     let [factor, offset] = node.batch_affine([parameter(1)?, parameter(2)?], statistics, epsilon(node)?)?;
     // Parameters that are not `spatial` have the shape of one batch entry, and a vector has a single channel.
-    let per_channel = (node.flag("spatial", true)? || node.ty(factor).rank() == Some(1)) && node.ty(x).rank() != Some(1);
+    let per_channel =
+        (node.flag("spatial", true)? || node.ty(factor).rank() == Some(1)) && node.ty(x).rank() != Some(1);
     let aligned = |vector| if per_channel { node.along(vector, x, 1) } else { Ok(vector) };
     let y = node.add(node.mul(x, aligned(factor)?)?, aligned(offset)?)?;
     Ok([vec![node.cast(y, node.dtype(input))?], running].concat())

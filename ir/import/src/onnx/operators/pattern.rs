@@ -22,7 +22,9 @@ pub fn automaton(pattern: &str) -> Result<[Constant; 2]> {
         .configure(captures.nfa_size_limit(Some(MOST_BYTES)))
         .build(&translate(pattern))
         .map_err(|cause| match std::error::Error::source(&cause) {
-            Some(reason) => invalid!("the pattern {pattern:?}: {}", reason.to_string().lines().last().unwrap_or_default()),
+            Some(reason) => {
+                invalid!("the pattern {pattern:?}: {}", reason.to_string().lines().last().unwrap_or_default())
+            }
             None => too_large(),
         })?;
     let config = dense::Config::new().match_kind(MatchKind::All).start_kind(StartKind::Anchored).accelerate(false);
@@ -96,8 +98,10 @@ fn translate(pattern: &str) -> String {
             _ => (character.len_utf8(), None),
         };
         let token = &rest[..length];
-        let is_set = token.starts_with("[:") || matches!(token.as_bytes(), [b'\\', kind, ..] if b"dDwWsSpP".contains(kind));
-        class = class.map(|class| if is_set || class == Class::InRange { Class::AfterSet } else { Class::AfterCharacter });
+        let is_set =
+            token.starts_with("[:") || matches!(token.as_bytes(), [b'\\', kind, ..] if b"dDwWsSpP".contains(kind));
+        class =
+            class.map(|class| if is_set || class == Class::InRange { Class::AfterSet } else { Class::AfterCharacter });
         all += replacement.as_deref().unwrap_or(token);
         rest = &rest[length..];
     }

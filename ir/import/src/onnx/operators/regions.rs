@@ -9,8 +9,7 @@ use crate::onnx::table::{Operator, one};
 const ROI_ALIGN: &str = "coordinate_transformation_mode@16..=half_pixel|output_half_pixel mode=avg|max output_height \
     output_width sampling_ratio spatial_scale";
 
-pub const OPERATORS: &[Operator] =
-    &[
+pub const OPERATORS: &[Operator] = &[
     one("MaxRoiPool", 1, "pooled_shape spatial_scale", |node| node.widened(node.input(0)?, |x| max_pool(node, x))),
     one("RoiAlign", 10, ROI_ALIGN, |node| node.widened(node.input(0)?, |x| align(node, x))),
 ];

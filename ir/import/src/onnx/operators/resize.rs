@@ -18,8 +18,8 @@ pub const OPERATORS: &[Operator] = &[
 
 fn interpolation(node: &Node) -> Result<Interpolation> {
     if node.text("mode")? == Some("bilinear") {
- return Ok(Interpolation::Linear);
-}
+        return Ok(Interpolation::Linear);
+    }
     Ok(node.choice("mode", Interpolation::ALL, Interpolation::name)?.unwrap_or(Interpolation::Nearest))
 }
 

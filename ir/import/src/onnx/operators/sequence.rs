@@ -7,7 +7,7 @@ use super::strings;
 use crate::emit::sequence::Sequence;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
-use crate::onnx::table::Strings::{Understood};
+use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, general};
 use crate::onnx::value::{Content, Declared, Value};
 
@@ -20,16 +20,21 @@ pub const OPERATORS: &[Operator] = &[
     general("Optional", 15, "type", |node| match node.optional_value(0) {
         Some(value) => only(value.clone().with_optional(node, true)?),
         None => only(Declared::new(node.required("type", Node::declared)?)?.absent(node)?),
-    }).strings(Understood),
-    general("OptionalGetElement", 15, "", |node| only(node.value(0)?.clone().with_optional(node, false)?)).strings(Understood),
+    })
+    .strings(Understood),
+    general("OptionalGetElement", 15, "", |node| only(node.value(0)?.clone().with_optional(node, false)?))
+        .strings(Understood),
     general("OptionalHasElement", 15, "", |node| match node.optional_value(0) {
         Some(&Value { present: Some(present), .. }) => only(present),
         value => only(node.scalar(DType::Bool, i64::from(value.is_some()))?),
-    }).strings(Understood),
-    general("SequenceAt", 11, "", |node| only(node.sequence_at(node.value(0)?.sequence()?, node.input(1)?)?)).strings(Understood),
+    })
+    .strings(Understood),
+    general("SequenceAt", 11, "", |node| only(node.sequence_at(node.value(0)?.sequence()?, node.input(1)?)?))
+        .strings(Understood),
     general("SequenceConstruct", 11, "", |node| {
         only(node.sequence(node.dtype(node.input(0)?), &node.inputs_from(0)?)?)
-    }).strings(Understood),
+    })
+    .strings(Understood),
     general("SequenceEmpty", 11, "dtype=TYPE", |node| {
         only(Sequence::empty(node.element_type("dtype")?.unwrap_or(DType::F32)))
     }),
@@ -39,14 +44,20 @@ pub const OPERATORS: &[Operator] = &[
     }),
     general("SequenceInsert", 11, "", |node| {
         only(node.sequence_insert(node.value(0)?.sequence()?, node.input(1)?, node.optional_tensor(2)?)?)
-    }).strings(Understood),
+    })
+    .strings(Understood),
     general("SequenceLength", 11, "", |node| only(node.single(node.sequence_length(node.value(0)?.sequence()?)?)?)),
     general("SequenceMap", 17, "body", map).strings(Understood),
     general("SplitToSequence", 11, "axis keepdims", |node| {
         let ones = node.flag("keepdims", true)?.then(|| node.scalar(DType::I64, 1_i64)).transpose()?;
         let x = node.input(0)?;
-only(node.split_to_sequence(x, strings::axis(node, x, node.int_or("axis", 0)?)?, node.optional_tensor(1)?.or(ones))?)
-    }).strings(Understood),
+        only(node.split_to_sequence(
+            x,
+            strings::axis(node, x, node.int_or("axis", 0)?)?,
+            node.optional_tensor(1)?.or(ones),
+        )?)
+    })
+    .strings(Understood),
 ];
 
 fn only(value: impl Into<Value>) -> Result<Vec<Value>> {

@@ -5,7 +5,7 @@ use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
 use super::strings;
 use crate::error::Result;
 use crate::onnx::node::Node;
-use crate::onnx::table::Strings::{Understood};
+use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, many};
 
 pub const OPERATORS: &[Operator] = &[many("Unique", 11, "axis sorted", unique).strings(Understood)];
