@@ -22,7 +22,7 @@ impl<F: Fn(&Instruction, &[TensorView<'_>]) -> Result<(), String> + Sync> Observ
     }
 }
 
-/// One run of one kernel.
+/// One run of one kernel, or one copy between places.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Span {
@@ -30,6 +30,10 @@ pub struct Span {
     pub step: Step,
     /// The thread that led it, where the caller's is 0.
     pub thread: usize,
+    /// Its stage, which is 0 outside a pipeline.
+    pub stage: usize,
+    /// Its micro-batch, counted from the start of a pipeline's run or stream. It is 0 outside a pipeline.
+    pub micro_batch: usize,
     /// When it started, since the profile was made.
     pub start: Duration,
     /// How long it took.
@@ -61,7 +65,19 @@ impl Profile {
     }
 
     pub(crate) fn add(&self, step: Step, thread: usize, start: Instant, duration: Duration) {
-        let span = Span { step, thread, start: start - self.origin, duration };
+        let span = Span { step, thread, stage: 0, micro_batch: 0, start: start - self.origin, duration };
         self.spans.lock().unwrap_or_else(PoisonError::into_inner).push(span);
+    }
+
+    /// Takes over what a stage did for one micro-batch.
+    pub(crate) fn add_turn(&self, turn: &Self, stage: usize, micro_batch: usize, first_thread: usize) {
+        let (delay, mut spans) = (turn.origin - self.origin, self.spans.lock().unwrap_or_else(PoisonError::into_inner));
+        spans.extend(turn.take_spans().into_iter().map(|span| Span {
+            thread: first_thread + span.thread,
+            stage,
+            micro_batch,
+            start: delay + span.start,
+            ..span
+        }));
     }
 }

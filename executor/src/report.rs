@@ -1,7 +1,9 @@
 //! What an executor can say about its plans, its memory and the processor.
 
+use std::ops::Range;
+
 use oarlock_device::{Device, Place};
-use oarlock_ir::{Source, Type};
+use oarlock_ir::{InstructionId, Source, Type};
 use oarlock_kernels::Machine;
 
 use crate::{Error, ErrorKind};
@@ -13,6 +15,8 @@ pub struct Step {
     /// The name of the instruction's operation. A view that has to be copied keeps its own. A copy between the host and
     /// a device is an `upload` or a `download`.
     pub operation: &'static str,
+    /// Tells one executor's instructions apart. One may take several kernels, and a copy between places has none.
+    pub instruction: Option<InstructionId>,
     /// The model's nodes that it computes.
     pub sources: Vec<Source>,
     /// The type of its first result.
@@ -23,6 +27,14 @@ pub struct Step {
     pub lane: usize,
     /// The other lanes that it waits for.
     pub waits: Vec<usize>,
+    /// The instruction that it waits for on each of those lanes.
+    pub awaited: Vec<InstructionId>,
+    /// The bytes of its place's arena that it reads.
+    pub reads: Vec<Range<usize>>,
+    /// The bytes of the arena that hold its results. Those that leave their segment are not there.
+    pub writes: Vec<Range<usize>>,
+    /// The bytes of the arena that it needs only while it runs.
+    pub scratch: Option<Range<usize>>,
     /// The multiplications and additions in the operation's definition; for any other, one an element.
     pub operations: u64,
     /// The bytes that it reads and writes, each counted once.

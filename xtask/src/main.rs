@@ -15,7 +15,8 @@ const USAGE: &str = "Usage: cargo xtask COMMAND
 
 Commands:
   test         Run the tests that need only a Rust toolchain, and those of MPI if Open MPI is installed
-  test --full  Also run ONNX's operator tests, and compare real models with ONNX Runtime (Python and downloads)
+  test --full  Also run ONNX's operator tests, compare real models with ONNX Runtime, and open the HTML report
+               (Python, downloads and Chromium)
   test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
@@ -73,6 +74,7 @@ fn test_against_onnx() -> Result<()> {
         "xtask/python/microsoft_tests.py",
         "xtask/python/sequence_tests.py",
         "xtask/python/models.py",
+        "xtask/python/report_tests.py",
     ]
     .into_iter()
     .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))

@@ -1,11 +1,14 @@
 //! `oarlock inspect`: a model's inputs, outputs and weights, and its plan once the inputs' shapes are known.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use oarlock_executor::pipeline::Partition;
+use oarlock_executor::pipeline::{Partition, Pipeline};
 use oarlock_executor::{Executor, Place, Report, Step};
 use oarlock_ir::Type;
 use serde_json::{Value, json};
 
+use crate::html::Page;
 use crate::inputs::Inputs;
 use crate::output::{self, bytes_text};
 use crate::pipeline::Transport;
@@ -16,11 +19,14 @@ use crate::stages::Stages;
 #[derive(clap::Args)]
 pub struct Args {
     /// Print the program that would run, in the text form, and nothing else
-    #[arg(long, conflicts_with_all = ["json", "steps"])]
+    #[arg(long, conflicts_with_all = ["json", "steps", "html"])]
     ir: bool,
     /// List every kernel of the plan, in trace order
     #[arg(long)]
     steps: bool,
+    /// Run the model, and save a page that shows where its time and memory go
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -36,25 +42,34 @@ pub fn execute(args: &Args) -> Result<()> {
     let outputs: Vec<_> =
         program.outputs().iter().map(|port| Port::new(&port.name, program.ty(port.value), true)).collect();
     opened.offered.default_to_fixed_shapes(&opened.declared);
-    let given = if opened.offered.is_empty() && inputs.iter().any(|input| input.required) {
+    let given = if args.html.is_none() && opened.offered.is_empty() && inputs.iter().any(|input| input.required) {
         output::tell("note: the plan depends on the inputs' shapes; give them with --shape NAME=1x128 or --inputs");
         None
     } else {
         Some(opened.offered.fit(&opened.declared, opened.seed)?)
     };
     let run_options = args.model.plan.run_options(None);
+    let page =
+        args.html.as_deref().zip(given.as_ref()).map(|(path, inputs)| Page { path, model: &args.model.model, inputs });
     let (weight_bytes, plan, stages) = if let Some(options) = opened.pipeline {
         let partition = Partition::new(opened.program, options, given.iter().flat_map(Inputs::views))?;
         if args.ir {
             let text = |(stage, program)| format!("# stage {stage}\n{program}\n");
             return output::print(partition.programs().enumerate().map(text).collect::<String>());
         }
-        let plans = given.map(|given| partition.inspect(given.views(), run_options)).transpose()?;
-        let stages = Stages::new(&partition, plans.unwrap_or_default());
+        let plans = given.as_ref().map(|given| partition.inspect(given.views(), run_options)).transpose()?;
+        let stages = Stages::new(&partition, plans.clone().unwrap_or_default());
+        if let Some((page, plans)) = page.zip(plans) {
+            let pipeline = Pipeline::new(partition)?;
+            page.save(&plans, |profile| pipeline.run_with(page.inputs.views(), run_options.profile(profile)))?;
+        }
         (stages.weight_bytes(), stages.whole_plan(), Some(stages))
     } else {
         let executor = Executor::new(opened.program, opened.options)?;
-        let plan = given.map(|given| executor.inspect_with(given.views(), run_options)).transpose()?;
+        let plan = given.as_ref().map(|given| executor.inspect_with(given.views(), run_options)).transpose()?;
+        if let Some(page) = page {
+            page.save(plan.as_slice(), |profile| executor.run_with(page.inputs.views(), run_options.profile(profile)))?;
+        }
         (executor.statistics().weight_bytes, plan, None)
     };
     if args.model.json {

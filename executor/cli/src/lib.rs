@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod device;
+mod html;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;
@@ -51,7 +52,9 @@ enum Command {
     #[command(after_help = "Example:\n  oarlock bench model.onnx --shape image=1x3x224x224 --threads 1 --by-operation")]
     Bench(bench::Args),
     /// Show a model's inputs, outputs and plan
-    #[command(after_help = "Examples:\n  oarlock inspect model.onnx\n  oarlock inspect model.onnx --ir")]
+    #[command(
+        after_help = "Examples:\n  oarlock inspect model.onnx\n  oarlock inspect model.onnx --ir\n  oarlock inspect model.onnx --shape image=1x3x224x224 --html report.html"
+    )]
     Inspect(inspect::Args),
     /// Compare models' results with those in folders of ONNX test data
     #[command(after_help = "Example:\n  oarlock check onnx-node-tests/test_conv*")]

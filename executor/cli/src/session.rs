@@ -98,7 +98,7 @@ pub fn parse_size(text: &str) -> Result<usize, &'static str> {
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// An .onnx file, a Paddle model's .json file or its folder, an .oar file, or hf://OWNER/REPO/PATH
-    model: PathBuf,
+    pub model: PathBuf,
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,

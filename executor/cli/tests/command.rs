@@ -101,6 +101,20 @@ fn run_summarises_and_saves_the_outputs() {
 }
 
 #[test]
+fn a_report_is_written_only_after_a_run_that_succeeds() {
+    let folder = Folder::new();
+    folder.write("far.npy", npy("|u1", "(1,)", &[77]));
+    folder.write("page.html", "earlier");
+    for (inputs, cause) in [("", "\"ids\" is missing"), (" --input ids=far.npy", "index 77")] {
+        let Outcome { status, out, err } = folder.oarlock(&format!("inspect model.onnx --html page.html{inputs}"));
+        assert!(status == Some(1) && out.is_empty() && err.contains(cause), "{err}");
+        assert_eq!(folder.read("page.html"), b"earlier");
+    }
+    assert_eq!(folder.json("inspect model.onnx --input ids=ids.npy --html page.html")["kernels"], 1);
+    assert!(String::from_utf8(folder.read("page.html")).unwrap().contains(r#"[["embed","Gather"]]"#));
+}
+
+#[test]
 fn a_mistake_in_the_inputs_is_named() {
     let folder = Folder::new();
     folder.write("floats.npy", npy("<f4", "(1,)", &[0; 4]));

@@ -269,7 +269,7 @@ impl Pipeline {
             let MicroBatch { scope, whole } = &*micro_batch;
             match (self.workers.get(task), &self.remote) {
                 (Some(worker), _) => worker
-                    .run(scope, whole.terms(), turn.stop)
+                    .run(turn.steps.start, scope, whole.terms(), turn.stop)
                     .map_err(|error| self.splitter.explain(error, worker.stage, &whole.types))?,
                 (_, Some(remote)) if task == self.workers.len() => {
                     remote.send(scope, whole.terms, whole.finite.is_some(), turn.stop)?

@@ -57,7 +57,7 @@ impl Worker {
         self.executor.inputs().iter().map(|port| Ok((port.name.as_str(), fetch(scope, &port.name)?))).collect()
     }
 
-    pub fn run(&self, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error> {
+    pub fn run(&self, micro_batch: usize, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error> {
         let (start, profile) = (Instant::now(), terms.profile.map(|_| Profile::new()));
         let options = RunOptions::default().seed(terms.seed).cancellation(stop);
         let options = terms.deadline.iter().fold(options, |options, (end, _)| options.timeout(*end - start));
@@ -65,9 +65,7 @@ impl Worker {
             profile.iter().fold(terms.observer.into_iter().fold(options, RunOptions::observer), RunOptions::profile);
         let outcome = self.run_with(scope, options);
         if let Some((whole, own)) = terms.profile.zip(profile) {
-            for span in own.take_spans() {
-                whole.add(span.step, self.first_thread + span.thread, start + span.start, span.duration);
-            }
+            whole.add_turn(&own, self.stage, micro_batch, self.first_thread);
         }
         outcome.map_err(|error| match terms.deadline {
             Some((_, limit)) if error.kind() == ErrorKind::Timeout => in_stage(self.stage, time_is_up(limit)),

@@ -21,7 +21,7 @@ enum Key {
 pub(crate) enum Surveyed {
     /// A segment's plan with the largest arena.
     Plan(Arc<Specialization>),
-    Transfer(Step),
+    Transfer(Box<Step>),
 }
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Survey {
                     steps.extend(plan.order.iter().map(|&step| plan.describe_step(&compiled.program, step)));
                     plans.push(plan);
                 }
-                Surveyed::Transfer(step) => steps.push(step.clone()),
+                Surveyed::Transfer(step) => steps.push(Step::clone(step)),
             }
         }
         let instructions = compiled.program.instructions();

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use oarlock_device::Place;
 use oarlock_ir::{Type, ValueId};
@@ -84,26 +85,44 @@ impl Run<'_> {
     pub(super) fn transfer(&mut self, value: &mut Held, id: ValueId, side: Side) -> Result<(), Error> {
         let (mut source, length) = (value.borrowed(), value.shaped.byte_count());
         source.drop_copy(side);
-        self.copy(&source, value, (side, 0), length)?;
-        if let Some(survey) = &mut self.survey {
-            let program = &self.compiled.program;
-            let input = program.inputs().iter().find(|input| input.value == id);
-            let step = Step {
-                operation: if side == Side::Host { "download" } else { "upload" },
-                sources: match (program.producer(id), input) {
-                    (Some(producer), _) => producer.sources().to_vec(),
-                    (None, input) => Vec::from_iter(input.map(|input| oarlock_ir::Source::new(&input.name, "input"))),
-                },
-                result: Some(Type::fixed(value.shaped.dtype, &value.shaped.shape)),
-                place: self.stream.device().place(),
-                lane: 0,
-                waits: Vec::new(),
-                operations: 0,
-                bytes: length as u64,
-            };
-            survey.note_transfer(id, side, Surveyed::Transfer(step));
+        if let Some(profile) = self.watch.profile {
+            self.stream.synchronize()?;
+            let start = Instant::now();
+            self.copy(&source, value, (side, 0), length)?;
+            self.stream.synchronize()?;
+            let duration = start.elapsed();
+            profile.add(self.describe_transfer(value, id, side), 0, start, duration);
+        } else {
+            self.copy(&source, value, (side, 0), length)?;
+        }
+        let step = self.survey.is_some().then(|| self.describe_transfer(value, id, side));
+        if let Some((survey, step)) = self.survey.as_mut().zip(step) {
+            survey.note_transfer(id, side, Surveyed::Transfer(Box::new(step)));
         }
         Ok(())
+    }
+
+    fn describe_transfer(&self, value: &Held, id: ValueId, to: Side) -> Step {
+        let program = &self.compiled.program;
+        let input = program.inputs().iter().find(|input| input.value == id);
+        Step {
+            operation: if to == Side::Host { "download" } else { "upload" },
+            instruction: None,
+            sources: match (program.producer(id), input) {
+                (Some(producer), _) => producer.sources().to_vec(),
+                (None, input) => Vec::from_iter(input.map(|input| oarlock_ir::Source::new(&input.name, "input"))),
+            },
+            result: Some(Type::fixed(value.shaped.dtype, &value.shaped.shape)),
+            place: self.stream.device().place(),
+            lane: 0,
+            waits: Vec::new(),
+            awaited: Vec::new(),
+            reads: Vec::new(),
+            writes: Vec::new(),
+            scratch: None,
+            operations: 0,
+            bytes: value.shaped.byte_count() as u64,
+        }
     }
 
     /// Makes one of the root region's results a tensor on one side, outside the pool and the budget.

@@ -39,6 +39,12 @@ pub(crate) struct Address {
     pub length: usize,
 }
 
+impl Address {
+    fn in_arena(&self) -> Option<Range<usize>> {
+        (self.base == base::ARENA && self.length > 0).then(|| self.offset..self.offset + self.length)
+    }
+}
+
 /// A kernel and its stretch of the plan's addresses: the inputs, the outputs, and last the scratch space.
 pub(crate) struct Step {
     pub kernel: Arc<dyn Kernel>,
@@ -119,17 +125,27 @@ impl Specialization {
     }
 
     pub fn describe_step(&self, program: &Program, step: usize) -> crate::Step {
-        let Detail { instruction, work, result, lane, .. } = &self.details[step];
-        let instruction = program.instruction(*instruction);
+        let Detail { instruction: id, work, result, lane, .. } = &self.details[step];
+        let instruction = program.instruction(*id);
         let stretches = &self.lanes[*lane];
         let begun = stretches.binary_search_by_key(&step, |stretch| stretch.steps.start);
+        let waits = begun.map_or(&[][..], |stretch| &stretches[stretch].waits);
+        let awaited =
+            |&(lane, ended): &(usize, usize)| self.details[self.lanes[lane][ended - 1].steps.end - 1].instruction;
+        let Step { first, inputs, outputs, .. } = self.steps[step];
+        let (reads, writes) = self.addresses[first..].split_at(inputs);
         crate::Step {
             operation: instruction.op().name(),
+            instruction: Some(*id),
             sources: instruction.sources().to_vec(),
             result: result.clone(),
             place: self.place,
             lane: *lane,
-            waits: begun.iter().flat_map(|&stretch| &stretches[stretch].waits).map(|&(lane, _)| lane).collect(),
+            waits: waits.iter().map(|&(lane, _)| lane).collect(),
+            awaited: waits.iter().map(awaited).collect(),
+            reads: reads.iter().filter_map(Address::in_arena).collect(),
+            writes: writes[..outputs].iter().filter_map(Address::in_arena).collect(),
+            scratch: writes[outputs].in_arena(),
             operations: work.operations,
             bytes: work.bytes,
         }

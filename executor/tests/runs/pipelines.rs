@@ -179,6 +179,10 @@ fn values_skip_stages_and_batches_of_any_length_are_joined_in_order() {
     let spans = profile.take_spans();
     assert_eq!(spans.len(), 3 * (1 + 2 + 3 + 3));
     assert!(spans.iter().all(|span| span.step.sources[0].name() == span.thread.to_string()));
+    for stage in 0..3 {
+        let micro_batches = spans.iter().filter(|span| span.stage == stage).map(|span| span.micro_batch);
+        assert_eq!(Vec::from_iter(micro_batches), [0, 0, 1, 0, 1, 2, 0, 1, 2]);
+    }
 }
 
 #[test]

@@ -20,6 +20,17 @@ fn views_cost_no_step_and_a_chain_reuses_one_buffer() {
 }
 
 #[test]
+fn a_step_names_its_bytes_and_the_instructions_that_it_waits_for() {
+    let text = "input %x: f32[4000]\n%a = exp %x\n%b = tanh %x\n%y = matmul %a, %b\noutput %y";
+    let report = plan(text, Options::default().threads(2).mode(Mode::Parallel), &ramp(&[4000]));
+    let [first, second, join] = &report.steps[..] else { panic!("{report:?}") };
+    let (own, other) = if first.lane == join.lane { (first, second) } else { (second, first) };
+    assert_eq!((&join.waits, join.awaited.first().copied()), (&vec![other.lane], other.instruction));
+    assert_eq!([own, other].map(|step| (step.reads.len(), step.writes[0].len())), [(0, 16000); 2]);
+    assert!(join.writes.is_empty() && [own, other].iter().all(|step| join.reads.contains(&step.writes[0])));
+}
+
+#[test]
 fn producers_write_straight_into_a_concatenation() {
     let text = "input %x: f32[64]\n%a = exp %x\n%b = neg %x\n%y = concat %a, %b axis=0\noutput %y";
     let report = plan(text, Options::default(), &ramp(&[64]));

@@ -182,6 +182,7 @@ impl Job {
                 let finite = ticket.check_finite.then(|| FiniteCheck::new(None));
                 let observer = finite.as_ref().map(|finite| finite as &dyn Observer);
                 worker.run(
+                    turn.steps.start,
                     scope,
                     Terms { deadline: ticket.deadline, seed: ticket.seed, observer, profile: None },
                     turn.stop,

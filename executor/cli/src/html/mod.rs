@@ -1,0 +1,76 @@
+//! `oarlock inspect --html`: one page that shows where a run's time and memory go.
+//!
+//! The page is a fixed script and a block of JSON. Names from the model are only in the JSON, and the script only ever
+//! makes text of them.
+
+mod arena;
+mod data;
+mod waits;
+
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use oarlock_executor::{Error, Outputs, Profile, Report, Span};
+
+use crate::inputs::Inputs;
+use crate::{output, values};
+
+/// After the first run, which is cold, the fastest of this many is shown, or of as many as start within a second.
+const MOST_RUNS: usize = 5;
+
+/// Where a page goes, and what it is about.
+#[derive(Clone, Copy)]
+pub struct Page<'a> {
+    pub path: &'a Path,
+    pub model: &'a Path,
+    pub inputs: &'a Inputs,
+}
+
+/// One profiled run.
+struct Run {
+    /// In the order in which they started.
+    spans: Vec<Span>,
+    duration: Duration,
+}
+
+impl Run {
+    fn measure(run: impl Fn(&Profile) -> Result<Outputs, Error>) -> Result<Self> {
+        let (start, profile) = (Instant::now(), Profile::new());
+        let _outputs = run(&profile)?;
+        let (duration, mut spans) = (start.elapsed(), profile.take_spans());
+        spans.sort_by_key(|span| span.start);
+        Ok(Self { spans, duration })
+    }
+}
+
+impl Page<'_> {
+    /// Times the model and writes the page. `plans` has one report for each stage.
+    pub fn save(&self, plans: &[Report], run: impl Fn(&Profile) -> Result<Outputs, Error>) -> Result<()> {
+        Run::measure(&run)?;
+        let (start, mut fastest, mut runs) = (Instant::now(), Run::measure(&run)?, 1);
+        while runs < MOST_RUNS && start.elapsed() < Duration::from_secs(1) {
+            fastest = std::cmp::min_by_key(fastest, Run::measure(&run)?, |run| run.duration);
+            runs += 1;
+        }
+        let mut data = data::describe(plans, &fastest);
+        let input = |(name, tensor): &(String, _)| format!("{} {}", output::one_line(name), values::type_of(tensor));
+        data["model"] = output::one_line(&self.model.to_string_lossy()).into();
+        data["inputs"] = self.inputs.0.iter().map(input).collect();
+        data["runs"] = runs.into();
+        // Inside a script element, only `<` can start markup.
+        let data = data.to_string().replace('<', "\\u003c");
+        output::write_whole(self.path, |file| {
+            Ok(writeln!(
+                file,
+                "{}<style>\n{}</style>\n<script id=\"data\" type=\"application/json\">{data}</script>\n\
+                 <script type=\"module\">\n{}{}</script>",
+                include_str!("page.html"),
+                include_str!("page.css"),
+                include_str!("chart.js"),
+                include_str!("page.js"),
+            )?)
+        })
+    }
+}
