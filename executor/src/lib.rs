@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod accelerator;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod call;
 mod compile;
 mod custom;

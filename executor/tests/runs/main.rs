@@ -1,6 +1,8 @@
 //! What a run promises: its frames, its caches, its limits and its hooks.
 
 mod allocation;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod caches;
 mod cuda;
 mod devices;
