@@ -1,0 +1,100 @@
+//! Adds an operator that Oarlock lacks, and so runs a support vector machine from scikit-learn on the rows of a CSV file.
+//!
+//! `cargo run --release --example custom_kernel -- model.onnx rows.csv`
+//!
+//! The operator is `SVMRegressor`, from ONNX's `ai.onnx.ml` domain. `README.md` says how to make such a model.
+
+use oarlock_executor::ir::{Attribute, Custom};
+use oarlock_executor::{CustomKernel, DType, Executor, Options, TensorMut, TensorView, Type};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// A node's attributes, once they are known to be ones that this kernel can compute.
+struct Machine<'a> {
+    gamma: f32,
+    offset: f32,
+    coefficients: &'a [f32],
+    /// One row of `features` for each coefficient.
+    vectors: &'a [f32],
+    features: usize,
+}
+
+impl<'a> Machine<'a> {
+    fn of(call: &'a Custom) -> Result<Self> {
+        let floats = |name: &str| match call.attributes.get(name) {
+            Some(Attribute::Floats(values)) if !values.is_empty() => Ok(&values[..]),
+            _ => Err(format!("the attribute {name:?} is missing")),
+        };
+        let text = |name: &str, default| match call.attributes.get(name) {
+            Some(Attribute::Text(text)) => text.as_str(),
+            _ => default,
+        };
+        let is_one_class = call.attributes.get("one_class").is_some_and(|flag| *flag != Attribute::Int(0));
+        if text("kernel_type", "LINEAR") != "RBF" || text("post_transform", "NONE") != "NONE" || is_one_class {
+            return Err("only plain regression with an RBF kernel is implemented".into());
+        }
+        let (coefficients, vectors) = (floats("coefficients")?, floats("support_vectors")?);
+        if !vectors.len().is_multiple_of(coefficients.len()) {
+            return Err("the support vectors and their coefficients differ in number".into());
+        }
+        let (gamma, offset) = (floats("kernel_params")?[0], floats("rho")?[0]);
+        Ok(Self { gamma, offset, coefficients, vectors, features: vectors.len() / coefficients.len() })
+    }
+
+    fn predict(&self, row: &[f32]) -> f32 {
+        let distance = |vector: &[f32]| vector.iter().zip(row).map(|(a, b)| (a - b) * (a - b)).sum::<f32>();
+        let terms = self.vectors.chunks(self.features).zip(self.coefficients);
+        self.offset + terms.map(|(vector, weight)| weight * (-self.gamma * distance(vector)).exp()).sum::<f32>()
+    }
+}
+
+struct SvmRegressor;
+
+impl CustomKernel for SvmRegressor {
+    /// This is first asked as the model is read, with the rows unknown, and then for each number of rows.
+    fn result_types(&self, call: &Custom, operands: &[Type]) -> Result<Vec<Type>> {
+        let features = Machine::of(call)?.features;
+        match operands {
+            [x] if x.dtype() == DType::F32 => match x.dims() {
+                Some(&[rows, width]) if width.is_none_or(|width| width == features) => {
+                    Ok(vec![Type::new(DType::F32, [rows, Some(1)])])
+                }
+                _ => Err(format!("it takes f32[?, {features}], not {x}").into()),
+            },
+            _ => Err("it takes one f32 operand".into()),
+        }
+    }
+
+    fn run(&self, call: &Custom, operands: &[TensorView<'_>], results: &mut [TensorMut<'_>]) -> Result<()> {
+        let machine = Machine::of(call)?;
+        for (row, result) in operands[0].as_slice()?.chunks(machine.features).zip(results[0].as_mut_slice()?) {
+            *result = machine.predict(row);
+        }
+        Ok(())
+    }
+}
+
+/// The shape and the numbers of a CSV file with no header.
+fn read_rows(path: &str) -> Result<([usize; 2], Vec<f32>)> {
+    let parse = |line: &str| line.split(',').map(|cell| Ok(cell.trim().parse()?)).collect::<Result<Vec<f32>>>();
+    let rows = std::fs::read_to_string(path)?.lines().map(parse).collect::<Result<Vec<_>>>()?;
+    let width = rows.first().ok_or("it is empty")?.len();
+    if rows.iter().any(|row| row.len() != width) {
+        return Err("its rows differ in length".into());
+    }
+    Ok(([rows.len(), width], rows.concat()))
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [model, path] = &arguments[..] else { return Err("usage: custom_kernel model.onnx ROWS.csv".into()) };
+    let executor = Executor::load(model, Options::default().kernel("ai.onnx.ml.SVMRegressor", SvmRegressor))?;
+    let [input] = executor.inputs() else { return Err("the model must have one input".into()) };
+
+    let (shape, cells) = read_rows(path).map_err(|cause| format!("{path}: {cause}"))?;
+    let outputs = executor.run([(&input.name, TensorView::new(&shape, &cells)?)])?;
+    for (_, predictions) in outputs.iter() {
+        predictions.as_slice::<f32>()?.iter().for_each(|prediction| println!("{prediction}"));
+    }
+    Ok(())
+}
