@@ -14,6 +14,34 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// An operation that the user provides, [registered](crate::Options::kernel) under a name.
 ///
 /// An error or a panic in either method fails the run, and leaves the executor as good as new.
+///
+/// ```
+/// use oarlock_executor::ir::{Custom, Program};
+/// use oarlock_executor::{CustomKernel, Executor, Options, TensorMut, TensorView, Type};
+///
+/// type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+///
+/// struct Sort;
+///
+/// impl CustomKernel for Sort {
+///     fn result_types(&self, _: &Custom, operands: &[Type]) -> Result<Vec<Type>> {
+///         Ok(operands.to_vec())
+///     }
+///
+///     fn run(&self, _: &Custom, operands: &[TensorView<'_>], results: &mut [TensorMut<'_>]) -> Result<()> {
+///         let sorted = results[0].as_mut_slice::<i32>()?;
+///         sorted.copy_from_slice(operands[0].as_slice()?);
+///         sorted.sort_unstable();
+///         Ok(())
+///     }
+/// }
+///
+/// let text = "oarlock 1\ninput %x: i32[?]\n%y = custom %x name=\"sort\" results=[i32[?]]\noutput %y";
+/// let executor = Executor::new(Program::parse(text)?, Options::default().kernel("sort", Sort))?;
+/// let outputs = executor.run([("x", TensorView::new(&[3], &[3, 1, 2])?)])?;
+/// assert_eq!(outputs["y"].as_slice::<i32>()?, [1, 2, 3]);
+/// # Result::Ok(())
+/// ```
 pub trait CustomKernel: Send + Sync {
     /// The results' types. This is asked when an ONNX model is read, where sizes may be unknown, and again for each
     /// set of input shapes, where all are known and those of the results must be too.

@@ -41,6 +41,18 @@ pub struct Span {
 }
 
 /// Collects the time of every kernel in the runs that it is [given to](crate::RunOptions::profile).
+///
+/// ```
+/// use oarlock_executor::{Executor, Options, Profile, RunOptions, TensorView, ir::Program};
+///
+/// let program = Program::parse("oarlock 1\ninput %x: f32[?]\n%y = softmax %x axis=0\noutput %y")?;
+/// let (executor, profile) = (Executor::new(program, Options::default())?, Profile::new());
+/// executor.run_with([("x", TensorView::new(&[2], &[1.0_f32, 2.0])?)], RunOptions::default().profile(&profile))?;
+/// for span in profile.take_spans() {
+///     println!("{} took {:?}", span.step.operation, span.duration);
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Profile {
     origin: Instant,

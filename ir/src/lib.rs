@@ -1,7 +1,4 @@
-//! An SSA representation of tensor programs, with shape rules, passes and a text form.
-//!
-//! A [`Builder`] makes a [`Program`], typing each instruction by [`infer`] as it goes. [`verify`] checks a program
-//! without trusting whatever made it.
+#![doc = include_str!("../README.md")]
 
 mod attributes;
 mod builder;

@@ -23,7 +23,7 @@ Commands:
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
   paddle [PATTERN...]
                Save small programs with Paddle, and compare results with Paddle Inference (Python and downloads)
-  lint         Run rustfmt, clippy, ruff and mypy, and check the rules of the layers (Python)
+  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
                  planning  the scheduler and the collector on up to a million tasks
@@ -95,6 +95,10 @@ fn lint() -> Result<()> {
             .args(["clippy", "--workspace", "--all-targets"])
             .args(mpi::features())
             .args(["--", "-D", "warnings"])),
+        run(cargo()
+            .args(["doc", "--workspace", "--lib", "--no-deps", "--features", "oarlock-executor/ndarray"])
+            .args(mpi::features())
+            .env("RUSTDOCFLAGS", "-D warnings")),
         module(&["ruff", "format", "--check"]),
         module(&["ruff", "check"]),
         module(&["mypy"]),

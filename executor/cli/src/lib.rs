@@ -1,5 +1,4 @@
-//! The `oarlock` command. It is a library so that the Python package can carry it too, and makes no promise of stability.
-
+#![doc = include_str!("../README.md")]
 #![doc(hidden)]
 
 mod bench;

@@ -1,8 +1,4 @@
-//! Oarlock's kernels. Internal: no promise of stability.
-//!
-//! A [`Kernel`] is prepared once for an operation and its operands' shapes, and then run any number of times. It is
-//! given its inputs, results and scratch space, and allocates nothing.
-
+#![doc = include_str!("../README.md")]
 #![allow(unsafe_code)]
 
 pub mod cuda;

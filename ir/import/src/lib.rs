@@ -1,12 +1,4 @@
-//! Reads model files into Oarlock's IR. Opset versions and the quirks of each format end here.
-//!
-//! ```no_run
-//! let program = oarlock_import::load("model.onnx", &oarlock_import::Options::default())?;
-//! for input in program.inputs() {
-//!     println!("{}: {}", input.name, program.ty(input.value));
-//! }
-//! # Ok::<(), oarlock_import::Error>(())
-//! ```
+#![doc = include_str!("../README.md")]
 
 mod accepted;
 mod emit;
