@@ -8,6 +8,8 @@ use oarlock_ir::{DType, Type};
 use oarlock_kernels::Sizes;
 
 use crate::run::Block;
+use crate::specialize::Shaped;
+use crate::tensor::check_size;
 use crate::{Error, ErrorKind, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
@@ -107,6 +109,25 @@ pub struct Input<'a>(pub(crate) Given<'a>);
 pub(crate) enum Given<'a> {
     Host(TensorView<'a>),
     Device(&'a DeviceTensor),
+    /// Memory of the executor's device that another library owns.
+    Foreign(Shaped, usize),
+}
+
+impl Input<'_> {
+    /// Elements in row-major order that another library keeps on the executor's device, which may not be the CPU.
+    ///
+    /// # Safety
+    /// They must lie at `address` on the device of each executor that is given this, and be ready for the run's
+    /// [stream](crate::RunOptions::stream). They must neither change nor be freed until the run's work there has ended.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_device_address(dtype: DType, shape: &[usize], address: usize) -> Result<Self, Error> {
+        let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
+        check_size(dtype, shape, length)?;
+        if length > 0 && !address.is_multiple_of(dtype.size()) {
+            return Err(Error::new(ErrorKind::Input, format!("the address is not aligned for {dtype}")));
+        }
+        Ok(Self(Given::Foreign(Shaped { dtype, shape: shape.into() }, address)))
+    }
 }
 
 impl<'a> From<TensorView<'a>> for Input<'a> {

@@ -89,6 +89,10 @@ fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error
     pool.map_err(|cause| Error::new(ErrorKind::Input, format!("cannot start {threads} threads: {cause}")))
 }
 
+fn new_contexts(workers: Option<Arc<rayon::ThreadPool>>) -> ContextPool<Workspace> {
+    ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() }))
+}
+
 impl Executor {
     /// Reads and compiles a model, as [`read_model`](crate::read_model) takes it. Its files are not used afterwards.
     pub fn load(path: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
@@ -145,11 +149,18 @@ impl Executor {
         }
         let signature = Signature::new(&program, bound, variables.hidden)?;
         program.forget_weights();
-        let contexts =
-            ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() }));
-        let misses = Mutex::default();
+        let (contexts, misses) = (new_contexts(workers), Mutex::default());
         let compiled = Compiled { contexts, program, machine, options, target, memories, accelerator, device, misses };
         Ok(Self { compiled, plan, original, signature, variables, caller: CallersContext::default() })
+    }
+
+    /// Gives it new threads in a child process, which inherits none from `fork`. The weights stay shared with the
+    /// parent. The old threads are forgotten and not stopped, since stopping takes locks that they may have held.
+    pub fn restart_after_fork(&mut self) -> Result<(), Error> {
+        let contexts = new_contexts(start_workers(self.compiled.machine.threads())?);
+        self.compiled.contexts.for_each_idle(|workspace, _| workspace.tables = Tables::default());
+        std::mem::forget(std::mem::replace(&mut self.compiled.contexts, contexts));
+        Ok(())
     }
 
     /// The inputs, in the model's order.

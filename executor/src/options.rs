@@ -179,17 +179,22 @@ impl fmt::Debug for Options {
 }
 
 /// Stops runs from another thread. Clones are the same signal.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Cancellation {
     given: Arc<AtomicBool>,
-    /// Another signal that gives this one too.
-    leader: Option<Arc<AtomicBool>>,
+    condition: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Cancellation {
     /// A signal that has not been given.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// A signal that also counts as given while `condition` holds. Any of a run's threads may ask it between two
+    /// instructions, so it should be quick. An executor's run asks on the caller's thread too; a pipeline's may not.
+    pub fn when(condition: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { given: Arc::default(), condition: Some(Arc::new(condition)) }
     }
 
     /// Makes every run that has this signal, now or later, fail between two instructions.
@@ -199,12 +204,18 @@ impl Cancellation {
 
     /// Whether it has been given.
     pub fn is_cancelled(&self) -> bool {
-        self.given.load(Ordering::Relaxed) || self.leader.as_ref().is_some_and(|given| given.load(Ordering::Relaxed))
+        self.given.load(Ordering::Relaxed) || self.condition.as_ref().is_some_and(|holds| holds())
     }
 
     /// A signal that is given with `leader`, and can be given without it.
     pub(crate) fn following(leader: Option<&Self>) -> Self {
-        Self { given: Arc::default(), leader: leader.map(|leader| leader.given.clone()) }
+        leader.cloned().map_or_else(Self::new, |leader| Self::when(move || leader.is_cancelled()))
+    }
+}
+
+impl fmt::Debug for Cancellation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cancellation").field("given", &self.given).finish_non_exhaustive()
     }
 }
 

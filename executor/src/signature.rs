@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
-use oarlock_device::Stream;
+use oarlock_device::{Place, Stream};
 use oarlock_ir::{Program, Type};
 
 use crate::device_tensor::Given;
@@ -98,6 +98,13 @@ impl Signature {
         let value = match input.0 {
             // SAFETY: passed on to the caller.
             Given::Host(tensor) => unsafe { Held::input(tensor) },
+            Given::Foreign(..) if stream.device().place() == Place::Cpu => {
+                return Err(Error::new(
+                    ErrorKind::Input,
+                    format!("input {name:?} is on a device, and the executor is not"),
+                ));
+            }
+            Given::Foreign(shaped, address) => Held::on_device(shaped, address, None, stream),
             Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
                 Held::device_input(tensor, stream)?
             }

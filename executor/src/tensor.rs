@@ -12,7 +12,7 @@ use oarlock_kernels::Sizes;
 use crate::run::Block;
 use crate::{DeviceTensor, Error, ErrorKind};
 
-fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<(), Error> {
+pub(crate) fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<(), Error> {
     let ty = || Type::fixed(dtype, shape);
     // Empty axes count as 1, so that no stride of an empty tensor overflows either.
     let bound = shape.iter().try_fold(64_isize, |bytes, &size| bytes.checked_mul(size.max(1).try_into().ok()?));
@@ -146,7 +146,7 @@ impl TensorMut<'_> {
     }
 }
 
-/// Elements in row-major order, with their shape. Clones share the elements, which never change.
+/// Elements in row-major order, with their shape. Clones share the elements, which then cannot change.
 #[derive(Clone)]
 pub struct Tensor(pub(crate) DeviceTensor);
 
@@ -201,6 +201,12 @@ impl Tensor {
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
         &self.0.block.buffer().host_bytes().unwrap_or_default()[..self.0.byte_count()]
+    }
+
+    /// The elements' bytes to change, unless a clone or a scope shares them.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let length = self.0.byte_count();
+        Some(&mut Arc::get_mut(&mut self.0.block)?.buffer_mut().host_bytes_mut()?[..length])
     }
 
     /// The elements, which must be of type `T`.

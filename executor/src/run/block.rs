@@ -34,6 +34,10 @@ impl Block {
         self.buffer.as_ref().expect("a block holds its buffer until it is dropped")
     }
 
+    pub fn buffer_mut(&mut self) -> &mut Buffer {
+        self.buffer.as_mut().expect("a block holds its buffer until it is dropped")
+    }
+
     pub fn ready(&self) -> &Event {
         &self.ready
     }

@@ -87,10 +87,15 @@ impl Held {
 
     /// Borrows an input that is on the stream's device, once it is ready.
     pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, crate::Error> {
-        let stored = Stored { bytes: at_address(tensor.address_on(stream)?, tensor.byte_count()), owner: None };
-        let queued = Queued { stored, lender: Some(tensor.block.clone()), stream: stream.clone() };
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
-        Ok(Self { shaped, host: Stored::NOTHING, device: Some(Box::new(queued)) })
+        Ok(Self::on_device(shaped, tensor.address_on(stream)?, Some(tensor.block.clone()), stream))
+    }
+
+    /// Borrows memory of the stream's device that is ready for it.
+    pub fn on_device(shaped: Shaped, address: usize, lender: Option<Arc<Block>>, stream: &Stream) -> Self {
+        let stored = Stored { bytes: at_address(address, shaped.byte_count()), owner: None };
+        let queued = Queued { stored, lender, stream: stream.clone() };
+        Self { shaped, host: Stored::NOTHING, device: Some(Box::new(queued)) }
     }
 
     /// Makes the first `length` bytes of a lease its copy on one side.

@@ -125,6 +125,10 @@ impl Replay<'_> {
             let stretch = lanes[lane].get(cursors[lane].ended.load(Acquire))?;
             stretch.waits.iter().all(|&(other, count)| cursors[other].ended.load(Acquire) >= count).then_some(stretch)
         };
+        let fail = |error| {
+            failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            stopped.store(true, Relaxed);
+        };
         crew.cooperate(lanes.len(), |crew| {
             let (_stop, mut progressed) = (StopOnPanic(&stopped), false);
             for lane in (0..lanes.len()).map(|turn| (turn + crew.member()) % lanes.len()) {
@@ -133,15 +137,15 @@ impl Replay<'_> {
                     continue;
                 }
                 while let Some(stretch) = ready(lane).filter(|_| !stopped.load(Relaxed)) {
-                    if let Err(error) = self.stretch(stretch.steps.clone(), crew) {
-                        failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-                        stopped.store(true, Relaxed);
-                        return None;
-                    }
+                    self.stretch(stretch.steps.clone(), crew).map_err(fail).ok()?;
                     cursor.ended.fetch_add(1, Release);
                     progressed = true;
                 }
                 cursor.claimed.store(false, Release);
+            }
+            // A cancellation's condition may be one that only the caller's thread can see.
+            if !progressed && crew.member() == 0 {
+                self.watch.check().map_err(fail).ok()?;
             }
             let finished = cursors.iter().zip(lanes).all(|(cursor, lane)| cursor.ended.load(Acquire) == lane.len());
             (!finished && !stopped.load(Relaxed)).then_some(progressed)

@@ -6,6 +6,7 @@ mod arrays;
 mod caches;
 mod cuda;
 mod devices;
+mod embedding;
 mod extremes;
 mod frames;
 mod hooks;

@@ -130,3 +130,22 @@ fn every_truncation_is_an_error() {
         assert!(load_bytes(&whole.0[..length], &Options::default()).is_err(), "{length}");
     }
 }
+
+#[test]
+fn a_model_describes_itself_even_in_text_that_is_not_utf_8() {
+    let field = |tag, bytes: &[u8]| Message::default().field(tag, bytes);
+    let dims = [field(2, b"batch"), Message::default().number(1, 3), Message::default().number(1, -1)];
+    let shape = dims.iter().fold(Message::default(), |shape, dim| shape.field(1, dim));
+    let ty = field(1, &Message::default().number(1, FLOAT).field(2, shape).0);
+    let main = graph([], "x").field(2, "main").field(11, field(1, b"x").field(2, ty));
+    let model = main.model(18).field(6, b"caf\xe9").field(14, field(1, b"labels").field(2, "cat dog"));
+
+    let folder = tempfile::tempdir().unwrap();
+    let description = onnx::describe(save(folder.path(), "model.onnx", &model)).unwrap();
+    assert_eq!(description, onnx::describe_bytes(&model.0).unwrap());
+    assert_eq!([description.graph_name, description.documentation], ["main", "caf\u{fffd}"]);
+    assert_eq!(description.metadata, [("labels".into(), "cat dog".into())]);
+    let axes = description.inputs[0].axes.iter().flatten().map(|axis| (axis.size, axis.name.as_deref()));
+    assert_eq!(Vec::from_iter(axes), [(None, Some("batch")), (Some(3), None), (None, None)]);
+    assert_eq!(description.outputs[0].axes, None);
+}

@@ -1,5 +1,6 @@
 //! ONNX files. [`load`](crate::load) reads a model; this module has what else the format needs.
 
+mod description;
 mod graph;
 mod model;
 mod node;
@@ -18,6 +19,7 @@ use indexmap::IndexSet;
 use oarlock_ir::{Constant, Program};
 use prost::Message;
 
+pub use self::description::{Axis, Declaration, Description};
 pub use self::test_data::TestData;
 use crate::error::{Result, invalid};
 use crate::storage::{Storage, check_location};
@@ -36,6 +38,21 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>, Error> {
         let locations: IndexSet<_> = tensors.filter_map(|tensor| tensor::external_entry(tensor, "location")).collect();
         locations.into_iter().map(|location| check_location(location).map(|()| location.into())).collect()
     })
+}
+
+/// What a model's file says about itself: its metadata, and the names of its axes. Other formats than ONNX say nothing.
+pub fn describe(path: impl AsRef<Path>) -> Result<Description, Error> {
+    let path = path.as_ref();
+    if crate::paddle::claims(path) || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("oar")) {
+        return Ok(Description::default());
+    }
+    Storage::with_file(path, |storage| Ok(decode::<description::ModelProto>(storage, "model")?.describe()))
+}
+
+/// The same, for an ONNX model in memory.
+pub fn describe_bytes(bytes: &[u8]) -> Result<Description, Error> {
+    let damaged = |cause| Error::new(None, invalid!("it is not an ONNX model, or it is damaged ({cause})"));
+    Ok(description::ModelProto::decode(bytes).map_err(damaged)?.describe())
 }
 
 pub(crate) fn import(storage: &Storage, options: &Options) -> Result<Program> {

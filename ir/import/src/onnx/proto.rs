@@ -234,4 +234,6 @@ pub struct TensorShapeProto {
 pub struct DimensionProto {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub dim_param: Vec<u8>,
 }

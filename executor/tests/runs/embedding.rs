@@ -1,0 +1,55 @@
+//! What a binding to another language needs: its own signals, its own device memory, and results that it can change.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oarlock_executor::{Cancellation, DType, ErrorKind, Input, Options, Place, RunOptions};
+
+use crate::{COUNTING, compile, count, floats, y};
+
+const DOUBLING: &str = "input %x: f32[?]\n%y = add %x, %x\noutput %y";
+
+#[test]
+fn a_condition_stops_a_run_once_it_holds() {
+    let (executor, asked) = (compile(COUNTING, Options::default()), AtomicUsize::new(0));
+    let signal = Cancellation::when(move || asked.fetch_add(1, Ordering::Relaxed) >= 100);
+    let run = |trips| {
+        let (x, n) = (floats(&[0.0]), count(trips));
+        executor.run_with([("x", x.view()), ("n", n.view())], RunOptions::default().cancellation(&signal))
+    };
+    assert_eq!(y(&run(3).unwrap()), [3.0]);
+    assert_eq!(run(i64::MAX).unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+#[test]
+fn a_result_can_be_changed_only_while_nothing_shares_it() {
+    let outputs = compile(DOUBLING, Options::default()).run([("x", floats(&[1.0]).view())]).unwrap();
+    let mut result = outputs["y"].clone();
+    assert!(result.bytes_mut().is_none());
+    drop(outputs);
+    result.bytes_mut().unwrap().copy_from_slice(&7.0_f32.to_ne_bytes());
+    assert_eq!(result.as_slice::<f32>().unwrap(), [7.0]);
+}
+
+#[test]
+fn new_threads_leave_the_budget_whole() {
+    let mut executor = compile(COUNTING, Options::default().threads(2).memory_limit(1 << 20));
+    for _ in 0..2 {
+        assert_eq!(y(&executor.run([("x", floats(&[0.0]).view()), ("n", count(2).view())]).unwrap()), [2.0]);
+        executor.restart_after_fork().unwrap();
+        assert_eq!(executor.statistics().live_bytes, 0);
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn memory_that_others_own_is_read_on_the_device_and_refused_on_the_cpu() {
+    let executor = compile(DOUBLING, Options::default().device(Place::Sim));
+    let (stream, mut buffer) = (executor.device().create_stream().unwrap(), executor.device().allocate(12).unwrap());
+    stream.upload(floats(&[1.0, 2.0, 3.0]).bytes(), &mut buffer, 0).unwrap();
+    // SAFETY: the buffer was written on the run's stream, and outlives the download.
+    let tail = unsafe { Input::from_device_address(DType::F32, &[2], buffer.address() + 4) }.unwrap();
+    let outputs = executor.queue([("x", tail.clone())], RunOptions::default().stream(&stream)).unwrap();
+    assert_eq!(outputs["y"].download().unwrap().as_slice::<f32>().unwrap(), [4.0, 6.0]);
+    let error = compile(DOUBLING, Options::default()).queue([("x", tail)], RunOptions::default()).unwrap_err();
+    assert_eq!(error.to_string(), "input \"x\" is on a device, and the executor is not");
+}
