@@ -60,8 +60,8 @@ def bench(path: Path, inputs: Tensors, threads: int, *flags: str, tier: str = ""
     return json.loads(on_inputs("bench", path, inputs, "--threads", threads, "--seconds", SECONDS, "--json", *flags))
 
 
-def race(path: Path, inputs: Tensors, threads: int, has_avx512: bool) -> dict[str, float]:
-    """Each engine's best round."""
+def race(path: Path, inputs: Tensors, threads: int, others: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """The best round of the command, of each peer, and of any other measurements."""
     engines: list[tuple[str, Callable[[], float]]] = [
         ("Oarlock", lambda: bench(path, inputs, threads)["median_ms"]),
         ("ONNX Runtime", partial(median_ms, partial(onnx_runtime(path, threads).run, None, inputs))),
@@ -70,13 +70,18 @@ def race(path: Path, inputs: Tensors, threads: int, has_avx512: bool) -> dict[st
         # It cannot compile every model both ways.
         with suppress(RuntimeError):
             engines.append(("OpenVINO", partial(median_ms, openvino_call(path, inputs, threads, fixed))))
-    if has_avx512:
-        engines.append(("AVX2", lambda: bench(path, inputs, threads, tier="avx2")["median_ms"]))
+    engines += others.items()
     best: dict[str, float] = {}
     for name, measure in engines * ROUNDS:
         # Lets the last engine's threads stop spinning.
         time.sleep(0.05)
         best[name] = min(measure(), best.get(name, float("inf")))
+    return best
+
+
+def race_with_avx2(path: Path, inputs: Tensors, threads: int, has_avx512: bool) -> dict[str, float]:
+    tier = {"AVX2": lambda: bench(path, inputs, threads, tier="avx2")["median_ms"]}
+    best = race(path, inputs, threads, tier if has_avx512 else {})
     return {"AVX2": best["Oarlock"]} | best
 
 
@@ -100,7 +105,8 @@ def main() -> None:
         path, inputs = model.fetch(), model.feeds()[0]
         profile = bench(path, inputs, 1, "--by-operation")["by_operation"]
         ceilings.append(profile["ceilings"])
-        results = [race(path, inputs, threads, ceilings[0]["instruction_set"] == "avx512") for threads in THREADS]
+        has_avx512 = ceilings[0]["instruction_set"] == "avx512"
+        results = [race_with_avx2(path, inputs, threads, has_avx512) for threads in THREADS]
         row = [min(best.get(peer, float("inf")) for peer in columns[2:]) / best["Oarlock"] for best in results]
         ratios += row
         cells = [" / ".join(f"{best[key]:.3g}" if key in best else "fails" for best in results) for key in columns]

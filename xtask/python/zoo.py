@@ -132,6 +132,7 @@ def ocr(part: str) -> Fetch:
 
 SILERO = wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 PIPER = hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+PIPER_SETTINGS = hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx.json")
 
 ZOO = {
     "minilm-16": Model(minilm("model.onnx"), [text(1, 16), text(1, 1)]),

@@ -1,9 +1,9 @@
 //! `cargo xtask bench`.
 
 use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
-use crate::{mpi, planning};
+use crate::{mpi, planning, wheel};
 
-const PARTS: [&str; 5] = ["planning", "plans", "shapes", "pipelines", "peers"];
+const PARTS: [&str; 6] = ["planning", "plans", "shapes", "pipelines", "peers", "python"];
 
 /// Runs the named parts, or all of them.
 pub fn bench(parts: &[&str]) -> Result<()> {
@@ -23,6 +23,7 @@ pub fn bench(parts: &[&str]) -> Result<()> {
                     run(python()?.arg("xtask/python/pipelines.py").env("OARLOCK", release_command_with(features)?))?
                 }
             },
+            "python" => run(wheel::python_with_release()?.arg("xtask/python/calls.py"))?,
             script => run(python()?.arg(format!("xtask/python/{script}.py")).env("OARLOCK", release_command()?))?,
         }
     }

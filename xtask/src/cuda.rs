@@ -1,7 +1,7 @@
 //! The CUDA tests: on a stand-in for the GPU, on a real one, or packed for another machine.
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use serde_json::Value;
@@ -17,12 +17,17 @@ pub fn test_on_stand_in() -> Result<()> {
         eprintln!("skipped: the CUDA tests, whose stand-in for a GPU needs Linux");
         return Ok(());
     }
-    let libraries = env::join_paths(stand_in()?)?;
     let mut tests = cargo();
     // With the features of `cargo xtask test`, so that nothing is built again.
     tests.args(["test", "--workspace", "--lib", "--tests"]).args(crate::mpi::features());
     tests.args(["--", "--ignored", "cuda::"]);
-    run(tests.env("LD_LIBRARY_PATH", libraries).env("OARLOCK_CUDA_CACHE", "").env_remove("OARLOCK_CUDNN"))
+    run(use_stand_in(&mut tests)?)
+}
+
+/// Makes a command take the stand-in for its GPU.
+pub fn use_stand_in(command: &mut Command) -> Result<&mut Command> {
+    let libraries = env::join_paths(stand_in()?)?;
+    Ok(command.env("LD_LIBRARY_PATH", libraries).env("OARLOCK_CUDA_CACHE", "").env_remove("OARLOCK_CUDNN"))
 }
 
 /// Builds the stand-in afresh, and gives the folders that the loader needs.

@@ -16,6 +16,7 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("executor/kernels", "oarlock-kernels", &["ir", "device"]),
     ("executor", "oarlock-executor", &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels"]),
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
+    ("executor/python", "oarlock-python", &["ir/import", "executor", "executor/cli"]),
     ("xtask", "xtask", EVERY_LIBRARY),
 ];
 const EVERY_LIBRARY: &[&str] = &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor"];

@@ -6,6 +6,7 @@ mod layers;
 mod mpi;
 mod planning;
 mod tools;
+mod wheel;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,10 @@ Commands:
   test --full  Also run ONNX's operator tests, compare real models with ONNX Runtime, and open the HTML report
                (Python, downloads and Chromium)
   test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
+  test --python [ARGUMENT...]
+               Run pytest on the Python package, as --full does too (Python, g++ and a download)
+  clients [NAME...]
+               Run other people's packages on the drop-in and on ONNX Runtime, and compare (Python and downloads)
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
@@ -30,14 +35,20 @@ Commands:
                  plans     lanes against trace order, and memory over many shapes
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
                  pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
-                 peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)";
+                 peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)
+                 python    the same from Python, and the cost of a call (Python and downloads)";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(),
-        ["test", "--full"] => test().and_then(|()| cuda::test_on_stand_in()).and_then(|()| test_against_onnx()),
+        ["test", "--full"] => test()
+            .and_then(|()| cuda::test_on_stand_in())
+            .and_then(|()| wheel::test(&[]))
+            .and_then(|()| test_against_onnx()),
         ["test", "--cuda"] => cuda::test_on_stand_in(),
+        ["test", "--python", ref arguments @ ..] => wheel::test(arguments),
+        ["clients", ref names @ ..] => test_clients(names),
         ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
         ["gpu-bundle"] => cuda::bundle(false),
         ["gpu-bundle", "--dev"] => cuda::bundle(true),
@@ -78,6 +89,10 @@ fn test_against_onnx() -> Result<()> {
     ]
     .into_iter()
     .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))
+}
+
+fn test_clients(names: &[&str]) -> Result<()> {
+    run(wheel::python_with_release()?.arg("xtask/python/clients.py").args(names))
 }
 
 fn test_against_paddle(patterns: &[&str]) -> Result<()> {

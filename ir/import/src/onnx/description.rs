@@ -37,10 +37,6 @@ pub struct Declaration {
     pub name: String,
     /// The axes of the tensor, or of each tensor in the sequence, if their number is written.
     pub axes: Option<Vec<Axis>>,
-    /// Whether it is a sequence of tensors.
-    pub is_sequence: bool,
-    /// Whether it may be absent.
-    pub is_optional: bool,
 }
 
 /// What is written about one axis.
@@ -103,12 +99,7 @@ fn declaration(value: ValueInfoProto) -> Declaration {
         name: Some(text(&dim.dim_param)).filter(|name| !name.is_empty()),
     };
     let shape = item.tensor_type.as_ref().and_then(|tensor| tensor.shape.as_ref());
-    Declaration {
-        name: value.name,
-        axes: shape.map(|shape| shape.dim.iter().map(axis).collect()),
-        is_sequence: content.sequence_type.is_some(),
-        is_optional: whole.optional_type.is_some(),
-    }
+    Declaration { name: value.name, axes: shape.map(|shape| shape.dim.iter().map(axis).collect()) }
 }
 
 impl ModelProto {

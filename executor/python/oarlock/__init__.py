@@ -1,0 +1,51 @@
+"""Runs ONNX and Paddle models from a plan made once.
+
+    executor = oarlock.Executor("model.onnx")
+    outputs = executor.run({"images": images})
+
+`oarlock.onnxruntime` offers the same through ONNX Runtime's interface.
+"""
+
+from oarlock import _native
+from oarlock._errors import (
+    CancelledError,
+    DeviceError,
+    Error,
+    InputError,
+    InstructionError,
+    ModelError,
+    OutOfMemoryError,
+    TaskError,
+    TimeLimitError,
+)
+from oarlock._executor import Executor
+from oarlock._model import Metadata, Options, Statistics
+from oarlock._native import Cancellation, Profile, Scope, Span, Tensor
+from oarlock._pipeline import Pipeline, Stage
+from oarlock._signature import Port
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Cancellation",
+    "CancelledError",
+    "DeviceError",
+    "Error",
+    "Executor",
+    "InputError",
+    "InstructionError",
+    "Metadata",
+    "ModelError",
+    "Options",
+    "OutOfMemoryError",
+    "Pipeline",
+    "Port",
+    "Profile",
+    "Scope",
+    "Span",
+    "Stage",
+    "Statistics",
+    "TaskError",
+    "Tensor",
+    "TimeLimitError",
+]

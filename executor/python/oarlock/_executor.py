@@ -1,0 +1,84 @@
+"""A model that is compiled whole."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from oarlock import _native
+from oarlock._model import Model, Options, Source, Statistics
+from oarlock._native import Cancellation, Profile, Scope, Tensor, Terms
+
+
+class Executor(Model):
+    """A compiled model. Any number of threads may run it at once, and they share its weights.
+
+    `model` is the path of an `.onnx` file, of a Paddle model's `.json` file or its folder, or of an `.oar` file;
+    `hf://OWNER/REPO/PATH`; or the bytes of an ONNX model. `Options` describes the keyword arguments: `threads`,
+    `device`, `streams`, `graphs`, `precision`, `allow_host`, `optimize`, `mode`, `memory_limit`, `seed`,
+    `cache_capacity`, `carry` and `overridable`.
+    """
+
+    def __init__(self, model: Source, **options: Unpack[Options]) -> None:
+        checked = _native.Options(**options)
+        super().__init__(model, lambda source: _native.Engine.whole(source, checked))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        scope: Scope | None = None,
+        timeout: float | None = None,
+        seed: int | None = None,
+        cancellation: Cancellation | None = None,
+        profile: Profile | None = None,
+        check_finite: bool = False,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        """Runs the model, and gives its outputs by name as NumPy arrays, which are the caller's to keep and change.
+
+        Other threads go on meanwhile, and Ctrl-C stops the run between two instructions.
+
+        Args:
+            inputs: NumPy arrays or DLPack tensors of the model's types, which are not copied if they are contiguous,
+                or Python's own numbers, strings and lists. A sequence is a list of arrays; an absent value is `None`.
+            outputs: The names of those to return. By default, all.
+            scope: Where carried inputs and the model's variables are kept. It changes only if the run succeeds.
+            timeout: The seconds after which the run raises `TimeLimitError`.
+            seed: The seed of random operators. Runs with one seed draw the same values.
+            cancellation: A signal with which another thread can stop the run.
+            profile: Collects the time of each kernel.
+            check_finite: Whether to fail at the first instruction that makes a NaN, and name it.
+            stream: A CUDA stream of PyTorch or CuPy, or the handle of one, on which the run takes its turn.
+        """
+        terms = Terms(scope, timeout, seed, cancellation, profile, check_finite, stream)
+        return self._named(outputs, self._run(inputs, outputs, terms))
+
+    def queue(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        scope: Scope | None = None,
+        timeout: float | None = None,
+        seed: int | None = None,
+        cancellation: Cancellation | None = None,
+        profile: Profile | None = None,
+        check_finite: bool = False,
+        stream: Any = None,
+    ) -> dict[str, Tensor]:
+        """Like `run`, but the outputs stay on the executor's device, and the work may still be queued there.
+
+        An input on the GPU must not be changed before that work ends, other than by later work on `stream`. A sequence
+        or an optional value comes back as the plain tensors that it is made of.
+        """
+        return self._queue(inputs, outputs, Terms(scope, timeout, seed, cancellation, profile, check_finite, stream))
+
+    def statistics(self) -> Statistics:
+        """Its memory and caches now."""
+        return Statistics(*self._engine().statistics()[0])
+
+    def _queue(self, inputs: Mapping[str, Any], names: Sequence[str] | None, terms: Terms) -> dict[str, Tensor]:
+        signature = self._signature
+        names = signature.output_names if names is None else names
+        tensors = self._engine().queue(signature.pack(inputs), signature.positions(names), terms)
+        return dict(zip(signature.tensor_names(names), tensors, strict=True))

@@ -1,0 +1,187 @@
+import os
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias, Unpack, final
+
+from numpy.typing import DTypeLike, NDArray
+
+from oarlock import _model
+
+__all__ = [
+    "VERSION",
+    "Borrowed",
+    "Cancellation",
+    "Engine",
+    "Flow",
+    "Options",
+    "Profile",
+    "Scope",
+    "Span",
+    "Staging",
+    "Tensor",
+    "Terms",
+    "adopt",
+    "borrow_memory",
+    "can_open",
+    "command",
+    "copy_from_gpu",
+    "upload",
+]
+
+VERSION: str
+
+PortFields: TypeAlias = tuple[str, str, list[int | None] | None, bool]
+Declared: TypeAlias = tuple[str, list[tuple[int | None, str | None]] | None]
+
+@final
+class Cancellation:
+    """Stops runs from another thread. Give it to any number of them as `cancellation`."""
+
+    def __new__(cls) -> Self: ...
+    def cancel(self) -> None:
+        """Makes every run that has this signal, now or later, raise `CancelledError`."""
+    @property
+    def cancelled(self) -> bool: ...
+
+@final
+class Scope:
+    """Named tensors that outlive a run. Lookups fall through to the parent, and give a copy."""
+
+    def __new__(cls) -> Self: ...
+    def child(self) -> Scope:
+        """A new scope whose lookups fall through to this one."""
+    def __getitem__(self, name: str, /) -> NDArray[Any]: ...
+    def __setitem__(self, name: str, value: Any, /) -> None: ...
+    def __delitem__(self, name: str, /) -> None: ...
+    def __contains__(self, name: str, /) -> bool: ...
+
+@final
+class Span:
+    """One run of one kernel. Times are in seconds."""
+
+    @property
+    def operation(self) -> str: ...
+    @property
+    def nodes(self) -> list[str]: ...
+    @property
+    def thread(self) -> int: ...
+    @property
+    def start(self) -> float: ...
+    @property
+    def duration(self) -> float: ...
+    @property
+    def operations(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+
+@final
+class Profile:
+    """Collects the time of every kernel in the runs that it is given to as `profile`."""
+
+    def __new__(cls) -> Self: ...
+    def spans(self) -> list[Span]:
+        """Every kernel so far, in the order in which they ended."""
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes them as a JSON trace that Perfetto opens."""
+
+@final
+class Tensor:
+    """A result of `Executor.queue`, which stays on the executor's device and is shared through DLPack."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    def numpy(self) -> NDArray[Any]:
+        """Waits until it is ready, and gives a copy in the host's memory."""
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def _address(self) -> int: ...
+    def _copy_to(self, address: int) -> None: ...
+
+@final
+class Borrowed:
+    @property
+    def gpu(self) -> int: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+
+@final
+class Options:
+    def __new__(cls, **options: Unpack[_model.Options]) -> Self: ...
+
+@final
+class Staging:
+    def __new__(
+        cls,
+        common: Options,
+        stages: int | None,
+        micro_batches: int,
+        credits: int,
+        cut_after: Sequence[str],
+        batch_axes: dict[str, int | None],
+        stage_options: dict[int, Options],
+    ) -> Self: ...
+
+@final
+class Terms:
+    def __new__(
+        cls,
+        scope: Scope | None = None,
+        timeout: float | None = None,
+        seed: int | None = None,
+        cancellation: Cancellation | None = None,
+        profile: Profile | None = None,
+        check_finite: bool = False,
+        stream: Any = None,
+    ) -> Self: ...
+
+@final
+class Flow:
+    def feed(self, batch: dict[str, Any]) -> bool: ...
+    def end(self) -> None: ...
+    def take(self, positions: list[int]) -> list[NDArray[Any]] | None: ...
+    def close(self) -> None: ...
+
+@final
+class Engine:
+    @staticmethod
+    def whole(source: str | bytes, options: Options) -> Engine: ...
+    @staticmethod
+    def staged(source: str | bytes, options: Staging, sample: dict[str, Any]) -> Engine: ...
+    @property
+    def inputs(self) -> list[PortFields]: ...
+    @property
+    def outputs(self) -> list[PortFields]: ...
+    @property
+    def declared(self) -> tuple[list[Declared], list[Declared]]: ...
+    @property
+    def metadata(self) -> dict[str, Any]: ...
+    @property
+    def stages(self) -> list[tuple[int, float, int, int, int, str | None]]: ...
+    def statistics(self) -> list[tuple[int, int, int, int, int, str | None]]: ...
+    def run(self, inputs: dict[str, Any], positions: list[int] | None, terms: Terms) -> list[NDArray[Any]]: ...
+    def queue(self, inputs: dict[str, Any], positions: list[int] | None, terms: Terms) -> list[Tensor]: ...
+    def stream(self, terms: Terms) -> Flow: ...
+    def inherit(self) -> None: ...
+    def restart(self) -> bool: ...
+
+def adopt(value: Any) -> NDArray[Any] | Borrowed: ...
+def borrow_memory(gpu: int, address: int, dtype: str, shape: Sequence[int]) -> Any: ...
+def can_open(place: str) -> bool: ...
+def command(arguments: Sequence[str]) -> int: ...
+def copy_from_gpu(gpu: int, address: int, target: bytearray) -> None: ...
+def upload(value: Any, place: str) -> Tensor: ...

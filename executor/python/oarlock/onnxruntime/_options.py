@@ -1,0 +1,145 @@
+"""The options of a session and of a run."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import oarlock
+from oarlock.onnxruntime._errors import unsupported
+
+# Entries that change results unless they are empty or 0. Any other only tunes, or is unknown to ONNX Runtime too.
+_CHANGING_ENTRIES = {
+    "mlas.enable_gemm_fastmath_arm64_bfloat16",
+    "optimization.enable_cast_chain_elimination",
+    "optimization.enable_gelu_approximation",
+    "session.model_external_initializers_file_folder_path",
+    "session.set_denormal_as_zero",
+}
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    """With `ORT_DISABLE_ALL`, nothing is folded or fused. The other levels are alike."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    """Has no effect: Oarlock chooses by cost, and the bits are the same either way."""
+
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    """Has no effect: Oarlock chooses the order."""
+
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True, eq=False)
+class SessionOptions:
+    """How a session is built. Oarlock follows the first six settings, and accepts the rest."""
+
+    intra_op_num_threads: int = 0
+    use_per_session_threads: bool = True
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    """Gets a copy of the model as it is, since Oarlock optimises at each load."""
+
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """Accepts an entry that only tunes, and raises `NotImplemented` for one that would change results."""
+        if key in _CHANGING_ENTRIES and value not in ("", "0"):
+            raise unsupported(f"the entry {key}")
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        """The value of an entry that was added."""
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Makes `get_inputs` and `get_outputs` show this size for the axes of this name. Others can still be run."""
+        self._sizes[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Has no effect: Oarlock plans for each shape that it meets."""
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """Raises `NotImplemented`."""
+        raise unsupported("replacing an initialiser")
+
+    def add_external_initializers(self, names: Any, values: Any) -> None:
+        """Raises `NotImplemented`."""
+        raise unsupported("replacing initialisers")
+
+    def add_external_initializers_from_files_in_memory(self, names: Any, buffers: Any, lengths: Any) -> None:
+        """Raises `NotImplemented`."""
+        raise unsupported("replacing initialisers")
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """Raises `NotImplemented`."""
+        raise unsupported("a library of custom operators")
+
+
+@dataclass(slots=True, eq=False)
+class RunOptions:
+    """How a run goes. Oarlock follows `terminate`, and accepts the rest."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _cancellation: oarlock.Cancellation = field(default_factory=oarlock.Cancellation, init=False, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        """Setting it makes every run that has these options raise `Fail`, until it is cleared."""
+        return self._cancellation.cancelled
+
+    @terminate.setter
+    def terminate(self, terminate: bool) -> None:
+        if terminate:
+            self._cancellation.cancel()
+        elif self._cancellation.cancelled:
+            self._cancellation = oarlock.Cancellation()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """Accepts an entry, which has no effect."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        """The value of an entry that was added."""
+        return _entry(self._entries, key)
+
+    def add_active_adapter(self, adapter: Any) -> None:
+        """Raises `NotImplemented`."""
+        raise unsupported("a LoRA adapter")
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise RuntimeError(f"there is no configuration entry {key}")
+    return entries[key]

@@ -1,0 +1,262 @@
+"""`InferenceSession`."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import oarlock
+from oarlock._model import Source, pin
+from oarlock._native import Terms
+from oarlock.onnxruntime import _providers
+from oarlock.onnxruntime._binding import IOBinding
+from oarlock.onnxruntime._environment import DEFAULTS
+from oarlock.onnxruntime._errors import InvalidArgument, NoSuchFile, translate
+from oarlock.onnxruntime._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from oarlock.onnxruntime._types import type_text
+from oarlock.onnxruntime._value import OrtValue
+
+# What ONNX Runtime reports for a model that has no version.
+_NO_VERSION = 2**63 - 1
+
+
+@dataclass
+class NodeArg:
+    """An input or an output."""
+
+    name: str
+    type: str
+    """Such as `tensor(float)`."""
+    shape: list[int | str | None]
+    """Each axis's length, or else its name if it has one. It is empty if the rank is not known."""
+
+
+@dataclass
+class ModelMetadata:
+    """What a model's file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A compiled model, from a path or from bytes. Any number of threads may run it at once.
+
+    It runs on the first of `providers` that is available, with a warning for each that is not, or else on the CPU.
+    Other keyword arguments, such as `disabled_optimizers`, only tune ONNX Runtime and have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: _providers.Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        named, self._source = pin(path_or_bytes)
+        if isinstance(named, str) and not named.startswith("hf://") and not Path(named).exists():
+            raise NoSuchFile(f'cannot load "{named}": there is no such file')
+        # Libraries such as Optimum read these three.
+        self._model_path = named if isinstance(named, str) else None
+        self._model_bytes = named if isinstance(named, bytes) else None
+        self._sess_options = options = sess_options or SessionOptions()
+
+        self._options: oarlock.Options = {
+            "threads": max(options.intra_op_num_threads if options.use_per_session_threads else DEFAULTS.threads, 0),
+            "optimize": options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        }
+        self._allows_host = options._entries.get("session.disable_cpu_ep_fallback") != "1"
+        self._sizes = dict(options._sizes)
+        self._overridden: frozenset[str] = frozenset()
+        self._loading = threading.Lock()
+        # As in ONNX Runtime, each run draws new random values.
+        self._seeds = itertools.count(DEFAULTS.seed % 2**31 << 32)
+        self._profile = oarlock.Profile() if options.enable_profiling else None
+        self._profile_start = time.time_ns() if options.enable_profiling else 0
+        self._choose_providers(providers, provider_options)
+        if options.optimized_model_filepath:
+            self._save(options.optimized_model_filepath)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """Gives the named outputs, or all of them, as arrays. Inputs may be arrays, lists or `OrtValue`s."""
+        executor, inputs, terms = self._prepare(input_feed, run_options)
+        try:
+            return executor._run(inputs, output_names or None, terms)
+        except oarlock.Error as error:
+            raise translate(error) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """The same as `run`, with each output as an `OrtValue`."""
+        return [OrtValue(value) for value in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on a new thread, which calls `callback(outputs, user_data, message)`. No message means success."""
+        inputs = dict(input_feed)
+
+        def run() -> None:
+            try:
+                outputs, message = self.run(output_names, inputs, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=run, name="oarlock-run").start()
+
+    def io_binding(self) -> IOBinding:
+        """A binding with nothing bound."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs on what is bound, and leaves the outputs in the binding."""
+        names = list(iobinding._targets)
+        if not names:
+            raise InvalidArgument("no output is bound")
+        if _providers.CUDA not in self._provider_options or not iobinding._wants_gpu():
+            iobinding._store(self.run(names, iobinding._inputs, run_options))
+            return
+        executor, inputs, terms = self._prepare(iobinding._inputs, run_options)
+        try:
+            tensors = executor._queue(inputs, names, terms)
+        except oarlock.Error as error:
+            raise translate(error) from None
+        if list(tensors) != names:
+            raise InvalidArgument("sequences and optional values cannot be bound along with outputs on a GPU")
+        iobinding._store(list(tensors.values()))
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that have no default."""
+        return [self._describe(port) for port in self._executor.inputs if not port.has_default]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have one. The first run that gives one compiles the model again."""
+        return [self._describe(port) for port in self._executor.inputs if port.has_default]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs."""
+        return [self._describe(port) for port in self._executor.outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the model's file says about itself."""
+        own = self._executor.metadata
+        return ModelMetadata(
+            producer_name=own.producer,
+            graph_name=own.graph_name,
+            domain=own.domain,
+            description=own.documentation,
+            graph_description=own.graph_documentation,
+            version=_NO_VERSION if own.version is None else own.version,
+            custom_metadata_map=dict(own.properties),
+        )
+
+    def get_session_options(self) -> SessionOptions:
+        """Those that it was made with."""
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        """The providers in use, with the preferred one first."""
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The options that each of those was given."""
+        return {name: dict(options) for name, options in self._provider_options.items()}
+
+    def set_providers(
+        self, providers: _providers.Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Compiles the model again, for other providers."""
+        self._choose_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Does nothing: a run that fails is never tried on another device."""
+
+    def enable_fallback(self) -> None:
+        """Does nothing: a run that fails is never tried on another device."""
+
+    def end_profiling(self) -> str:
+        """Writes the profile as a trace that Perfetto opens, and gives the file's name if profiling was on."""
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return ""
+        began = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._profile_start // 10**9))
+        path = f"{self._sess_options.profile_file_prefix}_{began}_{self._profile_start % 10**9:09}.json"
+        profile.save(path)
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, in nanoseconds since 1970."""
+        return self._profile_start
+
+    def _choose_providers(
+        self, providers: _providers.Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
+    ) -> None:
+        settings = _providers.choose(providers, provider_options)
+        self._load(settings, self._overridden)
+        # Libraries such as InsightFace read these two.
+        self._providers, self._provider_options = list(settings), settings
+        self._stream = _providers.stream(settings)
+
+    def _load(self, settings: _providers.Settings, overridden: frozenset[str]) -> None:
+        options = self._options | _providers.device_options(settings, self._allows_host)
+        options["overridable"] = list(overridden)
+        try:
+            self._executor, self._overridden = oarlock.Executor(self._source, **options), overridden
+        except oarlock.Error as error:
+            raise translate(error) from None
+        self._compiled_in = frozenset(port.name for port in self._executor.inputs if port.has_default) - overridden
+
+    def _prepare(
+        self, feed: Mapping[str, Any], run_options: RunOptions | None
+    ) -> tuple[oarlock.Executor, dict[str, Any], Terms]:
+        inputs = dict(feed)
+        for name, value in feed.items():
+            if type(value) is OrtValue:
+                inputs[name] = value._value
+        if self._compiled_in and not self._compiled_in.isdisjoint(inputs):
+            with self._loading:
+                if given := self._compiled_in.intersection(inputs):
+                    self._load(self._provider_options, self._overridden | given)
+        cancellation = run_options._cancellation if run_options else None
+        return (
+            self._executor,
+            inputs,
+            Terms(None, None, next(self._seeds), cancellation, self._profile, False, self._stream),
+        )
+
+    def _describe(self, port: oarlock.Port) -> NodeArg:
+        shape = [self._sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in port.shape or ()]
+        return NodeArg(
+            port.name, type_text(port.dtype, port.is_sequence, port.is_optional), [] if port.is_sequence else shape
+        )
+
+    def _save(self, path: str | os.PathLike[str]) -> None:
+        if isinstance(self._source, bytes):
+            Path(path).write_bytes(self._source)
+        else:
+            with contextlib.suppress(shutil.SameFileError):
+                shutil.copyfile(self._source, path)

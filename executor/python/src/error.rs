@@ -1,0 +1,39 @@
+//! Turns failures into the exceptions of `oarlock._errors`, with their messages unchanged.
+
+use std::fmt::Display;
+
+use oarlock_executor::{Error, ErrorKind};
+use pyo3::prelude::*;
+
+pyo3::import_exception!(oarlock._errors, ModelError);
+pyo3::import_exception!(oarlock._errors, InputError);
+pyo3::import_exception!(oarlock._errors, InstructionError);
+pyo3::import_exception!(oarlock._errors, OutOfMemoryError);
+pyo3::import_exception!(oarlock._errors, DeviceError);
+pyo3::import_exception!(oarlock._errors, TimeLimitError);
+pyo3::import_exception!(oarlock._errors, CancelledError);
+pyo3::import_exception!(oarlock._errors, TaskError);
+
+pub fn raise(error: impl Into<Error>) -> PyErr {
+    let error = error.into();
+    let new: fn(String) -> PyErr = match error.kind() {
+        ErrorKind::Model => ModelError::new_err,
+        ErrorKind::Input => InputError::new_err,
+        ErrorKind::Instruction => InstructionError::new_err,
+        ErrorKind::Memory => OutOfMemoryError::new_err,
+        ErrorKind::Device => DeviceError::new_err,
+        ErrorKind::Timeout => TimeLimitError::new_err,
+        ErrorKind::Cancelled => CancelledError::new_err,
+        _ => TaskError::new_err,
+    };
+    new(error.to_string())
+}
+
+pub fn bad_input(message: impl Display) -> PyErr {
+    InputError::new_err(message.to_string())
+}
+
+/// With its causes, as the command prints them.
+pub fn bad_model(cause: impl Display) -> PyErr {
+    ModelError::new_err(format!("{cause:#}"))
+}

@@ -1,0 +1,147 @@
+//! Borrows what a caller gives as tensors: arrays, our own tensors, those of other libraries, and lists of numbers.
+
+use numpy::PyUntypedArray;
+use oarlock_executor::device::{Device, Stream};
+use oarlock_executor::{DeviceTensor, Input, Place, Tensor, TensorView};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use smallvec::SmallVec;
+
+use crate::array::Plain;
+use crate::dlpack::{self, Borrowed, Imported};
+use crate::error::{bad_input, raise};
+use crate::{model, tensor};
+
+/// The device on which values may stay, and the stream that will read those of other libraries there.
+#[derive(Clone, Copy, Default)]
+pub struct Reader<'a> {
+    pub device: Option<&'a Device>,
+    pub gpu_stream: Option<&'a Stream>,
+}
+
+pub enum Lent<'py> {
+    Array(Plain<'py>),
+    Host(Tensor),
+    Device(DeviceTensor),
+    Foreign(Input<'static>, Borrowed),
+}
+
+/// Copies a value into a plain array. Only Python's own numbers and lists take the `declared` type.
+fn make_plain<'py>(what: &str, value: &Bound<'py, PyAny>, declared: Option<&str>) -> PyResult<Plain<'py>> {
+    let array = value.py().import("oarlock._arrays")?.call_method1("plain", (what, value, declared))?;
+    let dtype = array.getattr("dtype")?;
+    Plain::new(&array).ok_or_else(|| bad_input(format!("{what} holds {dtype}, which is no element type of Oarlock's")))
+}
+
+impl<'py> Lent<'py> {
+    /// `what` names the value in messages.
+    pub fn new(what: &str, value: &Bound<'py, PyAny>, declared: Option<&str>, reader: Reader<'_>) -> PyResult<Self> {
+        if let Some(array) = Plain::new(value) {
+            return Ok(Self::Array(array));
+        }
+        if let Ok(own) = value.cast::<tensor::Tensor>() {
+            let tensor::Tensor { elements, device } = own.get();
+            let place = elements.place();
+            if place != Place::Cpu && reader.device == Some(device) {
+                return Ok(Self::Device(elements.clone()));
+            }
+            // Each executor opens its GPU for itself, so another's tensor there comes in as any library's does.
+            if reader.gpu_stream.is_none_or(|stream| stream.device().place() != place) {
+                return value.py().detach(|| elements.download()).map(Self::Host).map_err(raise);
+            }
+        }
+        if value.is_instance_of::<PyUntypedArray>() || !dlpack::is_offered_by(value)? {
+            return make_plain(what, value, declared).map(Self::Array);
+        }
+        Ok(match dlpack::import(what, value, reader.gpu_stream)? {
+            Imported::Host(array, dtype) => {
+                Self::Array(Plain::new(&array).map_or_else(|| make_plain(what, &array, None), Ok)?.with_dtype(dtype))
+            }
+            Imported::Device(input, memory) => Self::Foreign(input, memory),
+        })
+    }
+
+    fn is_on_host(&self) -> bool {
+        matches!(self, Self::Array(_) | Self::Host(_))
+    }
+
+    /// It must be on the host, as all are that a reader with no device takes.
+    fn view(&self) -> PyResult<TensorView<'_>> {
+        match self {
+            Self::Array(array) => array.view(),
+            Self::Host(tensor) => Ok(tensor.view()),
+            Self::Device(_) | Self::Foreign(..) => unreachable!("only a reader with a device leaves a value there"),
+        }
+    }
+
+    fn input(&self) -> PyResult<Input<'_>> {
+        match self {
+            Self::Device(tensor) => Ok(tensor.into()),
+            Self::Foreign(input, _) => Ok(input.clone()),
+            _ => self.view().map(Input::from),
+        }
+    }
+
+    /// A value on the host that no longer borrows from Python.
+    pub fn to_tensor(&self) -> PyResult<Tensor> {
+        match self {
+            Self::Host(tensor) => Ok(tensor.clone()),
+            _ => self.view()?.to_tensor().map_err(raise),
+        }
+    }
+}
+
+pub type Named<'a, T> = SmallVec<[(&'a str, T); 4]>;
+
+/// A call's inputs. One that is `None` counts as not given.
+pub struct Inputs<'py>(SmallVec<[(Bound<'py, PyString>, Lent<'py>); 4]>);
+
+impl<'py> Inputs<'py> {
+    pub fn new(given: &Bound<'py, PyDict>, ports: &[model::Port], reader: Reader<'_>) -> PyResult<Self> {
+        let mut inputs = SmallVec::new();
+        for (key, value) in given.iter().filter(|(_, value)| !value.is_none()) {
+            let name = key.cast_into::<PyString>().map_err(|_| bad_input("the names of inputs must be strings"))?;
+            // The usual case makes no text and looks nothing up.
+            let lent = match Plain::new(&value) {
+                Some(array) => Lent::Array(array),
+                None => {
+                    let name = name.to_str()?;
+                    let declared = ports.iter().find(|port| port.0 == name).map(|port| port.1);
+                    Lent::new(&format!("input {name:?}"), &value, declared, reader)?
+                }
+            };
+            inputs.push((name, lent));
+        }
+        Ok(Self(inputs))
+    }
+
+    fn named<'a, T>(&'a self, take: impl Fn(&'a Lent<'py>) -> PyResult<T>) -> PyResult<Named<'a, T>> {
+        self.0.iter().map(|(name, lent)| Ok((name.to_str()?, take(lent)?))).collect()
+    }
+
+    pub fn are_on_host(&self) -> bool {
+        self.0.iter().all(|(_, lent)| lent.is_on_host())
+    }
+
+    pub fn views(&self) -> PyResult<Named<'_, TensorView<'_>>> {
+        self.named(Lent::view)
+    }
+
+    pub fn anywhere(&self) -> PyResult<Named<'_, Input<'_>>> {
+        self.named(Lent::input)
+    }
+
+    pub fn to_tensors(&self) -> PyResult<Vec<(String, Tensor)>> {
+        Ok(self.named(Lent::to_tensor)?.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
+    }
+
+    pub fn has_foreign(&self) -> bool {
+        self.0.iter().any(|(_, lent)| matches!(lent, Lent::Foreign(..)))
+    }
+
+    /// What keeps other libraries' device memory alive.
+    pub fn into_borrowed(self) -> Vec<Borrowed> {
+        let memory = |(_, lent)| if let Lent::Foreign(_, memory) = lent { Some(memory) } else { None };
+        self.0.into_iter().filter_map(memory).collect()
+    }
+}

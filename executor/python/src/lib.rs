@@ -1,0 +1,53 @@
+//! `oarlock._native`: the part of the Python package that touches memory, threads and signals. The classes that users
+//! build are written in Python, over [`engine::Engine`].
+
+mod array;
+mod dlpack;
+mod dtypes;
+mod engine;
+mod error;
+mod flow;
+mod inputs;
+mod model;
+mod options;
+mod profile;
+mod scope;
+mod signals;
+mod tensor;
+
+use pyo3::prelude::*;
+
+#[pymodule(name = "_native")]
+mod native {
+    use std::ffi::OsString;
+
+    use oarlock_executor::device::Device;
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        dlpack::{Borrowed, adopt, borrow_memory},
+        engine::Engine,
+        flow::Flow,
+        options::{Options, Staging, Terms},
+        profile::{Profile, Span},
+        scope::Scope,
+        signals::Cancellation,
+        tensor::{Tensor, copy_from_gpu, upload},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `oarlock` command, and gives its exit status.
+    #[pyfunction]
+    fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| oarlock_cli::main(arguments))
+    }
+
+    /// Whether a device can be opened.
+    #[pyfunction]
+    fn can_open(py: Python<'_>, place: &str) -> bool {
+        py.detach(|| place.parse().and_then(Device::open).is_ok())
+    }
+}

@@ -1,0 +1,176 @@
+//! Python's keyword arguments, as the executor's options.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use oarlock_executor::pipeline::PipelineOptions;
+use oarlock_executor::{self as executor, Mode, Precision, RunOptions};
+use pyo3::prelude::*;
+
+use crate::error::bad_input;
+use crate::profile::Profile;
+use crate::scope::Scope;
+use crate::signals::Cancellation;
+
+/// How an executor is built. `oarlock.Options` describes the arguments.
+#[pyclass(frozen, module = "oarlock._native")]
+pub struct Options(pub executor::Options);
+
+fn choose<T: Copy>(option: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>();
+    let chosen = choices.iter().find(|choice| choice.0 == given);
+    chosen
+        .map(|choice| choice.1)
+        .ok_or_else(|| bad_input(format!("{option} is {given:?}, but must be one of {:?}", names())))
+}
+
+fn count(option: &str, given: i64) -> PyResult<usize> {
+    given.try_into().map_err(|_| bad_input(format!("{option} is {given}, but may not be negative")))
+}
+
+#[pymethods]
+impl Options {
+    #[new]
+    #[pyo3(signature = (
+        *, threads = None, device = "cpu", streams = 1, graphs = true, precision = "f32", allow_host = false,
+        optimize = true, mode = "auto", memory_limit = None, seed = 0, cache_capacity = None, carry = None,
+        overridable = None,
+    ))]
+    #[expect(clippy::too_many_arguments)]
+    fn new(
+        threads: Option<i64>,
+        device: &str,
+        streams: i64,
+        graphs: bool,
+        precision: &str,
+        allow_host: bool,
+        optimize: bool,
+        mode: &str,
+        memory_limit: Option<&Bound<'_, PyAny>>,
+        seed: u64,
+        cache_capacity: Option<i64>,
+        carry: Option<BTreeMap<String, String>>,
+        overridable: Option<Vec<String>>,
+    ) -> PyResult<Self> {
+        let mut options = executor::Options::default()
+            .threads(count("threads", threads.unwrap_or(0))?)
+            .device(device.parse().map_err(bad_input)?)
+            .streams(count("streams", streams)?)
+            .graphs(graphs)
+            .precision(choose("precision", precision, &[("f32", Precision::F32), ("tf32", Precision::Tf32)])?)
+            .allow_host(allow_host)
+            .optimize(optimize)
+            .mode(choose("mode", mode, &[("auto", Mode::Auto), ("trace", Mode::Trace), ("parallel", Mode::Parallel)])?)
+            .seed(seed)
+            .overridable(overridable.unwrap_or_default());
+        if let Some(limit) = memory_limit {
+            let refuse = |how| bad_input(format!("memory_limit is {limit:?}: {how}"));
+            options = options.memory_limit(oarlock_cli::parse_size(limit.str()?.to_str()?).map_err(refuse)?);
+        }
+        if let Some(plans) = cache_capacity {
+            options = options.cache_capacity(count("cache_capacity", plans)?);
+        }
+        Ok(Self(carry.into_iter().flatten().fold(options, |options, (output, input)| options.carry(output, input))))
+    }
+}
+
+/// How a pipeline is built. `oarlock.Pipeline` describes the arguments.
+#[pyclass(frozen, module = "oarlock._native")]
+pub struct Staging(pub PipelineOptions);
+
+#[pymethods]
+impl Staging {
+    #[new]
+    fn new(
+        common: &Options,
+        stages: Option<i64>,
+        micro_batches: i64,
+        credits: i64,
+        cut_after: Vec<String>,
+        batch_axes: BTreeMap<String, Option<usize>>,
+        stage_options: BTreeMap<usize, Py<Options>>,
+    ) -> PyResult<Self> {
+        let mut options = PipelineOptions::new(common.0.clone())
+            .micro_batches(count("micro_batches", micro_batches)?)
+            .credits(count("credits", credits)?);
+        if let Some(stages) = stages {
+            options = options.stages(count("stages", stages)?);
+        }
+        options = cut_after.into_iter().fold(options, PipelineOptions::cut_after);
+        options = batch_axes.into_iter().fold(options, |options, (input, axis)| options.batch_axis(input, axis));
+        Ok(Self(
+            stage_options
+                .into_iter()
+                .fold(options, |options, (stage, own)| options.stage(stage, |_| own.get().0.clone())),
+        ))
+    }
+}
+
+/// How one run goes. `oarlock.Executor.run` describes the arguments.
+#[pyclass(frozen, module = "oarlock._native")]
+pub struct Terms {
+    scope: Option<executor::Scope>,
+    timeout: Option<Duration>,
+    seed: Option<u64>,
+    pub cancellation: Option<executor::Cancellation>,
+    profile: Option<Py<Profile>>,
+    check_finite: bool,
+    /// A `CUstream`.
+    pub stream: Option<usize>,
+}
+
+/// A stream's handle, from a number or from an object of PyTorch, CuPy or `cuda.core`.
+fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+    if let Some(describe) = stream.getattr_opt("__cuda_stream__")? {
+        return describe.call0()?.get_item(1)?.extract();
+    }
+    let handle = stream.getattr_opt("cuda_stream")?.or(stream.getattr_opt("ptr")?);
+    handle
+        .as_ref()
+        .unwrap_or(stream)
+        .extract()
+        .map_err(|_| bad_input(format!("{stream:?} is not a CUDA stream or the handle of one")))
+}
+
+#[pymethods]
+impl Terms {
+    #[new]
+    #[pyo3(signature = (
+        scope = None, timeout = None, seed = None, cancellation = None, profile = None, check_finite = false,
+        stream = None,
+    ))]
+    fn new(
+        scope: Option<&Scope>,
+        timeout: Option<f64>,
+        seed: Option<u64>,
+        cancellation: Option<&Cancellation>,
+        profile: Option<Py<Profile>>,
+        check_finite: bool,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let duration = |seconds| {
+            Duration::try_from_secs_f64(seconds)
+                .map_err(|_| bad_input(format!("a timeout of {seconds} seconds is not valid")))
+        };
+        Ok(Self {
+            scope: scope.map(|scope| scope.0.clone()),
+            timeout: timeout.filter(|&seconds| seconds != f64::INFINITY).map(duration).transpose()?,
+            seed,
+            cancellation: cancellation.map(|signal| signal.0.clone()),
+            profile,
+            check_finite,
+            stream: stream.map(stream_handle).transpose()?,
+        })
+    }
+}
+
+impl Terms {
+    /// All but the cancellation and the stream.
+    pub fn options(&self) -> RunOptions<'_> {
+        let options = RunOptions::default().check_finite(self.check_finite);
+        let options = self.scope.iter().fold(options, RunOptions::scope);
+        let options = self.timeout.into_iter().fold(options, RunOptions::timeout);
+        let options = self.seed.into_iter().fold(options, RunOptions::seed);
+        self.profile.iter().map(|profile| &profile.get().collector).fold(options, RunOptions::profile)
+    }
+}

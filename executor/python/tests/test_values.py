@@ -1,0 +1,217 @@
+"""What a run takes and gives."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import ARITHMETIC, LOOK_UP, Foreign, floats, model, same
+
+import oarlock
+
+X, Y = np.arange(8, dtype=np.float32).reshape(4, 2), floats(10, 20)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+LAYOUTS = {
+    "dense": X,
+    "fortran": np.asfortranarray(X),
+    "every other row": X[::2],
+    "reversed": X[::-1, ::-1],
+    "broadcast": np.broadcast_to(Y, (3, 2)),
+    "read-only": read_only(X),
+    "empty": X[:0],
+}
+
+
+@pytest.fixture(scope="module")
+def arithmetic():
+    return oarlock.Executor(ARITHMETIC)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Foreign])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_is_read(arithmetic, layout, wrap):
+    x = LAYOUTS[layout]
+    outputs = arithmetic.run({"x": wrap(x), "y": Y})
+    assert list(outputs) == ["sum", "product"]
+    same(outputs["sum"], x + Y)
+    same(outputs["product"], x * Y)
+
+
+def test_swapped_and_unaligned_bytes_and_lists_are_read(arithmetic):
+    unaligned = np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape)
+    for x in (X.astype(X.dtype.newbyteorder()), unaligned, X.tolist()):
+        same(arithmetic.run({"x": x, "y": [10, 20]})["sum"], X + Y)
+
+
+WAIT = model("""wait (float[1] limit) => (float[1] y) <bool yes = {1}, float[1] one = {1}> {
+    y = Loop("", yes, one) <body = step (int64 trip, bool going, float[1] value) => (bool more, float[1] next) {
+        next = Sin(value)
+        more = Less(next, limit)
+    }>
+}""")
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda array: np.broadcast_to(array, array.shape), Foreign])
+def test_neither_inputs_nor_outputs_are_copied(wrap):
+    """The run can end only by seeing a change that is made to its input while it is under way."""
+    executor, limit = oarlock.Executor(WAIT), floats(2)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(executor.run, {"limit": wrap(limit)}, timeout=60)
+        while not executor.statistics().plan_misses and not running.done():
+            pass
+        limit[:] = -2
+        assert not running.result()["y"].flags.owndata
+
+
+def test_results_outlive_later_runs_and_the_executor():
+    executor = oarlock.Executor(ARITHMETIC)
+    results = [executor.run({"x": X + step, "y": Y})["sum"] for step in range(20)]
+    del executor
+    gc.collect()
+    for step, result in enumerate(results):
+        same(result, X + step + Y)
+
+
+def test_results_share_memory_with_nothing():
+    graph = """copies (float[2] x) => (float[2] x, float[2] a, float[2] b, float[2] fixed) <float[2] w = {1, 2}>
+        { a = Neg(x) b = Identity(a) fixed = Identity(w) }"""
+    executor, x = oarlock.Executor(model(graph)), floats(3, 4)
+    for _ in range(2):
+        outputs = executor.run({"x": x})
+        for result, wanted in zip(outputs.values(), ([3, 4], [-3, -4], [-3, -4], [1, 2]), strict=True):
+            same(result, floats(*wanted))
+            result[:] = 0
+    same(x, floats(3, 4))
+
+
+TYPES = {
+    "float16": np.float16,
+    "double": np.float64,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float8e4m3fn": ml_dtypes.float8_e4m3fn,
+    "int4": ml_dtypes.int4,
+    "uint4": ml_dtypes.uint4,
+    "bool": np.bool_,
+    **{name: np.dtype(name) for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")},
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_element_type_goes_in_and_out(name):
+    graph = f"""casts ({name}[n] x) => (float[n] wide, {name}[n] back)
+        {{ wide = Cast<to = 1>(x) back = CastLike(wide, x) }}"""
+    executor, x = oarlock.Executor(model(graph)), np.array([0, 1, -3, 7]).astype(TYPES[name])
+    x = x[:2] if name in ("uint32", "uint64") else x
+    outputs = executor.run({"x": x})
+    assert executor.inputs[0].dtype == x.dtype.name
+    same(outputs["wide"], x.astype(np.float32))
+    same(outputs["back"], x)
+
+
+@pytest.mark.parametrize(
+    ("at", "message"),
+    [
+        (np.array([0], np.int32), r'input "at" is i32\[1\], but must be i64'),
+        (np.array([[0]]), r'input "at" is i64\[1, 1\]'),
+        (np.array([1j]), "holds complex128"),
+        ([0.5], "holds 0.5, which does not fit the int64"),
+        ([[0], [0, 1]], "is not an array"),
+        ([None], "holds NoneType objects"),
+        (None, 'input "at" is missing'),
+    ],
+)
+def test_a_bad_input_is_named(at, message):
+    with pytest.raises(oarlock.InputError, match=message):
+        oarlock.Executor(LOOK_UP).run({"table": Y, "at": at})
+
+
+def test_outputs_are_chosen_by_name(arithmetic):
+    assert list(arithmetic.run({"x": X, "y": Y}, outputs=["product"])) == ["product"]
+    with pytest.raises(oarlock.InputError, match='no output named "total"\n  the model gives: sum, product'):
+        arithmetic.run({"x": X, "y": Y}, outputs=["total"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_queued_result_feeds_the_next_run(device):
+    executor = oarlock.Executor(ARITHMETIC, device=device)
+    first = executor.queue({"x": X, "y": Y})["sum"]
+    assert (first.shape, first.dtype, first.device) == ((4, 2), "float32", device)
+    same(executor.run({"x": first, "y": Y})["sum"], X + 2 * Y)
+    same(oarlock.Executor(ARITHMETIC).run({"x": first, "y": Y})["sum"], X + 2 * Y)
+    same(np.asarray(first), X + Y)
+
+
+def test_dlpack_shares_a_queued_result(arithmetic):
+    tensor = arithmetic.queue({"x": X, "y": Y})["sum"]
+    first, second, copy = np.from_dlpack(tensor), np.from_dlpack(tensor), np.from_dlpack(tensor, copy=True)
+    del tensor
+    arithmetic.run({"x": X, "y": -Y})
+    assert np.shares_memory(first, second)
+    assert not np.shares_memory(first, copy)
+    same(first, X + Y)
+
+
+def test_pytorch_tensors_go_in_and_out(arithmetic):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(X)
+    for given in (x, x.T.contiguous().T, x[1:], torch.nn.Parameter(x)):
+        result = torch.from_dlpack(arithmetic.queue({"x": given, "y": torch.from_numpy(Y)})["sum"])
+        assert torch.equal(result, given + torch.from_numpy(Y))
+    negate = oarlock.Executor(model("negate (bfloat16[n] x) => (bfloat16[n] y) { y = Neg(x) }"))
+    narrow = torch.tensor([1.5, -2], dtype=torch.bfloat16)
+    assert torch.equal(torch.from_dlpack(negate.queue({"x": narrow})["y"]), -narrow)
+
+
+def test_a_sequence_is_a_list():
+    graph = "grow (seq(float[]) items, float[n] x) => (seq(float[]) more) { more = SequenceInsert(items, x) }"
+    executor = oarlock.Executor(model(graph))
+    assert [(port.name, port.is_sequence) for port in executor.inputs] == [("items", True), ("x", False)]
+    for items in ([], [X, np.array(5, np.float32), X[:0]]):
+        for got, wanted in zip(executor.run({"items": items, "x": Y})["more"], [*items, Y], strict=True):
+            same(got, wanted)
+    with pytest.raises(oarlock.InputError, match="must be a list"):
+        executor.run({"items": X, "x": Y})
+
+
+def test_an_absent_value_is_none():
+    graph = """maybe (optional(float[2]) x) => (bool has, optional(float[2]) y)
+        { has = OptionalHasElement(x) y = Identity(x) }"""
+    executor = oarlock.Executor(model(graph))
+    assert executor.run({}) == executor.run({"x": None}) == {"has": False, "y": None}
+    outputs = executor.run({"x": Y})
+    assert outputs["has"]
+    same(outputs["y"], Y)
+
+
+def test_strings_go_in_as_any_kind_and_come_out_as_objects():
+    graph = "join (string[n, 1] a, string b) => (string[n, 1] joined) { joined = StringConcat(a, b) }"
+    executor, words = oarlock.Executor(model(graph)), [["oar"], [""], ["åre 🚣"]]
+    assert executor.inputs == (oarlock.Port("a", "str", ("n", 1)), oarlock.Port("b", "str", ()))
+    arrays = [np.array(words, dtype) for dtype in (str, object, np.dtypes.StringDType())]
+    for a in (words, *arrays, np.strings.encode(arrays[0])):
+        same(executor.run({"a": a, "b": "s"})["joined"], np.array([["oars"], ["s"], ["åre 🚣s"]], object))
+    same(executor.run({"a": [[""]], "b": ""})["joined"], np.array([[""]], object))
+    same(executor.run({"a": arrays[0][:0], "b": ""})["joined"], np.empty((0, 1), object))
+    same(executor.queue({"a": [["a"]], "b": "b"})["joined"].numpy(), np.array([["ab"]], object))
+    for b, message in (("a\0", "NUL"), ("\ud800", "not valid Unicode"), (b"\xff", "not valid Unicode"), (1, "int")):
+        with pytest.raises(oarlock.InputError, match=f'input "b" holds .*{message}'):
+            executor.run({"a": words, "b": b})
+
+
+def test_strings_may_be_in_sequences_optional_values_and_scopes():
+    graph = """grow (seq(string[n]) items, string[n] x, optional(string[n]) maybe)
+        => (seq(string[n]) more, optional(string[n]) again) { more = SequenceInsert(items, x) again = Identity(maybe) }"""
+    executor, scope = oarlock.Executor(model(graph)), oarlock.Scope()
+    outputs = executor.run({"items": [["a", "bcd"], []], "x": ["efghi"]})
+    assert [item.tolist() for item in outputs["more"]] == [["a", "bcd"], [], ["efghi"]]
+    assert outputs["again"] is None
+    scope["words"] = executor.run({"items": [], "x": [], "maybe": ["j", "kl"]})["again"]
+    same(scope["words"], np.array(["j", "kl"], object))

@@ -1,0 +1,100 @@
+"""Programs that use other people's packages, which use ONNX Runtime.
+
+`client_programs.py NAME RUNTIME OUT.npz` runs one and saves its results. The runtime is `onnxruntime` or `oarlock`.
+"""
+
+import io
+import sys
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zoo import PIPER, PIPER_SETTINGS, hub, minilm
+
+Results = dict[str, Any]
+
+SENTENCES = ["The boat leaves at dawn.", "Bring two oars, a rope, and something to eat.", "Who has the map?"]
+
+
+def rapidocr() -> Results:
+    from PIL import Image, ImageDraw, ImageFont
+    from rapidocr_onnxruntime import RapidOCR
+
+    page = Image.new("RGB", (900, 260), "white")
+    for row, line in enumerate(SENTENCES):
+        ImageDraw.Draw(page).text((30, 25 + 75 * row), line, "black", ImageFont.load_default(36))
+    boxes, lines, scores = zip(*RapidOCR()(np.array(page))[0], strict=True)
+    return {"lines": lines, "boxes": boxes, "scores": scores}
+
+
+def speak() -> list[Any]:
+    """With the voice's noise turned off, since each runtime has its own random numbers."""
+    from piper import PiperVoice, SynthesisConfig
+
+    voice, quiet = PiperVoice.load(PIPER(), PIPER_SETTINGS()), SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    return [chunk.audio_float_array for chunk in voice.synthesize(" ".join(SENTENCES), quiet)]
+
+
+def piper() -> Results:
+    sentences = speak()
+    return {"samples": [len(sentence) for sentence in sentences], "sound": np.concatenate(sentences)}
+
+
+def silero_vad() -> Results:
+    import torch
+    from silero_vad import get_speech_timestamps, load_silero_vad
+
+    speech = np.concatenate([np.pad(sentence, 11025) for sentence in speak()])
+    sound = torch.tensor(np.interp(np.arange(0, len(speech), 22050 / 16000), np.arange(len(speech)), speech)).float()
+    model = load_silero_vad(onnx=True)
+    stretches = [(found["start"], found["end"]) for found in get_speech_timestamps(sound, model)]
+    return {"stretches": stretches, "probabilities": model.audio_forward(sound, 16000).numpy()}
+
+
+def fastembed() -> Results:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    name, folder = "Xenova/all-MiniLM-L6-v2", minilm("model.onnx")().parents[1]
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        hub(name, file)()
+    TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), 384)
+    vectors = np.array(list(TextEmbedding(name, specific_model_path=str(folder)).embed([*SENTENCES, "I need a chart"])))
+    return {"nearest": SENTENCES[np.argmax(vectors[:-1] @ vectors[-1])], "vectors": vectors}
+
+
+def magika() -> Results:
+    from magika import Magika
+
+    root, archive, detector = Path(__file__).parents[2], io.BytesIO(), Magika()
+    contents = [(root / name).read_bytes() for name in ("README.md", "Cargo.toml", "xtask/src/tools.rs", ".ci/run")]
+    with zipfile.ZipFile(archive, "w") as packed:
+        packed.writestr(zipfile.ZipInfo("notes.md"), contents[0])
+    found = [detector.identify_bytes(content) for content in (*contents, archive.getvalue())]
+    return {"kinds": [str(result.output.label) for result in found], "scores": [result.score for result in found]}
+
+
+# Each program, with the packages that it needs by their modules' names, and the error allowed in its floats.
+PIPER_PACKAGE = {"piper": "piper-tts==1.8.0"}
+PROGRAMS: dict[str, tuple[Callable[[], Results], dict[str, str], float]] = {
+    "rapidocr": (rapidocr, {"rapidocr_onnxruntime": "rapidocr-onnxruntime==1.4.4"}, 1e-3),
+    "piper": (piper, PIPER_PACKAGE, 5e-3),
+    "silero-vad": (silero_vad, PIPER_PACKAGE | {"silero_vad": "silero-vad==6.3"}, 5e-3),
+    "fastembed": (fastembed, {"fastembed": "fastembed==0.10.0"}, 1e-4),
+    "magika": (magika, {"magika": "magika==1.0.3"}, 1e-4),
+}
+
+
+def main(name: str, runtime: str, path: str) -> None:
+    if runtime == "oarlock":
+        import oarlock.onnxruntime
+
+        oarlock.onnxruntime.install()
+    np.savez(path, **PROGRAMS[name][0]())
+    assert sys.modules["onnxruntime"].__name__.startswith(runtime)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,35 @@
+//! Builds the Python package: unoptimised for its tests, and as users get it for everything else.
+
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::process::Command;
+use std::{env, fs};
+
+use crate::tools::{Result, cargo, python, root, run, target};
+use crate::{cuda, mpi};
+
+/// Puts the extension beside the package's sources, and runs pytest there.
+pub fn test(arguments: &[&str]) -> Result<()> {
+    // With the features of `cargo xtask test`, so that nothing is built again.
+    run(cargo().args(["build", "--workspace", "--lib"]).args(mpi::features()))?;
+    let (folder, built) = (root().join("executor/python"), format!("debug/{DLL_PREFIX}oarlock_python{DLL_SUFFIX}"));
+    let extension = if cfg!(windows) { "oarlock/_native.pyd" } else { "oarlock/_native.abi3.so" };
+    fs::copy(target()?.join(built), folder.join(extension))?;
+    let mut pytest = python()?;
+    pytest.current_dir(&folder).args(["-m", "pytest"]).args(arguments).env("PYTHONPATH", &folder);
+    if cfg!(target_os = "linux") {
+        cuda::use_stand_in(&mut pytest)?;
+    }
+    run(&mut pytest)
+}
+
+/// A Python that imports a release build of the package, with its command as `$OARLOCK`.
+pub fn python_with_release() -> Result<Command> {
+    let folder = target()?.join("xtask/package");
+    let install = ["-m", "pip", "install", "--no-deps", "--upgrade", "./executor/python", "--target"];
+    run(python()?.args(install).arg(&folder))?;
+    let inherited = env::var_os("PYTHONPATH");
+    let path = env::join_paths([folder.clone()].into_iter().chain(inherited.iter().flat_map(env::split_paths)))?;
+    let mut python = python()?;
+    python.env("PYTHONPATH", path).env("OARLOCK", folder.join("bin/oarlock"));
+    Ok(python)
+}
