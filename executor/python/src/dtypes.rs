@@ -63,7 +63,9 @@ pub fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr
 pub fn from_numpy(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     const FIRST_OF_OTHER_LIBRARIES: i32 = 256;
     if descriptor.num() >= FIRST_OF_OTHER_LIBRARIES {
-        return from_name(descriptor.typeobj().name().ok()?.to_str().ok()?);
+        let named = from_name(descriptor.typeobj().name().ok()?.to_str().ok()?);
+        // NumPy's strings of any length are called `str` too, and hold pointers.
+        return named.filter(|dtype| dtype.size() == descriptor.itemsize());
     }
     let code = match descriptor.kind() {
         b'f' => Code::FLOAT,

@@ -208,7 +208,8 @@ def test_strings_go_in_as_any_kind_and_come_out_as_objects():
 
 def test_strings_may_be_in_sequences_optional_values_and_scopes():
     graph = """grow (seq(string[n]) items, string[n] x, optional(string[n]) maybe)
-        => (seq(string[n]) more, optional(string[n]) again) { more = SequenceInsert(items, x) again = Identity(maybe) }"""
+        => (seq(string[n]) more, optional(string[n]) again)
+        { more = SequenceInsert(items, x) again = Identity(maybe) }"""
     executor, scope = oarlock.Executor(model(graph)), oarlock.Scope()
     outputs = executor.run({"items": [["a", "bcd"], []], "x": ["efghi"]})
     assert [item.tolist() for item in outputs["more"]] == [["a", "bcd"], [], ["efghi"]]
