@@ -1,5 +1,5 @@
 //! `oarlock._native`: the part of the Python package that touches memory, threads and signals. The classes that users
-//! build are written in Python, over [`engine::Engine`].
+//! build are written in Python, over its `Engine`.
 
 mod array;
 mod dlpack;

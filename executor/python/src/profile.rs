@@ -14,7 +14,7 @@ pub struct Profile {
     collected: Mutex<Vec<executor::Span>>,
 }
 
-/// One run of one kernel.
+/// One run of one kernel, or one copy between devices.
 #[pyclass(frozen, get_all, module = "oarlock")]
 pub struct Span {
     /// The name of the operation.
@@ -23,6 +23,10 @@ pub struct Span {
     nodes: Vec<String>,
     /// The thread that led it, where the caller's is 0.
     thread: usize,
+    /// Its stage, which is 0 outside a pipeline.
+    stage: usize,
+    /// Its micro-batch, counted from the start of a pipeline's run or stream.
+    micro_batch: usize,
     /// When it started, in seconds since the profile was made.
     start: f64,
     /// How many seconds it took.
@@ -57,10 +61,12 @@ impl Profile {
 
     /// Every kernel so far, in the order in which they ended.
     fn spans(&self) -> Vec<Span> {
-        let span = |executor::Span { step, thread, start, duration, .. }: &executor::Span| Span {
+        let span = |executor::Span { step, thread, stage, micro_batch, start, duration, .. }: &executor::Span| Span {
             operation: step.operation,
             nodes: step.sources.iter().map(|source| source.name().into()).collect(),
             thread: *thread,
+            stage: *stage,
+            micro_batch: *micro_batch,
             start: start.as_secs_f64(),
             duration: duration.as_secs_f64(),
             operations: step.operations,

@@ -21,7 +21,9 @@ def check(outputs, images):
 
 
 def test_stages_give_what_a_whole_run_gives(pipeline):
-    check(pipeline.run(digits()), digits()["images"])
+    profile = oarlock.Profile()
+    check(pipeline.run(digits(), profile=profile), digits()["images"])
+    assert {(span.stage, span.micro_batch) for span in profile.spans()} == {(0, 0), (0, 1), (1, 0), (1, 1)}
     assert len(pipeline.stages) == len(pipeline.statistics()) == 2
     assert pipeline.stages[0].sent_bytes == pipeline.stages[1].received_bytes > 0
 
