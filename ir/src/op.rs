@@ -248,7 +248,7 @@ pub enum Op {
     DynamicQuantize,
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], [mask]`, in `f32`.
     Attention(Attention),
-    /// `x, weights`, then the epilogue's. A bias is a separate addition.
+    /// `x, weights`, then the epilogue's. A bias is a separate addition. If `x` is `f32`, weights may be 16-bit floats.
     Conv(Box<Conv>),
     /// `x`.
     Pool(Box<Pool>),

@@ -95,3 +95,25 @@ fn a_table_of_halves_is_stored_once_and_stays_narrow() {
         assert_eq!((got, weight_bytes), (wanted, halves.len()));
     }
 }
+
+/// All values are small whole numbers, which halves hold exactly.
+#[test]
+fn a_convolution_keeps_its_halves_narrow_and_unscaled() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut numbers = |count: usize| Vec::from_iter((0..count).map(|_| f32::from(random.i8(-1..=1))));
+    let mut builder = Builder::new();
+    let x = builder.input("x", Type::fixed(DType::F32, &[1, 32, 5]));
+    let mut halves = |shape: &[usize], values: &[f32]| {
+        let bytes = Vec::from_iter(values.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()));
+        builder.constant(Constant::from_bytes(DType::BF16, shape, &bytes).unwrap())
+    };
+    let (weights, scales) = (halves(&[64, 32, 2], &numbers(4096)), halves(&[64, 1], &[3.0; 64]));
+    let x = builder.apply(Op::Cast(DType::BF16), &[x]).unwrap();
+    let sums = builder.apply(Op::Conv(Box::new(Conv::new(Window::new(1)))), &[x, weights]).unwrap();
+    let scaled = builder.binary(BinaryOp::Mul, sums, scales).unwrap();
+    let result = builder.apply(Op::Cast(DType::F32), &[scaled]).unwrap();
+    builder.output("y", result);
+    let (program, x) = (builder.finish().unwrap(), Tensor::new(&[1, 32, 5], &numbers(160)).unwrap());
+    let ((got, _, weight_bytes), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+    assert_eq!((got, weight_bytes), (wanted, 2 * 4096 + 4 * 64));
+}

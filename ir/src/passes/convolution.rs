@@ -74,22 +74,29 @@ impl Affine {
 
     fn build(&self, rewriter: &mut Rewriter<'_>) -> Result<ValueId> {
         let narrow = |values: &[f64]| values.iter().map(|&value| value as f32).collect::<Vec<_>>();
-        let weights = match self.scales.iter().all(|&scale| scale == 1.0) {
-            true => self.weights.clone(),
-            false => self.weights.scaled(usize::from(self.conv.transposition.is_some()), narrow(&self.scales))?,
+        let is_scaled = self.scales.iter().any(|&scale| scale != 1.0);
+        // Scaling halves would round them again.
+        let scales_weights = is_scaled && self.weights.dtype() == DType::F32;
+        let weights = match scales_weights {
+            true => self.weights.scaled(usize::from(self.conv.transposition.is_some()), narrow(&self.scales))?,
+            false => self.weights.clone(),
         };
         let builder = &mut rewriter.builder;
         builder.set_sources([]);
         builder.add_sources(&self.sources);
         let weights = builder.constant(weights);
-        let result = builder.apply(Op::Conv(self.conv.clone()), &[self.input, weights])?;
-        if self.offsets.iter().all(|&offset| offset == 0.0) {
-            return Ok(result);
-        }
+        let mut result = builder.apply(Op::Conv(self.conv.clone()), &[self.input, weights])?;
         let shape: Vec<_> =
             [self.offsets.len()].into_iter().chain(self.conv.window.strides.iter().map(|_| 1)).collect();
-        let bias = builder.constant(Constant::new(&shape, &narrow(&self.offsets))?);
-        builder.binary(BinaryOp::Add, result, bias)
+        let steps = [
+            (is_scaled && !scales_weights, BinaryOp::Mul, &self.scales),
+            (self.offsets.iter().any(|&offset| offset != 0.0), BinaryOp::Add, &self.offsets),
+        ];
+        for (_, op, values) in steps.into_iter().filter(|(is_needed, ..)| *is_needed) {
+            let values = builder.constant(Constant::new(&shape, &narrow(values))?);
+            result = builder.binary(op, result, values)?;
+        }
+        Ok(result)
     }
 }
 
@@ -104,7 +111,9 @@ impl Fold {
         let result = rewriter.builder.apply(Op::Conv(conv.clone()), &[input, rewriter.map(instruction.operands[1])])?;
         let weights = rewriter.old.constant(instruction.operands[1]).filter(|weights| {
             let is_valid = weights.shape().len() == conv.window.strides.len() + 2 && weights.element_count() > 0;
-            is_valid && weights.dtype() == DType::F32 && (conv.transposition.is_none() || conv.groups == 1)
+            is_valid
+                && rewriter.old.ty(instruction.results[0]).dtype() == DType::F32
+                && (conv.transposition.is_none() || conv.groups == 1)
         });
         if let Some(weights) = weights.cloned() {
             let channels = weights.shape()[usize::from(conv.transposition.is_some())];

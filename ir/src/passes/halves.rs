@@ -43,9 +43,11 @@ impl Rule for Widen {
             _ => return Ok(None),
         }
         for (position, (operand, original)) in operands.iter_mut().zip(&instruction.operands).enumerate() {
-            let is_weights = matches!(op, Op::MatMul { .. })
-                && position == 1
-                && old.constant(*original).is_some_and(|weights| weights.shape().len() == 2);
+            let is_weights = position == 1
+                && old.constant(*original).is_some_and(|weights| match op {
+                    Op::MatMul { .. } => weights.shape().len() == 2,
+                    other => matches!(other, Op::Conv(_)),
+                });
             if is_half(dtype(original)) && !is_weights {
                 let known = self.0.get(*operand).copied();
                 *operand = known.map_or_else(|| rewriter.builder.apply(Op::Cast(DType::F32), &[*operand]), Ok)?;

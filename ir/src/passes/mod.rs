@@ -58,7 +58,7 @@ pub fn multiply_integers(program: &Program) -> Result<Program> {
 }
 
 /// Computes on `f16` and `bf16` in `f32`, and rounds only where a value is stored, compared or made whole. The weights of
-/// a matrix product stay as they are.
+/// a matrix product or a convolution stay as they are.
 pub fn widen_halves(program: &Program) -> Result<Program> {
     rewrite(program, &mut halves::Widen::default())
 }

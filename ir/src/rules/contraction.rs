@@ -25,11 +25,17 @@ fn product_dims(a: Option<&[Dim]>, b: Option<&[Dim]>) -> Result<Option<Dims>> {
     Ok(batch.map(|batch| batch.into_iter().chain(rows).chain(columns).collect()))
 }
 
+/// Weights have the type of what they multiply, or are halves that multiply `f32`.
+fn require_weights(weights: &Fact, x: &Fact) -> Result<()> {
+    match (x.dtype(), weights.dtype()) {
+        (DType::F32, DType::F16 | DType::BF16) => Ok(()),
+        (dtype, _) => require_dtype(weights, dtype),
+    }
+}
+
 pub fn matmul(a: &Fact, b: &Fact) -> Result<Type> {
     require_number(a)?;
-    if !matches!((a.dtype(), b.dtype()), (DType::F32, DType::F16 | DType::BF16)) {
-        require_dtype(b, a.dtype())?;
-    }
+    require_weights(b, a)?;
     Ok(typed(a.dtype(), product_dims(a.dims(), b.dims())?))
 }
 
@@ -142,7 +148,7 @@ fn join_image(window: &Window, dtype: DType, batch: Dim, channels: Dim, mut dims
 
 pub fn conv(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
     require_float(x)?;
-    require_dtype(weights, x.dtype())?;
+    require_weights(weights, x)?;
     match &conv.transposition {
         Some(extra) => check_window(&conv.window, &[&extra.output_padding, &extra.output_sizes])?,
         None => check_window(&conv.window, &[])?,

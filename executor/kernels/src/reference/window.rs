@@ -88,12 +88,12 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
     let (dtype, transposed, weight_count) = (x.dtype, conv.transposition.is_some(), weights.count());
     let (inputs, outputs, taps) = (from.channels / conv.groups, to.channels / conv.groups, weights.strides[1]);
     let (input_stride, output_stride) = if transposed { (outputs * taps, taps) } else { (taps, inputs * taps) };
-    let groups = conv.groups;
+    let (groups, weight_type) = (conv.groups, weights.dtype);
     kernel(weight_count + from.channels + to.channels, move |call| {
         let (source, mut target) = (Source::new(call, 0, dtype), Target::new(call, 0, dtype));
         let (weights, rest) = call.scratch::<f64>().split_at_mut(weight_count);
         let (values, sums) = rest[..from.channels + to.channels].split_at_mut(from.channels);
-        Source::new(call, 1, dtype).load(0, 1, weights);
+        Source::new(call, 1, weight_type).load(0, 1, weights);
         to.each_pixel(|image, offset, position| {
             sums.fill(0.0);
             let mut add_tap = |pixel, tap| {

@@ -143,9 +143,10 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         }
         (Op::MatMulInteger { .. }, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
+        (Op::Conv(conv), Some(Form::HalfFilters(filters))) => conv::prepare_halves(machine, request, conv, filters),
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
-        (&Op::Cast(to), None) => convert::prepare(first.dtype, to),
+        (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
         _ if first.dtype != DType::F32 => None,
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))
@@ -153,7 +154,9 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::MatMul { .. }, None) if request.operands[1].layout.dtype == DType::F32 => {
             matmul::prepare(machine, request, None)
         }
-        (Op::Conv(conv), None) => conv::prepare(machine, request, conv, None),
+        (Op::Conv(conv), None) if request.operands[1].layout.dtype == DType::F32 => {
+            conv::prepare(machine, request, conv, None)
+        }
         (Op::Attention(attention), None) => Some(attention::prepare(machine, request, *attention)),
         (Op::Normalize(normalize), None) => rows::prepare_normalize(machine, request, normalize),
         (&Op::Softmax { axis, log }, None) => {

@@ -6,7 +6,7 @@ use oarlock_ir::{Constant, DType, Op, geometry};
 
 use super::conv::Filters;
 use super::panels::Panels;
-use super::{compact, integer};
+use super::{compact, convert, integer};
 use crate::{Call, Error, Kernel, Machine, Request};
 
 /// About how many bytes of the original weights are in memory at once.
@@ -18,6 +18,8 @@ pub(super) enum Form {
     Compact(compact::Weights),
     Integers(integer::Weights),
     Filters(Filters),
+    /// The same layout in 16-bit floats, which each run widens.
+    HalfFilters(Filters),
 }
 
 /// A layout for operand 1 of a matmul or a convolution. It depends on the weights, the attributes and the tier alone.
@@ -74,6 +76,9 @@ impl Packing {
                 }))
             }
             (Op::Conv(conv), DType::F32, shape) => Form::Filters(Filters::new(machine.tier, conv, shape)?),
+            (Op::Conv(conv), DType::F16 | DType::BF16, shape) if first == DType::F32 => {
+                Form::HalfFilters(Filters::new(machine.tier, conv, shape)?)
+            }
             (_, dtype, shape) if first == DType::F32 => {
                 Form::Compact(compact::Weights::new(machine.tier, op, dtype, shape)?)
             }
@@ -83,7 +88,7 @@ impl Packing {
 
     /// A layout for the same operation that is faster and larger, if there is one.
     pub fn enlarged(&self, machine: &Machine, op: &Op) -> Option<Self> {
-        let (Form::Filters(filters), Op::Conv(conv)) = (self.0, op) else { return None };
+        let (Form::Filters(filters) | Form::HalfFilters(filters), Op::Conv(conv)) = (self.0, op) else { return None };
         filters.with_winograd(machine.tier, conv).map(|filters| Self(Form::Filters(filters)))
     }
 
@@ -94,6 +99,7 @@ impl Packing {
             Form::Compact(weights) => weights.bytes_of(weights.panels.size()),
             Form::Integers(weights) => weights.bytes(),
             Form::Filters(filters) => 4 * filters.size(),
+            Form::HalfFilters(filters) => 2 * filters.size(),
         }
     }
 
@@ -150,15 +156,30 @@ impl Packing {
                     layout.pack(rows.start, reader.read(rows.start * columns..rows.end * columns)?, target);
                 }
             }
-            Form::Filters(filters) => {
-                let mut reader = Reader::new(weights)?;
-                for piece in 0..filters.pieces() {
-                    filters.pack(piece, reader.read(filters.piece(piece))?, bytemuck::cast_slice_mut(target));
-                }
+            Form::Filters(filters) => pack_filters(filters, weights, bytemuck::cast_slice_mut(target))?,
+            Form::HalfFilters(filters) => {
+                let mut wide = vec![0.0; filters.size()];
+                pack_filters(filters, weights, &mut wide)?;
+                convert::narrow(&wide, weights.dtype(), bytemuck::cast_slice_mut(target));
             }
         }
         Ok(())
     }
+}
+
+fn pack_filters(filters: Filters, weights: &Constant, target: &mut [f32]) -> Result<(), oarlock_ir::Error> {
+    let (mut reader, mut wide) = (Reader::new(weights)?, Vec::new());
+    for piece in 0..filters.pieces() {
+        let elements = filters.piece(piece);
+        if weights.dtype() == DType::F32 {
+            filters.pack(piece, reader.read(elements)?, target);
+        } else {
+            wide.resize(elements.len(), 0.0);
+            convert::widen(reader.read(elements)?, weights.dtype(), &mut wide);
+            filters.pack(piece, &wide, target);
+        }
+    }
+    Ok(())
 }
 
 /// Looks rows up in a table that is stored only as a matmul's packed weights, in which they are columns.

@@ -7,11 +7,12 @@ mod weights;
 mod winograd;
 
 use oarlock_ir::geometry::Sweep;
-use oarlock_ir::{Conv, Op};
+use oarlock_ir::{Conv, DType, Op};
 
 pub use weights::Filters;
 use weights::Method;
 
+use super::convert;
 use super::epilogue::Epilogue;
 use super::image::{Image, channels_first};
 use crate::sequence::{Port, Sequence};
@@ -28,6 +29,33 @@ impl Kernel for Pack {
     }
 }
 
+/// The convolution on the weights that `first` makes of operand 1, in scratch space.
+fn after(
+    first: Box<dyn Kernel>,
+    machine: &Machine,
+    request: &Request<'_>,
+    conv: &Conv,
+    filters: Filters,
+) -> Option<Box<dyn Kernel>> {
+    let mut sequence = Sequence::default();
+    let packed = sequence.temporary_bytes(4 * filters.size());
+    sequence.push(first, [Port::Input(1)], packed);
+    let ports = (0..request.operands.len()).map(|index| if index == 1 { packed } else { Port::Input(index) });
+    sequence.push(prepare(machine, request, conv, Some(filters))?, ports, Port::Output);
+    Some(Box::new(sequence))
+}
+
+/// As [`prepare`], for weights that are packed in 16 bits.
+pub fn prepare_halves(
+    machine: &Machine,
+    request: &Request<'_>,
+    conv: &Conv,
+    filters: Filters,
+) -> Option<Box<dyn Kernel>> {
+    let widen = convert::prepare(machine, filters.size(), request.operands[1].layout.dtype, DType::F32)?;
+    after(widen, machine, request, conv, filters)
+}
+
 /// The convolution, unless its epilogue has to run apart or only the reference kernel can do it.
 pub fn prepare(
     machine: &Machine,
@@ -37,12 +65,8 @@ pub fn prepare(
 ) -> Option<Box<dyn Kernel>> {
     let (input, weights, result) = (request.operands[0], request.operands[1].layout, &request.results[0]);
     let Some(filters) = packed else {
-        let (filters, mut sequence) = (Filters::new(machine.tier, conv, &weights.shape)?, Sequence::default());
-        let packed = sequence.temporary_bytes(4 * filters.size());
-        sequence.push(Box::new(Pack(filters)), [Port::Input(1)], packed);
-        let ports = (0..request.operands.len()).map(|index| if index == 1 { packed } else { Port::Input(index) });
-        sequence.push(prepare(machine, request, conv, Some(filters))?, ports, Port::Output);
-        return Some(Box::new(sequence));
+        let filters = Filters::new(machine.tier, conv, &weights.shape)?;
+        return after(Box::new(Pack(filters)), machine, request, conv, filters);
     };
     if !conv.window.channels_last {
         let mut moved = conv.epilogue.is_none().then(|| conv.clone())?;

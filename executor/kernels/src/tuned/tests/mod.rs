@@ -240,9 +240,10 @@ fn casts_to_and_from_narrow_types_are_exact() {
     let odd = [f32::NAN, f32::INFINITY, -1e9, 255.5, -128.5, -0.7, 127.9, 65520.0, 1e-7, 2049.0, 257.0];
     for_seeds(16, |draw| {
         let dtype = draw.pick(&[DType::F16, DType::BF16, DType::U8, DType::I8]);
-        let floats: Vec<f32> = (0..70).map(|_| draw.pick(&odd) * draw.pick(&[1.0, -1.0, 0.37])).collect();
-        check(draw, &Op::Cast(dtype), &[Value::of(&[70], &floats)], 0.0);
-        let narrow = draw.tensor(dtype, &[70]);
+        let count = draw.pick(&[70, 70, 60_001]);
+        let floats: Vec<f32> = (0..count).map(|_| draw.pick(&odd) * draw.pick(&[1.0, -1.0, 0.37])).collect();
+        check(draw, &Op::Cast(dtype), &[Value::of(&[count], &floats)], 0.0);
+        let narrow = draw.tensor(dtype, &[count]);
         check(draw, &Op::Cast(DType::F32), &[narrow], 0.0);
     });
 }
@@ -322,8 +323,10 @@ fn check_conv(
 ) {
     let channels =
         if conv.transposition.is_some() { [conv.groups * inputs, outputs] } else { [conv.groups * outputs, inputs] };
-    let values =
-        vec![image(draw, &conv.window, conv.groups * inputs, longest), draw.floats(&[&channels[..], &taps].concat())];
+    let (dtype, weights) =
+        (draw.pick(&[DType::F32, DType::F32, DType::F16, DType::BF16]), draw.floats(&[&channels[..], &taps].concat()));
+    let weights = expected(&Op::Cast(dtype), &[weights]).unwrap().remove(0);
+    let values = vec![image(draw, &conv.window, conv.groups * inputs, longest), weights];
     check_with_epilogue(draw, Op::Conv(Box::new(conv)), values, tolerance);
 }
 
