@@ -40,7 +40,7 @@ use crate::{Error, Kernel, Layout, Machine, Operand, Request, reference};
 /// How irregular an operand's strides may be, from the strictest to the most lenient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Accepts {
-    /// Row-major order with no gaps.
+    /// Row-major order with no gaps. Kernels are given the strides of [`Layout::dense`], even on axes of one element.
     Dense,
     /// Anything whose innermost axis of more than one element is contiguous.
     Rows,

@@ -129,7 +129,7 @@ fn copies() {
         let offsets = [0, sizes[axis] / 2 * target[0].strides[axis]];
         let parts = offsets.map(|offset| Part { input: 0, source: window.clone(), offset });
         let on_cpu = crate::copy(&Machine::detect(1).unwrap(), parts.clone(), &target[0]);
-        let wanted = execute_on_cpu(&*on_cpu, &mut Team::new(None), &[&values[0].bytes], &target, None);
+        let wanted = execute_on_cpu(&*on_cpu, &mut Team::new(None), &[values[0].fenced()], &target, None);
         let kernel = EXACT.gpu.copy(parts, &target[0]).unwrap();
         let got = execute(&EXACT, &*kernel, &values, &target, Way { skewed: true, ..Way::default() }).unwrap();
         assert!(got[0].bytes == wanted[0].bytes, "{window:?}");

@@ -6,7 +6,8 @@ use oarlock_ir::{Constant, DType, Fact, Op};
 use proptest::prelude::{Just, Strategy};
 use proptest::test_runner::{Config, RngSeed, TestRng, TestRunner};
 
-use crate::{Accepts, Bytes, Call, Kernel, Layout, Machine, Operand, Packing, Request, Team, Tier, accepts, reference};
+use super::fenced::Fenced;
+use crate::{Accepts, Call, Kernel, Layout, Machine, Operand, Packing, Request, Team, Tier, accepts, reference};
 
 /// A seeded source of choices.
 pub struct Draw(TestRng);
@@ -74,7 +75,7 @@ impl Draw {
             layout.strides[axis] = stride;
             stride * layout.shape[axis].max(1) + self.below(2)
         });
-        if !accepts.allows(&layout) || layout.count() == 0 {
+        if !accepts.allows(&layout) || layout.is_dense() {
             return value.clone();
         }
         let mut bytes = vec![0xff; layout.extent()];
@@ -104,51 +105,30 @@ impl Value {
         self.bytes.chunks_exact(self.layout.dtype.size()).map(|bytes| self.layout.dtype.read(bytes).to_f64()).collect()
     }
 
+    pub fn fenced(&self) -> Fenced {
+        let mut fenced = Fenced::new(self.bytes.len(), self.layout.dtype.size());
+        fenced.bytes().copy_from_slice(&self.bytes);
+        fenced
+    }
+
     fn constant(&self) -> Constant {
         Constant::from_bytes(self.layout.dtype, &self.layout.shape, &self.bytes).unwrap()
-    }
-}
-
-/// Aligned bytes between two borders. All of it starts as NaN, so a stray read shows, and so does a stray write.
-struct Fenced(Vec<u8>, std::ops::Range<usize>);
-
-impl Fenced {
-    fn new(length: usize, contents: &[u8]) -> Self {
-        let mut all = vec![0xff; length + 1024];
-        let start = all.as_ptr().align_offset(64) + 256;
-        all[start..][..contents.len()].copy_from_slice(contents);
-        Self(all, start..start + length)
-    }
-
-    fn range(&mut self) -> Bytes {
-        Bytes::of_mut(&mut self.0[self.1.clone()])
-    }
-
-    fn contents(&self) -> Vec<u8> {
-        assert!(
-            self.0[..self.1.start].iter().chain(&self.0[self.1.end..]).all(|&byte| byte == 0xff),
-            "a write went outside its range"
-        );
-        self.0[self.1.clone()].to_vec()
     }
 }
 
 pub fn execute(
     kernel: &dyn Kernel,
     team: &mut Team,
-    inputs: &[&[u8]],
+    inputs: &[Fenced],
     results: &[Layout],
     in_place: Option<usize>,
 ) -> Vec<Value> {
-    let mut inputs: Vec<_> = inputs.iter().map(|bytes| Fenced::new(bytes.len(), bytes)).collect();
-    let mut outputs: Vec<_> = results.iter().map(|layout| Fenced::new(layout.extent(), &[])).collect();
-    let (mut scratch, ranges) =
-        (Fenced::new(kernel.scratch(), &[]), inputs.iter_mut().map(Fenced::range).collect::<Vec<_>>());
-    if let Some(input) = in_place {
-        std::mem::swap(&mut outputs[0], &mut inputs[input]);
-    }
-    let targets: Vec<_> = outputs.iter_mut().map(Fenced::range).collect();
-    // SAFETY: every range was just allocated for its layout.
+    let outputs: Vec<_> = results.iter().map(|layout| Fenced::new(layout.extent(), layout.dtype.size())).collect();
+    let outputs: Vec<_> =
+        in_place.map(|input| &inputs[input]).into_iter().chain(&outputs[in_place.is_some().into()..]).collect();
+    let (scratch, ranges) = (Fenced::new(kernel.scratch(), 64), Vec::from_iter(inputs.iter().map(Fenced::range)));
+    let targets = Vec::from_iter(outputs.iter().map(|output| output.range()));
+    // SAFETY: every range was allocated for its layout.
     team.lead(|crew| kernel.run(&unsafe { Call::new(&ranges, &targets, scratch.range(), crew, 0) })).unwrap();
     scratch.contents();
     results
@@ -187,13 +167,7 @@ pub fn expected(op: &Op, values: &[Value]) -> Option<Vec<Value>> {
         return expected(&Op::Formula(formula.clone()), &[&bare[..], extra].concat());
     }
     let (kernel, results) = prepared(op, values, |request| reference::prepare(request).unwrap())?;
-    Some(execute(
-        &*kernel,
-        &mut Team::new(None),
-        &values.iter().map(|value| &value.bytes[..]).collect::<Vec<_>>(),
-        &results,
-        None,
-    ))
+    Some(execute(&*kernel, &mut Team::new(None), &Vec::from_iter(values.iter().map(Value::fenced)), &results, None))
 }
 
 /// One machine for each tier that can run here.
@@ -210,14 +184,12 @@ pub fn tuned(
     in_place: bool,
 ) -> Vec<Value> {
     let (kernel, results) = prepared(op, values, |request| crate::prepare(machine, request, packing).unwrap()).unwrap();
-    let packed = packing.map(|packing| {
-        let mut packed = Fenced::new(packing.bytes(), &[]);
-        packing.pack(&values[1].constant(), &mut packed.0[packed.1.clone()]).unwrap();
-        packed.contents()
-    });
-    let inputs: Vec<&[u8]> = (0..values.len())
-        .map(|index| packed.as_deref().filter(|_| index == 1).unwrap_or(&values[index].bytes))
-        .collect();
+    let mut inputs = Vec::from_iter(values.iter().map(Value::fenced));
+    if let Some(packing) = packing {
+        inputs[1] = Fenced::new(packing.bytes(), 64);
+        packing.pack(&values[1].constant(), inputs[1].bytes()).unwrap();
+        inputs[1].contents();
+    }
     let in_place =
         (0..values.len()).find(|&input| in_place && kernel.works_in_place(input) && values[input].layout == results[0]);
     execute(&*kernel, team, &inputs, &results, in_place)

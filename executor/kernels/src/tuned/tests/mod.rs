@@ -1,6 +1,7 @@
 //! Every tuned kernel against its reference, on awkward sizes and strides, in every tier.
 
 mod emulated;
+mod fenced;
 pub mod harness;
 
 use oarlock_ir::{
@@ -186,7 +187,7 @@ fn copies() {
         let machine = machines(1 + draw.below(3), [32 << 10, 1 << 20]).next().unwrap();
         let kernel = crate::copy(&machine, [Part { input: 0, source: window.clone(), offset: 0 }], &target);
         assert!(
-            execute(&*kernel, &mut Team::new(None), &[&source.bytes], &[target], None)[0].bytes == wanted,
+            execute(&*kernel, &mut Team::new(None), &[source.fenced()], &[target], None)[0].bytes == wanted,
             "{window:?}"
         );
     });
