@@ -1,19 +1,11 @@
-//! The threads of one run.
-//!
-//! Waking a pool costs more than a small kernel, so a run recruits its workers once. They spin between kernels, claim
-//! chunks atomically, and leave when the run ends or has had nothing for them for a while. The caller can always
-//! finish alone: it waits only for chunks that a worker has already claimed.
+//! How loops are opened, claimed and awaited. `tests/hand_off.rs` checks this file against the memory model.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
-/// How long a worker spins with nothing to do before it goes back to the pool.
-const PATIENCE: Duration = Duration::from_micros(500);
+use super::threads::{AtomicBool, AtomicU64, AtomicUsize, Idle, ThreadPool, UnsafeCell};
 
 type Body<'a> = dyn Fn(usize, Crew<'_>) + Sync + 'a;
 
@@ -50,7 +42,7 @@ impl Job {
         while let Some(chunk) = self.claim(from_front) {
             // SAFETY: the owner set `body` before it opened this chunk, and neither changes it nor returns until the
             // chunk is counted as finished.
-            let body = unsafe { (*self.body.get()).map(|body| &*body) };
+            let body = self.body.with(|body| unsafe { (*body).map(|body| &*body) });
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body.map(|body| body(chunk, crew)))) {
                 *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
             }
@@ -72,17 +64,17 @@ struct Shared {
 /// The threads that one run at a time may use. It is kept from run to run, and costs nothing while idle.
 pub struct Team {
     shared: Arc<Shared>,
-    pool: Option<Arc<rayon::ThreadPool>>,
+    pool: Option<Arc<ThreadPool>>,
 }
 
 impl Team {
     /// The caller, and as many workers as the pool has threads.
-    pub fn new(pool: Option<Arc<rayon::ThreadPool>>) -> Self {
+    pub fn new(pool: Option<Arc<ThreadPool>>) -> Self {
         let size = 1 + pool.as_ref().map_or(0, |pool| pool.current_num_threads());
         let job = |_| Job {
             unclaimed: AtomicU64::new(0),
             unfinished: AtomicUsize::new(0),
-            body: UnsafeCell::new(None),
+            body: UnsafeCell::default(),
             panic: Mutex::new(None),
         };
         let (jobs, recruited) = ((0..=size).map(job).collect(), (0..size).map(|_| AtomicBool::new(false)).collect());
@@ -115,31 +107,10 @@ impl Team {
     fn serve(&self, member: usize) {
         let crew = Crew { team: Some(self), member, alone: false, local: std::marker::PhantomData };
         let (lanes, mut idle) = (&self.shared.jobs[self.shared.recruited.len()], Idle::default());
-        while self.shared.running.load(Relaxed)
-            && idle.since.is_none_or(|since| idle.spins % 64 != 0 || since.elapsed() < PATIENCE)
-        {
+        while self.shared.running.load(Relaxed) && !idle.is_long() {
             if lanes.work(false, crew) || crew.help() { idle = Idle::default() } else { idle.pause() }
         }
         self.shared.recruited[member].store(false, Release);
-    }
-}
-
-/// Waits by spinning, and now and then lets another thread have the core.
-#[derive(Default)]
-struct Idle {
-    spins: usize,
-    since: Option<Instant>,
-}
-
-impl Idle {
-    fn pause(&mut self) {
-        self.spins += 1;
-        if self.spins.is_multiple_of(1024) {
-            self.since.get_or_insert_with(Instant::now);
-            std::thread::yield_now();
-        } else {
-            std::hint::spin_loop();
-        }
     }
 }
 
@@ -203,7 +174,9 @@ impl Crew<'_> {
         assert!(u32::try_from(chunks).is_ok() && job.unfinished.load(Acquire) == 0, "a loop cannot be shared");
         // SAFETY: the slot is this thread's and is idle, so nobody reads `body`. The lifetime is erased only until
         // every chunk has finished, which is awaited below; chunks catch their own panics.
-        unsafe { *job.body.get() = Some(std::mem::transmute::<*const Body<'_>, *const Body<'static>>(body)) };
+        job.body.with_mut(|slot| unsafe {
+            *slot = Some(std::mem::transmute::<*const Body<'_>, *const Body<'static>>(body))
+        });
         job.unfinished.store(chunks, Relaxed);
         job.unclaimed.store(chunks as u64, Release);
         team.recruit(chunks);
@@ -216,54 +189,5 @@ impl Crew<'_> {
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::mpsc::channel;
-
-    use super::*;
-
-    fn pool(threads: usize) -> Arc<rayon::ThreadPool> {
-        Arc::new(rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap())
-    }
-
-    fn assert_each_chunk_runs_once(team: &mut Team) {
-        team.lead(|crew| {
-            for chunks in (0..200).map(|turn| turn % 9) {
-                let counts: Vec<_> = (0..chunks).map(|_| AtomicUsize::new(0)).collect();
-                crew.parallel_for(chunks, |chunk, _| _ = counts[chunk].fetch_add(1, Relaxed));
-                assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
-            }
-        });
-    }
-
-    #[test]
-    fn the_caller_finishes_alone_when_no_worker_can_start() {
-        let (pool, (release, held)) = (pool(1), channel::<()>());
-        pool.spawn(move || _ = held.recv());
-        assert_each_chunk_runs_once(&mut Team::new(Some(pool)));
-        drop(release);
-    }
-
-    #[test]
-    fn a_worker_joins_in_and_its_panic_reaches_the_caller_and_then_it_leaves() {
-        let (pool, joined) = (pool(1), AtomicBool::new(false));
-        let mut team = Team::new(Some(pool.clone()));
-        let body = |_, member| {
-            if member == 1 {
-                joined.store(true, Release);
-                resume_unwind(Box::new("planted"));
-            }
-            while !joined.load(Acquire) {
-                std::thread::yield_now();
-            }
-        };
-        let panic = catch_unwind(AssertUnwindSafe(|| team.lead(|crew| crew.parallel_for(2, body)))).unwrap_err();
-        assert_eq!(panic.downcast_ref(), Some(&"planted"));
-        // The pool's only thread gets to this only once the worker has left.
-        assert!(!pool.install(|| team.shared.recruited[1].load(Acquire)));
-        assert_each_chunk_runs_once(&mut team);
     }
 }

@@ -1,0 +1,63 @@
+//! The threads of one run.
+//!
+//! Waking a pool costs more than a small kernel, so a run recruits its workers once. They spin between kernels, claim
+//! chunks atomically, and leave when the run ends or has had nothing for them for a while. The caller can always
+//! finish alone: it waits only for chunks that a worker has already claimed.
+
+mod hand_off;
+mod threads;
+
+pub use hand_off::{Crew, Team};
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+    use std::sync::atomic::{AtomicBool, AtomicUsize};
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    fn pool(threads: usize) -> Arc<rayon::ThreadPool> {
+        Arc::new(rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap())
+    }
+
+    fn assert_each_chunk_runs_once(team: &mut Team) {
+        team.lead(|crew| {
+            for chunks in (0..200).map(|turn| turn % 9) {
+                let counts: Vec<_> = (0..chunks).map(|_| AtomicUsize::new(0)).collect();
+                crew.parallel_for(chunks, |chunk, _| _ = counts[chunk].fetch_add(1, Relaxed));
+                assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+            }
+        });
+    }
+
+    #[test]
+    fn the_caller_finishes_alone_when_no_worker_can_start() {
+        let (pool, (release, held)) = (pool(1), channel::<()>());
+        pool.spawn(move || _ = held.recv());
+        assert_each_chunk_runs_once(&mut Team::new(Some(pool)));
+        drop(release);
+    }
+
+    #[test]
+    fn a_worker_joins_in_and_its_panic_reaches_the_caller_and_then_it_leaves() {
+        let (pool, joined) = (pool(1), AtomicBool::new(false));
+        let mut team = Team::new(Some(pool.clone()));
+        let body = |_, member| {
+            if member == 1 {
+                joined.store(true, Release);
+                resume_unwind(Box::new("planted"));
+            }
+            while !joined.load(Acquire) {
+                std::thread::yield_now();
+            }
+        };
+        let panic = catch_unwind(AssertUnwindSafe(|| team.lead(|crew| crew.parallel_for(2, body)))).unwrap_err();
+        assert_eq!(panic.downcast_ref(), Some(&"planted"));
+        // The pool's only thread gets to this only once the worker has left.
+        pool.install(|| ());
+        assert_each_chunk_runs_once(&mut team);
+    }
+}
