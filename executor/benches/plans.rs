@@ -1,26 +1,16 @@
 //! Measures lanes against trace order, and memory over many shapes, on programs that it builds itself.
 
-use std::error::Error;
+mod programs;
+
 use std::time::{Duration, Instant};
 
-use oarlock_executor::ir::{BinaryOp, Builder, Constant, Normalize, Op, Program, UnaryOp, ValueId};
+use oarlock_executor::ir::{Builder, Op, Program};
 use oarlock_executor::{DType, Executor, Mode, Options, TensorView, Type};
 use peak_alloc::PeakAlloc;
+use programs::{Result, encoder_block, layer};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-const MATMUL: Op = Op::MatMul { epilogue: None };
-
-fn layer(builder: &mut Builder, x: ValueId, width: usize, seed: usize) -> Result<ValueId> {
-    let weights: Vec<f32> =
-        (0..width * width).map(|index| ((index * 31 + seed * 17) % 23) as f32 / 88.0 - 0.125).collect();
-    let weights = builder.constant(Constant::new(&[width, width], &weights)?);
-    let product = builder.apply(MATMUL, &[x, weights])?;
-    Ok(builder.unary(UnaryOp::Tanh, product)?)
-}
 
 /// An ensemble: towers of 24 dense layers on one input, joined at the end.
 fn ensemble(towers: usize, width: usize) -> Result<Program> {
@@ -68,13 +58,7 @@ fn compare_modes() -> Result<()> {
 fn encoder(width: usize) -> Result<Program> {
     let mut builder = Builder::new();
     let x = builder.input("x", Type::new(DType::F32, [None, None, Some(width)]));
-    let (queries, keys) = (layer(&mut builder, x, width, 0)?, layer(&mut builder, x, width, 1)?);
-    let keys = builder.apply(Op::Transpose { permutation: Some(vec![0, 2, 1]) }, &[keys])?;
-    let scores = builder.apply(MATMUL, &[queries, keys])?;
-    let shares = builder.apply(Op::Softmax { axis: -1, log: false }, &[scores])?;
-    let mixed = builder.apply(MATMUL, &[shares, x])?;
-    let sum = builder.binary(BinaryOp::Add, mixed, x)?;
-    let y = builder.apply(Op::Normalize(Normalize::new(-1, 1e-5)), &[sum])?;
+    let y = encoder_block(&mut builder, x, width)?;
     builder.output("y", y);
     Ok(builder.finish()?)
 }

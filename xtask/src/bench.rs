@@ -3,7 +3,7 @@
 use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
 use crate::{mpi, planning, wheel};
 
-const PARTS: [&str; 6] = ["planning", "plans", "shapes", "pipelines", "peers", "python"];
+const PARTS: [&str; 7] = ["planning", "plans", "soak", "shapes", "pipelines", "peers", "python"];
 
 /// Runs the named parts, or all of them.
 pub fn bench(parts: &[&str]) -> Result<()> {
@@ -16,7 +16,7 @@ pub fn bench(parts: &[&str]) -> Result<()> {
                 run(cargo().args(["run", "--release", "--package", "xtask", "--", "bench", part]))?
             }
             "planning" => planning::report(),
-            "plans" => run(cargo().args(["bench", "--no-default-features", "--bench", "plans"]))?,
+            "plans" | "soak" => run(cargo().args(["bench", "--no-default-features", "--bench", part]))?,
             "pipelines" => match mpi::features() {
                 [] => eprintln!("skipped: the part `pipelines`"),
                 features => {
