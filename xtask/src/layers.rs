@@ -18,6 +18,7 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
     ("executor/python", "oarlock-python", &["ir/import", "executor", "executor/cli"]),
     ("xtask", "xtask", EVERY_LIBRARY),
+    ("xtask/fuzz", "oarlock-fuzz", &["ir/import", "executor", "executor/cli"]),
 ];
 const EVERY_LIBRARY: &[&str] = &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor"];
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cuda;
+mod fuzz;
 mod layers;
 mod mpi;
 mod planning;
@@ -28,11 +29,16 @@ Commands:
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
   paddle [PATTERN...]
                Save small programs with Paddle, and compare results with Paddle Inference (Python and downloads)
+  differential [COUNT [FIRST_SEED]]
+               Compare random ONNX graphs with ONNX Runtime and ONNX's reference evaluator (Python)
+  fuzz [TARGET...] [MINUTES]
+               Fuzz `text`, `onnx`, `paddle`, `arrays` and `csv`, for 15 minutes each (Python and a C++ compiler)
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
                  planning  the scheduler and the collector on up to a million tasks
                  plans     lanes against trace order, and memory over many shapes
+                 soak      ten minutes of good and bad calls from 8 threads, under a memory budget
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
                  pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
                  peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)
@@ -52,7 +58,9 @@ fn main() -> ExitCode {
         ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
         ["gpu-bundle"] => cuda::bundle(false),
         ["gpu-bundle", "--dev"] => cuda::bundle(true),
-        ["paddle", ref patterns @ ..] => test_against_paddle(patterns),
+        ["paddle", ref patterns @ ..] => test_release("paddle_tests", patterns),
+        ["differential", ref range @ ..] => test_release("differential", range),
+        ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {
@@ -95,9 +103,9 @@ fn test_clients(names: &[&str]) -> Result<()> {
     run(wheel::python_with_release()?.arg("xtask/python/clients.py").args(names))
 }
 
-fn test_against_paddle(patterns: &[&str]) -> Result<()> {
+fn test_release(script: &str, arguments: &[&str]) -> Result<()> {
     let oarlock = tools::release_command()?;
-    run(python()?.arg("xtask/python/paddle_tests.py").args(patterns).env("OARLOCK", oarlock))
+    run(python()?.arg(format!("xtask/python/{script}.py")).args(arguments).env("OARLOCK", oarlock))
 }
 
 /// Every check runs even if an earlier one fails, so that one pass shows all there is to fix.
