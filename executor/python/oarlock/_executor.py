@@ -48,7 +48,8 @@ class Executor(Model):
             cancellation: A signal with which another thread can stop the run.
             profile: Collects the time of each kernel.
             check_finite: Whether to fail at the first instruction that makes a NaN, and name it.
-            stream: A CUDA stream of PyTorch or CuPy, or the handle of one, on which the run takes its turn.
+            stream: A CUDA stream of PyTorch or CuPy, or the handle of one, on which the run takes its turn. It must
+                outlive the results.
         """
         terms = Terms(scope, timeout, seed, cancellation, profile, check_finite, stream)
         return self._named(outputs, self._run(inputs, outputs, terms))

@@ -1,6 +1,7 @@
 """Tensors and streams of a GPU. `cargo xtask test --python` supplies a stand-in for one."""
 
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,8 +35,10 @@ def test_a_run_takes_its_turn_on_the_callers_stream(executor):
     driver, context, stream = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), ctypes.c_void_p()
     assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxSetCurrent(context) == 0
     assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
-    first = executor.queue({"x": X, "y": Y}, stream=stream.value)["sum"]
-    same(executor.run({"x": Foreign(first), "y": Y}, stream=stream.value)["sum"], X + 2 * Y)
+    # PyTorch's default stream has the handle 0.
+    for given in (stream.value, SimpleNamespace(cuda_stream=0), SimpleNamespace(__cuda_stream__=lambda: (0, 0))):
+        first = executor.queue({"x": X, "y": Y}, stream=given)["sum"]
+        same(executor.run({"x": Foreign(first), "y": Y}, stream=given)["sum"], X + 2 * Y)
     with pytest.raises(oarlock.InputError, match="the executor runs on cpu"):
         oarlock.Executor(ARITHMETIC).run({"x": X, "y": Y}, stream=stream.value)
 
