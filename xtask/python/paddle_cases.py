@@ -1,6 +1,6 @@
 """Small Paddle programs, which between them use the importer's operations and their attributes.
 
-Left out are those that Paddle 3.3 does not save from Python on a CPU: `assert`, `feed`, `full_`, `rms_norm` and
+Left out are those that Paddle 3.3 does not save from Python on a CPU: `feed`, `full_`, `rms_norm` and
 `sync_batch_norm_`.
 """
 
@@ -31,7 +31,7 @@ class Case:
     # A function of tensors, or a `partial` of a layer's class.
     program: Callable[..., Any]
     inputs: tuple[Input, ...]
-    # Whether it is refused when loaded, and a part of the error.
+    # Whether it is refused or fails, and a part of the error.
     refusal: str | None = None
     # Whether the results to match are the layer's own, because Paddle Inference never ends its loop.
     eager: bool = False
@@ -474,7 +474,20 @@ def shared(x: Any) -> list[Any]:
     ]
 
 
+class Asserted(nn.Layer):  # type: ignore[misc]
+    """Paddle saves an assertion only inside a branch or a loop."""
+
+    def forward(self, x: Any) -> Any:
+        y = x - 1
+        if x.abs().sum() > 0:
+            assert x.sum() > 0
+            y = x + 1
+        return y
+
+
 def control() -> Iterator[Case]:
+    yield layer(Asserted)(floats(-2, 3, low=0))
+    yield layer(Asserted)(floats(-2, 3, high=0), refusal="its condition is false")
     yield case("shared", shared, floats(-2, 3))
     yield from (layer(Branches)(floats(rows, 3, low=low, high=low + 2)) for rows in (-1, -2) for low in (-2, 0))
     yield from (layer(Loops)(floats(-2, 3), given(trips)) for trips in (0, 2, 8))

@@ -82,6 +82,13 @@ fn infinities_are_read_as_such() {
 }
 
 #[test]
+fn a_causal_softmax_leaves_out_later_keys() {
+    let (scores, second) = ((&[1, 1, 2, 2][..], SQUARE.1), 1.0 / (1.0 + (-1_f32).exp()));
+    let softmax = op("fused_softmax_mask_upper_triangle", &[1]).floats(99, 4);
+    check(&[softmax], &[], scores, (scores.0, &[1.0, 0.0, 1.0 - second, second]));
+}
+
+#[test]
 fn a_change_in_place_is_seen_outside_its_branch() {
     let set = json!({"axes": [0], "decrease_axes": [0], "shape": [1], "values": [7.0]});
     let changing = [int_array(3, &[0]), int_array(4, &[1]), op("set_value_", &[1, 3, 4, 4]).with(set).floats(5, 2)];
@@ -149,7 +156,7 @@ fn an_assertion_fails_the_run_also_from_a_branch_that_gives_nothing() {
         save(folder.path(), &[&[data(1, "x", &[-1])], operations, &[fetch(1, 0)]].concat(), &[]);
         let executor = Executor::load(folder.path(), Options::default().optimize(optimize)).unwrap();
         let run = |x: f32| executor.run([("x", TensorView::new(&[2], &[1.0, x]).unwrap())]);
-        assert!(run(-1.0).unwrap_err().to_string().contains("its condition is false"));
+        assert!(run(-1.0).unwrap_err().to_string().contains("\"%4\" (assert)\n  its condition is false"));
         assert!(run(2.0).is_ok());
     }
 }

@@ -144,13 +144,13 @@ impl Importer<'_> {
     }
 }
 
-/// Operations have no names. They go by their layer's path and the number of their first result.
+/// Operations have no names. They go by their layer's path and the number of their first result, or else operand.
 fn source(operation: &Operation) -> Source {
     let layer = operation.text("struct_name").unwrap_or_default();
     let name = match (operation.text("parameter_name").or(operation.text("name")), operation.results.first()) {
         (Some(name), _) => name.into(),
         (None, Some(result)) => format!("{layer}%{}", result.id),
-        (None, None) => layer.into(),
+        (None, None) => operation.operands.iter().flatten().next().map_or(layer.into(), |id| format!("{layer}%{id}")),
     };
     Source::new(&name, &operation.name)
 }

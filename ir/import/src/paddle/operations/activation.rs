@@ -11,6 +11,11 @@ pub const ROWS: &[Row] = &[
     one("celu", "alpha", |node| node.celu(node.input(0)?, node.float("alpha")? as f32)),
     one("dropout", "is_test=1 mode=upscale_in_train|downgrade_in_infer seed fix_seed", dropout),
     one("elu", "alpha", |node| node.elu(node.input(0)?, node.float("alpha")? as f32)),
+    one("fused_softmax_mask_upper_triangle", "", |node| {
+        let x = node.input(0)?;
+        let is_seen = node.less_or_equal(node.positions(x, -1)?, node.positions(x, -2)?)?;
+        node.apply(Op::Softmax { axis: -1, log: false }, &[node.select(is_seen, x, f64::NEG_INFINITY)?])
+    }),
     one("gelu", "approximate", |node| {
         unary(node, if node.flag("approximate")? { UnaryOp::GeluTanh } else { UnaryOp::Gelu })
     }),
