@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,30 @@ from numpy.typing import NDArray
 CACHE = Path(os.environ["OARLOCK_CACHE"])
 
 Tensors = dict[str, NDArray[Any]]
+# A name, and a function that raises `CheckError` if it fails, and may return something to show if it passes.
+Check = tuple[str, Callable[[], str | None]]
+
+# The flags of a run with and without the passes.
+BOTH_WAYS: list[list[str]] = [[], ["--no-optimize"]]
 
 
 class CheckError(Exception):
     """Oarlock failed, or gave a wrong answer."""
+
+
+def tally(title: str, checks: Iterable[Check]) -> int:
+    """Runs every check, and returns the script's exit status. Having none is a failure."""
+    passed = failed = 0
+    for name, check in checks:
+        try:
+            if remark := check():
+                print(f"ok      {name}: {remark}")
+            passed += 1
+        except CheckError as failure:
+            print(f"FAILED  {name}: {failure}")
+            failed += 1
+    print(f"{title}: {passed} passed, {failed} failed")
+    return int(failed > 0 or passed == 0)
 
 
 def need(module: str, *pip_arguments: str) -> None:

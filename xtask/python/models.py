@@ -1,11 +1,12 @@
 """Compares Oarlock with ONNX Runtime on the models that are named as arguments, or on all that need no PyTorch."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from common import CheckError, Tensors, run
+from common import CheckError, Tensors, run, tally
 from zoo import EXPORTED, ZOO, Model
 
 
@@ -13,7 +14,7 @@ def reference(path: Path, inputs: Tensors) -> Tensors:
     """What ONNX Runtime computes with its optimiser off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
 
@@ -31,7 +32,7 @@ def largest_error(got: Tensors, wanted: Tensors) -> float:
     return float(np.max(errors, initial=0))
 
 
-def check(model: Model) -> float:
+def check(model: Model) -> str:
     path, worst = model.fetch(), 0.0
     for inputs in model.feeds():
         alone, shared = (run(path, inputs, "--threads", threads) for threads in (1, 2))
@@ -41,22 +42,14 @@ def check(model: Model) -> float:
         if any(shared[name].tobytes() != array.tobytes() for name, array in alone.items()):
             raise CheckError("one thread and two give different bits")
         worst = max(worst, error)
-    return worst
+    return f"error {worst:.1e}"
 
 
 def main(names: list[str]) -> int:
     known = ZOO | EXPORTED
     if unknown := sorted(set(names) - set(known)):
         sys.exit(f"unknown models: {', '.join(unknown)}; there are {', '.join(known)}")
-    failed = 0
-    for name in names:
-        try:
-            print(f"ok      {name:12} error {check(known[name]):.1e}")
-        except CheckError as failure:
-            print(f"FAILED  {name:12} {failure}")
-            failed += 1
-    print(f"models: {len(names) - failed} passed, {failed} failed")
-    return int(failed > 0)
+    return tally("models", ((name, partial(check, known[name])) for name in names))
 
 
 if __name__ == "__main__":

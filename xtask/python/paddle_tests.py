@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from common import CACHE, CheckError, Tensors, need, run
+from common import BOTH_WAYS, CACHE, CheckError, Tensors, need, run, tally
 
 if TYPE_CHECKING:
     from paddle_cases import Case
@@ -96,7 +96,7 @@ def check(case: "Case") -> None:
     inputs = {f"x{position}": one.array for position, one in enumerate(case.inputs)}
     shutil.rmtree(folder, ignore_errors=True)
     wanted = save(case, model)
-    for flags in ([], ["--no-optimize"]):
+    for flags in BOTH_WAYS:
         try:
             got = run(model, inputs, *flags)
         except CheckError as failure:
@@ -115,20 +115,9 @@ def main(patterns: list[str]) -> int:
     warnings.simplefilter("ignore")
     from paddle_cases import FAMILIES
 
-    passed = failed = 0
-    for family in FAMILIES:
-        for case in family():
-            name = f"{family.__name__}/{case.name}"
-            if patterns and not any(re.search(pattern, name) for pattern in patterns):
-                continue
-            try:
-                check(case)
-                passed += 1
-            except CheckError as failure:
-                print(f"FAILED  {name}: {failure}")
-                failed += 1
-    print(f"paddle: {passed} passed, {failed} failed")
-    return int(failed > 0 or passed == 0)
+    named = ((f"{family.__name__}/{case.name}", case) for family in FAMILIES for case in family())
+    chosen = ((name, case) for name, case in named if any(re.search(pattern, name) for pattern in patterns or [""]))
+    return tally("paddle", ((name, partial(check, case)) for name, case in chosen))
 
 
 if __name__ == "__main__":

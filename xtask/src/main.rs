@@ -91,7 +91,7 @@ fn test_against_onnx() -> Result<()> {
     [
         "xtask/python/node_tests.py",
         "xtask/python/microsoft_tests.py",
-        "xtask/python/sequence_tests.py",
+        "xtask/python/graph_tests.py",
         "xtask/python/models.py",
         "xtask/python/report_tests.py",
     ]
