@@ -5,12 +5,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from common import CheckError, run
+from common import BOTH_WAYS, CheckError, run, tally
 from models import largest_error, reference
 from onnx import helper, numpy_helper
 
@@ -115,6 +116,52 @@ def quantized() -> Iterator[Case]:
             yield Case("MatMulNBits", [*inputs, weight(6, 3)], attributes)
 
 
+def steps(dtype: Any, scale: float, *shape: int) -> list[Any]:
+    """Quantised elements, their scale and their zero point. Without a shape, only the last two."""
+    middle = np.iinfo(dtype).min + 128
+    parameters = [Weight(np.array(scale, np.float32)), Weight(np.array(middle + random.integers(-9, 9), dtype))]
+    return [codes(*shape).view(dtype), *parameters] if shape else parameters
+
+
+def requantized() -> Iterator[Case]:
+    for dtype in (np.uint8, np.int8):
+        x, other, y = steps(dtype, 0.0313, 2, 3, 5, 4), steps(dtype, 0.0171, 3, 1, 4), steps(dtype, 0.0237)
+        yield from (Case(name, [*x, *other, *y], {}) for name in ("QLinearAdd", "QLinearMul"))
+        yield from (Case("QLinearLeakyRelu", x + y, {"alpha": 0.3}), Case("QLinearSigmoid", x + y, {}))
+        yield Case("QLinearConcat", [*y, *x, *steps(dtype, 0.0171, 2, 1, 5, 4)], {"axis": 1})
+        yield Case("QLinearWhere", [codes(5, 1) > 127, *x, *other, *y], {})
+        for last in (0, 1):
+            yield Case("QLinearGlobalAveragePool", x + y, {"channels_last": last})
+            window = {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "strides": [2, 1], "count_include_pad": last}
+            yield Case("QLinearAveragePool", x + y, window | {"channels_last": last})
+        shares = [Weight(np.array(1 / 256, np.float32)), Weight(np.array(np.iinfo(dtype).min, dtype))]
+        yield from (Case("QLinearSoftmax", x + shares, {"opset": opset, "axis": 2}) for opset in (11, 13))
+        yield from (Case("DequantizeLinear", x, {}), Case("QuantizeLinear", [floats(2, 9), *y], {}))
+    a, bias, y = steps(np.uint8, 0.0313, 3, 40), Weight(ints(codes(6))), steps(np.uint8, 0.37)
+    b = [Weight((codes(6, 40) // 4).astype(np.int8) - 32), Weight(abs(floats(6)) / 9), Weight(np.zeros(6, np.int8))]
+    yield from (Case("QGemm", [*a, *b, bias, *result], {"transB": 1, "alpha": 0.7}) for result in ([], y))
+    yield Case("QGemm", [*a, *steps(np.uint8, 0.02, 3, 5)], {"transA": 1})
+
+    tables = [Weight(codes(*shape)) for shape in ((7, 8), (7, 8), (2, 8), (8,), (8,))]
+    scales, zeros = zip(*(steps(np.uint8, scale / 100) for scale in range(1, 6)), strict=True)
+    ids, mask = ints([[3, 0, 6], [1, 5, 2]]), ints([[1, 1, 1], [1, 0, 0]])
+    yield Case("QEmbedLayerNormalization", [ids, mask, *tables, mask, *scales, *zeros], {"epsilon": 0.1}, "y,n")
+    x = steps(np.uint8, 0.01, 2, 3, 8)
+    for w in (steps(np.uint8, 0.005), [Weight(abs(floats(24)) / 200), Weight(codes(24))]):
+        projection = [x[0], Weight(codes(8, 24)), weight(24), x[1], w[0]]
+        yield Case("QAttention", [*projection, mask, x[2], w[1]], {"num_heads": 2})
+        inputs = [*projection, None, x[2], w[1], floats(2, 2, 2, 4, 4)]
+        yield Case("QAttention", inputs, {"num_heads": 2, "unidirectional": 1}, "y,present")
+    for bits in (2, 4, 8):
+        inputs, attributes = [Weight(codes(7, 6 * bits)), ids - 1, weight(7, 3)], {"bits": bits, "block_size": 16}
+        yield Case("GatherBlockQuantized", inputs, attributes)
+        yield Case("GatherBlockQuantized", [*inputs, Weight(codes(7, -(-3 * bits // 8)))], attributes)
+    for nibbles in map(helper.tensor_dtype_to_np_dtype, (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)):
+        inputs = [Weight((codes(7, 40) % 16).astype(nibbles)), ids, weight(7, 3)]
+        for zero in ([], [Weight((codes(7, 3) % 16).astype(nibbles))]):
+            yield Case("GatherBlockQuantized", inputs + zero, {"block_size": 16})
+
+
 def attention() -> Iterator[Case]:
     x, projection, bias = floats(2, 3, 8), [weight(8, 24), weight(24)], floats(1, 2, 3, 3)
     masks = [None, ints([3, 1]), ints([3, 2, 1, 0]), ints([[1, 1, 0], [1, 0, 1]]), ints(np.ones((2, 1, 1)) * np.tri(3))]
@@ -158,22 +205,20 @@ def grouped() -> Iterator[Case]:
     yield Case("GroupQueryAttention", [*packed, np.array([[2, 5, 4]]), floats(1, 4, 3, 3)], attributes, "y,keys,values")
 
 
-def main() -> int:
-    cases, failed = [*fused(), *quantized(), *attention(), *rotary(), *grouped()], 0
+def check(case: Case) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case.onnx")
-        for number, case in enumerate(cases):
-            inputs = case.save(path)
-            wanted = reference(path, inputs)
-            try:
-                for flags in ([], ["--no-optimize"]):
-                    if not (error := largest_error(run(path, inputs, *flags), wanted)) <= TOLERANCE:
-                        raise CheckError(f"error {error:.1e}")
-            except CheckError as failure:
-                print(f"FAILED  case {number}, {case.operator} {case.attributes}: {failure}")
-                failed += 1
-    print(f"com.microsoft: {len(cases) - failed} passed, {failed} failed")
-    return int(failed > 0)
+        inputs = case.save(path)
+        wanted = reference(path, inputs)
+        for flags in BOTH_WAYS:
+            if not (error := largest_error(run(path, inputs, *flags), wanted)) <= TOLERANCE:
+                raise CheckError(f"error {error:.1e}")
+
+
+def main() -> int:
+    cases = enumerate([*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized()])
+    checks = ((f"case {number}, {case.operator} {case.attributes}", partial(check, case)) for number, case in cases)
+    return tally("com.microsoft", checks)
 
 
 if __name__ == "__main__":

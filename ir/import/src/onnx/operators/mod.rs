@@ -55,6 +55,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     microsoft::attention::OPERATORS,
     microsoft::fused::OPERATORS,
     microsoft::quantized::OPERATORS,
+    microsoft::requantized::OPERATORS,
     ngrams::OPERATORS,
     normalization::OPERATORS,
     packing::OPERATORS,

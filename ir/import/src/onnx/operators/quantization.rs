@@ -35,7 +35,7 @@ fn spread(node: &Node, parameter: ValueId, x: ValueId) -> Result<ValueId> {
     }
 }
 
-fn dequantize(node: &Node) -> Result<ValueId> {
+pub fn dequantize(node: &Node) -> Result<ValueId> {
     let (x, scale) = (node.input(0)?, node.input(1)?);
     let float = |parameter| spread(node, node.cast(parameter, DType::F32)?, x);
     let steps = node.cast(x, DType::F32)?;
@@ -50,7 +50,7 @@ fn dequantize(node: &Node) -> Result<ValueId> {
     )
 }
 
-fn quantize(node: &Node) -> Result<ValueId> {
+pub fn quantize(node: &Node) -> Result<ValueId> {
     let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional(2));
     let dtype = zero.map(|zero| node.dtype(zero)).or(chosen_type(node, "output_dtype")?).unwrap_or(DType::U8);
     let precision = chosen_type(node, "precision")?.or(Some(node.dtype(scale)).filter(|dtype| dtype.is_float()));
@@ -60,7 +60,7 @@ fn quantize(node: &Node) -> Result<ValueId> {
 }
 
 /// Rounds, adds the zero point, and saturates, which the cast does.
-fn round_to(node: &Node, steps: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
+pub fn round_to(node: &Node, steps: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
     if dtype.is_compact() && dtype.has_fractions() {
         let moved = zero.map_or(Ok(steps), |zero| node.add(steps, node.cast(zero, node.dtype(steps))?))?;
         return super::elementwise::cast(node, moved, dtype);

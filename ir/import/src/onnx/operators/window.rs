@@ -15,7 +15,9 @@ macro_rules! windowed {
 pub const CONV: &str = windowed!("dilations group");
 
 pub const OPERATORS: &[Operator] = &[
-    one("AveragePool", 1, windowed!("count_include_pad@7.. ceil_mode@10.. dilations@19.."), average_pool),
+    one("AveragePool", 1, windowed!("count_include_pad@7.. ceil_mode@10.. dilations@19.."), |node| {
+        average_pool(node, node.input(0)?)
+    }),
     one("Conv", 1, CONV, |node| conv(node, None)),
     one("ConvTranspose", 1, windowed!("dilations group output_padding output_shape"), conv_transpose),
     one("GlobalAveragePool", 1, "", |node| global_pool(node, Reduction::Mean, node.input(0)?)),
@@ -104,9 +106,9 @@ fn pool(node: &Node, kind: PoolKind, x: ValueId) -> Result<ValueId> {
     node.apply(Op::Pool(Box::new(describe_pool(node, kind)?)), &[x])
 }
 
-fn average_pool(node: &Node) -> Result<ValueId> {
+pub fn average_pool(node: &Node, x: ValueId) -> Result<ValueId> {
     let kind = if node.flag("count_include_pad", false)? { PoolKind::PaddedAverage } else { PoolKind::Average };
-    pool(node, kind, node.input(0)?)
+    pool(node, kind, x)
 }
 
 fn max_pool(node: &Node) -> Result<Vec<ValueId>> {

@@ -3,6 +3,7 @@
 use oarlock_ir::{Attention, DType, Op, PadMode, UnaryOp, ValueId};
 
 use super::fused::plus;
+use super::quantized::integer_product;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::operators::attention::{merge_heads, rotate};
@@ -10,6 +11,7 @@ use crate::onnx::table::{Operator, many, one};
 
 const PROJECTED: &str =
     "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes scale unidirectional";
+const QUANTIZED: &str = "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 scale unidirectional";
 const GROUPED: &str = "causal=1 do_rotary kv_num_heads local_window_size num_heads qk_output=0 rotary_interleaved scale \
     smooth_softmax=0|-1 softcap";
 const ROTARY: &str = "interleaved is_packed_batching=0 num_heads rotary_embedding_dim scale";
@@ -18,6 +20,7 @@ pub const OPERATORS: &[Operator] = &[
     many("com.microsoft.Attention", 1, PROJECTED, projected),
     many("com.microsoft.GroupQueryAttention", 1, GROUPED, grouped),
     many("com.microsoft.MultiHeadAttention", 1, "mask_filter_value num_heads scale unidirectional", multi_head),
+    many("com.microsoft.QAttention", 1, QUANTIZED, quantized),
     one("com.microsoft.RotaryEmbedding", 1, ROTARY, rotary_embedding),
 ];
 
@@ -79,12 +82,13 @@ fn unmasked(node: &Node, mask: ValueId, keys: ValueId) -> Result<ValueId> {
     }
 }
 
-/// The output, and the keys and values with the past ones before them, given the positions of the mask and the bias.
+/// The output, and the keys and values with the past ones before them, given the positions of the mask, the bias, and an
+/// input of their element type.
 fn masked(
     node: &Node,
     mut heads: [ValueId; 3],
     past: Option<[ValueId; 2]>,
-    [mask, bias]: [usize; 2],
+    [mask, bias, like]: [usize; 3],
 ) -> Result<Vec<ValueId>> {
     for (present, past) in heads[1..].iter_mut().zip(past.into_iter().flatten()) {
         *present = node.concat(&[node.cast(past, DType::F32)?, *present], 2)?;
@@ -105,7 +109,7 @@ fn masked(
             Some(node.select(node.less_or_equal(node.iota(total)?, last)?, bias.unwrap_or(zero), f64::NEG_INFINITY)?);
     }
     let results = [merge_heads(node, attend(node, heads, bias)?, input)?, keys, values];
-    results.into_iter().map(|result| node.cast(result, node.dtype(input))).collect()
+    results.into_iter().map(|result| node.cast(result, node.dtype(node.input(like)?))).collect()
 }
 
 /// Each part of the weights gets a product of its own, whose result is then dense.
@@ -120,9 +124,23 @@ fn projected(node: &Node) -> Result<Vec<ValueId>> {
         let product = node.matmul(x, weights[part])?;
         split_heads(node, biases.as_ref().map_or(Ok(product), |biases| node.add(product, biases[part]))?, count)
     };
+    with_joint_cache(node, [head(0)?, head(1)?, head(2)?], 4, [3, 5, 0])
+}
+
+fn quantized(node: &Node) -> Result<Vec<ValueId>> {
+    let product = integer_product(node, [node.input(0)?, node.input(3)?], node.optional(6), [4, 7])?;
+    let count = head_count(node, "num_heads")?;
+    let [queries, keys, values] = node.split(plus(node, product, 2)?, -1)?.map(|part| split_heads(node, part, count));
+    // It has no input for a bias of the scores.
+    with_joint_cache(node, [queries?, keys?, values?], 8, [5, 9, 3])
+}
+
+/// As [`masked`], where the keys and the values are one tensor, given the position of the past ones.
+fn with_joint_cache(node: &Node, heads: [ValueId; 3], past: usize, positions: [usize; 3]) -> Result<Vec<ValueId>> {
     let half = |past, half: i64| node.gather(past, node.scalar(DType::I64, half)?, 0);
-    let past = node.optional(4).map(|past| Ok::<_, crate::ErrorKind>([half(past, 0)?, half(past, 1)?])).transpose()?;
-    let mut results = masked(node, [head(0)?, head(1)?, head(2)?], past, [3, 5])?;
+    let past =
+        node.optional(past).map(|past| Ok::<_, crate::ErrorKind>([half(past, 0)?, half(past, 1)?])).transpose()?;
+    let mut results = masked(node, heads, past, positions)?;
     let halves = results.split_off(1);
     if node.wants(1) {
         results.push(node.concat(&[node.unsqueeze(halves[0], &[0])?, node.unsqueeze(halves[1], &[0])?], 0)?);
@@ -145,7 +163,7 @@ fn multi_head(node: &Node) -> Result<Vec<ValueId>> {
         split_heads(node, node.optional(3).map_or(Ok(x), biased)?, count)
     };
     let past = node.optional(6).map(|keys| node.input(7).map(|values| [keys, values])).transpose()?;
-    masked(node, [head(queries, 0)?, head(keys, 1)?, head(values, 2)?], past, [4, 5])
+    masked(node, [head(queries, 0)?, head(keys, 1)?, head(values, 2)?], past, [4, 5, 0])
 }
 
 /// Rotates heads by the rows at `positions`, which is `[batch, length]`, of the tables at `first` and after it.

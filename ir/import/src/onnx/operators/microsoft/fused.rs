@@ -2,6 +2,7 @@
 
 use oarlock_ir::{DType, Normalize, Op, Reduction, UnaryOp, ValueId};
 
+use super::quantized::dequantized;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::operators::{linear, window};
@@ -14,7 +15,7 @@ const GEMM: &str =
 
 pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.BiasGelu", 1, "", |node| node.unary(UnaryOp::Gelu, plus(node, node.input(0)?, 1)?)),
-    many("com.microsoft.EmbedLayerNormalization", 1, "epsilon mask_index_type=0|1", embed),
+    many("com.microsoft.EmbedLayerNormalization", 1, "epsilon mask_index_type=0|1", |node| embed(node, false)),
     one("com.microsoft.FastGelu", 1, "", |node| node.unary(UnaryOp::GeluTanh, plus(node, node.input(0)?, 1)?)),
     one("com.microsoft.FusedConv", 1, CONV, |node| {
         activate(node, plus(node, window::conv(node, None)?, 3)?, node.floats("activation_params")?.unwrap_or_default())
@@ -28,6 +29,7 @@ pub const OPERATORS: &[Operator] = &[
         node.mul(node.matmul(oriented(node, 0, "transA")?, oriented(node, 1, "transB")?)?, node.float_or("alpha", 1.0)?)
     }),
     one("com.microsoft.Gelu", 1, "", |node| node.unary(UnaryOp::Gelu, node.input(0)?)),
+    many("com.microsoft.QEmbedLayerNormalization", 1, "epsilon", |node| embed(node, true)),
     one("com.microsoft.QuickGelu", 1, "alpha", |node| match node.float_or("alpha", 1.702)? {
         1.0 => node.unary(UnaryOp::Silu, node.input(0)?),
         alpha => node.widened(node.input(0)?, |x| node.mul(x, node.unary(UnaryOp::Sigmoid, node.mul(x, alpha)?)?)),
@@ -59,31 +61,34 @@ fn oriented(node: &Node, position: usize, flag: &str) -> Result<ValueId> {
     if node.flag(flag, false)? { node.transpose_matrices(x) } else { Ok(x) }
 }
 
-/// Given the positions of the scale and the offset. The forms that have no offset do not subtract the mean.
-fn normalize(node: &Node, x: ValueId, scale: usize, offset: Option<usize>) -> Result<ValueId> {
+fn normalize(node: &Node, x: ValueId, center: bool, scale: ValueId, offset: Option<ValueId>) -> Result<ValueId> {
     let mut normalize = Normalize::new(-1, node.float_or("epsilon", 1e-12)?);
-    normalize.center = offset.is_some();
+    normalize.center = center;
     node.widened(x, |x| {
-        let scaled =
-            node.mul(node.apply(Op::Normalize(normalize), &[x])?, node.cast(node.input(scale)?, node.dtype(x))?)?;
-        offset.map_or(Ok(scaled), |offset| plus(node, scaled, offset))
+        let scaled = node.mul(node.apply(Op::Normalize(normalize), &[x])?, node.cast(scale, node.dtype(x))?)?;
+        offset.map_or(Ok(scaled), |offset| node.add(scaled, node.cast(offset, node.dtype(x))?))
     })
 }
 
+/// Given the positions of the offset and the bias. The form that has no place for an offset does not subtract the mean.
 fn skip(node: &Node, offset: Option<usize>, bias: usize) -> Result<Vec<ValueId>> {
     if node.wants(1) || node.wants(2) {
         return Err(unsupported!("the outputs mean and inv_std_var, which only training needs"));
     }
     let sum = node.add(plus(node, node.input(0)?, bias)?, node.input(1)?)?;
-    Ok(vec![normalize(node, sum, 2, offset)?, sum, sum, sum])
+    let y = normalize(node, sum, offset.is_some(), node.input(2)?, offset.and_then(|at| node.optional(at)))?;
+    Ok(vec![y, sum, sum, sum])
 }
 
-fn embed(node: &Node) -> Result<Vec<ValueId>> {
+/// The quantised form has no input of positions. Instead, it has a scale for each of five weights, and then their zero points.
+fn embed(node: &Node, is_quantized: bool) -> Result<Vec<ValueId>> {
+    let real = |x, weight: usize| if is_quantized { dequantized(node, x, [weight + 6, weight + 11]) } else { Ok(x) };
+    let rows = |table, indices| real(node.gather(node.input(table)?, indices, 0)?, table);
     let ids = node.input(0)?;
-    let positions = node.optional(8).map_or_else(|| node.iota(node.dim(ids, 1)?), Ok)?;
-    let mut sum = node.add(node.gather(node.input(2)?, ids, 0)?, node.gather(node.input(3)?, positions, 0)?)?;
+    let positions = node.optional(8).filter(|_| !is_quantized).map_or_else(|| node.iota(node.dim(ids, 1)?), Ok)?;
+    let mut sum = node.add(rows(2, ids)?, rows(3, positions)?)?;
     if let Some(segments) = node.optional(1) {
-        sum = node.add(sum, node.gather(node.input(4)?, segments, 0)?)?;
+        sum = node.add(sum, rows(4, segments)?)?;
     }
     let lengths = match node.optional(7) {
         Some(mask) => {
@@ -91,5 +96,6 @@ fn embed(node: &Node) -> Result<Vec<ValueId>> {
         }
         None => node.expand(node.scalar(DType::I32, 0_i64)?, node.dim(ids, 0)?)?,
     };
-    Ok(vec![normalize(node, sum, 5, Some(6))?, lengths, sum])
+    let offset = node.optional(6).map(|offset| real(offset, 6)).transpose()?;
+    Ok(vec![normalize(node, sum, true, real(node.input(5)?, 5)?, offset)?, lengths, sum])
 }

@@ -4,5 +4,6 @@
 pub mod attention;
 pub mod fused;
 pub mod quantized;
+pub mod requantized;
 
 pub const DOMAIN: &str = "com.microsoft";

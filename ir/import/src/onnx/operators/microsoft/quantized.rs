@@ -1,27 +1,70 @@
-//! Products with quantised weights.
+//! Products with quantised weights, and rows of quantised tables.
 
-use oarlock_ir::{Constant, DType, Op, ValueId};
+use oarlock_ir::{BinaryOp, Constant, DType, Op, ValueId};
 
 use super::fused::plus;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
+use crate::onnx::operators::quantization;
 use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.DequantizeLinear", 1, "axis", quantization::dequantize),
     one("com.microsoft.DynamicQuantizeMatMul", 1, "", |node| {
         let a = node.push(Op::DynamicQuantize, &[node.input(0)?], &[])?;
         plus(node, integer_product(node, [a[0], a[1]], Some(a[2]), [2, 3])?, 4)
     }),
+    one("com.microsoft.GatherBlockQuantized", 1, "bits=2|4|8 block_size gather_axis quantize_axis", gather_blocks),
     one("com.microsoft.MatMulIntegerToFloat", 1, "", |node| {
         let product = integer_product(node, [node.input(0)?, node.input(2)?], node.optional(4), [3, 5])?;
         plus(node, node.cast(product, node.dtype(node.input(2)?))?, 6)
     }),
     // `accuracy_level` only allows less precision.
     one("com.microsoft.MatMulNBits", 1, "K N accuracy_level bits=2|4|8 block_size weight_prepacked=0", block_product),
+    one("com.microsoft.QuantizeLinear", 1, "axis", quantization::quantize),
 ];
 
+/// `x` as `f32`, given the positions of its one scale and its zero point.
+pub fn dequantized(node: &Node, x: ValueId, [scale, zero]: [usize; 2]) -> Result<ValueId> {
+    let (steps, float) = (node.cast(x, DType::F32)?, |parameter| node.cast(node.single(parameter)?, DType::F32));
+    let steps = node.optional(zero).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
+    node.mul(steps, float(node.input(scale)?)?)
+}
+
+/// Only the rows that are picked are dequantised. Bytes may hold several codes, from their low end up.
+fn gather_blocks(node: &Node) -> Result<ValueId> {
+    let (table, indices, block) = (node.input(0)?, node.input(1)?, node.int_or("block_size", 128)?);
+    let (dtype, axis) = (node.dtype(table), node.known_axis(table, node.int_or("gather_axis", 0)?)?);
+    let blocked = node.known_axis(table, node.int_or("quantize_axis", 1)?)?;
+    if dtype.has_fractions() || axis == blocked || blocked + 1 != node.known_rank(table)? {
+        return Err(unsupported!("a table that is not of integers, in blocks along a last axis that is not gathered"));
+    }
+    if block < 1 {
+        return Err(invalid!("its block_size is {block}"));
+    }
+    let bits = if dtype == DType::U8 { node.int_or("bits", 4)? } else { 8 };
+    let codes = |all| {
+        let picked = node.gather(all, indices, axis as i64)?;
+        if bits == 8 {
+            return node.cast(picked, DType::F32);
+        }
+        let shifts = node.constant(Constant::vector(&Vec::from_iter((0..8_u8).step_by(bits as usize))));
+        let shifted = node.apply(Op::Binary(BinaryOp::ShiftRight), &[node.unsqueeze(picked, &[-1])?, shifts])?;
+        let shape = [node.dims(picked, 0, -1)?, node.mul(node.dim(picked, -1)?, 8 / bits)?];
+        node.cast(node.reshape_to(node.and(shifted, (1_i64 << bits) - 1)?, &shape)?, DType::F32)
+    };
+    let (steps, scales) = (codes(table)?, node.gather(node.input(2)?, indices, axis as i64)?);
+    let blocks = node.div(node.iota(node.dim(steps, -1)?)?, block)?;
+    let steps = match node.optional(3) {
+        Some(zeros) => node.sub(steps, node.gather(codes(zeros)?, blocks, -1)?)?,
+        None if dtype == DType::U8 => node.sub(steps, 1_i64 << (bits - 1))?,
+        None => steps,
+    };
+    node.widened(scales, |scales| node.mul(steps, node.gather(scales, blocks, -1)?))
+}
+
 /// The product with the node's input 1, given the positions of that one's scale and zero point.
-fn integer_product(
+pub fn integer_product(
     node: &Node,
     [a, a_scale]: [ValueId; 2],
     a_zero: Option<ValueId>,

@@ -1,0 +1,85 @@
+//! Operators from bytes to bytes, which ONNX Runtime's quantiser writes. Each dequantises, computes and quantises again.
+
+use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
+
+use super::quantized::dequantized;
+use crate::error::Result;
+use crate::onnx::node::Node;
+use crate::onnx::operators::{quantization, window};
+use crate::onnx::table::{Operator, one};
+
+const POOL: &str =
+    "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| ceil_mode channels_last count_include_pad kernel_shape pads strides";
+
+pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.QGemm", 1, "alpha transA transB", gemm),
+    one("com.microsoft.QLinearAdd", 1, "", |node| quantized(node, node.add(real(node, 0)?, real(node, 3)?)?, 6, 0)),
+    one("com.microsoft.QLinearAveragePool", 1, POOL, |node| on_images(node, |x| window::average_pool(node, x))),
+    one("com.microsoft.QLinearConcat", 1, "axis", |node| {
+        let parts = (2..node.inputs.len()).step_by(3).map(|position| real(node, position));
+        quantized(node, node.concat(&parts.collect::<Result<Vec<_>>>()?, node.required("axis", Node::int)?)?, 0, 2)
+    }),
+    one("com.microsoft.QLinearGlobalAveragePool", 1, "channels_last", |node| {
+        on_images(node, |x| node.reduce(Reduction::Mean, x, node.axes_from(x, 2)?, true))
+    }),
+    one("com.microsoft.QLinearLeakyRelu", 1, "alpha", |node| {
+        quantized(node, node.prelu(real(node, 0)?, node.float_or("alpha", 0.01)?)?, 3, 0)
+    }),
+    one("com.microsoft.QLinearMul", 1, "", |node| quantized(node, node.mul(real(node, 0)?, real(node, 3)?)?, 6, 0)),
+    one("com.microsoft.QLinearSigmoid", 1, "", |node| {
+        quantized(node, node.unary(UnaryOp::Sigmoid, real(node, 0)?)?, 3, 0)
+    }),
+    one("com.microsoft.QLinearSoftmax", 1, "axis opset", softmax),
+    one("com.microsoft.QLinearWhere", 1, "", |node| {
+        quantized(node, node.select(node.input(0)?, real(node, 1)?, real(node, 4)?)?, 7, 1)
+    }),
+];
+
+/// The input at this position, whose scale and zero point follow it.
+fn real(node: &Node, position: usize) -> Result<ValueId> {
+    dequantized(node, node.input(position)?, [position + 1, position + 2])
+}
+
+/// Given the position of the scale, which the zero point follows, and that of an input with the result's type.
+fn quantized(node: &Node, x: ValueId, scale: usize, like: usize) -> Result<ValueId> {
+    let zero = node.optional(scale + 1).map(|zero| node.single(zero)).transpose()?;
+    let dtype = node.dtype(zero.unwrap_or(node.input(like)?));
+    quantization::round_to(node, node.div(x, node.single(node.input(scale)?)?)?, zero, dtype)
+}
+
+/// Applies a function that takes and gives channels first.
+fn on_images(node: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
+    let x = real(node, 0)?;
+    if !node.flag("channels_last", false)? || node.known_rank(x)? < 3 {
+        return quantized(node, function(x)?, 3, 0);
+    }
+    let rank = node.known_rank(x)?;
+    let y = function(node.transpose(x, &Vec::from_iter([0, rank - 1].into_iter().chain(1..rank - 1)))?)?;
+    quantized(node, node.transpose(y, &Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))?, 3, 0)
+}
+
+/// Before opset 13, the axes from `axis` on count as one.
+fn softmax(node: &Node) -> Result<ValueId> {
+    let (x, is_flattened) = (real(node, 0)?, node.required("opset", Node::int)? < 13);
+    let axis = node.int_or("axis", if is_flattened { 1 } else { -1 })?;
+    let along = |x, axis| node.apply(Op::Softmax { axis, log: false }, &[x]);
+    let shares = match is_flattened {
+        true => node.reshape_like(along(node.apply(Op::Flatten { axis }, &[x])?, 1)?, x)?,
+        false => along(x, axis)?,
+    };
+    quantized(node, shares, 3, 0)
+}
+
+/// The bias has the scale of the product. Without a scale of its own, the result stays a float.
+fn gemm(node: &Node) -> Result<ValueId> {
+    let oriented = |position, flag| match node.flag(flag, false)? {
+        true => node.transpose(node.input(position)?, &[1, 0]),
+        false => node.input(position),
+    };
+    let operands = [oriented(0, "transA")?, oriented(3, "transB")?, node.input(2)?, node.input(5)?];
+    let sums = node.apply(Op::MatMulInteger { epilogue: None }, &operands)?;
+    let sums = node.optional(6).map_or(Ok(sums), |bias| node.add(sums, bias))?;
+    let scale = node.mul(node.mul(node.single(node.input(1)?)?, node.input(4)?)?, node.float_or("alpha", 1.0)?)?;
+    let y = node.mul(node.cast(sums, DType::F32)?, scale)?;
+    if node.optional(7).is_some() { quantized(node, y, 7, 0) } else { Ok(y) }
+}
