@@ -3,11 +3,12 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from client_programs import PROGRAMS
-from common import CheckError, Tensors, need
+from common import CheckError, Tensors, need, tally
 from models import largest_error
 
 
@@ -36,15 +37,7 @@ def check(name: str) -> str:
 def main(names: list[str]) -> int:
     if unknown := sorted(set(names) - set(PROGRAMS)):
         sys.exit(f"unknown clients: {', '.join(unknown)}; there are {', '.join(PROGRAMS)}")
-    failed = 0
-    for name in names:
-        try:
-            print(f"ok      {name:12} {check(name)}")
-        except CheckError as failure:
-            print(f"FAILED  {name:12} {failure}")
-            failed += 1
-    print(f"clients: {len(names) - failed} passed, {failed} failed")
-    return int(failed > 0)
+    return tally("clients", ((name, partial(check, name)) for name in names))
 
 
 if __name__ == "__main__":
