@@ -5,6 +5,7 @@ mod cuda;
 mod fuzz;
 mod layers;
 mod mpi;
+mod packaging;
 mod planning;
 mod tools;
 mod wheel;
@@ -33,6 +34,7 @@ Commands:
                Compare random ONNX graphs with ONNX Runtime and ONNX's reference evaluator (Python)
   fuzz [TARGET...] [MINUTES]
                Fuzz `text`, `onnx`, `paddle`, `arrays` and `csv`, for 15 minutes each (Python and a C++ compiler)
+  packaging    Package the crates, and install and depend on the last commit from outside the checkout
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
@@ -61,6 +63,7 @@ fn main() -> ExitCode {
         ["paddle", ref patterns @ ..] => test_release("paddle_tests", patterns),
         ["differential", ref range @ ..] => test_release("differential", range),
         ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
+        ["packaging"] => packaging::check(),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {
