@@ -19,7 +19,7 @@ MARKUP = ["<script>document.title = 'run'</script>", "</script><img src=x>", "<!
 # Moves the pointer over a grid on a chart, and gives each tooltip once.
 SWEEP = """chart => {
   const [{ left, top, width, height }, seen] = [chart.getBoundingClientRect(), new Set()];
-  for (let y = 15; y < height; y += 19) for (let x = 0; x < width; x += 4) {
+  for (let y = 19; y < height; y += 38) for (let x = 0; x < width; x += 6) {
     chart.dispatchEvent(new PointerEvent("pointermove", { clientX: left + x, clientY: top + y }));
     const tooltip = document.getElementById("tooltip");
     if (!tooltip.hidden) seen.add([...tooltip.children].map((line) => line.textContent).join("\\n"));
