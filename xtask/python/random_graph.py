@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from unspecified import is_unspecified
 
 Array = NDArray[Any]
 FLOATS = ("float32",) * 8 + ("float64", "float16")
@@ -152,6 +153,8 @@ class Graph:
         names = [f"v{self.named + 1 + position}" for position in range(outputs)]
         self.named += outputs
         node = helper.make_node(op, [value.name if value else "" for value in operands], names, **attributes)
+        if is_unspecified(node, [value.array for value in operands if value]):
+            raise UnfitError
         self.results += self.evaluate(node, list({value.name: value for value in operands if value}.values()))
         self.nodes.append(node)
         return self.results[-outputs]
@@ -172,7 +175,9 @@ class Graph:
                 answers.append(session.run(None, feeds))
                 peers.append(session)
             except NoKernel:
-                pass
+                # The reference alone will do for the other types. It knows only the latest form of many operators.
+                if any(array.dtype == np.float64 for array in feeds.values()):
+                    raise UnfitError from None
             except Exception as refusal:
                 raise UnfitError from refusal
             try:
@@ -215,6 +220,12 @@ class Graph:
         fixed = [value for value in sources if all(value is not other for other in inputs)]
         outputs = [value for value in self.results if value.name not in read or self.random.random() < 0.1]
         known = self.random.choice([0.0, 0.5, 1.0])
-        shapes = [[size if self.random.random() < known else None for size in value.shape] for value in inputs]
+
+        def shape(value: Value) -> list[int | None]:
+            # The length of a list of sizes decides a rank, which some operators must know beforehand.
+            share = 1.0 if (value.rank, value.dtype) == (1, "int64") else known
+            return [size if self.random.random() < share else None for size in value.shape]
+
+        shapes = map(shape, inputs)
         declared = list(map(declare, inputs, shapes))
         return self.model(self.nodes, declared, [declare(value, None) for value in outputs], fixed), inputs, outputs

@@ -45,6 +45,19 @@ fn softmax_spans_all_later_axes_only_before_opset_13() {
 }
 
 #[test]
+fn a_size_is_inferred_beside_an_empty_axis_that_is_copied() {
+    let flatten = only(node("Reshape", "x shape", "y")).initializer(ints("shape", &[2], &[0, -1]));
+    check(13, flatten, (&[0, 2, 3], &[]), (&[0, 6], &[]));
+}
+
+#[test]
+fn the_first_error_function_takes_integers() {
+    let nodes =
+        [node("Cast", "x", "a").int("to", INT64), node("Erf", "a", "b"), node("Cast", "b", "y").int("to", FLOAT)];
+    check(9, graph(nodes, "y"), (&[3], &[-7.0, 1.0, 9.0]), (&[3], &[-1.0, 0.0, 1.0]));
+}
+
+#[test]
 fn attributes_that_became_inputs_mean_the_same() {
     let row: Array = (&[1, 2], &[3.0, 4.0]);
     check(9, only(node("Slice", "x", "y").ints("starts", &[1]).ints("ends", &[9])), SQUARE, row);

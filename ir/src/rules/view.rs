@@ -12,7 +12,8 @@ pub fn reshape(x: &Fact, shape: &Fact, allow_zero: bool) -> Result<Type> {
         size_error!("cannot reshape {} to [{}]", x.ty().shape_text(), wanted.join(", "))
     };
     let (mut dims, mut inferred) = (Dims::new(), None);
-    // The sizes of `x` that are not copied to the result: an unknown one that is copied cancels out.
+    // The sizes of `x` that are not copied to the result. A copied one cancels out if it is unknown, or if it is zero
+    // and would hide the size to infer.
     let mut remaining: Option<Dims> = x.dims().map(Into::into);
     let mut placed = Dims::new();
     for (axis, &entry) in entries.iter().enumerate() {
@@ -24,9 +25,11 @@ pub fn reshape(x: &Fact, shape: &Fact, allow_zero: bool) -> Result<Type> {
             }
             Some(0) if !allow_zero => match (x.dims().map(|dims| dims.get(axis)), &mut remaining) {
                 (Some(None), _) => return Err(mismatch()),
-                (Some(Some(None)), Some(remaining)) => {
+                (Some(Some(&copied)), Some(remaining))
+                    if copied.is_none_or(|size| size == 0 && entries.contains(&Some(-1))) =>
+                {
                     remaining[axis] = Some(1);
-                    dims.push(None);
+                    dims.push(copied);
                     continue;
                 }
                 (copied, _) => copied.flatten().copied().flatten(),

@@ -38,7 +38,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Cosh", 9, "", |node| unary(node, UnaryOp::Cosh)),
     one("Div", 1, BROADCAST, |node| binary(node, BinaryOp::Div)),
     one("Equal", 1, BROADCAST, equal).strings(Understood),
-    one("Erf", 9, "", |node| unary(node, UnaryOp::Erf)),
+    one("Erf", 9, "", erf),
     one("Exp", 1, "", |node| unary(node, UnaryOp::Exp)),
     one("Expm1", 29, "", |node| node.exp_minus_one(node.input(0)?)),
     one("Floor", 1, "", |node| unary(node, UnaryOp::Floor)),
@@ -76,6 +76,12 @@ pub const OPERATORS: &[Operator] = &[
 
 pub fn unary(node: &Node, op: UnaryOp) -> Result<ValueId> {
     node.unary(op, node.input(0)?)
+}
+
+/// Before opset 13, it takes integers too.
+fn erf(node: &Node) -> Result<ValueId> {
+    let (x, dtype) = (node.input(0)?, node.dtype(node.input(0)?));
+    node.cast(node.unary(UnaryOp::Erf, if dtype.is_integer() { node.cast(x, DType::F64)? } else { x })?, dtype)
 }
 
 fn binary(node: &Node, op: BinaryOp) -> Result<ValueId> {
