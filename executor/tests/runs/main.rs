@@ -18,6 +18,7 @@ mod plans;
 mod ranks;
 mod rows;
 mod scopes;
+mod stored;
 mod tasks;
 
 use oarlock_executor::ir::{Custom, Program};
