@@ -121,6 +121,10 @@ impl Builder {
         if !known {
             return Err(Error::Malformed(format!("{} uses a value or region of another program", op.name())));
         }
+        if self.program.instructions.len() >= Program::MAX_INSTRUCTIONS {
+            let limit = Program::MAX_INSTRUCTIONS;
+            return Err(Error::Malformed(format!("the program has more than the limit of {limit} instructions")));
+        }
         match type_results(&self.program, &op, operands, regions, self.open.is_empty()) {
             Ok(facts) => Ok(self.append(op, operands, regions, facts)),
             Err(cause) => Err(Error::Rule { node: describe(&op, &self.sources), cause }),
@@ -207,5 +211,22 @@ pub(crate) fn type_results(
             infer(&vague.iter().collect::<Vec<_>>())
         }
         outcome => outcome,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn one_instruction_past_the_limit_is_refused() {
+        let mut builder = Builder::new();
+        let x = builder.input("x", Type::fixed(DType::F32, &[1]));
+        for _ in 0..Program::MAX_INSTRUCTIONS {
+            builder.binary(BinaryOp::Add, x, x).unwrap();
+        }
+        let failure = builder.binary(BinaryOp::Add, x, x).unwrap_err().to_string();
+        assert_eq!(failure, "the program has more than the limit of 1024 instructions");
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, hash};
 
-use crate::{DType, Element, Error, Fact, Type};
+use crate::{DType, Element, Error, Fact, Type, download};
 
 /// A constant of up to this many bytes is read at once, and compared by value.
 const EAGER_BYTES: usize = 1024;
@@ -29,6 +29,13 @@ impl WeightFile {
         let file = File::open(path).map_err(failed)?;
         let length = file.metadata().map_err(failed)?.len();
         Ok(Self { file: Arc::new(Mutex::new(file)), path: path.into(), length })
+    }
+
+    /// What the file is instead, if a failed download left it.
+    #[doc(hidden)]
+    pub fn impostor(&self) -> Option<&'static str> {
+        let mut start = vec![0; self.length.min(download::TELLING_BYTES as u64) as usize];
+        self.read_at(0, &mut start).ok().and_then(|()| download::impostor(&start))
     }
 
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
@@ -140,10 +147,11 @@ impl Constant {
         let length = byte_count(dtype, shape)?;
         if offset.checked_add(length as u64).is_none_or(|end| end > file.length) {
             return Err(Error::Malformed(format!(
-                "{} takes {length} bytes from offset {offset}, but {:?} has only {}",
+                "{} takes {length} bytes from offset {offset}, but {:?} has only {}: {}",
                 Type::fixed(dtype, shape),
                 file.path,
-                file.length
+                file.length,
+                file.impostor().unwrap_or("it is truncated, or belongs to another model")
             )));
         }
         Self { dtype, shape: shape.into(), data: Arc::new(Data::File { file: file.clone(), offset }) }.settled()

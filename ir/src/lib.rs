@@ -4,6 +4,8 @@ mod attributes;
 mod builder;
 mod compact;
 mod constant;
+#[doc(hidden)]
+pub mod download;
 mod error;
 mod formula;
 #[doc(hidden)]

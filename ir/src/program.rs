@@ -175,6 +175,8 @@ pub struct Program {
 impl Program {
     /// How deep regions may nest.
     pub const MAX_NESTING: usize = 64;
+    /// The most instructions, those of all regions together.
+    pub(crate) const MAX_INSTRUCTIONS: usize = if cfg!(test) { 1 << 10 } else { 1 << 22 };
 
     /// The outermost region.
     pub fn root(&self) -> RegionId {

@@ -1,19 +1,19 @@
 //! NumPy's `.npy` and `.npz` files. Memory grows with the bytes that arrive, never with what a header claims.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use oarlock_executor::Tensor;
-use oarlock_ir::{DType, Type};
+use oarlock_ir::{DType, Type, download};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 const LONGEST_HEADER: usize = 1 << 16;
-/// The most bytes in one array, which bounds what a small compressed file can unpack to.
-const LARGEST_ARRAY: u64 = 16 << 30;
+/// The most bytes in all the arrays of one file, which bounds what a small compressed one can unpack to.
+const MOST_BYTES: u64 = 16 << 30;
 
 /// NumPy's code and name for each element type that it has.
 const TYPES: &[(DType, &str, &str)] = &[
@@ -36,23 +36,31 @@ pub fn type_name(dtype: DType) -> Option<&'static str> {
     TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2).or((dtype == DType::Char).then_some("str"))
 }
 
+fn open(path: &Path) -> Result<BufReader<File>> {
+    let mut reader = BufReader::new(File::open(path)?);
+    match download::impostor(reader.fill_buf()?) {
+        Some(instead) => bail!(instead),
+        None => Ok(reader),
+    }
+}
+
 /// Reads the one array of an `.npy` file.
 pub fn load(path: &Path) -> Result<Tensor> {
-    let read = || read_array(&mut BufReader::new(File::open(path)?));
+    let read = || read_array(&mut open(path)?, &mut 0);
     read().with_context(|| format!("cannot read {path:?}"))
 }
 
 /// Reads the arrays of an `.npz` file, with their names.
 pub fn load_archive(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let read = || {
-        let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))
+        let mut archive = ZipArchive::new(open(path)?)
             .context("it is not a whole .npz file (give an .npy file as --input NAME=FILE)")?;
-        let positions = 0..archive.len();
+        let (positions, mut unpacked) = (0..archive.len(), 0);
         let entry = |position| {
             let mut entry = archive.by_index(position)?;
             let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
             let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
-            let array = read_array(&mut entry).with_context(|| format!("array {name:?}"))?;
+            let array = read_array(&mut entry, &mut unpacked).with_context(|| format!("array {name:?}"))?;
             Ok((name, array))
         };
         positions.map(entry).collect::<Result<Vec<_>>>()
@@ -111,7 +119,8 @@ impl Header {
     }
 }
 
-fn read_array(reader: &mut impl Read) -> Result<Tensor> {
+/// Reads an array, and adds its bytes to those that were `unpacked` from its file.
+fn read_array(reader: &mut impl Read, unpacked: &mut u64) -> Result<Tensor> {
     let Header { dtype, room, big_endian, fortran_order, shape } = Header::read(reader)?;
     ensure!(shape.len() <= Type::MAX_RANK, "its rank of {} is over the limit of {}", shape.len(), Type::MAX_RANK);
     let ty = Type::fixed(dtype, &shape);
@@ -119,9 +128,10 @@ fn read_array(reader: &mut impl Read) -> Result<Tensor> {
     ensure!(units > 0, "its strings have room for no character");
     let size = units.saturating_mul(unit);
     let length = ty.element_count().and_then(|count| (count as u64).checked_mul(size as u64));
-    let Some(length) = length.filter(|&length| length <= LARGEST_ARRAY) else {
-        bail!("{ty} is over the limit of {} GiB for one array", LARGEST_ARRAY >> 30);
+    let Some(length) = length.filter(|&length| length <= MOST_BYTES - *unpacked) else {
+        bail!("{ty} takes the file over the limit of {} GiB of arrays", MOST_BYTES >> 30);
     };
+    *unpacked += length;
     // Asking for one byte more reaches the end, where an archive checks its checksum.
     let mut bytes = Vec::new();
     reader.take(length + 1).read_to_end(&mut bytes)?;
@@ -205,7 +215,7 @@ mod tests {
 
     fn read(header: &str, data: &[u8]) -> Result<Tensor> {
         let file = [MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes(), data].concat();
-        read_array(&mut &file[..])
+        read_array(&mut &file[..], &mut 0)
     }
 
     #[test]
@@ -223,7 +233,7 @@ mod tests {
                 let bytes = vec![1; shape.iter().product::<usize>() * dtype.size()];
                 let mut file = Vec::new();
                 write(&mut file, &Tensor::from_bytes(dtype, shape, &bytes).unwrap()).unwrap();
-                let back = read_array(&mut &file[..]).unwrap();
+                let back = read_array(&mut &file[..], &mut 0).unwrap();
                 assert_eq!((back.dtype(), back.shape(), back.bytes()), (dtype, shape, &bytes[..]));
             }
         }
@@ -237,9 +247,17 @@ mod tests {
         for tensor in [read(&header(">U2"), &unicode), read(&header("|S2"), "é\0\0abc\0".as_bytes())] {
             let mut file = Vec::new();
             write(&mut file, &tensor.unwrap()).unwrap();
-            let back = read_array(&mut &file[..]).unwrap();
+            let back = read_array(&mut &file[..], &mut 0).unwrap();
             assert_eq!((back.shape(), back.strings().unwrap().collect()), (&[2, 2, 2][..], vec!["é", "ab", "", "c"]));
         }
+    }
+
+    #[test]
+    fn the_arrays_of_one_file_share_its_limit() {
+        let (mut file, mut unpacked) = (Vec::new(), MOST_BYTES - 12);
+        write(&mut file, &Tensor::from_bytes(DType::U8, &[8], &[0; 8]).unwrap()).unwrap();
+        read_array(&mut &file[..], &mut unpacked).unwrap();
+        assert!(read_array(&mut &file[..], &mut unpacked).unwrap_err().to_string().contains("over the limit"));
     }
 
     #[test]

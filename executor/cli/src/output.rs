@@ -5,6 +5,7 @@ use std::io::{BufWriter, ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use atomic_write_file::AtomicWriteFile;
 
 /// Text that cannot move the cursor or change the terminal's state. Line breaks stay if `keep_lines`.
 pub fn escaped(text: &str, keep_lines: bool) -> String {
@@ -48,7 +49,8 @@ pub fn tell(text: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr().lock(), "{}", escaped(text.as_ref(), true));
 }
 
-/// Writes a file beside `path` and then renames it, so that a failure leaves whatever was there before.
+/// Writes a draft and then renames it, so that a failure leaves whatever was there before. On Linux the draft has no
+/// name meanwhile, so that not even a process that is killed leaves it behind.
 pub fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     replace(path, write).with_context(|| format!("cannot write {path:?}"))
 }
@@ -59,21 +61,13 @@ fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>)
         write(&mut writer)?;
         anyhow::Ok(writer.flush()?)
     };
-    let existing = path.metadata().ok();
     // A device or a pipe must be written to, not replaced.
-    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return fill(&File::create(path)?);
     }
-    let target = path.canonicalize().unwrap_or_else(|_| path.into());
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = tempfile::Builder::new().prefix(".oarlock-").make_in(folder, |path| File::create_new(path))?;
-    if let Some(existing) = existing {
-        draft.as_file().set_permissions(existing.permissions())?;
-    }
+    let draft = AtomicWriteFile::open(path.canonicalize().unwrap_or_else(|_| path.into()))?;
     fill(draft.as_file())?;
-    draft.as_file().sync_data()?;
-    draft.persist(&target).map_err(|failure| failure.error)?;
-    Ok(())
+    Ok(draft.commit()?)
 }
 
 /// Lines up rows under each other. The first `text_columns` go to the left, and the rest, numbers, to the right.
@@ -112,6 +106,7 @@ mod tests {
         std::fs::write(&path, "earlier").unwrap();
         let outcome = write_whole(&path, |file| {
             file.write_all(&[0; 100_000])?;
+            assert!(!cfg!(target_os = "linux") || folder.path().read_dir()?.count() == 1, "Ctrl-C would leave a draft");
             anyhow::bail!("the disk is full")
         });
         assert!(outcome.is_err());

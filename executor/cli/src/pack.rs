@@ -166,6 +166,9 @@ fn find_header(file: &[u8]) -> Result<(Row, u8)> {
 }
 
 fn read_buffers(file: &[u8]) -> Result<Vec<Buffer>> {
+    if let Some(instead) = oarlock_ir::download::impostor(file) {
+        bail!(instead);
+    }
     let (header, delimiter) = find_header(file)?;
     let layout = Layout::new(&header).with_context(|| format!("line {}", header.line))?;
     let mut buffers = Vec::new();

@@ -133,6 +133,23 @@ fn a_mistake_in_the_inputs_is_named() {
 }
 
 #[test]
+fn every_reader_names_what_a_failed_download_left() {
+    let folder = Folder::new();
+    let weight = tensor("w", FLOAT, &[2]).external("location", "left.bin");
+    folder.write("external.onnx", graph([], "w").initializer(weight).model(18));
+    folder.write("stored.oar", "oarlock 1\nweights \"left.bin\"\n%w = constant f32[100] at 0\noutput %w");
+    for (bytes, name) in [("version https://git-lfs.github.com/spec/v1\n", "Git LFS"), ("<!DOCTYPE html>", "HTML")] {
+        folder.write("left.bin", bytes);
+        folder.write("left.oar", bytes);
+        let arrays = ["model.onnx --input ids=left.bin", "model.onnx --inputs left.bin"];
+        for arguments in ["left.oar", "stored.oar", "external.onnx"].into_iter().chain(arrays) {
+            folder.refuses(arguments, &["left.", name]);
+        }
+        assert!(folder.oarlock("pack left.bin --output packed.csv").err.contains(name));
+    }
+}
+
+#[test]
 fn a_file_that_is_no_model_is_named() {
     let folder = Folder::new();
     folder.write("half.onnx", &lookup().0[..40]);

@@ -1,21 +1,30 @@
 //! Where a model's bytes are: its own file, and the files of weights in its folder.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
-use oarlock_ir::{Constant, DType, WeightFile};
+use oarlock_ir::{Constant, DType, WeightFile, download};
 
 use crate::Error;
 use crate::error::{Result, invalid};
 
+/// What constants may unpack to, however small the files are. Sparse tensors, strings of uneven lengths and functions
+/// that are called many times could otherwise ask for any amount of memory.
+const FREE_BYTES: u64 = 1 << 30;
+/// How much more for each byte of the files.
+const MOST_GROWTH: u64 = 16;
+
 /// The bytes of a model, and the means to refer to parts of them without reading those.
+#[derive(Default)]
 pub struct Storage {
     bytes: Bytes,
     origin: Option<Origin>,
     neighbours: RefCell<HashMap<String, WeightFile>>,
+    neighbour_bytes: Cell<u64>,
+    unpacked: Cell<u64>,
 }
 
 struct Origin {
@@ -25,7 +34,7 @@ struct Origin {
 
 impl Storage {
     pub fn in_memory(bytes: &[u8]) -> Self {
-        Self { bytes: Bytes::copy_from_slice(bytes), origin: None, neighbours: RefCell::default() }
+        Self { bytes: Bytes::copy_from_slice(bytes), ..Self::default() }
     }
 
     /// Maps a file for as long as `read` takes, and names the file in any error.
@@ -40,7 +49,7 @@ impl Storage {
         let bytes = crate::mapping::map(&File::open(path)?)?;
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let origin = Origin { file: WeightFile::open(path)?, folder: folder.into() };
-        Ok(Self { bytes, origin: Some(origin), neighbours: RefCell::default() })
+        Ok(Self { bytes, origin: Some(origin), ..Self::default() })
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -49,17 +58,25 @@ impl Storage {
 
     /// What the file is instead, if it is one of the things that a failed download leaves.
     pub fn impostor(&self) -> Option<&'static str> {
-        let start = self.bytes[..self.bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
         if self.bytes.is_empty() {
             Some("the file is empty")
-        } else if start.starts_with(b"version https://git-lfs") {
-            Some("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
-        } else if start.starts_with(b"<!doctype html") || start.starts_with(b"<html") {
-            Some("it is an HTML page; download the raw file, not the page that shows it")
-        } else if start.starts_with(b"pk\x03\x04") {
+        } else if self.bytes.starts_with(b"PK\x03\x04") {
             Some("it is a zip archive, such as a PyTorch checkpoint or an .npz file; export the model to ONNX")
         } else {
-            None
+            download::impostor(&self.bytes)
+        }
+    }
+
+    /// Counts bytes that are about to be unpacked or copied into memory, and refuses more than the files account for.
+    pub fn allow(&self, bytes: usize) -> Result<()> {
+        self.unpacked.update(|sum| sum.saturating_add(bytes as u64));
+        let stored = self.bytes.len() as u64 + self.neighbour_bytes.get();
+        match self.unpacked.get() <= FREE_BYTES.saturating_add(stored.saturating_mul(MOST_GROWTH)) {
+            true => Ok(()),
+            false => Err(invalid!(
+                "the model's constants unpack to over the limit of {} GiB and {MOST_GROWTH} times its files' size",
+                FREE_BYTES >> 30
+            )),
         }
     }
 
@@ -77,7 +94,10 @@ impl Storage {
                 let offset = bytes.as_ptr().addr() - self.bytes.as_ptr().addr();
                 Constant::from_file(dtype, shape, &origin.file, offset as u64)?
             }
-            _ => Constant::from_bytes(dtype, shape, bytes)?,
+            _ => {
+                self.allow(bytes.len())?;
+                Constant::from_bytes(dtype, shape, bytes)?
+            }
         })
     }
 
@@ -100,7 +120,11 @@ impl Storage {
         if !path.is_file() {
             return Err(invalid!("its data is in {location:?}, which is not a file"));
         }
-        let file = WeightFile::open(path)?;
+        let (length, file) = (path.metadata()?.len(), WeightFile::open(path)?);
+        if let Some(instead) = file.impostor() {
+            return Err(invalid!("its data should be in {location:?}, but {instead}"));
+        }
+        self.neighbour_bytes.update(|sum| sum.saturating_add(length));
         self.neighbours.borrow_mut().insert(location.into(), file.clone());
         Ok(file)
     }
@@ -118,4 +142,18 @@ pub fn check_location(location: &str) -> Result<()> {
 fn is_hub_blob(folder: &Path, path: &Path) -> bool {
     let mut snapshots = folder.ancestors().filter(|ancestor| ancestor.ends_with("snapshots"));
     snapshots.any(|snapshots| path.parent() == Some(&snapshots.with_file_name("blobs")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_unpacked_adds_up_against_the_size_of_the_file() {
+        let storage = Storage::in_memory(&[0; 10]);
+        for bytes in [1 << 29, 1 << 29, 160] {
+            assert!(storage.allow(bytes).is_ok());
+        }
+        assert!(storage.allow(1).is_err());
+    }
 }

@@ -66,6 +66,13 @@ fn a_sparse_initializer_becomes_dense() {
 }
 
 #[test]
+fn a_small_file_cannot_unpack_to_any_size() {
+    let sparse = Message::default().field(1, floats("w", &[1], &[7.0])).field(2, ints("", &[1], &[0]));
+    let model = graph([], "w").field(15, sparse.numbers(3, &[1 << 29])).model(18);
+    assert!(load_bytes(&model.0, &Options::default()).unwrap_err().to_string().contains("over the limit of 1 GiB"));
+}
+
+#[test]
 fn external_data_is_read_at_its_offset_and_checked_for_length() {
     let folder = tempfile::tempdir().unwrap();
     save(folder.path(), "data/weights.bin", float_bytes(&[1.0, 2.0, 3.0]));

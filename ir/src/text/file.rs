@@ -13,13 +13,17 @@ use tempfile::NamedTempFile;
 
 use super::scanner::{Result, Scanner};
 use super::{parser, printer};
-use crate::{Constant, Error, Program, WeightFile};
+use crate::{Constant, Error, Program, WeightFile, download};
 
 impl Program {
     /// Reads an `.oar` file, which must have an output. Its weights stay in their file until they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        parser::parse(&fs::read_to_string(path).map_err(failed(path))?, Some(path))
+        let text = fs::read_to_string(path).map_err(failed(path))?;
+        match download::impostor(text.as_bytes()) {
+            Some(instead) => Err(Error::Malformed(format!("cannot read {path:?}: {instead}"))),
+            None => parser::parse(&text, Some(path)),
+        }
     }
 
     /// Writes an `.oar` file, whole or not at all. Large constants go to a `.weights` file beside it.

@@ -6,10 +6,6 @@ use super::proto::{SparseTensorProto, TensorProto, TypeProto};
 use crate::error::{Result, invalid, unsupported};
 use crate::storage::Storage;
 
-/// The most elements of a constant that is filled up with zeros. A few bytes of file could otherwise ask for any amount of
-/// memory.
-const MOST_ELEMENTS: usize = 1 << 28;
-
 /// The element type with this number in `TensorProto.DataType`.
 pub fn dtype(code: i64) -> Result<DType> {
     let name = match code {
@@ -84,7 +80,7 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
     let (dtype, shape) = (dtype(tensor.data_type.into())?, shape(&tensor.dims)?);
     if dtype == DType::Char {
         let texts = tensor.string_data.iter().map(|bytes| str::from_utf8(bytes).ok()).collect::<Option<Vec<_>>>();
-        return strings(&shape, &texts.ok_or_else(|| unsupported!("strings that are not UTF-8"))?);
+        return strings(&shape, &texts.ok_or_else(|| unsupported!("strings that are not UTF-8"))?, storage);
     }
     // Six bits are packed only as raw data.
     let is_packed = dtype.bits() < 8 && (dtype.bits() != 6 || tensor.int32_data.is_empty());
@@ -96,6 +92,7 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
     let length = length.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?.div_ceil(8);
     let packed = read_elements(tensor, DType::U8, &[length], storage)?.load()?;
     let packed = packed.bytes().unwrap_or_default();
+    storage.allow(length.saturating_mul(8) / bits)?;
     Ok(Constant::filled_by(dtype, &shape, |codes| {
         for (start, code) in (0..).step_by(bits).zip(codes) {
             let pair = u16::from_le_bytes([packed[start / 8], packed.get(start / 8 + 1).copied().unwrap_or(0)]);
@@ -106,14 +103,9 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
 }
 
 /// Strings as a constant, in which each takes as many bytes as the longest.
-pub fn strings(shape: &[usize], texts: &[impl AsRef<str>]) -> Result<Constant> {
+pub fn strings(shape: &[usize], texts: &[impl AsRef<str>], storage: &Storage) -> Result<Constant> {
     let longest = texts.iter().map(|text| text.as_ref().len()).max().unwrap_or(0);
-    if longest.saturating_mul(texts.len()) > MOST_ELEMENTS {
-        return Err(invalid!(
-            "{} strings of up to {longest} bytes are over the limit of {MOST_ELEMENTS} bytes",
-            texts.len()
-        ));
-    }
+    storage.allow(longest.saturating_mul(texts.len()))?;
     Ok(Constant::from_strings(shape, texts)?)
 }
 
@@ -173,9 +165,9 @@ fn read_sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant
     if dtype == DType::Char {
         return Err(unsupported!("sparse tensors of strings"));
     }
-    let Some(count) = Type::fixed(dtype, &shape).element_count().filter(|&count| count <= MOST_ELEMENTS) else {
-        return Err(invalid!("its shape {shape:?} is over the limit of {MOST_ELEMENTS} elements"));
-    };
+    let count = Type::fixed(dtype, &shape).element_count();
+    let count = count.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?;
+    storage.allow(count.saturating_mul(dtype.size()))?;
     let axes = match *indices.shape() {
         [rows] if rows == values.element_count() => &[count][..],
         [rows, rank] if rows == values.element_count() && rank == shape.len() && rank > 0 => &shape,

@@ -37,8 +37,12 @@ fn constant(node: &Node) -> Result<ValueId> {
         node.floats("value_floats")?.map(Constant::vector),
         node.int("value_int")?.map(Constant::scalar),
         node.ints("value_ints")?.map(Constant::vector),
-        node.text("value_string")?.map(|text| tensor::strings(&[], &[text])).transpose()?,
-        node.texts("value_strings")?.map(|texts| tensor::strings(&[texts.len()], &texts)).transpose()?,
+        node.text("value_string")?
+            .map(|text| tensor::strings(&[], &[text], node.importer.model.storage))
+            .transpose()?,
+        node.texts("value_strings")?
+            .map(|texts| tensor::strings(&[texts.len()], &texts, node.importer.model.storage))
+            .transpose()?,
     ];
     let mut given = forms.into_iter().flatten();
     match (given.next(), given.next()) {

@@ -122,7 +122,7 @@ pub fn equal(node: &Node) -> Result<ValueId> {
 
 /// The position of each string in a list that is in ascending order, or -1.
 pub fn positions_in(node: &Node, x: ValueId, sorted: &[impl AsRef<str>]) -> Result<ValueId> {
-    node.apply(Op::Lookup, &[x, node.constant(tensor::strings(&[sorted.len()], sorted)?)])
+    node.apply(Op::Lookup, &[x, node.constant(tensor::strings(&[sorted.len()], sorted, node.importer.model.storage)?)])
 }
 
 /// For each string of `x`, the bytes at some positions. Any beyond its width gives 0.
