@@ -51,7 +51,7 @@ pub fn target() -> Result<PathBuf> {
     Ok(metadata()?["target_directory"].as_str().ok_or("cargo names no target directory")?.into())
 }
 
-/// Builds the `oarlock` command for release, and gives its path. The hub's client would double the time, and is left
+/// Builds the `oarlock` command for release, and gives its path. The hub's client would add minutes, and is left
 /// out.
 pub fn release_command() -> Result<PathBuf> {
     release_command_with(&[])
