@@ -47,6 +47,9 @@ fn faults(metadata: &Value) -> Vec<String> {
             if LAYERS.iter().any(|(folder, name, _)| *name == used && !allowed.contains(folder)) {
                 faults.push(format!("{name} may not depend on {used}"));
             }
+            if dependency["req"] == "*" {
+                faults.push(format!("{name} gives no version of {used}, so it cannot be packaged"));
+            }
         }
     }
     faults
@@ -74,6 +77,11 @@ mod tests {
             package("oarlock-gc", "gc", &["oarlock-scheduler"]),
             package("oarlock-kernels", "kernels", &["oarlock-device"]),
             package("oarlock-util", "util", &[]),
+            json!({
+                "name": "xtask",
+                "manifest_path": "/w/xtask/Cargo.toml",
+                "dependencies": [{ "name": "oarlock-gc", "req": "*" }],
+            }),
         ];
         assert_eq!(
             faults(&json!({ "workspace_root": "/w", "packages": packages })),
@@ -81,6 +89,7 @@ mod tests {
                 "oarlock-gc may not depend on oarlock-scheduler",
                 "oarlock-kernels belongs in executor/kernels/",
                 "oarlock-util has no place in xtask/src/layers.rs",
+                "xtask gives no version of oarlock-gc, so it cannot be packaged",
             ]
         );
     }
