@@ -7,7 +7,7 @@
 use oarlock_executor::ir::{Attribute, Custom};
 use oarlock_executor::{CustomKernel, DType, Executor, Options, TensorMut, TensorView, Type};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Result<T> = std::result::Result<T, oarlock_executor::Failure>;
 
 /// A node's attributes, once they are known to be ones that this kernel can compute.
 struct Machine<'a> {

@@ -23,8 +23,12 @@ pub(crate) enum Accelerator {
 
 impl Accelerator {
     pub fn open(device: &Device, options: &Options) -> Result<Option<Self>, Error> {
+        const MOST_STREAMS: usize = 64;
+        if options.streams > MOST_STREAMS {
+            return Err(Error::input(format!("{} streams are more than the limit of {MOST_STREAMS}", options.streams)));
+        }
         if options.precision == Precision::Tf32 && !matches!(device.place(), Place::Cuda(_)) {
-            return Err(Error::new(ErrorKind::Input, format!("tf32 is for CUDA, and {} has none", device.place())));
+            return Err(Error::input(format!("tf32 is for CUDA, and {} has none", device.place())));
         }
         if !matches!(device.place(), Place::Cuda(_)) {
             return Ok(Simulator::of(device).map(Self::Sim));

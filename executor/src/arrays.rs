@@ -2,7 +2,7 @@
 
 use ndarray::{Array, ArrayBase, ArrayView, Data, Dimension};
 
-use crate::{Element, Error, ErrorKind, Tensor, TensorView};
+use crate::{Element, Error, Tensor, TensorView};
 
 /// Borrows the elements, which must be in row-major order with no gaps.
 impl<'a, T: Element, D: Dimension> TryFrom<ArrayView<'a, T, D>> for TensorView<'a> {
@@ -10,7 +10,7 @@ impl<'a, T: Element, D: Dimension> TryFrom<ArrayView<'a, T, D>> for TensorView<'
 
     fn try_from(array: ArrayView<'a, T, D>) -> Result<Self, Error> {
         let elements = array.to_slice().ok_or_else(|| {
-            Error::new(ErrorKind::Input, "the array cannot be borrowed, as it is not contiguous in row-major order")
+            Error::input("the array cannot be borrowed, as it is not contiguous in row-major order")
                 .with_line("copy it with `Tensor::try_from`")
         })?;
         Self::new(array.shape(), elements)
@@ -34,7 +34,7 @@ impl<'a, T: Element, D: Dimension> TryFrom<TensorView<'a>> for ArrayView<'a, T, 
         let array = ArrayView::from_shape(tensor.shape(), tensor.as_slice()?).expect("a tensor fills its shape");
         array.into_dimensionality().map_err(|_| {
             let (shape, rank) = (tensor.shape(), D::NDIM.unwrap_or_default());
-            Error::new(ErrorKind::Input, format!("the tensor has shape {shape:?}, which is not of rank {rank}"))
+            Error::input(format!("the tensor has shape {shape:?}, which is not of rank {rank}"))
         })
     }
 }

@@ -45,7 +45,7 @@ impl Executor {
             None => binding.handle(&compiled.device)?,
             Some(stream) if *stream.device() == compiled.device => binding.switch(stream)?,
             Some(_) => {
-                let error = Error::new(ErrorKind::Input, "the stream belongs to another device than the executor's");
+                let error = Error::input("the stream belongs to another device than the executor's");
                 return Err(error.with_line("make or borrow it through `Executor::device`"));
             }
         };

@@ -1,15 +1,13 @@
 //! Kernels that users write, and the adapter that runs one as a step.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use oarlock_ir::{Custom, Fact, Type};
 use oarlock_kernels::{self as kernels, Call, Kernel, Layout};
 use smallvec::SmallVec;
 
-use crate::{TensorMut, TensorView};
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+use crate::error::catch_panic;
+use crate::{Failure, TensorMut, TensorView};
 
 /// An operation that the user provides, [registered](crate::Options::kernel) under a name.
 ///
@@ -17,9 +15,9 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// ```
 /// use oarlock_executor::ir::{Custom, Program};
-/// use oarlock_executor::{CustomKernel, Executor, Options, TensorMut, TensorView, Type};
+/// use oarlock_executor::{CustomKernel, Executor, Failure, Options, TensorMut, TensorView, Type};
 ///
-/// type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+/// type Result<T> = std::result::Result<T, Failure>;
 ///
 /// struct Sort;
 ///
@@ -52,13 +50,7 @@ pub trait CustomKernel: Send + Sync {
 }
 
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, String> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(outcome) => outcome.map_err(|failure| failure.to_string()),
-        Err(panic) => {
-            let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-            Err(format!("its kernel panicked: {}", text.unwrap_or("with no message")))
-        }
-    }
+    catch_panic("its kernel", call)?.map_err(|failure| failure.to_string())
 }
 
 /// The results' facts for operands whose shapes are known.

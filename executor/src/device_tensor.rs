@@ -10,7 +10,7 @@ use oarlock_kernels::Sizes;
 use crate::run::Block;
 use crate::specialize::Shaped;
 use crate::tensor::check_size;
-use crate::{Error, ErrorKind, Tensor, TensorView};
+use crate::{Error, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
 /// change. Its memory is not used again until every run that read it has ended.
@@ -62,6 +62,8 @@ impl DeviceTensor {
 
     /// Where its device's kernels find the first element, for reading on `stream`, which this makes wait until it is
     /// ready. Call [`used_on`](Self::used_on) once that work is queued.
+    ///
+    /// **Unstable.** It has not run on a GPU.
     pub fn address_on(&self, stream: &Stream) -> Result<usize, Error> {
         self.check_device(stream)?;
         stream.wait(self.ready())?;
@@ -69,6 +71,8 @@ impl DeviceTensor {
     }
 
     /// Keeps its memory from being used again until the work that is on `stream` now has ended.
+    ///
+    /// **Unstable.** It has not run on a GPU.
     pub fn used_on(&self, stream: &Stream) -> Result<(), Error> {
         self.check_device(stream)?;
         Ok(self.block.note_use(stream)?)
@@ -79,7 +83,7 @@ impl DeviceTensor {
         match self.block.buffer().device() {
             Some(own) if own == stream.device() => Ok(()),
             None if stream.device().place() == Place::Cpu => Ok(()),
-            _ => Err(Error::new(ErrorKind::Input, "the stream belongs to another device than the tensor")),
+            _ => Err(Error::input("the stream belongs to another device than the tensor")),
         }
     }
 
@@ -116,6 +120,8 @@ pub(crate) enum Given<'a> {
 impl Input<'_> {
     /// Elements in row-major order that another library keeps on the executor's device, which may not be the CPU.
     ///
+    /// **Unstable.** It has not run on a GPU.
+    ///
     /// # Safety
     /// They must lie at `address` on the device of each executor that is given this, and be ready for the run's
     /// [stream](crate::RunOptions::stream). They must neither change nor be freed until the run's work there has ended.
@@ -124,7 +130,7 @@ impl Input<'_> {
         let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
         check_size(dtype, shape, length)?;
         if length > 0 && !address.is_multiple_of(dtype.size()) {
-            return Err(Error::new(ErrorKind::Input, format!("the address is not aligned for {dtype}")));
+            return Err(Error::input(format!("the address is not aligned for {dtype}")));
         }
         Ok(Self(Given::Foreign(Shaped { dtype, shape: shape.into() }, address)))
     }

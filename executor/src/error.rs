@@ -1,8 +1,13 @@
 //! The executor's one error type.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use oarlock_ir::Instruction;
+
+/// Any error of the caller's own code.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// What sort of failure an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +49,18 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
+    pub(crate) fn input(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the run was cancelled")
+    }
+
+    pub(crate) fn timed_out(limit: Duration) -> Self {
+        Self::new(ErrorKind::Timeout, format!("the run passed its time limit of {limit:?}"))
+    }
+
     pub(crate) fn in_node(node: &str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Instruction, format!("cannot run {node}\n  {cause}"))
     }
@@ -77,6 +94,14 @@ impl From<oarlock_device::Error> for Error {
         let is_memory = matches!(error, oarlock_device::Error::OutOfMemory { .. });
         Self::new(if is_memory { ErrorKind::Memory } else { ErrorKind::Device }, error)
     }
+}
+
+/// Turns a panic into a message that names `who`.
+pub(crate) fn catch_panic<T>(who: &str, call: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|panic| {
+        let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+        format!("{who} panicked: {}", text.unwrap_or("with no message"))
+    })
 }
 
 /// A number of bytes, as messages print it.

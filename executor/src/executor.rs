@@ -2,67 +2,26 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use indexmap::IndexSet;
 use oarlock_device::sim::Simulator;
 use oarlock_device::{CallersContext, ContextPool, Device, Place};
-use oarlock_ir::{Op, Program, passes};
-use oarlock_kernels::{Machine, Team, cuda};
+use oarlock_ir::{Op, Program};
+use oarlock_kernels::Team;
 
 use crate::accelerator::{Accelerator, Side, Target};
 use crate::compile::{Piece, RegionPlan, Weights};
-use crate::model::{bind_defaults, detect, run_passes};
+use crate::compiled::Compiled;
+use crate::model::{detect, prepare, run_passes};
 use crate::run::{Memory, Survey, Tables, Workspace};
 use crate::signature::Signature;
+use crate::threads::{lock, start_pool};
 use crate::variables::Variables;
 use crate::{
     DeviceTensor, Error, ErrorKind, Input, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView,
     read_model,
 };
-
-/// Everything that runs and specialisations share.
-pub(crate) struct Compiled {
-    /// First, because dropping it waits for the work that uses the rest.
-    pub contexts: ContextPool<Workspace>,
-    /// Its large constants are only shapes: their elements are in the weights.
-    pub program: Program,
-    pub machine: Machine,
-    pub options: Options,
-    pub target: Target,
-    /// The host's, and then the device's if there is one.
-    memories: Vec<Memory>,
-    pub accelerator: Option<Accelerator>,
-    pub device: Device,
-    misses: Mutex<(u64, Option<String>)>,
-}
-
-/// Dropping kernels and handles makes the GPU's context current. An executor's last field undoes that.
-impl Drop for Executor {
-    fn drop(&mut self) {
-        self.caller = self.compiled.device.keep_callers_context();
-    }
-}
-
-impl Compiled {
-    pub fn memory(&self, side: Side) -> &Memory {
-        &self.memories[side as usize]
-    }
-
-    pub fn weight_bytes(&self) -> usize {
-        self.memories.iter().map(|memory| memory.weights.byte_count()).sum()
-    }
-
-    /// The GPU whose kernels one side runs, if they are not the CPU's.
-    pub fn gpu(&self, side: Side) -> Option<&cuda::Gpu> {
-        self.accelerator.as_ref().filter(|_| side == Side::Device)?.gpu()
-    }
-
-    pub fn note_miss(&self, reason: Option<String>) {
-        let (count, last) = &mut *self.misses.lock().unwrap_or_else(PoisonError::into_inner);
-        (*count, *last) = (*count + 1, reason.or(last.take()));
-    }
-}
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
 pub struct Executor {
@@ -75,22 +34,16 @@ pub struct Executor {
     caller: CallersContext,
 }
 
-fn start_workers(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>, Error> {
-    const MOST_THREADS: usize = 1024;
-    if threads > MOST_THREADS {
-        return Err(Error::new(
-            ErrorKind::Input,
-            format!("{threads} threads are more than the limit of {MOST_THREADS}"),
-        ));
+/// Dropping kernels and handles makes the GPU's context current. An executor's last field undoes that.
+impl Drop for Executor {
+    fn drop(&mut self) {
+        self.caller = self.compiled.device.keep_callers_context();
     }
-    let builder =
-        rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|index| format!("oarlock-{}", index + 1));
-    let pool = (threads > 1).then(|| builder.build().map(Arc::new)).transpose();
-    pool.map_err(|cause| Error::new(ErrorKind::Input, format!("cannot start {threads} threads: {cause}")))
 }
 
-fn new_contexts(workers: Option<Arc<rayon::ThreadPool>>) -> ContextPool<Workspace> {
-    ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() }))
+fn new_contexts(threads: usize) -> Result<ContextPool<Workspace>, Error> {
+    let workers = start_pool(threads, "oarlock")?.map(Arc::new);
+    Ok(ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() })))
 }
 
 impl Executor {
@@ -112,7 +65,7 @@ impl Executor {
         }
         let machine =
             detect(options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
-        let workers = start_workers(machine.threads())?;
+        let contexts = new_contexts(machine.threads())?;
         let device = match (&options.shared_device, options.place) {
             (Some(shared), _) => shared.clone(),
             (None, Place::Sim) => Simulator::new(options.seed).device().clone(),
@@ -120,21 +73,16 @@ impl Executor {
         };
         let _caller = device.keep_callers_context();
         let (accelerator, target) = (Accelerator::open(&device, &options)?, Target(device.place()));
-        let (program, loaded, stored) = match passes::thread_variables(&program)? {
-            Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
-            None => (program, Vec::new(), Vec::new()),
-        };
         let bound = (program.inputs().iter())
             .filter(|input| input.default.is_some() && !options.overridable.contains(&input.name))
             .map(|input| input.name.clone())
             .collect();
-        let (mut program, mut original) = (bind_defaults(program, &options)?, None);
+        let ((mut program, variables), mut original) = (prepare(program, &options)?, None);
         if options.optimize {
             let optimized = run_passes(&program, [options.place])?;
             original.insert(std::mem::replace(&mut program, optimized)).forget_weights();
         }
 
-        let variables = Variables::new(&program, loaded, stored, &options)?;
         let plan = RegionPlan::new(&program, &program.count_reads(), target)?;
         if !options.allow_host {
             plan.refuse_host_kernels(&program, target)?;
@@ -149,7 +97,7 @@ impl Executor {
         }
         let signature = Signature::new(&program, bound, variables.hidden)?;
         program.forget_weights();
-        let (contexts, misses) = (new_contexts(workers), Mutex::default());
+        let misses = Mutex::default();
         let compiled = Compiled { contexts, program, machine, options, target, memories, accelerator, device, misses };
         Ok(Self { compiled, plan, original, signature, variables, caller: CallersContext::default() })
     }
@@ -157,7 +105,7 @@ impl Executor {
     /// Gives it new threads in a child process, which inherits none from `fork`. The weights stay shared with the
     /// parent. The old threads are forgotten and not stopped, since stopping takes locks that they may have held.
     pub fn restart_after_fork(&mut self) -> Result<(), Error> {
-        let contexts = new_contexts(start_workers(self.compiled.machine.threads())?);
+        let contexts = new_contexts(self.compiled.machine.threads())?;
         self.compiled.contexts.for_each_idle(|workspace, _| workspace.tables = Tables::default());
         std::mem::forget(std::mem::replace(&mut self.compiled.contexts, contexts));
         Ok(())
@@ -199,9 +147,9 @@ impl Executor {
     /// Queues a run whose inputs may be on the device already, and whose outputs stay there. Each output carries the event
     /// at which it is ready.
     ///
-    /// The host may wait for the upload of an input of its own. Otherwise it waits only where it needs a value: for a size or a condition, for an instruction of its own,
-    /// and, at the end, to learn whether an index was out of range or an integer was divided by zero. A model that has no
-    /// such instruction returns with its work still queued.
+    /// The host may wait for the upload of an input of its own. Otherwise it waits only where it needs a value: for a
+    /// size or a condition, for an instruction of its own, and, at the end, to learn whether an index was out of range or
+    /// an integer was divided by zero. A model that has no such instruction returns with its work still queued.
     pub fn queue<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
@@ -238,7 +186,7 @@ impl Executor {
             arenas += workspace.tables.arenas.iter().flatten().map(|arena| arena.capacity()).sum::<usize>()
         });
         self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
-        let (plan_misses, last_miss) = self.compiled.misses.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (plan_misses, last_miss) = lock(&self.compiled.misses).clone();
         let pools = || compiled.memories.iter().map(|memory| memory.pool.statistics());
         Statistics {
             weight_bytes: compiled.weight_bytes(),

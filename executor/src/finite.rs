@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use oarlock_ir::Instruction;
 
-use crate::{DeviceTensor, Error, ErrorKind, Observer, Outputs, TensorView};
+use crate::{DeviceTensor, Error, ErrorKind, Failure, Observer, Outputs, TensorView};
 
 /// Checks each instruction's results, after showing them to the user's own observer.
 pub(crate) struct FiniteCheck<'a> {
@@ -27,9 +27,7 @@ impl<'a> FiniteCheck<'a> {
             self.first_infinity.get_or_init(|| format!("input {name:?}"));
         }
         match find(tensor, f64::is_nan) {
-            Some(position) => {
-                Err(Error::new(ErrorKind::Input, format!("input {name:?} holds a NaN, at element {position}")))
-            }
+            Some(position) => Err(Error::input(format!("input {name:?} holds a NaN, at element {position}"))),
             None => Ok(()),
         }
     }
@@ -56,7 +54,7 @@ impl<'a> FiniteCheck<'a> {
 }
 
 impl Observer for FiniteCheck<'_> {
-    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), String> {
+    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), Failure> {
         self.inner.map_or(Ok(()), |inner| inner.observe(instruction, results))?;
         for result in results {
             if let Some(position) = find(result, f64::is_nan) {
@@ -64,7 +62,8 @@ impl Observer for FiniteCheck<'_> {
                     "it is the first to make a NaN, at element {position} of {:?}{}",
                     result.shape(),
                     self.origin()
-                ));
+                )
+                .into());
             }
             if self.first_infinity.get().is_none() && find(result, f64::is_infinite).is_some() {
                 self.first_infinity.get_or_init(|| instruction.describe());

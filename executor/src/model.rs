@@ -5,6 +5,7 @@ use std::path::Path;
 use oarlock_ir::{DType, Program, passes};
 use oarlock_kernels::Machine;
 
+use crate::variables::Variables;
 use crate::{Error, ErrorKind, Options, Place, custom, evaluate};
 
 /// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX.
@@ -28,10 +29,21 @@ pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> 
 }
 
 pub(crate) fn detect(threads: usize) -> Result<Machine, Error> {
-    Machine::detect(threads).map_err(|cause| Error::new(ErrorKind::Input, cause))
+    Machine::detect(threads).map_err(Error::input)
 }
 
-pub(crate) fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> {
+/// The program with its defaults bound and its variables as inputs and outputs, and which those are.
+pub(crate) fn prepare(program: Program, options: &Options) -> Result<(Program, Variables), Error> {
+    let (program, loaded, stored) = match passes::thread_variables(&program)? {
+        Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
+        None => (program, Vec::new(), Vec::new()),
+    };
+    let bound = bind_defaults(program, options)?;
+    let variables = Variables::new(&bound, loaded, stored, options)?;
+    Ok((bound, variables))
+}
+
+fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> {
     if program.inputs().iter().all(|input| input.default.is_none()) {
         return Ok(program);
     }

@@ -1,11 +1,12 @@
 //! Ways to watch a run: its values, and its times.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oarlock_ir::Instruction;
 
-use crate::{Step, TensorView};
+use crate::threads::lock;
+use crate::{Failure, Step, TensorView};
 
 /// Sees each instruction's results, once for each time that it runs.
 ///
@@ -13,11 +14,11 @@ use crate::{Step, TensorView};
 /// node of the model as it is written, turn [`optimize`](crate::Options::optimize) off.
 pub trait Observer: Sync {
     /// Looks at the results. An error fails the run, and names the instruction.
-    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), String>;
+    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), Failure>;
 }
 
-impl<F: Fn(&Instruction, &[TensorView<'_>]) -> Result<(), String> + Sync> Observer for F {
-    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), String> {
+impl<F: Fn(&Instruction, &[TensorView<'_>]) -> Result<(), Failure> + Sync> Observer for F {
+    fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), Failure> {
         self(instruction, results)
     }
 }
@@ -73,17 +74,17 @@ impl Profile {
 
     /// Takes out what has been collected, in the order in which the kernels ended.
     pub fn take_spans(&self) -> Vec<Span> {
-        std::mem::take(&mut self.spans.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.spans))
     }
 
     pub(crate) fn add(&self, step: Step, thread: usize, start: Instant, duration: Duration) {
         let span = Span { step, thread, stage: 0, micro_batch: 0, start: start - self.origin, duration };
-        self.spans.lock().unwrap_or_else(PoisonError::into_inner).push(span);
+        lock(&self.spans).push(span);
     }
 
     /// Takes over what a stage did for one micro-batch.
     pub(crate) fn add_turn(&self, turn: &Self, stage: usize, micro_batch: usize, first_thread: usize) {
-        let (delay, mut spans) = (turn.origin - self.origin, self.spans.lock().unwrap_or_else(PoisonError::into_inner));
+        let (delay, mut spans) = (turn.origin - self.origin, lock(&self.spans));
         spans.extend(turn.take_spans().into_iter().map(|span| Span {
             thread: first_thread + span.thread,
             stage,

@@ -32,6 +32,8 @@ pub enum Precision {
     #[default]
     F32,
     /// On CUDA, operands may be rounded to 11 bits, for tensor cores. Other places refuse it.
+    ///
+    /// **Unstable.** It has not run on a GPU.
     Tf32,
 }
 
@@ -98,7 +100,7 @@ impl Options {
 
     /// Over how many of a device's streams a run may spread independent branches: 1 by default, and at most 64.
     pub fn streams(self, streams: usize) -> Self {
-        Self { streams: streams.clamp(1, 64), ..self }
+        Self { streams: streams.max(1), ..self }
     }
 
     /// Whether a plan that repeats on a device is captured and replayed as a graph. It is by default. That takes a second

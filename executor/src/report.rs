@@ -81,7 +81,8 @@ pub struct Statistics {
     pub last_miss: Option<String>,
 }
 
-/// What one core of this processor can do at best.
+/// What one core of this processor can do at best, for the command's profile.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Ceilings {
@@ -96,7 +97,7 @@ pub struct Ceilings {
 impl Ceilings {
     /// Measures them, which takes a fraction of a second.
     pub fn measure() -> Result<Self, Error> {
-        let machine = Machine::detect(1).map_err(|cause| Error::new(ErrorKind::Input, cause))?;
+        let machine = Machine::detect(1).map_err(Error::input)?;
         let memory = Device::open(Place::Cpu).and_then(|host| host.allocate(256 << 20));
         let mut memory = memory.map_err(|cause| Error::new(ErrorKind::Memory, cause))?;
         let floats = bytemuck::cast_slice_mut(memory.host_bytes_mut().unwrap_or_default());

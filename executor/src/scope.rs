@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use indexmap::{IndexMap, IndexSet};
 
-use crate::{DeviceTensor, Error, ErrorKind, Tensor};
+use crate::threads::lock;
+use crate::{DeviceTensor, Error, Tensor};
 
 /// The variables that one run will store.
 pub(crate) type Names = Arc<IndexSet<String>>;
@@ -22,7 +23,7 @@ impl Variables {
     fn check_unclaimed(&self, name: &str) -> Result<(), Error> {
         if self.claimed.iter().any(|names| names.contains(name)) {
             let message = format!("variable {name:?} is being written by a run that has not ended");
-            return Err(Error::new(ErrorKind::Input, message).with_line("give each concurrent run a scope of its own"));
+            return Err(Error::input(message).with_line("give each concurrent run a scope of its own"));
         }
         Ok(())
     }
@@ -37,7 +38,7 @@ struct Node {
 
 impl Node {
     fn variables(&self) -> MutexGuard<'_, Variables> {
-        self.variables.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.variables)
     }
 }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use oarlock_device::{Place, Stream};
-use oarlock_ir::{Program, Type};
+use oarlock_ir::{Constant, Program, Type};
 
 use crate::device_tensor::Given;
 use crate::run::{Frame, Held};
-use crate::{DeviceTensor, Error, ErrorKind, Input, Tensor};
+use crate::{DeviceTensor, Error, Input, Tensor};
 
 /// An input or an output of a model.
 #[derive(Clone, Debug)]
@@ -39,25 +39,32 @@ pub(crate) struct Signature {
     pub output_names: Arc<IndexSet<String>>,
 }
 
+pub(crate) fn load_default(input: &oarlock_ir::Input) -> Result<Option<Tensor>, Error> {
+    let Some(default) = input.default.as_ref().map(Constant::load).transpose()? else { return Ok(None) };
+    Tensor::from_bytes(default.dtype(), default.shape(), default.bytes().unwrap_or_default()).map(Some)
+}
+
+/// All outputs but the last `hidden`, which stand for variables.
+pub(crate) fn output_ports(program: &Program, hidden: usize) -> Vec<Port> {
+    let shown = program.outputs()[..program.outputs().len() - hidden].iter();
+    shown
+        .map(|output| Port { name: output.name.clone(), ty: program.ty(output.value).clone(), has_default: false })
+        .collect()
+}
+
 impl Signature {
     /// The last `hidden` inputs and outputs stand for variables.
     pub fn new(program: &Program, bound: Vec<String>, hidden: (usize, usize)) -> Result<Self, Error> {
         let mut defaults = IndexMap::new();
         for input in program.inputs() {
-            let default = input.default.as_ref().map(oarlock_ir::Constant::load).transpose()?;
-            let tensor = default.map(|default| {
-                Tensor::from_bytes(default.dtype(), default.shape(), default.bytes().unwrap_or_default())
-            });
-            defaults.insert(input.name.clone(), tensor.transpose()?);
+            defaults.insert(input.name.clone(), load_default(input)?);
         }
-        let port =
-            |name: &String, value, has_default| Port { name: name.clone(), ty: program.ty(value).clone(), has_default };
-        let inputs =
-            program.inputs().iter().map(|input| port(&input.name, input.value, input.default.is_some())).collect();
-        let outputs: Vec<_> = program.outputs()[..program.outputs().len() - hidden.1]
-            .iter()
-            .map(|output| port(&output.name, output.value, false))
-            .collect();
+        let port = |input: &oarlock_ir::Input| Port {
+            name: input.name.clone(),
+            ty: program.ty(input.value).clone(),
+            has_default: input.default.is_some(),
+        };
+        let (inputs, outputs) = (program.inputs().iter().map(port).collect(), output_ports(program, hidden.1));
         let output_names = Arc::new(outputs.iter().map(|port| port.name.clone()).collect());
         Ok(Self { defaults, bound, inputs, own_inputs: program.inputs().len() - hidden.0, outputs, output_names })
     }
@@ -79,7 +86,7 @@ impl Signature {
             .map(|port| format!("{} {}", port.name.escape_debug(), port.ty))
             .collect();
         let ports = if ports.is_empty() { "no inputs".into() } else { ports.join(", ") };
-        Error::new(ErrorKind::Input, message).with_line(format!("the model takes: {ports}"))
+        Error::input(message).with_line(format!("the model takes: {ports}"))
     }
 
     fn unknown_input(&self, name: &str) -> Error {
@@ -99,10 +106,7 @@ impl Signature {
             // SAFETY: passed on to the caller.
             Given::Host(tensor) => unsafe { Held::input(tensor) },
             Given::Foreign(..) if stream.device().place() == Place::Cpu => {
-                return Err(Error::new(
-                    ErrorKind::Input,
-                    format!("input {name:?} is on a device, and the executor is not"),
-                ));
+                return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
             }
             Given::Foreign(shaped, address) => Held::on_device(shaped, address, None, stream),
             Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
@@ -110,9 +114,7 @@ impl Signature {
             }
             Given::Device(tensor) => {
                 let message = format!("input {name:?} is on another device ({}) than the executor's", tensor.place());
-                return Err(
-                    Error::new(ErrorKind::Input, message).with_line("download it, or use `Options::shared_device`")
-                );
+                return Err(Error::input(message).with_line("download it, or use `Options::shared_device`"));
             }
         };
         let (dtype, shape) = (value.shaped.dtype, &value.shaped.shape);

@@ -10,20 +10,20 @@ use oarlock_ir::{Constant, DType, Element, Type, strings};
 use oarlock_kernels::Sizes;
 
 use crate::run::Block;
-use crate::{DeviceTensor, Error, ErrorKind};
+use crate::{DeviceTensor, Error};
 
 pub(crate) fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<(), Error> {
     let ty = || Type::fixed(dtype, shape);
     // Empty axes count as 1, so that no stride of an empty tensor overflows either.
     let bound = shape.iter().try_fold(64_isize, |bytes, &size| bytes.checked_mul(size.max(1).try_into().ok()?));
     if bound.is_none() || shape.len() > Type::MAX_RANK {
-        return Err(Error::new(ErrorKind::Input, format!("{} is over the limit on size or rank", ty())));
+        return Err(Error::input(format!("{} is over the limit on size or rank", ty())));
     }
     match shape.iter().product::<usize>() {
         count if count * dtype.size() == bytes => Ok(()),
         count => {
             let given = bytes / dtype.size();
-            Err(Error::new(ErrorKind::Input, format!("{} has {count} elements, but {given} were given", ty())))
+            Err(Error::input(format!("{} has {count} elements, but {given} were given", ty())))
         }
     }
 }
@@ -31,12 +31,12 @@ pub(crate) fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<
 fn check_dtype<T: Element>(dtype: DType) -> Result<(), Error> {
     match T::DTYPE == dtype {
         true => Ok(()),
-        false => Err(Error::new(ErrorKind::Input, format!("the tensor holds {dtype}, not {}", T::DTYPE))),
+        false => Err(Error::input(format!("the tensor holds {dtype}, not {}", T::DTYPE))),
     }
 }
 
 fn invalid_elements(cause: bytemuck::checked::CheckedCastError) -> Error {
-    Error::new(ErrorKind::Input, format!("the tensor's bytes are not valid elements: {cause}"))
+    Error::input(format!("the tensor's bytes are not valid elements: {cause}"))
 }
 
 /// Borrowed elements in row-major order, with their shape.
@@ -57,7 +57,7 @@ impl<'a> TensorView<'a> {
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self, Error> {
         check_size(dtype, shape, bytes.len())?;
         if !bytes.is_empty() && !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
-            return Err(Error::new(ErrorKind::Input, format!("the bytes are not aligned for {dtype}")));
+            return Err(Error::input(format!("the bytes are not aligned for {dtype}")));
         }
         Ok(Self { dtype, shape: shape.into(), bytes })
     }
@@ -90,12 +90,12 @@ impl<'a> TensorView<'a> {
     /// The strings of a [`Char`](DType::Char) tensor, in row-major order. Their shape is the tensor's without its last axis.
     pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &'a str> + use<'a>, Error> {
         if self.dtype != DType::Char {
-            return Err(Error::new(ErrorKind::Input, format!("the tensor holds {}, not strings", self.dtype)));
+            return Err(Error::input(format!("the tensor holds {}, not strings", self.dtype)));
         }
         let (bytes, count) = (self.bytes, strings::count(&self.shape));
         let mut rows = strings::rows(bytes, count).take(bytes.len());
         match rows.position(|row| str::from_utf8(row).is_err()) {
-            Some(position) => Err(Error::new(ErrorKind::Input, format!("string {position} is not UTF-8"))),
+            Some(position) => Err(Error::input(format!("string {position} is not UTF-8"))),
             None => Ok(strings::rows(bytes, count).map(|row| str::from_utf8(row).unwrap_or_default())),
         }
     }
@@ -167,15 +167,21 @@ impl Tensor {
     /// # Ok::<(), oarlock_executor::Error>(())
     /// ```
     pub fn from_strings(shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
-        let padded = Constant::from_strings(shape, strings).map_err(|cause| Error::new(ErrorKind::Input, cause))?;
+        let padded = Constant::from_strings(shape, strings).map_err(Error::input)?;
         Self::from_bytes(DType::Char, padded.shape(), padded.bytes().unwrap_or_default())
     }
 
     /// Copies bytes in the machine's order.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, Error> {
         check_size(dtype, shape, bytes.len())?;
-        let mut buffer = Device::open(Place::Cpu)?.allocate(bytes.len())?;
-        buffer.host_bytes_mut().unwrap_or_default().copy_from_slice(bytes);
+        Self::filled(dtype, shape, |own| own.copy_from_slice(bytes))
+    }
+
+    /// A tensor whose bytes are written where they will stay.
+    pub(crate) fn filled(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Self, Error> {
+        let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
+        let mut buffer = Device::open(Place::Cpu)?.allocate(length)?;
+        fill(&mut buffer.host_bytes_mut().unwrap_or_default()[..length]);
         Ok(Self::from_block(dtype, shape.into(), buffer.into()))
     }
 

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use oarlock_ir::{Program, Type};
 
 use crate::scope::{Names, Writer};
-use crate::{DeviceTensor, Error, ErrorKind, Options, Scope};
+use crate::{DeviceTensor, Error, Options, Scope};
 
 #[derive(Default)]
 pub(crate) struct Variables {
@@ -37,8 +37,7 @@ impl Variables {
         let (mut sources, mut targets): (Vec<_>, Vec<_>) =
             ((own_inputs..inputs.len()).collect(), (own_outputs..outputs.len()).collect());
         for (output, input) in &options.carried {
-            let refuse =
-                |why: &str| Error::new(ErrorKind::Input, format!("cannot carry {output:?} to {input:?}: {why}"));
+            let refuse = |why: &str| Error::input(format!("cannot carry {output:?} to {input:?}: {why}"));
             let from = outputs[..own_outputs].iter().position(|port| port.name == *output);
             let to = inputs[..own_inputs].iter().position(|port| port.name == *input);
             let from = from.ok_or_else(|| refuse("the model has no such output"))?;
@@ -65,7 +64,7 @@ impl Variables {
             None if self.hidden.0 > 0 || (writes && self.hidden.1 > 0) => {
                 let name = self.read.first().filter(|_| self.hidden.0 > 0).unwrap_or_else(|| &self.written[0]);
                 let message = format!("the model uses variable {name:?}, so its run needs a scope");
-                Err(Error::new(ErrorKind::Input, message))
+                Err(Error::input(message))
             }
             _ => Ok(Opened::default()),
         }
@@ -76,7 +75,7 @@ impl Variables {
         let mut loaded = Vec::new();
         for (index, value) in scope.look_up(&self.read).into_iter().enumerate() {
             let (name, (position, ty)) = (&self.read[index], &self.inputs[index]);
-            let refuse = |what: String| Err(Error::new(ErrorKind::Input, format!("variable {name:?} {what}")));
+            let refuse = |what: String| Err(Error::input(format!("variable {name:?} {what}")));
             match value {
                 // A carried input is checked as an input, since the caller may give it instead.
                 Some(value) if index >= self.hidden.0 || (value.dtype == ty.dtype() && ty.admits(&value.shape)) => {

@@ -5,6 +5,8 @@
 #[path = "../src/team/hand_off.rs"]
 #[allow(dead_code)]
 mod hand_off;
+#[path = "../src/team/lanes.rs"]
+mod lanes;
 
 mod threads {
     pub use loom::cell::UnsafeCell;
@@ -41,6 +43,7 @@ mod threads {
 use std::sync::Arc;
 
 use hand_off::{Crew, Team};
+use lanes::{Cursors, Stretch};
 use loom::cell::UnsafeCell;
 
 /// Memory like an arena's, with no ordering of its own. Two accesses that race fail the test.
@@ -92,5 +95,32 @@ fn two_workers_never_take_one_chunk() {
     model(2, |team, cells| {
         team.lead(|crew| crew.parallel_for(3, |chunk, _| _ = cells.get(chunk).map(Plain::count)));
         assert_eq!(cells.each_ref().map(Plain::count), [1, 1]);
+    });
+}
+
+/// Steps 0 and 1 start one lane each, on a cell each. Steps 2 and 3 then wait, and take the other lane's cell.
+fn crossed(team: &mut Team, cells: &[Plain; 2], failing: Option<usize>) -> Result<(), usize> {
+    let stretch = |step: usize, waits| Stretch { steps: step..step + 1, waits };
+    let lanes = [0, 1].map(|lane| vec![stretch(lane, vec![]), stretch(2 + lane, vec![(1 - lane, 1)])]);
+    let run = |step: usize| {
+        assert_eq!(cells[(step + step / 2) % 2].count(), step / 2);
+        if failing == Some(step) { Err(step) } else { Ok(()) }
+    };
+    team.lead(|crew| Cursors::default().run(&lanes, crew, |steps, _| run(steps.start), || Ok(())))
+}
+
+#[test]
+fn a_lane_sees_all_that_it_waited_for() {
+    model(1, |team, cells| {
+        assert_eq!(crossed(team, cells, None), Ok(()));
+        assert_eq!(cells.each_ref().map(Plain::count), [2, 2]);
+    });
+}
+
+#[test]
+fn nothing_runs_that_waits_for_a_failed_step() {
+    model(1, |team, cells| {
+        assert_eq!(crossed(team, cells, Some(1)), Err(1));
+        assert_eq!(cells[1].count(), 1);
     });
 }

@@ -9,7 +9,7 @@ use crate::accelerator::{Side, Target};
 
 /// Consecutive instructions that are specialised together, or one `if` or `loop`.
 #[derive(Default)]
-pub struct Run {
+pub struct Group {
     pub instructions: Vec<(InstructionId, Role)>,
     pub is_control: bool,
     /// Where its kernels run, if it has any.
@@ -21,8 +21,8 @@ pub struct Run {
 enum Known {
     /// While specialising: it is shape arithmetic, or a guard covers it.
     Early,
-    /// By the run of this number.
-    ByRun(usize),
+    /// Once the group of this number has run.
+    ByGroup(usize),
 }
 
 pub struct Cutter<'a> {
@@ -30,7 +30,7 @@ pub struct Cutter<'a> {
     reads: &'a SecondaryMap<ValueId, usize>,
     target: Target,
     known: SecondaryMap<ValueId, Known>,
-    /// Counts the runs of all regions.
+    /// Counts the groups of all regions.
     current: usize,
 }
 
@@ -39,8 +39,8 @@ impl<'a> Cutter<'a> {
         Self { program, reads, target, known: SecondaryMap::new(), current: 0 }
     }
 
-    pub fn cut(&mut self, region: RegionId) -> Vec<Run> {
-        let (mut runs, mut open) = (Vec::new(), Run::default());
+    pub fn cut(&mut self, region: RegionId) -> Vec<Group> {
+        let (mut groups, mut open) = (Vec::new(), Group::default());
         self.current += 1;
         for &id in self.program.region(region).instructions() {
             let instruction = self.program.instruction(id);
@@ -52,12 +52,12 @@ impl<'a> Cutter<'a> {
             let sizes =
                 || (0..).zip(instruction.operands()).filter(|(position, _)| instruction.op().reads_as_size(*position));
             let is_control = !instruction.regions().is_empty();
-            if is_control || sizes().any(|(_, &size)| self.known.get(size) == Some(&Known::ByRun(self.current))) {
-                runs.push(std::mem::take(&mut open));
+            if is_control || sizes().any(|(_, &size)| self.known.get(size) == Some(&Known::ByGroup(self.current))) {
+                groups.push(std::mem::take(&mut open));
                 self.current += 1;
             }
             if is_control {
-                runs.push(Run { instructions: vec![(id, Role::Kernel)], is_control, side: None });
+                groups.push(Group { instructions: vec![(id, Role::Kernel)], is_control, side: None });
                 continue;
             }
             self.known.extend(sizes().map(|(_, &size)| (size, Known::Early)));
@@ -69,18 +69,18 @@ impl<'a> Cutter<'a> {
             if role == Role::Kernel {
                 let side = self.target.side_of(self.program, instruction);
                 if open.side.is_some_and(|other| other != side) {
-                    runs.push(std::mem::take(&mut open));
+                    groups.push(std::mem::take(&mut open));
                     self.current += 1;
                 }
                 open.side = Some(side);
             }
-            let known = if role == Role::Host { Known::Early } else { Known::ByRun(self.current) };
+            let known = if role == Role::Host { Known::Early } else { Known::ByGroup(self.current) };
             self.known.extend(instruction.results().iter().map(|&value| (value, known)));
             open.instructions.push((id, role));
         }
-        runs.push(open);
-        runs.retain(|run| !run.instructions.is_empty());
-        runs
+        groups.push(open);
+        groups.retain(|group| !group.instructions.is_empty());
+        groups
     }
 
     /// Whether the operands are known early, and the results are sure to be small: a plan must not hold tensors.

@@ -10,9 +10,9 @@ use oarlock_gc::{Buffers, Order};
 use oarlock_ir::{InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
-use cut::{Cutter, Run};
+use cut::{Cutter, Group};
 pub(crate) use segment::{Entering, Node, Role, Segment};
-pub(crate) use weights::Weights;
+pub(crate) use weights::{Weights, growth_allowance};
 
 use crate::accelerator::{Side, Target, operand_types};
 use crate::{Error, ErrorKind};
@@ -114,12 +114,12 @@ impl Planner<'_> {
     }
 
     /// The values that a later piece than their own uses, and whether it reads their elements.
-    fn crossing(&self, id: RegionId, runs: &[Run]) -> IndexMap<ValueId, bool> {
+    fn crossing(&self, id: RegionId, groups: &[Group]) -> IndexMap<ValueId, bool> {
         let program = self.program;
         let mut crossing: IndexMap<_, _> = program.region(id).results().iter().map(|&value| (value, true)).collect();
         let mut home = slotmap::SparseSecondaryMap::new();
-        for (piece, run) in runs.iter().enumerate() {
-            for &(id, role) in &run.instructions {
+        for (piece, group) in groups.iter().enumerate() {
+            for &(id, role) in &group.instructions {
                 let instruction = program.instruction(id);
                 let operands = instruction
                     .operands()
@@ -128,11 +128,11 @@ impl Planner<'_> {
                     .map(|(position, &value)| (value, role.reads(instruction.op(), position)));
                 let captured = instruction.regions().iter().flat_map(|&region| self.captures(region));
                 for (value, read) in operands.chain(captured.map(|value| (value, self.reads[value] > 0))) {
-                    if runs.len() > 1 && home.get(value) != Some(&piece) {
+                    if groups.len() > 1 && home.get(value) != Some(&piece) {
                         *crossing.entry(value).or_default() |= read;
                     }
                 }
-                if runs.len() > 1 {
+                if groups.len() > 1 {
                     home.extend(instruction.results().iter().map(|&value| (value, piece)));
                 }
             }
@@ -142,26 +142,26 @@ impl Planner<'_> {
 
     fn plan(&mut self, id: RegionId, captures: &[ValueId]) -> Result<RegionPlan, Error> {
         let (program, region) = (self.program, self.program.region(id));
-        let runs = self.cutter.cut(id);
-        let crossing = self.crossing(id, &runs);
+        let groups = self.cutter.cut(id);
+        let crossing = self.crossing(id, &groups);
         let mut slots: IndexSet<ValueId> = region.parameters().iter().chain(captures).copied().collect();
         let origin = |slots: &mut IndexSet<ValueId>, value| match program.constant(value) {
             Some(_) => Origin::Constant(value),
             None => Origin::Slot(slots.insert_full(value).0),
         };
-        let mut pieces = Vec::with_capacity(runs.len());
-        for run in runs {
-            if !run.is_control {
+        let mut pieces = Vec::with_capacity(groups.len());
+        for group in groups {
+            if !group.is_control {
                 pieces.push(Piece::Segment(Segment::new(
                     program,
-                    &run.instructions,
-                    (self.target, run.side.unwrap_or(Side::Host)),
+                    &group.instructions,
+                    (self.target, group.side.unwrap_or(Side::Host)),
                     &crossing,
                     &mut slots,
                 )));
                 continue;
             }
-            let (id, mut branches) = (run.instructions[0].0, Vec::new());
+            let (id, mut branches) = (group.instructions[0].0, Vec::new());
             let instruction = program.instruction(id);
             for &inner in instruction.regions() {
                 let captured = self.captures(inner);

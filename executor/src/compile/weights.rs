@@ -11,6 +11,11 @@ use crate::Error;
 use crate::accelerator::Side;
 use crate::error::out_of_memory;
 
+/// How much faster layouts may add to weights of this size.
+pub(crate) fn growth_allowance(bytes: usize) -> usize {
+    (20 << 20) + bytes / 4
+}
+
 /// An operand that is stored in a kernel's own layout.
 #[derive(Clone, Copy)]
 pub(crate) struct Packed {
@@ -125,7 +130,6 @@ impl Wanted {
 
     /// Switches convolutions to faster and larger layouts, the cheapest first, while the weights stay near their own size.
     fn enlarge(&mut self, program: &Program, machine: &Machine) {
-        const ALLOWANCE: usize = 20 << 20;
         // A form that several instructions share is enlarged only if they all agree.
         let mut offers = IndexMap::<usize, Option<Packing>>::new();
         for (id, packed) in &self.packed {
@@ -141,7 +145,7 @@ impl Wanted {
             .filter_map(|(entry, offer)| Some((offer?.bytes().saturating_sub(bytes(entry)), entry, offer?)))
             .collect();
         offers.sort_by_key(|&(growth, entry, _)| (growth, entry));
-        let mut room = ALLOWANCE + self.entries.values().map(Entry::bytes).fold(0, usize::saturating_add) / 4;
+        let mut room = growth_allowance(self.entries.values().map(Entry::bytes).fold(0, usize::saturating_add));
         for (growth, entry, packing) in offers {
             let Some(left) = room.checked_sub(growth) else { break };
             (room, self.entries[entry].packing) = (left, Some(packing));

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use oarlock_device::{Device, Place};
-use oarlock_ir::{DType, Type};
+use oarlock_ir::Type;
 
 use super::rows::Rows;
-use crate::{Error, ErrorKind, Tensor, TensorView};
+use crate::{Error, Tensor, TensorView};
 
 /// The same type with another length along one axis.
 pub(super) fn with_rows(ty: &Type, axis: usize, rows: usize) -> Type {
@@ -20,20 +19,11 @@ pub(super) fn shares(rows: usize, count: usize) -> impl Iterator<Item = Range<us
     (0..count).map(move |part| start(part)..start(part + 1))
 }
 
-/// A tensor whose bytes are written where they will stay.
-pub(super) fn filled(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Tensor, Error> {
-    let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
-    let buffer = Device::open(Place::Cpu).and_then(|host| host.allocate(length));
-    let mut buffer = buffer.map_err(|cause| Error::new(ErrorKind::Memory, cause))?;
-    fill(&mut buffer.host_bytes_mut().unwrap_or_default()[..length]);
-    Ok(Tensor::from_block(dtype, shape.into(), buffer.into()))
-}
-
 pub(super) fn take_rows(tensor: &TensorView<'_>, axis: usize, rows: Range<usize>) -> Result<Tensor, Error> {
     let mut shape = tensor.shape().to_vec();
     let all = std::mem::replace(&mut shape[axis], rows.len());
     let row = shape[axis + 1..].iter().product::<usize>() * tensor.dtype().size();
-    filled(tensor.dtype(), &shape, |bytes| {
+    Tensor::filled(tensor.dtype(), &shape, |bytes| {
         let blocks =
             bytes.chunks_exact_mut((rows.len() * row).max(1)).zip(tensor.bytes().chunks_exact((all * row).max(1)));
         blocks.for_each(|(target, source)| target.copy_from_slice(&source[rows.start * row..rows.end * row]));
@@ -45,7 +35,7 @@ pub(super) fn join(parts: &[&Tensor], Rows { axis, outer, .. }: Rows) -> Result<
     let mut shape = parts[0].shape().to_vec();
     shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
     let blocks = shape[..axis].iter().product::<usize>() * outer;
-    filled(parts[0].dtype(), &shape, |mut rest| {
+    Tensor::filled(parts[0].dtype(), &shape, |mut rest| {
         for block in (0..blocks).take_while(|_| !parts[0].bytes().is_empty()) {
             for bytes in parts.iter().map(|part| part.bytes()) {
                 let length = bytes.len() / blocks;

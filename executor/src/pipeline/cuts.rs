@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use super::costs::{Costs, Crossing};
+use crate::compile::growth_allowance;
 
 /// How much slower than its best the slowest stage may be for the sake of a thinner cut, as a divisor.
 const LEEWAY: u64 = 50;
@@ -68,6 +69,7 @@ impl<'a> Cutter<'a> {
         let Costs { units, weights, .. } = self.costs;
         let (mut users, mut peaks) = (vec![0_usize; weights.len()], VecDeque::<usize>::new());
         let (mut bytes, mut growth, mut starts, mut start) = (0_u128, 0_u128, vec![0], 0);
+        let allowance = |bytes: u128| growth_allowance(bytes.try_into().unwrap_or(usize::MAX)) as u128;
         for (last, unit) in units.iter().enumerate() {
             for &weight in &unit.weights {
                 users[weight] += 1;
@@ -78,9 +80,9 @@ impl<'a> Cutter<'a> {
             }
             while peaks.pop_back_if(|&mut other| units[other].live_bytes <= unit.live_bytes).is_some() {}
             peaks.push_back(last);
-            // Executors enlarge layouts only so far. Half as much again is for scratch space and gaps in the arena.
+            // Half as much again is for scratch space and gaps in the arena.
             while let Some(&peak) = peaks.front()
-                && bytes + growth.min((20 << 20) + bytes / 4) + u128::from(units[peak].live_bytes) * 3 / 2 > limit
+                && bytes + growth.min(allowance(bytes)) + u128::from(units[peak].live_bytes) * 3 / 2 > limit
             {
                 for &weight in &units[start].weights {
                     users[weight] -= 1;

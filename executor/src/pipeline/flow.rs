@@ -9,15 +9,16 @@ use indexmap::IndexSet;
 use oarlock_ir::Type;
 
 use super::rows::Rows;
-use super::runner::{Drive, Flow, guarded, lock};
+use super::runner::{Drive, Flow, guarded};
 use super::splitter::{Given, Named, Split, Splitter, borrowed};
-use super::worker::{Terms, Worker, fetch, time_is_up};
-use super::{Failure, Partition, Runner, Task, TaskGraph, Turn, batch};
+use super::worker::{Terms, Worker, fetch};
+use super::{Partition, Runner, Task, TaskGraph, Turn, batch};
 use crate::finite::FiniteCheck;
 use crate::scope::Writer;
+use crate::threads::lock;
 use crate::variables::Opened;
 use crate::{
-    Cancellation, Error, ErrorKind, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor, TensorView,
+    Cancellation, Error, ErrorKind, Failure, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor, TensorView,
 };
 
 /// The stages that run in other processes, all of them after those of this one.
@@ -230,20 +231,17 @@ impl Pipeline {
         abandon: &(dyn Fn() + Sync),
     ) -> Result<(), Error> {
         if self.remote.is_some() && (options.observer.is_some() || options.profile.is_some()) {
-            return Err(Error::new(ErrorKind::Input, "stages in other processes cannot be observed or profiled"));
+            return Err(Error::input("stages in other processes cannot be observed or profiled"));
         }
         if options.stream.is_some() {
-            return Err(Error::new(
-                ErrorKind::Input,
-                "a pipeline's stages run on streams of their own, not the caller's",
-            ));
+            return Err(Error::input("a pipeline's stages run on streams of their own, not the caller's"));
         }
         let (start, stop) = (Instant::now(), Cancellation::following(options.cancellation));
         let claim = self.runner.claim(|| match options.timeout {
             Some(limit) if start.elapsed() >= limit => {
-                Err(time_is_up(limit).with_line("it waited for another run to end"))
+                Err(Error::timed_out(limit).with_line("it waited for another run to end"))
             }
-            _ if stop.is_cancelled() => Err(Error::new(ErrorKind::Cancelled, "the run was cancelled")),
+            _ if stop.is_cancelled() => Err(Error::cancelled()),
             _ => Ok(()),
         })?;
         let root = Scope::new();

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use indexmap::IndexMap;
 
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 /// A task of one [`TaskGraph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,19 +149,15 @@ pub(super) struct Wiring {
     pub threads: Vec<Vec<usize>>,
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Input, message)
-}
-
 impl Wiring {
     pub fn new(graph: &TaskGraph) -> Result<Self, Error> {
         let (tasks, mut edges) = (graph.tasks.clone(), vec![Vec::new(); graph.tasks.len()]);
         if tasks.is_empty() {
-            return Err(invalid("the task graph has no tasks".into()));
+            return Err(Error::input("the task graph has no tasks"));
         }
         for &edge in &graph.edges {
             if edge.from.max(edge.to) >= tasks.len() {
-                return Err(invalid("an edge names a task of another graph".into()));
+                return Err(Error::input("an edge names a task of another graph"));
             }
             edges[edge.from].push(edge);
             edges[edge.to].push(edge);
@@ -177,7 +173,7 @@ impl Wiring {
                 _ => (*period == 0).then_some("cannot run once every 0 steps"),
             };
             if let Some(needs) = needs {
-                return Err(invalid(format!("task {name:?} {needs}")));
+                return Err(Error::input(format!("task {name:?} {needs}")));
             }
             let entry = threads.entry(thread.ok_or(index));
             thread_of.push(entry.index());
@@ -238,7 +234,7 @@ impl Wiring {
         };
         let mut waits = (0..self.threads.len()).filter_map(wait).peekable();
         match waits.peek() {
-            Some(_) => Err(waits.take(8).fold(invalid("the task graph would deadlock".into()), Error::with_line)),
+            Some(_) => Err(waits.take(8).fold(Error::input("the task graph would deadlock"), Error::with_line)),
             None => Ok(()),
         }
     }

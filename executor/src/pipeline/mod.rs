@@ -47,6 +47,3 @@ pub use mpi::Job;
 pub use options::PipelineOptions;
 pub use partition::{Partition, Stage};
 pub use runner::{Runner, Turn};
-
-/// Any error of the caller's own code.
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;

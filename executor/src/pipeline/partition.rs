@@ -15,7 +15,8 @@ use super::splitter::{Named, Splitter, borrowed};
 use super::worker::Worker;
 use super::{PipelineOptions, batch};
 use crate::model::run_passes;
-use crate::{Error, ErrorKind, Port, Report, RunOptions, Scope, TensorView};
+use crate::signature::output_ports;
+use crate::{Error, Port, Report, RunOptions, Scope, TensorView};
 
 /// What one stage of a [`Partition`] takes, for one micro-batch of the sample inputs.
 #[derive(Clone, Debug)]
@@ -47,10 +48,6 @@ pub struct Partition {
     stages: Vec<Stage>,
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Input, message)
-}
-
 impl Partition {
     /// Optimises a program and cuts it. Costs are balanced for the shapes of `sample`, and for guessed ones where
     /// it lacks an input or the model loads a variable; other shapes can be run too. If a whole sample cannot be split
@@ -74,7 +71,7 @@ impl Partition {
         let costs = Costs::new(&program, &splitter.shapes(), inputs);
         if count > costs.units.len() {
             let units = costs.units.len();
-            return Err(invalid(format!("cannot make {count} stages: the model has work for {units} at most")));
+            return Err(Error::input(format!("cannot make {count} stages: the model has work for {units} at most")));
         }
         let limits: Vec<_> = (0..count).map(|stage| options.of_stage(stage).memory_limit).collect();
         let ends = Cutter::new(&costs, &named_cuts(&program, &costs, &options.cuts)?).cut(&limits);
@@ -90,16 +87,8 @@ impl Partition {
         let pieces = extract(&program, &homes, count)?;
         let describe = |(units, piece): (Range<usize>, &Piece)| describe(&program, &costs, units, &piece.program);
         let stages = ranges.into_iter().zip(&pieces.stages).map(describe).collect();
-        let port = |output: &oarlock_ir::Output| Port {
-            name: output.name.clone(),
-            ty: program.ty(output.value).clone(),
-            has_default: false,
-        };
         Ok(Self {
-            outputs: program.outputs()[..program.outputs().len() - splitter.variables.hidden.1]
-                .iter()
-                .map(port)
-                .collect(),
+            outputs: output_ports(&program, splitter.variables.hidden.1),
             whole: program,
             splitter,
             pieces,
@@ -146,7 +135,7 @@ impl Partition {
 fn check(options: &PipelineOptions, count: usize) -> Result<(), Error> {
     const MOST_STAGES: usize = 512;
     let stray = options.own.keys().find(|&&stage| stage >= count);
-    Err(invalid(match stray {
+    Err(Error::input(match stray {
         _ if !(1..=MOST_STAGES).contains(&count) => {
             format!("a pipeline has from 1 to {MOST_STAGES} stages, not {count}")
         }
@@ -169,7 +158,7 @@ fn named_cuts(program: &Program, costs: &Costs, nodes: &[String]) -> Result<Vec<
             Some(unit) if !cuts.insert(unit + 1) => "another cut is at the same place",
             Some(_) => continue,
         };
-        return Err(invalid(format!("cannot cut after node {node:?}: {fault}")));
+        return Err(Error::input(format!("cannot cut after node {node:?}: {fault}")));
     }
     cuts.sort_unstable();
     Ok(cuts.into_iter().collect())

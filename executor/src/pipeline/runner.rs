@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Barrier, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Barrier, Condvar, Mutex, PoisonError};
 use std::thread::ThreadId;
 use std::time::Duration;
 
-use super::Failure;
 use super::graph::{Next, Progress, TaskGraph, TaskId, Wiring};
-use crate::{Cancellation, Error, ErrorKind};
+use crate::error::catch_panic;
+use crate::threads::{lock, start_pool};
+use crate::{Cancellation, Error, ErrorKind, Failure};
 
 /// One run of one task.
 #[derive(Debug)]
@@ -60,40 +60,25 @@ impl Drop for Claim<'_> {
     }
 }
 
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Turns a panic into an error that names `who`.
 pub(super) fn guarded<T>(who: &str, call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-        Err(Error::new(ErrorKind::Task, format!("{who} panicked: {}", text.unwrap_or("with no message"))))
-    })
+    catch_panic(who, call).map_err(|message| Error::new(ErrorKind::Task, message))?
 }
 
 impl TaskGraph {
     /// Starts the graph's threads. The first task's thread is that of whoever runs it.
     pub fn start(&self) -> Result<Runner, Error> {
-        const MOST_THREADS: usize = 1024;
         let wiring = Wiring::new(self)?;
         wiring.check(1)?;
-        let threads = wiring.threads.len();
-        let refuse = |cause| Error::new(ErrorKind::Input, format!("cannot start {threads} threads for tasks: {cause}"));
-        if threads > MOST_THREADS {
-            return Err(refuse(format!("the limit is {MOST_THREADS}")));
-        }
-        let builder = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads - 1)
-            .thread_name(|at| format!("oarlock-task-{}", at + 1));
-        let pool = (threads > 1).then(|| builder.build()).transpose().map_err(|cause| refuse(cause.to_string()))?;
+        let pool = start_pool(wiring.threads.len(), "oarlock-task")?;
         Ok(Runner { wiring, pool, holder: Mutex::default(), freed: Condvar::new() })
     }
 }
 
 impl Runner {
     /// Takes every task through `steps` steps, calling `body` for each turn. A run that would deadlock is refused
-    /// before any turn. The first error or panic stops all tasks, and comes back with its task's name.
+    /// before any turn, by a rehearsal of every step. The first error or panic stops all tasks, and comes back with its
+    /// task's name.
     pub fn run(&self, steps: usize, body: impl Fn(&Turn<'_>) -> Result<(), Failure> + Sync) -> Result<(), Error> {
         self.wiring.check(steps)?;
         let others = |turn: &Turn<'_>| {
@@ -109,10 +94,7 @@ impl Runner {
     pub(super) fn claim(&self, patience: impl Fn() -> Result<(), Error>) -> Result<Claim<'_>, Error> {
         let (caller, mut holder) = (std::thread::current().id(), lock(&self.holder));
         if *holder == Some(caller) || self.pool.as_ref().is_some_and(|pool| pool.current_thread_index().is_some()) {
-            return Err(Error::new(
-                ErrorKind::Input,
-                "a pipeline or a task graph cannot be run from inside its own run",
-            ));
+            return Err(Error::input("a pipeline or a task graph cannot be run from inside its own run"));
         }
         while holder.is_some() {
             patience()?;

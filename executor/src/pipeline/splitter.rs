@@ -8,11 +8,12 @@ use oarlock_ir::{Builder, Fact, Instruction, Op, Program, Type, passes};
 use oarlock_kernels::Machine;
 
 use super::rows::{self, Rows};
-use super::runner::lock;
 use super::shapes::{Shapes, fact_of};
 use super::worker::in_stage;
 use super::{PipelineOptions, batch};
-use crate::model::{bind_defaults, detect};
+use crate::model::{detect, prepare};
+use crate::signature::load_default;
+use crate::threads::lock;
 use crate::variables::Variables;
 use crate::{DeviceTensor, Error, ErrorKind, Executor, Options, Port, Tensor, TensorView};
 
@@ -74,21 +75,6 @@ pub(super) struct Splitter {
     proofs: Mutex<Vec<Proved>>,
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Input, message)
-}
-
-/// The program with its defaults bound and its variables as inputs and outputs, and which those are.
-pub(super) fn prepare(program: Program, options: &Options) -> Result<(Program, Variables), Error> {
-    let (program, loaded, stored) = match passes::thread_variables(&program)? {
-        Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
-        None => (program, Vec::new(), Vec::new()),
-    };
-    let bound = bind_defaults(program, options)?;
-    let variables = Variables::new(&bound, loaded, stored, options)?;
-    Ok((bound, variables))
-}
-
 impl Splitter {
     /// Also returns the [prepared](prepare) program.
     pub fn new(program: Program, options: PipelineOptions) -> Result<(Self, Program), Error> {
@@ -106,15 +92,9 @@ impl Splitter {
         let (bound, variables) = prepare(program, &options.common)?;
         if let Some(name) = options.batch_axes.keys().find(|&name| door.inputs().iter().all(|port| port.name != *name))
         {
-            return Err(invalid(format!("a batch axis is named for {name:?}, but the model has no such input")));
+            return Err(Error::input(format!("a batch axis is named for {name:?}, but the model has no such input")));
         }
-        let default = |input: &oarlock_ir::Input| {
-            let Some(default) = input.default.as_ref().map(oarlock_ir::Constant::load).transpose()? else {
-                return Ok(None);
-            };
-            Tensor::from_bytes(default.dtype(), default.shape(), default.bytes().unwrap_or_default()).map(Some)
-        };
-        let defaults = bound.inputs().iter().map(default).collect::<Result<_, Error>>()?;
+        let defaults = bound.inputs().iter().map(load_default).collect::<Result<_, Error>>()?;
         let mut program = bound.clone();
         program.forget_weights();
         Ok((
@@ -170,7 +150,9 @@ impl Splitter {
             let tensor = tensor.or(default.map(Given::Owned)).expect("a missing input has been refused");
             let (axis, shape) = (self.options.batch_axes.get(name).copied().unwrap_or(first), tensor.view().shape);
             if let Some(axis) = axis.filter(|&axis| axis >= shape.len()) {
-                return Err(invalid(format!("input {name:?} has shape {shape:?}, so it has no axis {axis} to split")));
+                return Err(Error::input(format!(
+                    "input {name:?} has shape {shape:?}, so it has no axis {axis} to split"
+                )));
             }
             inputs.push((tensor, axis));
         }
@@ -189,7 +171,7 @@ impl Splitter {
             .filter_map(|(port, (tensor, axis))| Some((&port.name, (*axis)?, tensor.view().shape()[(*axis)?])));
         let Some((name, axis, rows)) = split.next() else { return Ok(0) };
         match split.find(|&(.., length)| length != rows) {
-            Some((other, its_axis, length)) => Err(invalid(format!(
+            Some((other, its_axis, length)) => Err(Error::input(format!(
                 "cannot split the batch: input {name:?} has {rows} rows along axis {axis}, and {other:?} has {length} \
                  along axis {its_axis}\n  name each input's batch axis, or none for one that is not to be split"
             ))),

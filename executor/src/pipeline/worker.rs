@@ -18,10 +18,6 @@ pub(super) struct Terms<'a> {
     pub profile: Option<&'a Profile>,
 }
 
-pub(super) fn time_is_up(limit: Duration) -> Error {
-    Error::new(ErrorKind::Timeout, format!("the run passed its time limit of {limit:?}"))
-}
-
 /// A value that the feeder or an earlier stage has left.
 pub(super) fn fetch(scope: &Scope, name: &str) -> Result<Tensor, Error> {
     Ok(scope.get(name)?.expect("a value is set before the stage that reads it"))
@@ -68,7 +64,7 @@ impl Worker {
             whole.add_turn(&own, self.stage, micro_batch, self.first_thread);
         }
         outcome.map_err(|error| match terms.deadline {
-            Some((_, limit)) if error.kind() == ErrorKind::Timeout => in_stage(self.stage, time_is_up(limit)),
+            Some((_, limit)) if error.kind() == ErrorKind::Timeout => in_stage(self.stage, Error::timed_out(limit)),
             _ => in_stage(self.stage, error),
         })
     }

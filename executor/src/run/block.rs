@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use oarlock_device::{Buffer, Event, Stream};
 
 use super::memory::{Fence, Lease, Pool};
+use crate::threads::lock;
 
 /// A result's buffer is no part of the budget, but is offered back to its pool when it is dropped: fresh pages from the
 /// system cost more than many a small model's run.
@@ -44,7 +45,7 @@ impl Block {
 
     pub fn note_use(&self, stream: &Stream) -> Result<(), oarlock_device::Error> {
         // Recorded under the lock, so that a stream's later event is never replaced by an earlier one.
-        let mut uses = self.uses.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut uses = lock(&self.uses);
         let event = stream.record()?;
         uses.retain(|(user, earlier)| *user != stream.id() && !earlier.is_complete());
         uses.push((stream.id(), event));

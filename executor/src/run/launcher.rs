@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use oarlock_device::sim::{Simulator, Work};
 use oarlock_device::{Buffer, Device, Stream};
@@ -13,6 +13,7 @@ use slotmap::{Key, KeyData};
 
 use crate::accelerator::Accelerator;
 use crate::specialize::Specialization;
+use crate::threads::lock;
 use crate::{Error, ErrorKind};
 
 type Failure = (InstructionId, oarlock_kernels::Error);
@@ -80,7 +81,7 @@ impl Launcher {
             Self::Sim { simulator, flag } => {
                 let (steps, flag, on_device) = (plan.steps.clone(), flag.clone(), ranges.to_vec());
                 let work = Work::new(program.instruction(id).describe(), move |memory| {
-                    let mut flag = flag.lock().unwrap_or_else(PoisonError::into_inner);
+                    let mut flag = lock(&flag);
                     // Later kernels would read what the failed one left unwritten.
                     if flag.is_none() {
                         let on_host = |&bytes: &Bytes| Bytes { start: memory.pointer(addresses(bytes)), ..bytes };
@@ -110,9 +111,7 @@ impl Launcher {
             Self::Cuda { flag, .. } => stream.upload(&[0; cuda::FLAG_BYTES], flag, 0)?,
             Self::Sim { simulator, flag } => {
                 let flag = flag.clone();
-                let unset = Work::new("clearing the flag", move |_| {
-                    *flag.lock().unwrap_or_else(PoisonError::into_inner) = None
-                });
+                let unset = Work::new("clearing the flag", move |_| *lock(&flag) = None);
                 simulator.launch(stream, unset)?
             }
         }
@@ -129,7 +128,7 @@ impl Launcher {
             }
             Self::Sim { flag, .. } => {
                 stream.synchronize()?;
-                flag.lock().unwrap_or_else(PoisonError::into_inner).clone()
+                lock(flag).clone()
             }
         };
         failure.map_or(Ok(()), |(id, cause)| Err(Error::in_instruction(program.instruction(id), cause)))

@@ -13,7 +13,7 @@ mod transfer;
 use std::time::{Duration, Instant};
 
 use oarlock_device::Stream;
-use oarlock_kernels::{Bytes, Crew, Team};
+use oarlock_kernels::{Bytes, Crew, Cursors, Team};
 use smallvec::SmallVec;
 
 pub(crate) use block::Block;
@@ -24,10 +24,10 @@ use survey::Surveyed;
 
 use crate::accelerator::Side;
 use crate::compile::{Entering, Origin, Piece, RegionPlan, Segment};
+use crate::compiled::Compiled;
 use crate::error::out_of_memory;
-use crate::executor::Compiled;
 use crate::specialize::Shaped;
-use crate::{Cancellation, Error, ErrorKind, Observer, Profile};
+use crate::{Cancellation, Error, Observer, Profile};
 
 /// What is kept from one run to the next, so that a run allocates nothing. It holds no value of any run.
 pub(crate) struct Workspace {
@@ -46,7 +46,7 @@ pub(crate) struct Tables {
     spare: Vec<Frame>,
     bases: Vec<usize>,
     ranges: Vec<Bytes>,
-    cursors: Vec<replay::Cursor>,
+    cursors: Cursors,
 }
 
 impl Tables {
@@ -76,12 +76,10 @@ impl Watch<'_> {
     #[inline]
     pub fn check(&self) -> Result<(), Error> {
         if self.cancellation.is_some_and(Cancellation::is_cancelled) {
-            return Err(Error::new(ErrorKind::Cancelled, "the run was cancelled"));
+            return Err(Error::cancelled());
         }
         match self.deadline {
-            Some((start, limit)) if start.elapsed() >= limit => {
-                Err(Error::new(ErrorKind::Timeout, format!("the run passed its time limit of {limit:?}")))
-            }
+            Some((start, limit)) if start.elapsed() >= limit => Err(Error::timed_out(limit)),
             _ => Ok(()),
         }
     }

@@ -3,9 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use oarlock_ir::Program;
@@ -15,16 +12,6 @@ use super::{Held, Run, Watch};
 use crate::accelerator::Side;
 use crate::specialize::{Shaped, Specialization, Step};
 use crate::{Error, TensorView};
-
-/// How far a lane has come.
-#[derive(Default)]
-#[repr(align(128))]
-pub(super) struct Cursor {
-    /// Whether a thread is running the lane.
-    claimed: AtomicBool,
-    /// How many of its stretches have ended.
-    ended: AtomicUsize,
-}
 
 struct Replay<'a> {
     program: &'a Program,
@@ -57,9 +44,8 @@ impl Run<'_> {
             let crew = if plan.wants_help { self.crew } else { Crew::ALONE };
             return stretches.iter().try_for_each(|stretch| replay.stretch(stretch.steps.clone(), crew));
         }
-        tables.cursors.clear();
-        tables.cursors.resize_with(plan.lanes.len(), Cursor::default);
-        replay.lanes(&tables.cursors, self.crew)
+        // A cancellation's condition may be one that only the caller's thread can see.
+        tables.cursors.run(&plan.lanes, self.crew, |steps, crew| replay.stretch(steps, crew), || replay.watch.check())
     }
 }
 
@@ -107,49 +93,5 @@ impl Replay<'_> {
             profile.add(self.plan.describe_step(self.program, index), crew.member(), start, duration);
         }
         Ok(())
-    }
-
-    /// Any thread may run any lane, so one thread alone can finish them all.
-    fn lanes(&self, cursors: &[Cursor], crew: Crew<'_>) -> Result<(), Error> {
-        struct StopOnPanic<'a>(&'a AtomicBool);
-        impl Drop for StopOnPanic<'_> {
-            fn drop(&mut self) {
-                if std::thread::panicking() {
-                    self.0.store(true, Relaxed);
-                }
-            }
-        }
-        let (stopped, failure) = (AtomicBool::new(false), Mutex::new(None));
-        let lanes = &self.plan.lanes;
-        let ready = |lane: usize| {
-            let stretch = lanes[lane].get(cursors[lane].ended.load(Acquire))?;
-            stretch.waits.iter().all(|&(other, count)| cursors[other].ended.load(Acquire) >= count).then_some(stretch)
-        };
-        let fail = |error| {
-            failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-            stopped.store(true, Relaxed);
-        };
-        crew.cooperate(lanes.len(), |crew| {
-            let (_stop, mut progressed) = (StopOnPanic(&stopped), false);
-            for lane in (0..lanes.len()).map(|turn| (turn + crew.member()) % lanes.len()) {
-                let cursor = &cursors[lane];
-                if cursor.claimed.load(Relaxed) || ready(lane).is_none() || cursor.claimed.swap(true, Acquire) {
-                    continue;
-                }
-                while let Some(stretch) = ready(lane).filter(|_| !stopped.load(Relaxed)) {
-                    self.stretch(stretch.steps.clone(), crew).map_err(fail).ok()?;
-                    cursor.ended.fetch_add(1, Release);
-                    progressed = true;
-                }
-                cursor.claimed.store(false, Release);
-            }
-            // A cancellation's condition may be one that only the caller's thread can see.
-            if !progressed && crew.member() == 0 {
-                self.watch.check().map_err(fail).ok()?;
-            }
-            let finished = cursors.iter().zip(lanes).all(|(cursor, lane)| cursor.ended.load(Acquire) == lane.len());
-            (!finished && !stopped.load(Relaxed)).then_some(progressed)
-        });
-        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
     }
 }

@@ -7,7 +7,7 @@ use oarlock_ir::{Op, ValueId};
 
 use crate::accelerator::Side;
 use crate::compile::Segment;
-use crate::executor::Compiled;
+use crate::compiled::Compiled;
 use crate::specialize::Specialization;
 use crate::{Report, Step};
 

@@ -1,6 +1,6 @@
 //! A segment's specialisations, behind guards on everything that each one read.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use oarlock_ir::Program;
 use oarlock_kernels::Sizes;
@@ -8,8 +8,9 @@ use oarlock_kernels::Sizes;
 use super::Specialization;
 use crate::Error;
 use crate::compile::Segment;
-use crate::executor::Compiled;
+use crate::compiled::Compiled;
 use crate::run::Held;
+use crate::threads::lock;
 
 /// What one entering value was.
 struct Guard {
@@ -36,7 +37,7 @@ pub(crate) struct Cache(Mutex<Vec<Entry>>);
 
 impl Cache {
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn count(&self) -> usize {

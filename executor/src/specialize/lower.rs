@@ -2,89 +2,25 @@
 
 use std::sync::Arc;
 
-use oarlock_gc::{BufferId, Buffers};
+use oarlock_gc::BufferId;
 use oarlock_ir::{Effects, Fact, InstructionId, Op, Type, geometry};
-use oarlock_kernels::{self as kernels, Bytes, Call, Kernel, Layout, Operand, Part, Request, Window, Work};
-use oarlock_scheduler::Tasks;
+use oarlock_kernels::{self as kernels, Call, Kernel, Layout, Operand, Part, Request, Window, Work};
 use smallvec::SmallVec;
 
-use super::{Detail, Shaped, Step, base, views};
+use super::lowered::{Holder, Lowered, Site};
+use super::{Detail, Shaped, base, views};
 use crate::accelerator::Side;
 use crate::compile::{Node, Role, Segment, Weights};
+use crate::compiled::Compiled;
 use crate::evaluate::{self, HostBytes};
-use crate::executor::Compiled;
 use crate::run::Held;
 use crate::{Error, custom};
-
-/// What holds some bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Holder {
-    /// One of a run's [bases](base).
-    Base(usize),
-    /// A buffer that has yet to be placed. Its id is the same for the scheduler and the collector.
-    Buffer(BufferId),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub holder: Holder,
-    pub offset: usize,
-    pub length: usize,
-}
-
-impl Place {
-    const NOWHERE: Self = Self { holder: Holder::Base(base::ABSOLUTE), offset: 64, length: 0 };
-
-    fn absolute(bytes: Bytes) -> Self {
-        Self { holder: Holder::Base(base::ABSOLUTE), offset: bytes.start.expose_provenance(), length: bytes.length }
-    }
-
-    fn buffer(&self) -> Option<BufferId> {
-        if let Holder::Buffer(buffer) = self.holder { Some(buffer) } else { None }
-    }
-}
-
-/// A segment's steps in program order, with what the scheduler and the collector need to know of them.
-pub struct Lowered {
-    pub steps: Vec<Step>,
-    pub details: Vec<Detail>,
-    pub places: Vec<Place>,
-    pub tasks: Tasks,
-    pub buffers: Buffers,
-    /// The time of each step on one thread, and with all threads on it.
-    pub costs: Vec<[u64; 2]>,
-    /// For each buffer, its size and, if it leaves the segment, its base.
-    pub extents: Vec<(usize, Option<usize>)>,
-    pub leaving: Vec<(Shaped, usize)>,
-    pub held: Vec<u64>,
-    pub early: Vec<(usize, HostBytes)>,
-    /// The bytes of each entering value that kernels read.
-    pub entering: Vec<usize>,
-}
-
-impl Lowered {
-    fn with_capacity(steps: usize) -> Self {
-        Self {
-            steps: Vec::with_capacity(steps),
-            details: Vec::with_capacity(steps),
-            places: Vec::with_capacity(3 * steps),
-            tasks: Tasks::with_capacity(steps, steps),
-            buffers: Buffers::with_capacity(steps),
-            costs: Vec::with_capacity(steps),
-            extents: Vec::with_capacity(steps),
-            leaving: Vec::new(),
-            held: Vec::new(),
-            early: Vec::new(),
-            entering: Vec::new(),
-        }
-    }
-}
 
 struct State {
     fact: Fact,
     layout: Layout,
     /// `None` for a value that only the host knows, or that is never computed.
-    place: Option<Place>,
+    site: Option<Site>,
     producer: Option<InstructionId>,
 }
 
@@ -122,13 +58,13 @@ pub fn lower(compiled: &Compiled, segment: &Segment, entering: &[&Held], observe
     for (position, (declared, value)) in segment.entering.iter().zip(entering).enumerate() {
         let layout = Layout::dense(value.shaped.dtype, &value.shaped.shape);
         let fact = if declared.guarded { Fact::from_bytes(layout.ty(), value.as_slice()) } else { layout.ty().into() };
-        let place = Place { holder: Holder::Base(base::FIRST_VALUE + position), offset: 0, length: layout.extent() };
-        states.push(State { fact, layout, place: Some(place), producer: None });
+        let site = Site { holder: Holder::Base(base::FIRST_VALUE + position), offset: 0, length: layout.extent() };
+        states.push(State { fact, layout, site: Some(site), producer: None });
     }
     for &(value, _) in &segment.constants {
         let fact = weights.size_fact(value).unwrap_or(program.fact(value)).clone();
         let layout = Layout::of(fact.ty()).expect("a constant's shape is known");
-        states.push(State { fact, layout, place: weights.plain(value).map(Place::absolute), producer: None });
+        states.push(State { fact, layout, site: weights.plain(value).map(Site::absolute), producer: None });
     }
     let kernels = segment.nodes.iter().filter(|node| node.role == Role::Kernel).count();
     let mut lowering = Lowering {
@@ -199,7 +135,7 @@ impl Lowering<'_> {
         }
         drop(facts);
         for fact in results {
-            self.states.push(State { layout: dense(&fact)?, fact, place: None, producer: Some(node.instruction) });
+            self.states.push(State { layout: dense(&fact)?, fact, site: None, producer: Some(node.instruction) });
         }
         Ok(())
     }
@@ -214,7 +150,7 @@ impl Lowering<'_> {
                     let State { fact, layout, .. } = &self.states[local];
                     let fact = if node.role == Role::Host { fact.clone() } else { fact.ty().clone().into() };
                     let layout = if op.is_view() { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
-                    self.states.push(State { fact, layout, place: None, producer: Some(node.instruction) });
+                    self.states.push(State { fact, layout, site: None, producer: Some(node.instruction) });
                 }
             }
             None => self.infer(node, op)?,
@@ -229,83 +165,59 @@ impl Lowering<'_> {
         }
         self.prepared.push((first, step));
         if self.observed && node.role != Role::ShapeOnly {
-            let places = (first..self.states.len())
-                .map(|local| self.dense_place(local, node.instruction))
+            let sites = (first..self.states.len())
+                .map(|local| self.dense_site(local, node.instruction))
                 .collect::<Result<Vec<_>, _>>()?;
             let shown = self.states[first..].iter().map(|state| shaped(&state.layout)).collect();
-            self.push_step(node.instruction, Arc::new(Marker), &places, &[], Work::default(), None).shown = Some(shown);
+            self.push_step(node.instruction, Arc::new(Marker), &sites, &[], Work::default(), None).shown = Some(shown);
         }
         Ok(())
     }
 
     /// Where a kernel can read a value.
-    fn place(&mut self, local: usize) -> Result<Place, String> {
+    fn site(&mut self, local: usize) -> Result<Site, String> {
         let state = &mut self.states[local];
         if state.layout.count() == 0 {
-            return Ok(Place::NOWHERE);
+            return Ok(Site::NOWHERE);
         }
-        if state.place.is_none() {
+        if state.site.is_none() {
             let bytes = state.fact.to_bytes().ok_or("a size is not known before the run")?;
-            let (offset, held) = (size_of_val(&self.out.held[..]), &mut self.out.held);
-            held.resize(held.len() + bytes.len().div_ceil(16) * 2, 0);
-            bytemuck::cast_slice_mut(held)[offset..][..bytes.len()].copy_from_slice(&bytes);
-            state.place = Some(Place { holder: Holder::Base(base::HELD), offset, length: bytes.len() });
+            state.site = Some(self.out.hold(&bytes));
         }
-        Ok(state.place.unwrap_or(Place::NOWHERE))
+        Ok(state.site.unwrap_or(Site::NOWHERE))
     }
 
     /// The same in row-major order. A view is copied for this reader alone, so that others see what they always do.
-    fn dense_place(&mut self, local: usize, reader: InstructionId) -> Result<Place, String> {
-        let (place, layout) = (self.place(local)?, &self.states[local].layout);
-        if layout.is_dense() { Ok(place) } else { self.push_copy(reader, place, layout.into(), layout.dtype) }
-    }
-
-    fn add_buffer(&mut self, length: usize, alignment: usize) -> Place {
-        let buffer = self.out.buffers.add(length, alignment);
-        self.out.tasks.add_resource(length);
-        self.out.extents.push((length, None));
-        Place { holder: Holder::Buffer(buffer), offset: 0, length }
+    fn dense_site(&mut self, local: usize, reader: InstructionId) -> Result<Site, String> {
+        let (site, layout) = (self.site(local)?, &self.states[local].layout);
+        if layout.is_dense() { Ok(site) } else { self.push_copy(reader, site, layout.into(), layout.dtype) }
     }
 
     /// Gives a result a dense buffer of its own.
-    fn allocate(&mut self, local: usize) -> Place {
+    fn allocate(&mut self, local: usize) -> Site {
         let layout = &self.states[local].layout;
-        let place = self.add_buffer(layout.extent(), layout.dtype.size());
-        *self.states[local].place.insert(place)
+        let site = self.out.add_buffer(layout.extent(), layout.dtype.size());
+        *self.states[local].site.insert(site)
     }
 
     /// The buffer that a value fills exactly, if there is one.
     fn whole_buffer(&self, local: usize) -> Option<BufferId> {
-        let State { layout, place, .. } = &self.states[local];
-        place.as_ref()?.buffer().filter(|&buffer| layout.is_dense() && layout.extent() == self.out.extents[buffer].0)
+        let State { layout, site, .. } = &self.states[local];
+        site.as_ref()?.buffer().filter(|&buffer| layout.is_dense() && layout.extent() == self.out.extents[buffer].0)
     }
 
     fn push_step(
         &mut self,
         instruction: InstructionId,
         kernel: Arc<dyn Kernel>,
-        inputs: &[Place],
-        outputs: &[Place],
+        inputs: &[Site],
+        outputs: &[Site],
         work: Work,
         result: Option<Type>,
     ) -> &mut Detail {
-        let scratch = match kernel.scratch() {
-            0 => Place::NOWHERE,
-            bytes => self.add_buffer(bytes, 64),
-        };
-        let (out, threads) = (&mut self.out, self.compiled.machine.threads());
-        let reads = || inputs.iter().filter_map(Place::buffer);
-        let writes = || outputs.iter().chain([&scratch]).filter_map(Place::buffer);
-        let cost = [work.nanoseconds(), work.nanoseconds() / kernel.chunks().clamp(1, threads) as u64];
         let ordered = self.compiled.program.instruction(instruction).effects().contains(Effects::ORDERED);
-        let task = out.tasks.add_task().reads(reads()).writes(writes()).cost(cost[1]).ordered(ordered).id();
-        reads().for_each(|buffer| out.buffers.read(task, buffer));
-        writes().for_each(|buffer| out.buffers.write(task, buffer));
-        out.steps.push(Step { kernel, first: out.places.len(), inputs: inputs.len(), outputs: outputs.len() });
-        out.places.extend(inputs.iter().chain(outputs).chain([&scratch]));
-        out.costs.push(cost);
-        out.details.push(Detail { instruction, work, result, lane: 0, shown: None, written: None });
-        &mut out.details[task]
+        let detail = Detail { instruction, work, result, lane: 0, shown: None, written: None };
+        self.out.add_step(kernel, inputs, outputs, detail, ordered, self.compiled.machine.threads())
     }
 
     fn copy_kernel(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Arc<dyn Kernel>, String> {
@@ -320,38 +232,38 @@ impl Lowering<'_> {
     fn push_copy(
         &mut self,
         instruction: InstructionId,
-        source: Place,
+        source: Site,
         window: Window,
         dtype: oarlock_ir::DType,
-    ) -> Result<Place, String> {
+    ) -> Result<Site, String> {
         let layout = Layout::dense(dtype, &window.axes.iter().map(|&(length, _)| length).collect::<kernels::Sizes>());
-        let target = self.add_buffer(layout.extent(), dtype.size());
+        let target = self.out.add_buffer(layout.extent(), dtype.size());
         let kernel = self.copy_kernel([Part { input: 0, source: window, offset: 0 }], &layout)?;
         self.push_step(instruction, kernel, &[source], &[target], Work::of_copy(&layout), Some(layout.ty()));
         Ok(target)
     }
 
     fn lower_view(&mut self, node: &Node, op: &Op, first: usize) -> Result<(), String> {
-        let source = self.place(node.operands[0])?;
+        let source = self.site(node.operands[0])?;
         let results: SmallVec<[Layout; 1]> = self.states[first..].iter().map(|state| state.layout.clone()).collect();
         let from = &self.states[node.operands[0]].layout;
         let (dtype, windows) = (from.dtype, views::windows(op, &self.facts(node), from, &results));
         let Some(windows) = windows.map_err(|cause| cause.to_string())? else {
-            self.states[first].place = Some(self.push_copy(node.instruction, source, from.into(), dtype)?);
+            self.states[first].site = Some(self.push_copy(node.instruction, source, from.into(), dtype)?);
             return Ok(());
         };
         for ((local, window), dense) in (first..).zip(windows).zip(&results).filter(|(_, dense)| dense.count() > 0) {
             let accepts = self.segment.accepts[local];
-            self.states[local].place =
+            self.states[local].site =
                 Some(match views::forward_layout(&window, dense).filter(|layout| accepts.allows(layout)) {
                     Some(layout) => {
-                        let place = Place {
+                        let site = Site {
                             offset: source.offset + window.start * dtype.size(),
                             length: layout.extent(),
                             ..source
                         };
                         self.states[local].layout = layout;
-                        place
+                        site
                     }
                     None => self.push_copy(node.instruction, source, window, dtype)?,
                 });
@@ -364,9 +276,9 @@ impl Lowering<'_> {
         let axis = geometry::axis(axis, layout.rank()).map_err(|cause| cause.to_string())?;
         // Only then is each part one run of the result's bytes, into which its producer can write.
         let whole = target.buffer().filter(|_| layout.shape[..axis].iter().all(|&length| length == 1));
-        let (mut places, mut parts, mut offset, mut work) = (Vec::new(), Vec::new(), 0, Work::default());
+        let (mut sites, mut parts, mut offset, mut work) = (Vec::new(), Vec::new(), 0, Work::default());
         for (input, &local) in node.operands.iter().enumerate() {
-            places.push(self.place(local)?);
+            sites.push(self.site(local)?);
             let (source, bytes) = (&self.states[local].layout, offset * layout.dtype.size());
             let offer = self.whole_buffer(local).zip(whole);
             if !offer.is_some_and(|(part, whole)| self.out.buffers.offer_inside(part, whole, bytes)) {
@@ -381,7 +293,7 @@ impl Lowering<'_> {
         };
         let written = (whole.is_some() && self.segment.side == Side::Device).then(|| parts.iter().map(bytes).collect());
         let kernel = self.copy_kernel(parts, &layout)?;
-        self.push_step(node.instruction, kernel, &places, &[target], work, Some(layout.ty())).written = written;
+        self.push_step(node.instruction, kernel, &sites, &[target], work, Some(layout.ty())).written = written;
         Ok(())
     }
 
@@ -408,15 +320,15 @@ impl Lowering<'_> {
     /// Gives the node's step. `twin` is an earlier step whose kernel suits it.
     fn lower_kernel(&mut self, node: &Node, op: &Op, first: usize, twin: Option<usize>) -> Result<usize, String> {
         let packed = self.weights.packed(node.instruction);
-        let mut inputs = SmallVec::<[Place; 4]>::new();
+        let mut inputs = SmallVec::<[Site; 4]>::new();
         for (position, &local) in node.operands.iter().enumerate() {
             inputs.push(match packed {
-                Some((packed, bytes)) if packed.operand == position => Place::absolute(bytes),
-                _ if op.reads_as_size(position) => Place::NOWHERE,
-                _ => self.place(local)?,
+                Some((packed, bytes)) if packed.operand == position => Site::absolute(bytes),
+                _ if op.reads_as_size(position) => Site::NOWHERE,
+                _ => self.site(local)?,
             });
         }
-        let outputs: SmallVec<[Place; 1]> = (first..self.states.len()).map(|local| self.allocate(local)).collect();
+        let outputs: SmallVec<[Site; 1]> = (first..self.states.len()).map(|local| self.allocate(local)).collect();
         let (kernel, work) = match twin {
             Some(step) => (self.out.steps[step].kernel.clone(), self.out.details[step].work),
             None => self.prepare(node, op, first)?,
@@ -450,7 +362,7 @@ impl Lowering<'_> {
         let buffer = match own.filter(|&buffer| self.out.buffers.mark_external(buffer).is_ok()) {
             Some(buffer) => buffer,
             None => {
-                let (source, layout) = (self.place(local)?, &self.states[local].layout);
+                let (source, layout) = (self.site(local)?, &self.states[local].layout);
                 let copy = self.push_copy(producer, source, layout.into(), layout.dtype)?;
                 let buffer = copy.buffer().expect("a copy has a buffer");
                 self.out.buffers.mark_external(buffer).map_err(|cause| cause.to_string())?;

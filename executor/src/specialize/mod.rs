@@ -2,6 +2,7 @@
 
 mod cache;
 mod lower;
+mod lowered;
 mod place;
 mod streams;
 mod views;
@@ -10,15 +11,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use oarlock_ir::{DType, InstructionId, Program, Type};
-use oarlock_kernels::{Bytes, Kernel, Sizes, Work};
+use oarlock_kernels::{Bytes, Kernel, Sizes, Stretch, Work};
 
 pub(crate) use cache::Cache;
 pub(crate) use streams::{Command, Queueing};
 
 use crate::Error;
 use crate::compile::Segment;
+use crate::compiled::Compiled;
 use crate::evaluate::HostBytes;
-use crate::executor::Compiled;
 use crate::run::Held;
 
 /// What an [`Address`] counts from. A run puts its bases in a table, in this order.
@@ -76,13 +77,6 @@ impl Shaped {
     pub fn byte_count(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
-}
-
-/// Steps of a lane that run without a pause.
-pub(crate) struct Stretch {
-    pub steps: Range<usize>,
-    /// Other lanes, and how many of their stretches must have ended first.
-    pub waits: Vec<(usize, usize)>,
 }
 
 /// A segment's plan for one set of entering shapes. It holds offsets, and no memory but a few sizes.

@@ -2,13 +2,14 @@
 
 use oarlock_gc::{Location, Order};
 use oarlock_ir::Effects;
+use oarlock_kernels::Stretch;
 use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy};
 
-use super::lower::{Holder, Lowered, Place};
-use super::{Address, Queueing, Specialization, Stretch, base, streams};
+use super::lowered::{Holder, Lowered, Site};
+use super::{Address, Queueing, Specialization, base, streams};
 use crate::accelerator::Side;
 use crate::compile::Segment;
-use crate::executor::Compiled;
+use crate::compiled::Compiled;
 use crate::{Error, ErrorKind, Mode};
 
 /// Nanoseconds from the end of a step until another thread can use its results.
@@ -94,7 +95,7 @@ pub fn place(
     lowered: Lowered,
     observed: bool,
 ) -> Result<Specialization, Error> {
-    let Lowered { steps, mut details, places, tasks, buffers, mut costs, extents, leaving, held, early, entering } =
+    let Lowered { steps, mut details, sites, tasks, buffers, mut costs, extents, leaving, held, early, entering } =
         lowered;
     let unschedulable = |cause| Error::new(ErrorKind::Model, cause);
     let unplaceable = |cause| Error::new(ErrorKind::Memory, format!("cannot lay out the run's memory: {cause}"));
@@ -138,7 +139,7 @@ pub fn place(
         }
     };
 
-    let address = |&Place { holder, offset, length }: &Place| {
+    let address = |&Site { holder, offset, length }: &Site| {
         let (base, start) = match holder {
             Holder::Base(base) => (base, 0),
             Holder::Buffer(buffer) => match memory.location(buffer) {
@@ -179,7 +180,7 @@ pub fn place(
         lanes: stretches(&lanes, schedule.as_ref(), &costs),
         steps: permute(steps, &by_lane).into(),
         details: permute(details, &by_lane),
-        addresses: places.iter().map(address).collect(),
+        addresses: sites.iter().map(address).collect(),
         order: sequence.iter().map(|&task| position[task]).collect(),
         leaving,
         arena_bytes,

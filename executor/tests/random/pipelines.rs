@@ -82,7 +82,7 @@ fn check(case: &Case, micro_batches: usize, random: &mut Rng) -> Result<Option<u
     let (fuse, panics) = (AtomicIsize::new(random.isize(0..12)), random.bool());
     let saboteur = |_: &Instruction, _: &[TensorView<'_>]| match fuse.fetch_sub(1, SeqCst) {
         0 if panics => std::panic::resume_unwind(Box::new("planted")),
-        0 => Err("planted".to_owned()),
+        0 => Err("planted".into()),
         _ => Ok(()),
     };
     let failure =

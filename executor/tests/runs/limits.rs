@@ -86,3 +86,12 @@ fn threads_share_an_executor_and_take_turns_under_a_budget() {
         assert_eq!(executor.statistics().live_bytes, 0);
     }
 }
+
+#[test]
+fn too_many_threads_or_streams_are_refused_by_their_limit() {
+    for (options, limit) in [(Options::default().threads(1025), 1024), (Options::default().streams(65), 64)] {
+        let program = Program::parse("oarlock 1\ninput %x: f32[1]\noutput %x").unwrap();
+        let error = Executor::new(program, options).unwrap_err();
+        assert!(error.to_string().ends_with(&format!("more than the limit of {limit}")), "{error}");
+    }
+}

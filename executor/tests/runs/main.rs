@@ -22,9 +22,7 @@ mod stored;
 mod tasks;
 
 use oarlock_executor::ir::{Custom, Program};
-use oarlock_executor::{CustomKernel, Executor, Options, Outputs, Tensor, TensorMut, TensorView, Type};
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+use oarlock_executor::{CustomKernel, Executor, Failure, Options, Outputs, Tensor, TensorMut, TensorView, Type};
 
 fn compile(text: &str, options: Options) -> Executor {
     Executor::new(Program::parse(&format!("oarlock 1\n{text}")).unwrap(), options).unwrap()

@@ -224,11 +224,7 @@ fn a_failure_ends_a_stream_whose_next_batch_waits_for_its_last_result() {
     let (pipeline, (sender, receiver)) = (three_stages(unfused()), std::sync::mpsc::channel());
     sender.send([("x", floats(&[1.0]))]).unwrap();
     let stop_at_ten = |_: &Instruction, results: &[TensorView<'_>]| {
-        if results[0].as_slice::<f32>().is_ok_and(|x| x[0].abs() >= 10.0) {
-            Err("too large".to_string())
-        } else {
-            Ok(())
-        }
+        if results[0].as_slice::<f32>().is_ok_and(|x| x[0].abs() >= 10.0) { Err("too large".into()) } else { Ok(()) }
     };
     let again = move |outputs: oarlock_executor::Outputs| Ok(sender.send([("x", outputs["y"].clone())])?);
     let error = pipeline.stream(receiver, RunOptions::default().observer(&stop_at_ten), again).unwrap_err();
@@ -377,8 +373,7 @@ fn stores_take_effect_together_and_only_if_every_stage_succeeds() {
     let error = start(unfused().micro_batches(2)).run_with(views.clone(), options).unwrap_err();
     assert!(error.to_string().contains(r#"at node "keep" (Store)"#), "{error}");
 
-    let intrude =
-        |_: &Instruction, _: &[TensorView<'_>]| scope.set("total", x.clone()).map_err(|error| error.to_string());
+    let intrude = |_: &Instruction, _: &[TensorView<'_>]| Ok(scope.set("total", x.clone())?);
     let error = pipeline.run_with(views, options.observer(&intrude)).unwrap_err();
     assert!(error.to_string().contains("is being written"), "{error}");
     assert_eq!(number(&scope, "total"), Some(16.0));

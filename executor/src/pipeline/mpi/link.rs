@@ -9,9 +9,8 @@ use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
-use crate::pipeline::runner::lock;
-use crate::pipeline::worker::time_is_up;
-use crate::{Cancellation, Error, ErrorKind};
+use crate::threads::lock;
+use crate::{Cancellation, Error};
 
 /// MPI counts in 32 bits, so bytes travel in pieces. Small ones also let two transfers of one rank take turns.
 const PIECE: usize = 4 << 20;
@@ -159,8 +158,8 @@ impl Watch {
         /// A stage that is late has this long to say so itself.
         const GRACE: Duration = Duration::from_secs(1);
         match self.deadline {
-            Some((end, limit)) if Instant::now() - end > GRACE => Err(time_is_up(limit).with_line(&self.silence)),
-            _ if self.stop.is_cancelled() => Err(Error::new(ErrorKind::Cancelled, "the run was cancelled")),
+            Some((end, limit)) if Instant::now() - end > GRACE => Err(Error::timed_out(limit).with_line(&self.silence)),
+            _ if self.stop.is_cancelled() => Err(Error::cancelled()),
             _ => Ok(()),
         }
     }

@@ -15,10 +15,10 @@ use oarlock_ir::Program;
 use super::extract::extract;
 use super::flow::{Remote, Window};
 use super::runner::{Drive, Flow, guarded};
-use super::splitter::prepare;
 use super::worker::{Terms, Worker};
 use super::{Partition, Pipeline, PipelineOptions, Task, TaskGraph, Turn};
 use crate::finite::FiniteCheck;
+use crate::model::{prepare, run_passes};
 use crate::{Cancellation, Error, ErrorKind, Observer, Scope};
 use link::{Link, Watch};
 use wire::{Plan, Ticket, checksum, options_checksum, weights_checksum};
@@ -48,10 +48,6 @@ pub struct Job {
     has_begun: Cell<bool>,
 }
 
-fn invalid(message: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Input, message)
-}
-
 impl Job {
     /// Initialises MPI, calls `body`, and finalises MPI, which a process can do only once.
     ///
@@ -60,13 +56,13 @@ impl Job {
     /// MPI cannot be initialised.
     pub fn run<T, E: fmt::Display>(body: impl FnOnce(&Self) -> Result<T, E>) -> Result<T, Error> {
         let (universe, threading) = mpi::initialize_with_threading(mpi::Threading::Serialized)
-            .ok_or_else(|| invalid("MPI has been initialised before in this process"))?;
+            .ok_or_else(|| Error::input("MPI has been initialised before in this process"))?;
         let job = Self { link: Arc::new(Link::new()), has_begun: Cell::new(false) };
         if threading < mpi::Threading::Serialized {
             job.link.abort("this MPI library cannot be called from several threads in turn");
         }
-        let result =
-            guarded("its main thread", || body(&job).map_err(invalid)).unwrap_or_else(|error| job.link.abort(error));
+        let result = guarded("its main thread", || body(&job).map_err(Error::input))
+            .unwrap_or_else(|error| job.link.abort(error));
         match (job.rank(), job.has_begun.get()) {
             (0, false) => (1..job.ranks()).for_each(|rank| job.link.send_words(rank, &[])),
             (0, true) if job.ranks() > 1 => job.link.send_words(1, &[]),
@@ -90,10 +86,10 @@ impl Job {
 
     fn begin(&self, leads: bool, stages: usize) -> Result<(), Error> {
         if leads != (self.rank() == 0) || self.has_begun.get() {
-            return Err(invalid("rank 0 leads a job's one pipeline, and each other rank serves it"));
+            return Err(Error::input("rank 0 leads a job's one pipeline, and each other rank serves it"));
         }
         if stages != self.ranks() {
-            return Err(invalid(format!("{stages} stages need as many ranks, but the job has {}", self.ranks())));
+            return Err(Error::input(format!("{stages} stages need as many ranks, but the job has {}", self.ranks())));
         }
         self.has_begun.set(true);
         Ok(())
@@ -146,8 +142,7 @@ impl Job {
         let names = program.inputs().iter().map(|input| input.name.clone());
         options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
         let prepared = prepare(program, &options.common)?.0;
-        let optimized =
-            if options.common.optimize { crate::model::run_passes(&prepared, options.places())? } else { prepared };
+        let optimized = if options.common.optimize { run_passes(&prepared, options.places())? } else { prepared };
         if checksum(&optimized.to_string()) != plan.program {
             return differs("model is");
         }

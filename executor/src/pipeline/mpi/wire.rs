@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use oarlock_ir::{Constant, DType, Op, Program};
 
 use super::link::Link;
+use crate::pipeline::PipelineOptions;
 use crate::pipeline::worker::{Terms, fetch};
-use crate::pipeline::{PipelineOptions, batch};
-use crate::{Error, ErrorKind, Scope};
+use crate::{Error, ErrorKind, Scope, Tensor};
 
 const NONE: u64 = u64::MAX;
 
@@ -127,7 +127,7 @@ impl Ticket {
         for name in names {
             let dtype = *DType::ALL.get(reader.word()? as usize).ok_or_else(garbled)?;
             let shape: Vec<usize> = reader.list()?.iter().map(|&size| size as usize).collect();
-            scope.set(name, batch::filled(dtype, &shape, |bytes| link.receive_bytes(from, bytes))?)?;
+            scope.set(name, Tensor::filled(dtype, &shape, |bytes| link.receive_bytes(from, bytes))?)?;
         }
         Ok(Self { deadline: end.map(|end| (end, Duration::from_nanos(limit))), seed, check_finite })
     }

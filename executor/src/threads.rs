@@ -1,0 +1,23 @@
+//! Starts the threads of executors and task graphs, and takes the locks that they share.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::Error;
+
+/// The threads that make `threads` with the caller's, if any are needed.
+pub(crate) fn start_pool(threads: usize, name: &'static str) -> Result<Option<ThreadPool>, Error> {
+    const MOST_THREADS: usize = 1024;
+    if threads > MOST_THREADS {
+        return Err(Error::input(format!("{threads} threads are more than the limit of {MOST_THREADS}")));
+    }
+    let builder = ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(move |at| format!("{name}-{}", at + 1));
+    let pool = (threads > 1).then(|| builder.build()).transpose();
+    pool.map_err(|cause| Error::input(format!("cannot start {threads} threads: {cause}")))
+}
+
+/// An executor is as good as new after a panic in the user's code, so a lock that one has poisoned is taken too.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
