@@ -12,11 +12,12 @@ const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-l
 /// The arguments are targets, by default all, and the minutes for each, by default 15.
 pub fn fuzz(arguments: &[&str]) -> Result<()> {
     let (targets, rest): (Vec<&str>, Vec<&str>) = arguments.iter().partition(|argument| TARGETS.contains(argument));
-    let minutes: u32 = match rest[..] {
-        [] => 15,
-        [number] if let Ok(minutes @ 1..10_000) = number.parse() => minutes,
-        _ => return Err(format!("fuzz takes a number of minutes, and any of {}", TARGETS.join(", ")).into()),
+    let minutes = match rest[..] {
+        [] => Some(15),
+        [number] => number.parse::<u32>().ok().filter(|minutes| (1..10_000).contains(minutes)),
+        _ => None,
     };
+    let minutes = minutes.ok_or(format!("fuzz takes a number of minutes, and any of {}", TARGETS.join(", ")))?;
     // With a target named, build scripts and macros are built without the flags.
     let host = String::from_utf8(command("rustc").arg("--print=host-tuple").output()?.stdout)?;
     let build = ["build", "--package", "oarlock-fuzz", "--features", "libfuzzer", "--profile", "fuzz"];

@@ -47,15 +47,13 @@ pub fn of_message(mut rest: &[u8], random: &mut Rng, depth: usize) -> Option<Vec
             value.clear();
             encode_varint(awkward(random).cast_unsigned(), value);
         }
-        (2, _)
-            if depth < 16
-                && let Some(inner) = of_message(value, random, depth + 1) =>
-        {
-            *value = inner
-        }
-        (2, _) if value.len().is_multiple_of(8) => {
-            *random.choice(value.as_chunks_mut().0)? = awkward(random).to_le_bytes();
-        }
+        (2, _) => match (depth < 16).then(|| of_message(value, random, depth + 1)).flatten() {
+            Some(inner) => *value = inner,
+            None if value.len().is_multiple_of(8) => {
+                *random.choice(value.as_chunks_mut().0)? = awkward(random).to_le_bytes();
+            }
+            None => *random.choice(value)? ^= 1 << random.u8(..3),
+        },
         (5, _) => *value = random.choice([0.0, -1.0, 1e-30, 1e30, f32::INFINITY, f32::NAN])?.to_le_bytes().into(),
         _ => *random.choice(value)? ^= 1 << random.u8(..3),
     }
