@@ -6,7 +6,9 @@ mod compact;
 mod constant;
 #[doc(hidden)]
 pub mod download;
+mod element;
 mod error;
+mod fact;
 mod formula;
 #[doc(hidden)]
 pub mod geometry;
@@ -26,10 +28,12 @@ pub use attributes::{
 };
 pub use builder::Builder;
 pub use constant::{Constant, WeightFile};
+pub use element::{DType, Element, Scalar};
 pub use error::{Error, RuleError};
+pub use fact::Fact;
 pub use formula::{Formula, Term};
 pub use op::{BinaryOp, Effects, Op, UnaryOp};
 pub use program::{Input, Instruction, InstructionId, Output, Program, Region, RegionId, Source, ValueId};
 pub use rules::infer;
-pub use types::{DType, Dim, Element, Fact, Scalar, Type};
+pub use types::{Dim, Type};
 pub use verifier::{Faults, verify};

@@ -1,0 +1,93 @@
+//! What is known of a value before it is computed.
+
+use std::sync::Arc;
+
+use crate::{DType, Dim, Scalar, Type};
+
+/// What is known of a value: its type and, for a small one such as a shape, some or all of its elements.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fact {
+    ty: Type,
+    elements: Option<Arc<[Option<Scalar>]>>,
+}
+
+impl Fact {
+    /// Constants and shape arithmetic of up to this many elements have them tracked.
+    pub const SMALL: usize = 64;
+
+    /// A value whose elements are all known, from their bytes in row-major order.
+    pub fn from_bytes(ty: Type, bytes: &[u8]) -> Self {
+        let dtype = ty.dtype();
+        Self::with_elements(ty, bytes.chunks_exact(dtype.size()).map(|bytes| Some(dtype.read(bytes))).collect())
+    }
+
+    pub(crate) fn with_elements(ty: Type, elements: Arc<[Option<Scalar>]>) -> Self {
+        let elements = (ty.element_count() == Some(elements.len())).then_some(elements);
+        Self { ty, elements }
+    }
+
+    /// The same elements under another shape.
+    pub(crate) fn reshaped(&self, ty: Type) -> Self {
+        match &self.elements {
+            Some(elements) => Self::with_elements(ty, elements.clone()),
+            None => ty.into(),
+        }
+    }
+
+    /// The value's type.
+    pub fn ty(&self) -> &Type {
+        &self.ty
+    }
+
+    /// The elements in row-major order, if they are tracked. Each may still be unknown.
+    pub fn elements(&self) -> Option<&[Option<Scalar>]> {
+        self.elements.as_deref()
+    }
+
+    /// Whether every element is known.
+    pub fn is_known(&self) -> bool {
+        self.elements().is_some_and(|elements| elements.iter().all(Option::is_some))
+    }
+
+    /// All the elements as integers, if they are known.
+    pub fn ints(&self) -> Option<Vec<i64>> {
+        self.elements()?.iter().map(|element| element.map(Scalar::to_i64)).collect()
+    }
+
+    /// All the elements as floats, if they are known.
+    pub fn floats(&self) -> Option<Vec<f64>> {
+        self.elements()?.iter().map(|element| element.map(Scalar::to_f64)).collect()
+    }
+
+    /// The only element, if there is just one and it is known.
+    pub fn scalar(&self) -> Option<Scalar> {
+        match self.elements()? {
+            [only] => *only,
+            _ => None,
+        }
+    }
+
+    /// The bytes of all the elements, if they are known.
+    pub fn to_bytes(&self) -> Option<Vec<u8>> {
+        let (dtype, elements) = (self.ty.dtype(), self.elements()?);
+        let mut bytes = vec![0; elements.len() * dtype.size()];
+        for (element, bytes) in elements.iter().zip(bytes.chunks_exact_mut(dtype.size())) {
+            dtype.write((*element)?, bytes);
+        }
+        Some(bytes)
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.ty.dtype()
+    }
+
+    pub(crate) fn dims(&self) -> Option<&[Dim]> {
+        self.ty.dims()
+    }
+}
+
+impl From<Type> for Fact {
+    fn from(ty: Type) -> Self {
+        Self { ty, elements: None }
+    }
+}
