@@ -24,6 +24,14 @@ impl Emitter {
         self.clamp(self.add(self.mul(x, alpha)?, beta)?, 0.0, 1.0)
     }
 
+    /// `x * sigmoid(alpha * x)`.
+    pub fn swish(&self, x: ValueId, alpha: f32) -> Result<ValueId> {
+        match alpha {
+            1.0 => self.unary(UnaryOp::Silu, x),
+            _ => self.widened(x, |x| self.mul(x, self.unary(UnaryOp::Sigmoid, self.mul(x, alpha)?)?)),
+        }
+    }
+
     pub fn softsign(&self, x: ValueId) -> Result<ValueId> {
         self.div(x, self.add(self.unary(UnaryOp::Abs, x)?, 1.0)?)
     }

@@ -19,6 +19,7 @@ use oarlock_ir::{
     ValueId,
 };
 
+pub use self::shapes::resolve_axis;
 use crate::error::{Result, invalid};
 
 /// A value, or a number that takes the element type of the value that it meets.
@@ -31,6 +32,12 @@ pub enum Operand {
 impl From<ValueId> for Operand {
     fn from(value: ValueId) -> Self {
         Self::Value(value)
+    }
+}
+
+impl From<Scalar> for Operand {
+    fn from(number: Scalar) -> Self {
+        Self::Number(number)
     }
 }
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use oarlock_ir::{Constant, DType, Op, PadMode, Reduction, ValueId, geometry};
 
-use super::Emitter;
+use super::{Emitter, resolve_axis};
 use crate::error::{Result, invalid, unsupported};
 
 /// A longer sequence is packed, so that a chain of insertions takes linear time to import.
@@ -210,9 +210,7 @@ impl Emitter {
         let (first, shapes) = (self.shape_at(packed, front)?, packed.shapes);
         let rank = self.add(self.shape(first)?, i64::from(new_axis))?;
         let at = match self.known_integer(rank) {
-            Some(rank) => {
-                self.list(&[geometry::axis(axis, rank as usize).map_err(|cause| invalid!("{cause}"))? as i64])
-            }
+            Some(rank) => self.list(&[resolve_axis(axis, rank as usize)? as i64]),
             None => self.gather(self.iota(rank)?, self.list(&[axis]), 0)?,
         };
         let mut agrees = self.equal(shapes, self.gather(shapes, front, 0)?)?;
@@ -336,10 +334,6 @@ impl Emitter {
 
     fn known_integer(&self, x: ValueId) -> Option<i64> {
         self.fact(x).scalar().filter(|_| !self.dtype(x).has_fractions()).map(|number| number.to_i64())
-    }
-
-    fn flat(&self, x: ValueId) -> Result<ValueId> {
-        self.reshape(x, self.list(&[-1]))
     }
 
     /// The sum of all the elements, as a vector of one.

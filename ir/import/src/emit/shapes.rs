@@ -5,6 +5,11 @@ use oarlock_ir::{DType, Op, Type, ValueId, geometry};
 use super::{Emitter, Operand};
 use crate::error::{Result, invalid, unsupported};
 
+/// An axis counted from the front.
+pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
+    geometry::axis(axis, rank).map_err(|cause| invalid!("{cause}"))
+}
+
 impl Emitter {
     /// The rank, for a lowering that cannot do without it.
     pub fn known_rank(&self, x: ValueId) -> Result<usize> {
@@ -14,7 +19,12 @@ impl Emitter {
     /// An axis counted from the front, which takes the rank only if it is given from the back.
     pub fn known_axis(&self, x: ValueId, axis: i64) -> Result<usize> {
         let rank = if axis < 0 { self.known_rank(x)? } else { self.ty(x).rank().unwrap_or(Type::MAX_RANK) };
-        geometry::axis(axis, rank).map_err(|cause| invalid!("{cause}"))
+        resolve_axis(axis, rank)
+    }
+
+    /// The length of an axis, if it is known.
+    pub fn known_dim(&self, x: ValueId, axis: usize) -> Option<usize> {
+        *self.ty(x).dims()?.get(axis)?
     }
 
     pub fn shape(&self, x: ValueId) -> Result<ValueId> {
@@ -78,6 +88,11 @@ impl Emitter {
         self.reshape(x, self.concat(parts, 0)?)
     }
 
+    /// All the elements as a vector.
+    pub fn flat(&self, x: ValueId) -> Result<ValueId> {
+        self.reshape(x, self.list(&[-1]))
+    }
+
     pub fn reshape_like(&self, x: ValueId, model: ValueId) -> Result<ValueId> {
         self.reshape(x, self.shape(model)?)
     }
@@ -100,6 +115,20 @@ impl Emitter {
             rank @ 2.. => self.transpose(x, &Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
             _ => Ok(x),
         }
+    }
+
+    /// The slices across an axis, as the rows of a matrix.
+    pub fn slices_as_rows(&self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let others = (0..self.known_rank(x)?).filter(|&other| other != axis);
+        self.apply(Op::Flatten { axis: 1 }, &[self.transpose(x, &Vec::from_iter([axis].into_iter().chain(others)))?])
+    }
+
+    /// Applies a function that takes and gives channels first to images that have them last. Where channels are better
+    /// last, the passes cancel the transposes.
+    pub fn via_channels_first(&self, x: ValueId, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
+        let rank @ 3.. = self.known_rank(x)? else { return function(x) };
+        let y = function(self.transpose(x, &Vec::from_iter([0, rank - 1].into_iter().chain(1..rank - 1)))?)?;
+        self.transpose(y, &Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))
     }
 
     pub fn expand(&self, x: ValueId, shape: ValueId) -> Result<ValueId> {

@@ -72,20 +72,16 @@ impl<'a> Node<'a> {
     pub fn single_input(&self, position: usize, dtype: DType) -> Result<ValueId> {
         let x = self.input(position)?;
         match self.fact(x).scalar() {
-            Some(number) => self.number_of(dtype, number),
+            Some(number) => self.scalar(dtype, number),
             None => self.single(self.cast(x, dtype)?),
         }
-    }
-
-    pub fn number_of(&self, dtype: DType, number: Scalar) -> Result<ValueId> {
-        self.scalar(dtype, crate::emit::Operand::Number(number))
     }
 
     /// Sizes, axes or positions, given as one tensor or as a list of them: a vector of `i64`.
     pub fn vector_input(&self, position: usize) -> Result<ValueId> {
         let vector = |x| {
             let x = self.cast(x, DType::I64)?;
-            if self.ty(x).rank() == Some(1) { Ok(x) } else { self.reshape(x, self.list(&[-1])) }
+            if self.ty(x).rank() == Some(1) { Ok(x) } else { self.flat(x) }
         };
         match self.operand(position)? {
             Some(Binding { item: Item::List(parts), .. }) if parts.is_empty() => Ok(self.list(&[])),
@@ -111,11 +107,6 @@ impl<'a> Node<'a> {
     pub fn known_length(&self, vector: ValueId) -> Result<usize> {
         let length = self.ty(vector).element_count().filter(|&length| length <= Type::MAX_RANK);
         length.ok_or_else(|| unsupported!("a shape whose length is not known until the model runs"))
-    }
-
-    /// The length of an axis, if it is known.
-    pub fn known_dim(&self, x: ValueId, axis: usize) -> Option<usize> {
-        *self.ty(x).dims()?.get(axis)?
     }
 
     /// Whether anything reads the result at this position.
@@ -205,15 +196,9 @@ impl<'a> Node<'a> {
     }
 
     /// Applies a function that takes and gives channels first to the first operand, whichever its `data_format`.
-    /// Where channels are better last, the passes cancel the transposes.
     pub fn with_channels_first(&self, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
         let x = self.input(0)?;
-        let rank = self.known_rank(x)?;
-        if !self.channels_last() || rank < 3 {
-            return function(x);
-        }
-        let y = function(self.transpose(x, &Vec::from_iter([0, rank - 1].into_iter().chain(1..rank - 1)))?)?;
-        self.transpose(y, &Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))
+        if self.channels_last() { self.via_channels_first(x, function) } else { function(x) }
     }
 }
 

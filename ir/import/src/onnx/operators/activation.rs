@@ -68,10 +68,7 @@ fn shrink(node: &Node) -> Result<ValueId> {
 }
 
 fn swish(node: &Node, x: ValueId) -> Result<ValueId> {
-    match node.float_or("alpha", 1.0)? {
-        1.0 => node.unary(UnaryOp::Silu, x),
-        alpha => node.widened(x, |x| node.mul(x, node.unary(UnaryOp::Sigmoid, node.mul(x, alpha)?)?)),
-    }
+    node.swish(x, node.float_or("alpha", 1.0)?)
 }
 
 fn thresholded_relu(node: &Node) -> Result<ValueId> {

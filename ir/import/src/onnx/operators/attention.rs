@@ -43,13 +43,9 @@ pub fn merge_heads(node: &Node, x: ValueId, original: ValueId) -> Result<ValueId
     node.reshape_to(node.transpose(x, &[0, 2, 1, 3])?, &shape)
 }
 
-fn known_dim(node: &Node, x: ValueId, axis: usize) -> Option<usize> {
-    *node.ty(x).dims()?.get(axis)?
-}
-
 /// Keys or values with a head for each of the queries'.
 fn repeat_heads(node: &Node, x: ValueId, queries: ValueId) -> Result<ValueId> {
-    if known_dim(node, x, 1).is_some_and(|heads| Some(heads) == known_dim(node, queries, 1)) {
+    if node.known_dim(x, 1).is_some_and(|heads| Some(heads) == node.known_dim(queries, 1)) {
         return Ok(x);
     }
     let wanted = node.dim(queries, 1)?;
@@ -110,7 +106,7 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
     let zero_blind = |x| blind.map_or(Ok(x), |blind| node.select(blind, 0.0, x));
     let scale = match node.float("scale")? {
         Some(scale) => Some(f64::from(scale)),
-        None => known_dim(node, queries, 3).map(|size| (size as f64).sqrt().recip()),
+        None => node.known_dim(queries, 3).map(|size| (size as f64).sqrt().recip()),
     };
     let cap = node.float("softcap")?.filter(|&cap| cap > 0.0);
     let finish = |y| merge_heads(node, node.cast(y, node.dtype(input))?, input);
@@ -201,7 +197,7 @@ pub fn rotate(
 
 fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {
     let (x, weights, dilation) = (node.input(0)?, node.input(1)?, node.size("dilation")?.unwrap_or(1));
-    let Some(channels) = known_dim(node, weights, 0) else {
+    let Some(channels) = node.known_dim(weights, 0) else {
         return Err(unsupported!("weights whose shape is not known until the model runs"));
     };
     let (length, history) = (node.dim(x, 2)?, node.mul(node.sub(node.dim(weights, 2)?, 1_i64)?, dilation as i64)?);

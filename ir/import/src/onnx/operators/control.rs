@@ -1,10 +1,10 @@
 //! Branches and loops.
 
-use oarlock_ir::{DType, Op, Type, ValueId, geometry};
+use oarlock_ir::{DType, Op, Type, ValueId};
 
 use super::strings;
-use crate::emit::Emitter;
 use crate::emit::sequence::Ranks;
+use crate::emit::{Emitter, resolve_axis};
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
@@ -168,6 +168,6 @@ fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
 /// Where the rank is not known the declared one serves, since the transpose refuses any other when it runs.
 fn move_first_axis(node: &Node, x: ValueId, axis: i64, declared_rank: Option<usize>) -> Result<ValueId> {
     let rank = node.known_rank(x).or_else(|unknown| declared_rank.ok_or(unknown))?;
-    let axis = geometry::axis(axis, rank).map_err(|cause| invalid!("{cause}"))?;
+    let axis = resolve_axis(axis, rank)?;
     node.transpose(x, &Vec::from_iter((1..=axis).chain([0]).chain(axis + 1..rank)))
 }

@@ -70,7 +70,7 @@ fn compress(node: &Node) -> Result<ValueId> {
     let (x, kept) = (node.input(0)?, node.squeeze(node.non_zero(node.input(1)?)?, &[0])?);
     match node.int("axis")? {
         Some(axis) => node.gather(x, kept, axis),
-        None => node.gather(node.reshape(x, node.list(&[-1]))?, kept, 0),
+        None => node.gather(node.flat(x)?, kept, 0),
     }
 }
 

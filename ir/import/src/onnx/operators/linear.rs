@@ -40,7 +40,7 @@ pub fn gemm(node: &Node) -> Result<ValueId> {
 /// One product for each group, of the rows that chose it.
 fn grouped(node: &Node, x: ValueId) -> Result<ValueId> {
     let (weights, choices, bias) = (node.input(1)?, node.cast(node.input(2)?, DType::I64)?, node.optional(3));
-    let (is_transposed, flat) = (node.flag("transB", false)?, node.reshape(choices, node.list(&[-1]))?);
+    let (is_transposed, flat) = (node.flag("transB", false)?, node.flat(choices)?);
     let width = node.dim(weights, if is_transposed { 1 } else { 2 })?;
     let zeros = node.expand(node.scalar(node.dtype(x), 0.0)?, node.concat(&[node.shape(flat)?, width], 0)?)?;
     let filled = node.counted_loop(node.dim(weights, 0)?, &[zeros], |group, states| {

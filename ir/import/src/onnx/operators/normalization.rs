@@ -82,7 +82,7 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
         let axes = node.concat(&[node.list(&[0]), node.axes_from(x, 2)?], 0)?;
         let momentum = node.float_or("momentum", 0.9)?;
         for (position, (statistic, current)) in statistics.iter_mut().zip(node.moments(x, axes)?).enumerate() {
-            let current = node.reshape(current, node.list(&[-1]))?;
+            let current = node.flat(current)?;
             let blend = node.add(node.mul(*statistic, momentum)?, node.mul(current, 1.0 - momentum)?)?;
             running.push(node.cast(blend, node.dtype(node.input(3 + position)?))?);
             *statistic = current;

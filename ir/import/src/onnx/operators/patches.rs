@@ -57,7 +57,7 @@ fn columns_to_image(node: &Node) -> Result<ValueId> {
         starts.push(before);
     }
     let planes = node.concat(&[node.dim(x, 0)?, node.div(node.dim(x, 1)?, block_size)?], 0)?;
-    let targets = node.reshape(targets, node.list(&[-1]))?;
+    let targets = node.flat(targets)?;
     let updates = node.reshape_to(x, &[planes, node.shape(targets)?])?;
     let operands = [zeros(node, x, &[planes, area])?, node.expand(targets, node.shape(updates)?)?, updates];
     let sums = node.apply(Op::ScatterElements { axis: 2, reduction: Some(Reduction::Sum) }, &operands)?;
@@ -75,8 +75,7 @@ fn unpool(node: &Node) -> Result<ValueId> {
         shape.push(node.add(last_start, taps.saturating_sub(before + after))?);
     }
     let shape = node.optional(2).map_or_else(|| node.concat(&shape, 0), Ok)?;
-    let flat = |x| node.reshape(x, node.list(&[-1]));
-    let operands = [flat(zeros(node, x, &[shape])?)?, flat(node.input(1)?)?, flat(x)?];
+    let operands = [node.flat(zeros(node, x, &[shape])?)?, node.flat(node.input(1)?)?, node.flat(x)?];
     node.reshape(node.apply(Op::ScatterElements { axis: 0, reduction: None }, &operands)?, shape)
 }
 

@@ -17,8 +17,7 @@ fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
 
 /// The slices of `x` along an axis, as the rows of a matrix.
 fn rows(node: &Node, x: ValueId, axis: usize) -> Result<ValueId> {
-    let order = Vec::from_iter([axis].into_iter().chain((0..node.known_rank(x)?).filter(|&other| other != axis)));
-    let rows = node.apply(Op::Flatten { axis: 1 }, &[node.transpose(x, &order)?])?;
+    let rows = node.slices_as_rows(x, axis)?;
     if matches!(node.dtype(x), DType::Bool | DType::Char) { node.cast(rows, DType::U8) } else { Ok(rows) }
 }
 
@@ -27,7 +26,7 @@ fn unique(node: &Node) -> Result<Vec<ValueId>> {
     let (x, axis) = match node.int("axis")? {
         Some(axis) => (x, node.known_axis(x, strings::axis(node, x, axis)?)?),
         None if node.dtype(x) == DType::Char => (strings::flattened(node, x)?, 0),
-        None => (node.reshape(x, node.list(&[-1]))?, 0),
+        None => (node.flat(x)?, 0),
     };
     let rows = rows(node, x, axis)?;
     let count = node.dim(rows, 0)?;

@@ -1,8 +1,9 @@
 //! Tensor arrays, which Python lists become in a loop. An array is one tensor, with its elements along axis 0.
 
-use oarlock_ir::{DType, Op, ValueId, geometry};
+use oarlock_ir::{DType, Op, ValueId};
 
-use crate::error::{Result, invalid};
+use crate::emit::resolve_axis;
+use crate::error::Result;
 use crate::paddle::graph::Item;
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, many, one};
@@ -44,7 +45,7 @@ fn pop(node: &Node) -> Result<Vec<Item>> {
 fn to_tensor(node: &Node) -> Result<ValueId> {
     let (array, stacks) = (node.input(0)?, node.flag("use_stack")?);
     let rank = node.declared_rank()?;
-    let axis = geometry::axis(node.int("axis")?, rank).map_err(|cause| invalid!("{cause}"))?;
+    let axis = resolve_axis(node.int("axis")?, rank)?;
     let order = (1..=axis).chain([0]).chain(axis + 1..rank + usize::from(!stacks));
     let (moved, axis) = (node.transpose(array, &Vec::from_iter(order))?, axis as i64);
     if stacks {

@@ -159,6 +159,6 @@ fn scale(node: &Node) -> Result<ValueId> {
     let (factor, bias) = (node.single_input(1, node.dtype(x))?, node.number("bias")?);
     let is_one = node.fact(factor).scalar().is_some_and(|factor| factor.to_f64() == 1.0);
     let scaled = |x| if is_one { Ok(x) } else { node.mul(x, factor) };
-    let shifted = |x| if bias.to_f64() == 0.0 { Ok(x) } else { node.add(x, node.number_of(node.dtype(x), bias)?) };
+    let shifted = |x| if bias.to_f64() == 0.0 { Ok(x) } else { node.add(x, node.scalar(node.dtype(x), bias)?) };
     if node.flag("bias_after_scale")? { shifted(scaled(x)?) } else { scaled(shifted(x)?) }
 }

@@ -158,7 +158,7 @@ fn roll(node: &Node) -> Result<ValueId> {
         node.concat(&[node.slice(x, axis, cut, i64::MAX)?, node.slice(x, axis, 0_i64, cut)?], axis)
     };
     match axes.is_empty() {
-        true => node.reshape_like(along(node.reshape(x, node.list(&[-1]))?, (0, 0))?, x),
+        true => node.reshape_like(along(node.flat(x)?, (0, 0))?, x),
         false => (0..).zip(axes).try_fold(x, along),
     }
 }

@@ -78,9 +78,7 @@ fn spectral(node: &Node) -> Result<ValueId> {
     if iterations > MOST_ITERATIONS {
         return Err(invalid!("power_iters is over the limit of {MOST_ITERATIONS}"));
     }
-    let (first, rank) = (node.known_axis(weights, node.int("dim")?)?, node.known_rank(weights)?);
-    let order = Vec::from_iter([first].into_iter().chain((0..rank).filter(|&axis| axis != first)));
-    let matrix = node.apply(Op::Flatten { axis: 1 }, &[node.transpose(weights, &order)?])?;
+    let matrix = node.slices_as_rows(weights, node.known_axis(weights, node.int("dim")?)?)?;
     let unit = |x| {
         let length = node.unary(UnaryOp::Sqrt, node.reduce_all(Reduction::Sum, node.mul(x, x)?)?)?;
         node.div(x, node.add(length, node.float("eps")?)?)

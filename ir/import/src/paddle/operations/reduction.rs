@@ -86,7 +86,7 @@ fn norm(node: &Node) -> Result<ValueId> {
 }
 
 fn flat_if_asked(node: &Node, x: ValueId) -> Result<ValueId> {
-    if node.flag("flatten")? { node.reshape(x, node.list(&[-1])) } else { Ok(x) }
+    if node.flag("flatten")? { node.flat(x) } else { Ok(x) }
 }
 
 fn arg_extreme(node: &Node, largest: bool) -> Result<ValueId> {

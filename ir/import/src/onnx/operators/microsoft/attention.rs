@@ -223,8 +223,7 @@ fn grouped(node: &Node) -> Result<Vec<ValueId>> {
     if node.flag("do_rotary", false)? {
         // Of the positions that are given for a first prompt, only the first is read.
         let given = |ids| {
-            let counted =
-                node.add(node.slice(node.reshape(ids, node.list(&[-1]))?, 0, 0_i64, 1_i64)?, node.iota(length)?)?;
+            let counted = node.add(node.slice(node.flat(ids)?, 0, 0_i64, 1_i64)?, node.iota(length)?)?;
             node.select(node.equal(total, length)?, counted, ids)
         };
         let places = node.optional(9).map_or(Ok(positions), given)?;

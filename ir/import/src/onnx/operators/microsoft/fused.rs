@@ -30,10 +30,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("com.microsoft.Gelu", 1, "", |node| node.unary(UnaryOp::Gelu, node.input(0)?)),
     many("com.microsoft.QEmbedLayerNormalization", 1, "epsilon", |node| embed(node, true)),
-    one("com.microsoft.QuickGelu", 1, "alpha", |node| match node.float_or("alpha", 1.702)? {
-        1.0 => node.unary(UnaryOp::Silu, node.input(0)?),
-        alpha => node.widened(node.input(0)?, |x| node.mul(x, node.unary(UnaryOp::Sigmoid, node.mul(x, alpha)?)?)),
-    }),
+    one("com.microsoft.QuickGelu", 1, "alpha", |node| node.swish(node.input(0)?, node.float_or("alpha", 1.702)?)),
     many("com.microsoft.SkipLayerNormalization", 1, "epsilon", |node| skip(node, Some(3), 4)),
     many("com.microsoft.SkipSimplifiedLayerNormalization", 1, "epsilon", |node| skip(node, None, 3)),
 ];

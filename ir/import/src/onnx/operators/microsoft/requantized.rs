@@ -50,12 +50,8 @@ fn quantized(node: &Node, x: ValueId, scale: usize, like: usize) -> Result<Value
 /// Applies a function that takes and gives channels first.
 fn on_images(node: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
     let x = real(node, 0)?;
-    if !node.flag("channels_last", false)? || node.known_rank(x)? < 3 {
-        return quantized(node, function(x)?, 3, 0);
-    }
-    let rank = node.known_rank(x)?;
-    let y = function(node.transpose(x, &Vec::from_iter([0, rank - 1].into_iter().chain(1..rank - 1)))?)?;
-    quantized(node, node.transpose(y, &Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))?, 3, 0)
+    let y = if node.flag("channels_last", false)? { node.via_channels_first(x, function) } else { function(x) };
+    quantized(node, y?, 3, 0)
 }
 
 /// Before opset 13, the axes from `axis` on count as one.
