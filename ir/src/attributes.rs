@@ -1,6 +1,6 @@
 //! The attributes of the larger operations. Make each with `new`, then set the fields that differ.
 
-use indexmap::IndexMap;
+use std::collections::BTreeMap;
 
 use crate::op::named;
 use crate::{DType, Effects, Formula, Type};
@@ -303,7 +303,7 @@ pub struct Custom {
     /// The results' types. The kernel fills in what is unknown, once the operands' shapes are known.
     pub results: Vec<Type>,
     /// Passed on to the kernel.
-    pub attributes: IndexMap<String, Attribute>,
+    pub attributes: BTreeMap<String, Attribute>,
     /// What the kernel does besides computing its results.
     pub effects: Effects,
 }
@@ -311,7 +311,7 @@ pub struct Custom {
 impl Custom {
     /// A call with no attributes and no effects.
     pub fn new(name: impl Into<String>, results: Vec<Type>) -> Self {
-        Self { name: name.into(), results, attributes: IndexMap::new(), effects: Effects::empty() }
+        Self { name: name.into(), results, attributes: BTreeMap::new(), effects: Effects::empty() }
     }
 }
 

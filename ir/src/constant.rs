@@ -210,7 +210,7 @@ impl Constant {
 
     /// Fills `bytes` with consecutive elements, from number `first` on.
     ///
-    /// Each read of a [transposed](Self::as_transposed) constant goes through all of its base.
+    /// Each read of a constant that a pass has transposed goes through all of it, so [`load`](Self::load) such a one.
     ///
     /// # Panics
     /// If the range goes past the end.
@@ -241,6 +241,7 @@ impl Constant {
     }
 
     /// If this is another constant with its axes still to be reordered: that constant, and the order.
+    #[doc(hidden)]
     pub fn as_transposed(&self) -> Option<(&Self, &[usize])> {
         match &*self.data {
             Data::Transposed { base, permutation }
@@ -253,6 +254,7 @@ impl Constant {
     }
 
     /// Whether reading this takes no reordering, so that it can be read in pieces at no extra cost.
+    #[doc(hidden)]
     pub fn reads_in_order(&self) -> bool {
         match &*self.data {
             Data::Forgotten | Data::Memory(_) | Data::File { .. } => true,

@@ -13,6 +13,7 @@ pub struct Fact {
 
 impl Fact {
     /// Constants and shape arithmetic of up to this many elements have them tracked.
+    #[doc(hidden)]
     pub const SMALL: usize = 64;
 
     /// A value whose elements are all known, from their bytes in row-major order.

@@ -154,6 +154,8 @@ impl BinaryOp {
 ///
 /// Some operations carry an *epilogue*: a [`Formula`] that is applied to their `f32` result. That result is the
 /// formula's input 0, and its other inputs follow the operation's own operands.
+///
+/// A variant keeps its fields, so that it can be built and matched. What it cannot say comes as a new variant.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -346,6 +348,7 @@ impl Op {
     }
 
     /// Whether the result is operand 0 under another shape, in the same row-major order.
+    #[doc(hidden)]
     pub fn keeps_order(&self) -> bool {
         matches!(self, Self::Reshape { .. } | Self::Flatten { .. } | Self::Squeeze | Self::Unsqueeze)
     }
@@ -386,6 +389,7 @@ impl Op {
     }
 
     /// The same operation with another epilogue, if it is of a kind that can have one.
+    #[doc(hidden)]
     pub fn with_epilogue(&self, epilogue: Option<Formula>) -> Option<Self> {
         Some(match self {
             Self::MatMul { .. } => Self::MatMul { epilogue },
@@ -398,6 +402,7 @@ impl Op {
     }
 
     /// How many operands, at the end, belong to the epilogue.
+    #[doc(hidden)]
     pub fn epilogue_operands(&self) -> usize {
         self.epilogue().map_or(0, |formula| formula.inputs() - 1)
     }

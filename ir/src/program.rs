@@ -162,6 +162,8 @@ pub(crate) struct Value {
 }
 
 /// A tensor program. Looking up an id from another program is a bug, and may panic.
+///
+/// Ids can be copied, compared and hashed. That they are keys of `slotmap` is internal.
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) values: SlotMap<ValueId, Value>,
@@ -245,6 +247,7 @@ impl Program {
     }
 
     /// What a region would yield if its parameters and captures were as `given` says, where it says anything.
+    #[doc(hidden)]
     pub fn infer_region(&self, region: RegionId, given: impl IntoIterator<Item = (ValueId, Fact)>) -> Vec<Fact> {
         let mut facts: slotmap::SparseSecondaryMap<ValueId, Fact> = given.into_iter().collect();
         let region = &self.regions[region];
@@ -260,6 +263,7 @@ impl Program {
     }
 
     /// Lets go of large constants' elements and files, once a back end has its own copy. Their shapes stay.
+    #[doc(hidden)]
     pub fn forget_weights(&mut self) {
         let defaults = self.inputs.iter_mut().filter_map(|input| input.default.as_mut());
         let constants = self.instructions.values_mut().filter_map(|instruction| match &mut instruction.op {
@@ -272,6 +276,7 @@ impl Program {
     /// For each value that the outputs or an ordered effect depend on, how many times its elements are read.
     ///
     /// A value with no entry is dead. One with 0 is needed for its shape alone, and need never be computed.
+    #[doc(hidden)]
     pub fn count_reads(&self) -> SecondaryMap<ValueId, usize> {
         let mut reads = SecondaryMap::with_capacity(self.values.len());
         self.count_region_reads(self.root, &mut reads);

@@ -6,6 +6,7 @@ mod error;
 mod mapping;
 pub mod onnx;
 mod options;
+#[doc(hidden)]
 pub mod paddle;
 #[cfg(test)]
 mod page;

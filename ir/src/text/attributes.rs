@@ -2,6 +2,7 @@
 //!
 //! Files depend on these names and defaults, so none may change within a version of the format.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use indexmap::IndexMap;
@@ -112,7 +113,7 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             let Custom { name, results, attributes, effects } = &mut **custom;
             visitor.required("name", name)?;
             visitor.optional("results", results, Vec::new())?;
-            visitor.optional("attributes", attributes, IndexMap::new())?;
+            visitor.optional("attributes", attributes, BTreeMap::new())?;
             visitor.optional("effects", effects, Effects::empty())
         }
     }

@@ -1,9 +1,9 @@
 //! How each kind of value is written and read: numbers, names, lists, types and the elements of constants.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use half::{bf16, f16};
-use indexmap::IndexMap;
 
 use super::scanner::{Result, Scanner};
 use crate::{
@@ -205,7 +205,7 @@ impl Literal for Attribute {
     }
 }
 
-impl Literal for IndexMap<String, Attribute> {
+impl Literal for BTreeMap<String, Attribute> {
     fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "[{}]", commas(self.iter().map(|(name, value)| format!("{}: {}", name.text(), value.text()))))
     }

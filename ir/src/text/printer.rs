@@ -9,7 +9,7 @@ use super::literal::{Literal, commas, write_elements};
 use super::{VERSION, attributes, scanner};
 use crate::{Constant, Fact, Instruction, Op, Program, Region, ValueId};
 
-/// The text form. A constant of more than [`Fact::SMALL`] elements is shown by the offset at which
+/// The text form. A constant of more than 64 elements is shown by the offset at which
 /// [`save`](Program::save) would store it, and no weights are read. `{:#}` spells out every constant that is in memory.
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -1,4 +1,4 @@
-//! ONNX files. [`load`](crate::load) reads a model; this module has what else the format needs.
+//! ONNX files. [`load`](crate::load) reads a model; this module tells what its file says about itself.
 
 mod description;
 mod graph;
@@ -20,17 +20,20 @@ use oarlock_ir::{Constant, Program};
 use prost::Message;
 
 pub use self::description::{Axis, Declaration, Description};
+#[doc(hidden)]
 pub use self::test_data::TestData;
 use crate::error::{Result, invalid};
 use crate::storage::{Storage, check_location};
 use crate::{Error, Options};
 
 /// Reads a file that holds one `TensorProto`, such as the `.pb` files of ONNX's test data.
+#[doc(hidden)]
 pub fn load_tensor(path: impl AsRef<Path>) -> Result<Constant, Error> {
     Storage::with_file(path.as_ref(), |storage| tensor::dense(&decode(storage, "tensor")?, storage))
 }
 
 /// The files that hold a model's external data, relative to its folder. They need not exist yet.
+#[doc(hidden)]
 pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>, Error> {
     Storage::with_file(path.as_ref(), |storage| {
         let model = decode(storage, "model")?;
