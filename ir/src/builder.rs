@@ -30,6 +30,8 @@ pub struct Builder {
     /// The regions that were begun and not ended, innermost last. The root is not among them.
     open: Vec<RegionId>,
     sources: Sources,
+    /// How many operands the instructions have, all together.
+    operands: usize,
 }
 
 impl Default for Builder {
@@ -45,7 +47,7 @@ impl Builder {
         let root = regions.insert(Region::default());
         let (values, instructions) = (SlotMap::with_key(), SlotMap::with_key());
         let program = Program { values, instructions, regions, root, inputs: Vec::new(), outputs: Vec::new() };
-        Self { program, open: Vec::new(), sources: Sources::new() }
+        Self { program, open: Vec::new(), sources: Sources::new(), operands: 0 }
     }
 
     /// The program so far, in which to look up types and constants.
@@ -125,13 +127,21 @@ impl Builder {
             let limit = Program::MAX_INSTRUCTIONS;
             return Err(Error::Malformed(format!("the program has more than the limit of {limit} instructions")));
         }
-        match type_results(&self.program, &op, operands, regions, self.open.is_empty()) {
+        if self.operands + operands.len() > Program::MAX_OPERANDS {
+            let limit = Program::MAX_OPERANDS;
+            return Err(Error::Malformed(format!("the program has more than the limit of {limit} operands")));
+        }
+        // The rules count on sizes within the limits, and no rule has seen the type of a parameter.
+        let mut parameters = operands.iter().filter(|&&value| self.program.producer(value).is_none());
+        let checked = parameters.try_for_each(|&value| rules::check_limits(self.program.ty(value)));
+        match checked.and_then(|()| type_results(&self.program, &op, operands, regions, self.open.is_empty())) {
             Ok(facts) => Ok(self.append(op, operands, regions, facts)),
             Err(cause) => Err(Error::Rule { node: describe(&op, &self.sources), cause }),
         }
     }
 
     fn append(&mut self, op: Op, operands: &[ValueId], regions: &[RegionId], facts: Facts) -> &[ValueId] {
+        self.operands += operands.len();
         let Program { values, instructions, regions: all_regions, root, .. } = &mut self.program;
         let inner = regions.iter().flat_map(|&region| &all_regions[region].instructions);
         let effects = inner.fold(op.effects(), |effects, &id| effects | instructions[id].effects);
@@ -228,5 +238,27 @@ mod tests {
         }
         let failure = builder.binary(BinaryOp::Add, x, x).unwrap_err().to_string();
         assert_eq!(failure, "the program has more than the limit of 1024 instructions");
+    }
+
+    #[test]
+    fn one_operand_past_the_limit_is_refused() {
+        let mut builder = Builder::new();
+        let x = builder.input("x", Type::fixed(DType::F32, &[1]));
+        builder.apply(Op::Concat { axis: 0 }, &[x; Program::MAX_OPERANDS]).unwrap();
+        assert!(builder.unary(UnaryOp::Neg, x).unwrap_err().to_string().contains("limit of 4096 operands"));
+    }
+
+    #[test]
+    fn no_rule_is_given_a_type_beyond_the_limits() {
+        let mut builder = Builder::new();
+        let wide = builder.input("wide", Type::fixed(DType::Char, &[usize::MAX]));
+        assert!(builder.apply(Op::Text(crate::Text::Upper), &[wide]).unwrap_err().to_string().contains("addressed"));
+
+        let deep = builder.input("deep", Type::fixed(DType::F32, &[1; Type::MAX_RANK]));
+        let counters = [DType::I64, DType::Bool].map(|dtype| Type::fixed(dtype, &[]));
+        let limits = counters.clone().map(|ty| builder.input(ty.to_string(), ty));
+        builder.begin_region(counters).unwrap();
+        let body = builder.end_region(&[limits[1], deep]).unwrap();
+        assert!(builder.push(Op::Loop, &limits, &[body]).unwrap_err().to_string().contains("a rank of 33"));
     }
 }

@@ -179,6 +179,8 @@ impl Program {
     pub const MAX_NESTING: usize = 64;
     /// The most instructions, those of all regions together.
     pub(crate) const MAX_INSTRUCTIONS: usize = if cfg!(test) { 1 << 10 } else { 1 << 22 };
+    /// The most operands that they have, all together.
+    pub(crate) const MAX_OPERANDS: usize = 4 * Self::MAX_INSTRUCTIONS;
 
     /// The outermost region.
     pub fn root(&self) -> RegionId {

@@ -125,7 +125,8 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
             let size = program.ty(x.integers).dims().and_then(|dims| *dims.get(axis + 2)?).unwrap_or(1);
             size + pads[axis][0] + pads[axis][1] > shape[axis + 2].saturating_sub(1) * window.dilations[axis]
         };
-        let fits = (0..axes).all(holds_window)
+        let fits = shape.len() == axes + 2
+            && (0..axes).all(holds_window)
             && *conv == Conv::new(window.clone())
             && !window.channels_last
             && shape[1] >= if x.scale.is_some() { LEAST_CHANNELS } else { 1 }

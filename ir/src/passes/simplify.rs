@@ -10,6 +10,9 @@ use crate::{BinaryOp, Constant, Instruction, Op, Program, Scalar, ValueId, geome
 
 /// A folded result may be this large whatever its operands are. Beyond it, folding must not blow the weights up.
 const ALWAYS_FOLDED_BYTES: usize = 1 << 20;
+/// The most terms that a window or an attention may sum when it is folded. Nothing limits the time of compiling, and
+/// theirs is quadratic in their operands.
+const MOST_FOLDED_TERMS: usize = 1 << 28;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -70,6 +73,7 @@ impl<'a> Simplify<'a> {
                 Some(vec![constants[0].transposed(permutation.as_ref().unwrap_or(&reversed))?])
             }
             _ if total > self.budget => None,
+            _ if terms(op, &constants, program.ty(results[0]).element_count().unwrap_or(0)) > MOST_FOLDED_TERMS => None,
             _ if total
                 > ALWAYS_FOLDED_BYTES
                     .max(constants.iter().map(Constant::byte_count).sum::<usize>().saturating_mul(4)) =>
@@ -124,6 +128,19 @@ impl<'a> Simplify<'a> {
             }
         }
     }
+}
+
+/// At most how many terms a window or an attention sums for a result of `count` elements.
+fn terms(op: &Op, operands: &[Constant], count: usize) -> usize {
+    count.saturating_mul(match op {
+        Op::Conv(conv) => {
+            let outputs = operands[1].shape()[usize::from(conv.transposition.is_some())];
+            operands[1].element_count() / outputs.max(1)
+        }
+        Op::Pool(pool) => pool.taps.iter().copied().fold(1, usize::saturating_mul).min(operands[0].element_count()),
+        Op::Attention(_) => operands[1].element_count().max(operands[2].element_count()),
+        _ => 0,
+    })
 }
 
 /// For a size that is picked from the shape of `a · weights + bias`: `a`, if it has that size at the same position.

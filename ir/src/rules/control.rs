@@ -1,6 +1,6 @@
 //! Rules of `if` and `loop`, which take their results' types from their regions.
 
-use super::{Facts, Result, require_dtype, require_single, type_error, typed};
+use super::{Facts, Result, check_limits, require_dtype, require_single, type_error, typed};
 use crate::{DType, Fact, Op, Program, RegionId, Type, ValueId};
 
 pub fn infer_control(program: &Program, op: &Op, operands: &[&Fact], regions: &[RegionId]) -> Result<Facts> {
@@ -24,6 +24,7 @@ pub fn infer_control(program: &Program, op: &Op, operands: &[&Fact], regions: &[
             require_dtype(condition, DType::Bool)?;
             let body = program.region(body);
             let results = loop_results(initial, &types(body.parameters()), &types(body.results()))?;
+            results.iter().try_for_each(|result| check_limits(result.ty()))?;
             require_single(trips)?;
             require_single(condition)?;
             Ok(results)

@@ -3,9 +3,10 @@
 //! Each `.txt` file here holds one pass's cases: `=== NAME`, a program, `---`, and then what the pass makes of it, or
 //! `unchanged` for a near miss. `OARLOCK_BLESS=1` rewrites the results, except those that say `unchanged`.
 
+use std::cell::Cell;
 use std::path::Path;
 
-use oarlock_ir::{BinaryOp, Constant, Error, Op, Program, passes};
+use oarlock_ir::{BinaryOp, Builder, Constant, Error, Op, Pool, PoolKind, Program, passes};
 
 /// Stands for the executor's evaluator. It knows only the sum of two `f32` tensors of one shape.
 fn evaluate(op: &Op, operands: &[Constant]) -> Option<Vec<Constant>> {
@@ -72,4 +73,22 @@ fn narrow_types() {
     check("narrow_types.txt", |program| {
         passes::simplify(&passes::widen_halves(&passes::multiply_integers(program)?)?, &|_, _| None)
     });
+}
+
+#[test]
+fn a_window_that_would_take_long_is_not_folded() {
+    let offered = |taps: usize| {
+        let mut builder = Builder::new();
+        let image = builder.constant(Constant::new(&[1, 1, 512, 512], &vec![0.0_f32; 1 << 18]).unwrap());
+        let y = builder.apply(Op::Pool(Box::new(Pool::new(PoolKind::Max, vec![taps; 2]))), &[image]).unwrap();
+        builder.output("y", y);
+        let offered = Cell::new(false);
+        let decline = |_: &Op, _: &[Constant]| {
+            offered.set(true);
+            None
+        };
+        passes::simplify(&builder.finish().unwrap(), &decline).unwrap();
+        offered.get()
+    };
+    assert_eq!([3, 256].map(offered), [true, false]);
 }
