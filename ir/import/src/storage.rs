@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
@@ -22,7 +23,9 @@ const MOST_GROWTH: u64 = 16;
 pub struct Storage {
     bytes: Bytes,
     origin: Option<Origin>,
-    neighbours: RefCell<HashMap<String, WeightFile>>,
+    /// The files of weights by the locations that name them, and by their real paths, of which each has one.
+    locations: RefCell<HashMap<String, WeightFile>>,
+    neighbours: RefCell<HashMap<PathBuf, WeightFile>>,
     neighbour_bytes: Cell<u64>,
     unpacked: Cell<u64>,
 }
@@ -74,7 +77,7 @@ impl Storage {
         match self.unpacked.get() <= FREE_BYTES.saturating_add(stored.saturating_mul(MOST_GROWTH)) {
             true => Ok(()),
             false => Err(invalid!(
-                "the model's constants unpack to over the limit of {} GiB and {MOST_GROWTH} times its files' size",
+                "the model's constants and functions unpack to over the limit of {} GiB and {MOST_GROWTH} times its files' size",
                 FREE_BYTES >> 30
             )),
         }
@@ -103,7 +106,7 @@ impl Storage {
 
     /// Opens a file of weights, which must lie in the model's folder or below it.
     pub fn neighbour(&self, location: &str) -> Result<WeightFile> {
-        if let Some(file) = self.neighbours.borrow().get(location) {
+        if let Some(file) = self.locations.borrow().get(location) {
             return Ok(file.clone());
         }
         let Some(origin) = &self.origin else {
@@ -120,12 +123,18 @@ impl Storage {
         if !path.is_file() {
             return Err(invalid!("its data is in {location:?}, which is not a file"));
         }
-        let (length, file) = (path.metadata()?.len(), WeightFile::open(path)?);
+        let file = match self.neighbours.borrow_mut().entry(path) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let (length, file) = (new.key().metadata()?.len(), WeightFile::open(new.key())?);
+                self.neighbour_bytes.update(|sum| sum.saturating_add(length));
+                new.insert(file).clone()
+            }
+        };
         if let Some(instead) = file.impostor() {
             return Err(invalid!("its data should be in {location:?}, but {instead}"));
         }
-        self.neighbour_bytes.update(|sum| sum.saturating_add(length));
-        self.neighbours.borrow_mut().insert(location.into(), file.clone());
+        self.locations.borrow_mut().insert(location.into(), file.clone());
         Ok(file)
     }
 }
@@ -155,5 +164,14 @@ mod tests {
             assert!(storage.allow(bytes).is_ok());
         }
         assert!(storage.allow(1).is_err());
+    }
+
+    #[test]
+    fn a_file_counts_once_however_it_is_spelled() {
+        let folder = tempfile::tempdir().unwrap();
+        ["model", "data"].iter().for_each(|name| std::fs::write(folder.path().join(name), [0; 10]).unwrap());
+        let storage = Storage::open(&folder.path().join("model")).unwrap();
+        ["data", "./data", "././data"].iter().for_each(|location| drop(storage.neighbour(location).unwrap()));
+        assert_eq!(storage.neighbour_bytes.get(), 10);
     }
 }

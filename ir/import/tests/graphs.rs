@@ -148,6 +148,26 @@ fn functions_cannot_recurse_or_nest_without_limit() {
 }
 
 #[test]
+fn what_calls_copy_counts_against_the_limit_on_memory() {
+    let (long, refusal) = ("n".repeat(1 << 20), "unpack to over the limit of 1 GiB");
+    let many = |node: &dyn Fn(&str) -> Message| (0..2000).map(|at| node(&at.to_string())).collect::<Vec<_>>();
+    let call = |output: &str| node("local.F", "x", output);
+    let large = function("F", 18, [node("Neg", "x", "y")]).field(6, &long);
+    refused(with_x(many(&call)).model(18).function(large), refusal);
+
+    let inner = function("F", 18, [node("Neg", "x", "y")]).field(6, "given");
+    let outer = function("G", 18, many(&|output| call(output).reference("given", "text"))).field(6, "text");
+    let model = with_x([node("local.G", "x", "y").text("text", &long)]).model(18);
+    refused(model.function(inner).function(outer), refusal);
+}
+
+#[test]
+fn a_node_has_a_limit_on_its_attributes() {
+    let crowded = (0..1025).fold(node("Softmax", "x", "y"), |node, _| node.int("axis", 0));
+    refused(with_x([crowded]).model(18), "1025 attributes, over the limit of 1024");
+}
+
+#[test]
 fn a_registered_operator_becomes_a_custom_call() {
     let options = Options::default().custom_operator("org.example.Feather", |call, operands| {
         call.attributes.contains_key("angle").then(|| operands.to_vec()).ok_or("it needs an angle".into())

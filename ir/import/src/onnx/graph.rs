@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use oarlock_ir::{Builder, Constant, Source, ValueId};
+use prost::Message;
 
 use super::model::{Callee, Model, node_name};
 use super::node::Node;
@@ -184,6 +185,9 @@ impl Importer<'_> {
                 Some(call) => Source::new(&format!("{}/{}", call.node.source.name(), node_name(proto)), &proto.op_type),
                 None => Source::new(node_name(proto), &proto.op_type),
             };
+            if scope.call.is_some() {
+                self.model.storage.allow(source.name().len())?;
+            }
             let results =
                 self.node(proto, &source, scope).map_err(|cause| cause.within(format_args!("node {source}")))?;
             for (name, value) in proto.output.iter().zip(results).filter(|(name, _)| !name.is_empty()) {
@@ -199,7 +203,11 @@ impl Importer<'_> {
         let inputs = proto.input.iter().map(|name| scope.find(name)).collect::<Result<_>>()?;
         let mut attributes = Vec::with_capacity(proto.attribute.len());
         for attribute in &proto.attribute {
-            attributes.extend(scope.resolve(attribute)?.map(|value| (attribute.name.as_str(), value)));
+            let Some(value) = scope.resolve(attribute)? else { continue };
+            if !attribute.ref_attr_name.is_empty() {
+                self.model.storage.allow(value.encoded_len())?;
+            }
+            attributes.push((attribute.name.as_str(), value));
         }
         let node = Node { importer: self, scope, proto, source, inputs, attributes, inputs_read: 0.into() };
         self.emitter.builder.borrow_mut().set_sources([source.clone()]);
@@ -233,6 +241,8 @@ impl Importer<'_> {
         if std::iter::successors(caller, |call| call.caller).any(|call| std::ptr::eq(call.function, function)) {
             return Err(invalid!("the function {:?} is recursive, which ONNX does not allow", function.name));
         }
+        // Each call makes a copy of the body.
+        self.model.storage.allow(function.encoded_len())?;
         let call = Call { function, node, caller };
         let values = function
             .input

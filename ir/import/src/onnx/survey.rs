@@ -4,12 +4,15 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use super::model::{Callee, Model};
+use super::model::{Callee, Model, node_name};
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::tensor;
 use super::value::Declared;
 use crate::ErrorKind;
-use crate::error::{Result, unsupported};
+use crate::error::{Result, invalid, unsupported};
+
+/// The most attributes of one node or function, each of which is looked for among the others.
+const MOST_ATTRIBUTES: usize = 1024;
 
 /// Refuses a model that has operators, attributes or types that are not supported, naming each once.
 pub fn check(model: &Model) -> Result<()> {
@@ -24,9 +27,13 @@ pub fn check(model: &Model) -> Result<()> {
     for declared in model.graph.input.iter().filter_map(|value| value.r#type.as_ref()) {
         note(Declared::new(declared).map(drop))?;
     }
+    for function in &model.proto.functions {
+        check_count(function.attribute.len() + function.attribute_proto.len(), &function.name)?;
+    }
     let (mut bodies, mut called) = (vec![(&model.graph.node, model.opset)], HashSet::new());
     while let Some((nodes, opset)) = bodies.pop() {
         for node in nodes {
+            check_count(node.attribute.len(), node_name(node))?;
             bodies.extend(subgraphs(node).map(|graph| (&graph.node, opset)));
             match model.callee(node, opset) {
                 Ok(callee) => {
@@ -43,6 +50,13 @@ pub fn check(model: &Model) -> Result<()> {
     }
     tensors(model.proto).into_iter().try_for_each(|tensor| note(tensor::dtype(tensor.data_type.into()).map(drop)))?;
     if lacks.is_empty() { Ok(()) } else { Err(ErrorKind::Unsupported(lacks.into_iter().collect())) }
+}
+
+fn check_count(attributes: usize, owner: &str) -> Result<()> {
+    match attributes <= MOST_ATTRIBUTES {
+        true => Ok(()),
+        false => Err(invalid!("{owner:?} has {attributes} attributes, over the limit of {MOST_ATTRIBUTES}")),
+    }
 }
 
 fn check_attribute(callee: Callee, attribute: &AttributeProto) -> Result<()> {

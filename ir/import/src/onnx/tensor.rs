@@ -167,7 +167,7 @@ fn read_sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant
     }
     let count = Type::fixed(dtype, &shape).element_count();
     let count = count.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?;
-    storage.allow(count.saturating_mul(dtype.size()))?;
+    storage.allow(count.saturating_mul(dtype.size()).saturating_add(values.byte_count() + indices.byte_count()))?;
     let axes = match *indices.shape() {
         [rows] if rows == values.element_count() => &[count][..],
         [rows, rank] if rows == values.element_count() && rank == shape.len() && rank > 0 => &shape,

@@ -124,3 +124,10 @@ fn nothing_that_a_graph_says_is_passed_over() {
     assert_refused(around(op("relu", &[1]).gives(2, "i32", &[2, 2])), "a result of i32");
     assert_refused(around(op("relu", &[7]).floats(2, 2)), "value 7 is read before it is defined");
 }
+
+#[test]
+fn a_list_has_a_limit_on_its_length() {
+    let folder = tempfile::tempdir().unwrap();
+    let operations = [data(1, "x", &[1]), op("0.combine", &[1; 65537]).list(2, 1), fetch(1, 0)];
+    assert_refused(save(folder.path(), &operations, &[]), "65537 tensors is over the limit of 65536");
+}

@@ -9,12 +9,16 @@ use regex_automata::{Anchored, MatchKind};
 
 use crate::error::{Result, invalid, unsupported};
 
+const LONGEST: usize = 1 << 16;
 const MOST_STATES: usize = 1 << 14;
 /// Bounds each step of the construction, and so its time.
 const MOST_BYTES: usize = 1 << 23;
 
 /// The `u16[states, 256]` transitions from state 0, and for each state whether a string that ends there matches as a whole.
 pub fn automaton(pattern: &str) -> Result<[Constant; 2]> {
+    if pattern.len() > LONGEST {
+        return Err(invalid!("its pattern is over the limit of {LONGEST} bytes"));
+    }
     let too_large = || unsupported!("a pattern that needs over {MOST_STATES} states or {} MiB", MOST_BYTES >> 20);
     let captures = thompson::Config::new().which_captures(thompson::WhichCaptures::None);
     let nfa = thompson::Compiler::new()
@@ -145,8 +149,8 @@ mod tests {
             let step = |state: usize, byte: u8| transitions[256 * state + usize::from(byte)].into();
             assert_eq!([matching, other].map(|text| accepting[text.bytes().fold(0, step)]), [true, false], "{pattern}");
         }
-        for pattern in ["(", r"\", "[a", "(?=a)", ".*a.{40}"] {
-            assert!(super::automaton(pattern).is_err(), "{pattern}");
+        for pattern in ["(", r"\", "[a", "(?=a)", ".*a.{40}", &format!("[{}]", "[:".repeat(1 << 20))] {
+            assert!(super::automaton(pattern).is_err(), "{pattern:.20}");
         }
     }
 }

@@ -179,6 +179,7 @@ fn normalize(node: &Node) -> Result<ValueId> {
 
 fn full_match(node: &Node) -> Result<ValueId> {
     let [transitions, accepting] = pattern::automaton(node.required("pattern", Node::text)?)?;
+    node.importer.model.storage.allow(transitions.byte_count())?;
     let states = node.apply(Op::Text(Text::Automaton), &[input(node, 0)?, node.constant(transitions)])?;
     node.gather(node.constant(accepting), states, 0)
 }

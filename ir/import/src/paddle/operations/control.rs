@@ -22,9 +22,7 @@ pub const ROWS: &[Row] = &[
         node.input(0)
     })
     .changing(1),
-    list("builtin.combine", "", |node| {
-        (0..node.operation.operands.len()).map(|position| node.input(position)).collect()
-    }),
+    list("builtin.combine", "", combine),
     one(PARAMETER, "parameter_name", |node| {
         let weight = node.importer.weights.get(node.text("parameter_name")?);
         Ok(node.constant(weight.ok_or_else(|| invalid!("a parameter cannot be inside a branch or a loop"))?.clone()))
@@ -53,6 +51,15 @@ pub const ROWS: &[Row] = &[
     one("share_data_", "", |node| node.input(0)).changing(0),
     many("while", "", repeat),
 ];
+
+/// Whatever reads a list takes time for each member, so the length is limited.
+fn combine(node: &Node) -> Result<Vec<ValueId>> {
+    const LONGEST: usize = 1 << 16;
+    match node.operation.operands.len() {
+        length @ ..=LONGEST => (0..length).map(|position| node.input(position)).collect(),
+        length => Err(invalid!("a list of {length} tensors is over the limit of {LONGEST}")),
+    }
+}
 
 fn input(node: &Node) -> Result<ValueId> {
     let Declared::Tensor(ty) = node.declared()? else { return Err(invalid!("the input is not a tensor")) };

@@ -1,6 +1,6 @@
 //! Reading and writing slices, as `x[1, ::2]` and `x[1, ::2] = y` do.
 
-use oarlock_ir::{Op, ValueId};
+use oarlock_ir::{Op, Type, ValueId};
 
 use super::generator::literal;
 use crate::error::{Result, invalid};
@@ -27,6 +27,9 @@ fn bounds(node: &Node, first: usize) -> Result<[ValueId; 3]> {
 fn ends_of_positions(node: &Node, starts: ValueId, ends: ValueId, dropped: &[i64]) -> Result<ValueId> {
     if dropped.is_empty() {
         return Ok(ends);
+    }
+    if dropped.len() > Type::MAX_RANK {
+        return Err(invalid!("it drops {} axes, over the limit of {}", dropped.len(), Type::MAX_RANK));
     }
     let is_dropped = Vec::from_iter(node.ints("axes")?.iter().map(|axis| i64::from(dropped.contains(axis))));
     let is_last = node.and(node.equal(starts, -1_i64)?, node.equal(ends, 0_i64)?)?;

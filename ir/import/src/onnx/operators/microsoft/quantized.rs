@@ -97,6 +97,7 @@ fn per_block(node: &Node, position: usize, [blocks, columns, bits]: [usize; 3]) 
     let dtype = node.dtype(node.input(position)?);
     let each = if dtype == DType::U8 { (blocks * bits).div_ceil(8) } else { blocks };
     let given = constant(node, position, columns.checked_mul(each))?.load()?;
+    node.importer.model.storage.allow(blocks * columns * size_of::<f32>())?;
     let number = |index: usize| {
         let (block, own) =
             (index / columns, &given.bytes().unwrap_or_default()[index % columns * each * dtype.size()..]);
@@ -127,6 +128,7 @@ fn block_product(node: &Node) -> Result<ValueId> {
     let zeros = node.optional(3).map(|_| per_block(node, 3, [blocks, columns, bits])).transpose()?;
     let middle = f32::from(1_u8 << (bits - 1));
     if bits != 4 {
+        node.importer.model.storage.allow(depth * columns * size_of::<f32>())?;
         let codes = codes.load()?;
         let weights = Constant::filled_by(DType::F32, &[depth, columns], |weights| {
             for (index, weight) in weights.as_chunks_mut::<4>().0.iter_mut().enumerate() {
