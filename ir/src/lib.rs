@@ -6,6 +6,8 @@ mod compact;
 mod constant;
 #[doc(hidden)]
 pub mod download;
+#[doc(hidden)]
+pub mod draft;
 mod element;
 mod error;
 mod fact;

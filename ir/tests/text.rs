@@ -179,6 +179,21 @@ fn saving_over_the_opened_file_is_safe_and_a_failed_save_changes_nothing() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_save_has_no_draft_that_a_kill_could_leave() {
+    let (folder, program) = (tempfile::tempdir().unwrap(), program_of(&[ramp(0, 4 << 20)]));
+    std::thread::scope(|threads| {
+        let saving = threads.spawn(|| program.save(folder.path().join("model.oar")).unwrap());
+        while !saving.is_finished() {
+            for entry in fs::read_dir(folder.path()).unwrap() {
+                let Ok(length) = entry.unwrap().metadata().map(|metadata| metadata.len()) else { continue };
+                assert!(length == 16 << 20 || (50..200).contains(&length), "a file is in sight with {length} bytes");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_file_that_ends_before_its_outputs_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, EVERY_OPERATION.split("\noutput").next().unwrap()).unwrap();

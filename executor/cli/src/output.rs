@@ -5,7 +5,6 @@ use std::io::{BufWriter, ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use atomic_write_file::AtomicWriteFile;
 
 /// Text that cannot move the cursor or change the terminal's state. Line breaks stay if `keep_lines`.
 pub fn escaped(text: &str, keep_lines: bool) -> String {
@@ -49,25 +48,10 @@ pub fn tell(text: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr().lock(), "{}", escaped(text.as_ref(), true));
 }
 
-/// Writes a draft and then renames it, so that a failure leaves whatever was there before. On Linux the draft has no
-/// name meanwhile, so that not even a process that is killed leaves it behind.
+/// Writes a file whole or not at all, through any link to it.
 pub fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
-    replace(path, write).with_context(|| format!("cannot write {path:?}"))
-}
-
-fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
-    let fill = |file: &File| {
-        let mut writer = BufWriter::new(file);
-        write(&mut writer)?;
-        anyhow::Ok(writer.flush()?)
-    };
-    // A device or a pipe must be written to, not replaced.
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return fill(&File::create(path)?);
-    }
-    let draft = AtomicWriteFile::open(path.canonicalize().unwrap_or_else(|_| path.into()))?;
-    fill(draft.as_file())?;
-    Ok(draft.commit()?)
+    let target = path.canonicalize().unwrap_or_else(|_| path.into());
+    oarlock_ir::draft::write_whole(&target, Into::into, write).with_context(|| format!("cannot write {path:?}"))
 }
 
 /// Lines up rows under each other. The first `text_columns` go to the left, and the rest, numbers, to the right.

@@ -5,14 +5,14 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use indexmap::IndexMap;
-use tempfile::NamedTempFile;
 
 use super::scanner::{Result, Scanner};
 use super::{parser, printer};
+use crate::draft::write_whole;
 use crate::{Constant, Error, Program, WeightFile, download};
 
 impl Program {
@@ -32,18 +32,22 @@ impl Program {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, offsets) = (path.as_ref(), printer::offsets(self));
         let replaced = own_weights(path);
-        let weights = if offsets.is_empty() { None } else { Some(write_weights(path, &offsets)?) };
+        let weights = if offsets.is_empty() { None } else { Some(weights_name(path, hash(&offsets)?)) };
         let text = std::fmt::from_fn(|f| printer::write_program(self, &offsets, weights.as_deref(), f));
-        let written = draft(path).and_then(|mut draft| {
-            write!(draft, "{text}")?;
-            publish(draft, path)
+        // Neither file gets its name until both are written.
+        let written = write_whole(path, failed(path), |file| {
+            write!(file, "{text}").and_then(|()| file.flush()).map_err(failed(path))?;
+            let Some(name) = &weights else { return Ok(()) };
+            write_whole(&path.with_file_name(name), failed(path), |file| {
+                each_chunk(&offsets, |chunk| file.write_all(chunk).map_err(failed(path)))
+            })
         });
         let (kept, unused) = if written.is_ok() { (&weights, &replaced) } else { (&replaced, &weights) };
         if let Some(unused) = unused.as_ref().filter(|_| unused != kept) {
             // What is at `path` is whole either way, and a file left behind only takes room.
             fs::remove_file(path.with_file_name(unused)).ok();
         }
-        written.map_err(failed(path))
+        written
     }
 }
 
@@ -53,18 +57,6 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
 
 fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// A new file beside `path`, with the usual permissions, that is removed unless it is published.
-fn draft(path: &Path) -> io::Result<BufWriter<NamedTempFile>> {
-    tempfile::Builder::new().make_in(folder(path), |path| File::create_new(path)).map(BufWriter::new)
-}
-
-fn publish(draft: BufWriter<NamedTempFile>, path: &Path) -> io::Result<()> {
-    let draft = draft.into_inner()?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
-    Ok(())
 }
 
 fn weights_name(path: &Path, hash: u64) -> String {
@@ -80,26 +72,31 @@ fn own_weights(path: &Path) -> Option<String> {
     (name == weights_name(path, hash)).then_some(name)
 }
 
-/// Writes the weights file for a program at `path`, and returns its name.
-fn write_weights(path: &Path, offsets: &IndexMap<&Constant, u64>) -> Result<String> {
+/// Goes through the bytes of the weights file, in order.
+fn each_chunk(offsets: &IndexMap<&Constant, u64>, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     const CHUNK_BYTES: usize = 1 << 20;
-    let (mut draft, mut hasher) = (draft(path).map_err(failed(path))?, DefaultHasher::new());
     let (mut buffer, mut end) = (vec![0; CHUNK_BYTES], 0);
     for (&constant, &offset) in offsets {
-        io::copy(&mut io::repeat(0).take(offset - end), &mut draft).map_err(failed(path))?;
-        hasher.write_u64(offset);
+        visit(&vec![0; (offset - end) as usize])?;
         let constant = if constant.reads_in_order() { constant.clone() } else { constant.load()? };
         for start in (0..constant.byte_count()).step_by(CHUNK_BYTES) {
             let chunk = &mut buffer[..CHUNK_BYTES.min(constant.byte_count() - start)];
             constant.read(start / constant.dtype().size(), chunk)?;
-            hasher.write(chunk);
-            draft.write_all(chunk).map_err(failed(path))?;
+            visit(chunk)?;
         }
         end = offset + constant.byte_count() as u64;
     }
-    let name = weights_name(path, hasher.finish());
-    publish(draft, &path.with_file_name(&name)).map_err(failed(path))?;
-    Ok(name)
+    Ok(())
+}
+
+/// A draft is given its name when it is begun, so the weights are read once for that and once more to be written.
+fn hash(offsets: &IndexMap<&Constant, u64>) -> Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    each_chunk(offsets, |chunk| {
+        hasher.write(chunk);
+        Ok(())
+    })?;
+    Ok(hasher.finish())
 }
 
 /// Opens the weights file that the program at `path` names, which must be a plain file in the same folder.
