@@ -47,8 +47,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             let lifetime = plan.lifetime(image).unwrap_or_default();
             let bar: String = sequence.iter().map(|time| if lifetime.contains(time) { '#' } else { '.' }).collect();
             match plan.location(image) {
-                Location::Arena { offset } => println!("  {:<16}{bar}  at {} MiB", pass.image, offset / MIB),
-                Location::External { .. } => println!("  {:<16}{bar}  outside the heap", pass.image),
+                Location { external: None, offset, .. } => {
+                    println!("  {:<16}{bar}  at {} MiB", pass.image, offset / MIB)
+                }
+                _ => println!("  {:<16}{bar}  outside the heap", pass.image),
             }
         }
     }

@@ -18,6 +18,7 @@ pub enum Violation {
     Declaration(#[from] Error),
     /// There is not exactly one place for each buffer.
     #[error("there are {places} places for {buffers} buffers")]
+    #[non_exhaustive]
     Count {
         /// How many buffers are declared.
         buffers: usize,
@@ -71,15 +72,14 @@ pub fn check_locations(
     let history = History::new(buffers, order, locations)?;
     let mut tenants = Vec::new();
     for (id, buffer) in buffers.buffers.iter().enumerate().filter(|&(id, _)| history.matters[history.roots[id]]) {
-        let (space, offset) = split(locations[id]);
+        let Location { external: space, offset } = locations[id];
         let declared = match buffer.parent() {
             Some((parent, within)) => {
-                let (space, offset) = split(locations[parent]);
-                Some((space, offset.saturating_add(within)))
+                Some(Location { offset: locations[parent].offset.saturating_add(within), ..locations[parent] })
             }
-            None => buffer.external.then_some((Some(id), 0)),
+            None => buffer.external.then_some(Location::in_external(id, 0)),
         };
-        if declared.is_some_and(|declared| declared != (space, offset)) {
+        if declared.is_some_and(|declared| declared != locations[id]) {
             return Err(Violation::Misplaced(id));
         }
         let (limit, base_alignment) = match space.map(|external| buffers.buffers.get(external)) {
@@ -108,10 +108,10 @@ pub fn check_locations(
     let mut holders = Holders::default();
     let mut parts = Vec::new();
     for id in tenants {
-        let (space, base) = split(locations[id]);
+        let Location { external: space, offset: base } = locations[id];
         // A whole holds only the bytes that none of its parts does; the parts answer for its uses there.
         let children = history.children[id].iter().filter(|&&child| buffers.buffers[child].owner() == child);
-        parts.extend(children.map(|&part| (split(locations[part]).1, buffers.buffers[part].size)));
+        parts.extend(children.map(|&part| (locations[part].offset, buffers.buffers[part].size)));
         parts.push((base + buffers.buffers[id].size, 0));
         parts.sort_unstable();
         let mut start = base;
@@ -125,13 +125,6 @@ pub fn check_locations(
 
 /// The external buffer that some bytes are in, or `None` for the arena.
 type Space = Option<BufferId>;
-
-fn split(location: Location) -> (Space, usize) {
-    match location {
-        Location::Arena { offset } => (None, offset),
-        Location::External { buffer, offset } => (Some(buffer), offset),
-    }
-}
 
 /// The latest holder of every byte, as disjoint runs: where each starts, to its end and holder.
 #[derive(Default)]

@@ -35,6 +35,7 @@ pub enum Error {
     TooLarge,
     /// It is proven that no placement fits the capacity.
     #[error("it is impossible to fit in {capacity} bytes: at least {needed} are needed")]
+    #[non_exhaustive]
     Impossible {
         /// The capacity asked for.
         capacity: u64,
@@ -43,6 +44,7 @@ pub enum Error {
     },
     /// The effort ran out before a placement within the capacity was found. There may be one.
     #[error("no way to fit in {capacity} bytes was found, though one may exist: the best found needs {best}")]
+    #[non_exhaustive]
     NotFound {
         /// The capacity asked for.
         capacity: u64,

@@ -3,6 +3,9 @@
 use crate::rows::Rows;
 use crate::{Error, MOST_ENTRIES, TaskId};
 
+/// Lanes with numbers below this keep them: the unused ones among them cost little.
+const FEW_LANES: usize = 64;
+
 /// Which tasks are sure to end before which others start.
 ///
 /// Every constructor takes a `sequence`: the tasks `0..n`, each once, in an order that they could run in. Lifetimes
@@ -42,7 +45,7 @@ impl Order {
         Self { len: count, positions: Vec::new(), lane_count: 1, lanes: Vec::new(), clocks: Vec::new() }
     }
 
-    /// Tasks run on lanes numbered from zero, each lane in the order of `sequence`.
+    /// Tasks run on lanes with any numbers, each lane in the order of `sequence`.
     ///
     /// `happens_before` must be transitive. It is asked at most twice for each task and lane.
     pub fn lanes(
@@ -52,7 +55,7 @@ impl Order {
     ) -> Result<Self, Error> {
         let serial = Self::sequence(sequence)?;
         let mut lanes: Vec<usize> = sequence.iter().map(|&task| lane_of(task)).collect();
-        if lanes.iter().any(|&lane| lane >= sequence.len()) {
+        if lanes.iter().any(|&lane| lane >= FEW_LANES) {
             // Sparse numbers would size the clocks by the greatest of them.
             let mut numbers = lanes.clone();
             numbers.sort_unstable();

@@ -12,19 +12,24 @@ const BATCH: usize = 256;
 
 /// Where a buffer's first byte is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Location {
-    /// In the arena.
-    Arena {
-        /// From the start of the arena.
-        offset: usize,
-    },
-    /// In an external buffer, which may be the buffer itself.
-    External {
-        /// The external buffer. Never a view.
-        buffer: BufferId,
-        /// From the start of that buffer.
-        offset: usize,
-    },
+#[non_exhaustive]
+pub struct Location {
+    /// The external buffer that holds it, or `None` for the arena. It may be the buffer itself, and is never a view.
+    pub external: Option<BufferId>,
+    /// From the start of that buffer, or of the arena.
+    pub offset: usize,
+}
+
+impl Location {
+    /// At this offset in the arena.
+    pub fn in_arena(offset: usize) -> Self {
+        Self { external: None, offset }
+    }
+
+    /// At this offset in an external buffer.
+    pub fn in_external(buffer: BufferId, offset: usize) -> Self {
+        Self { external: Some(buffer), offset }
+    }
 }
 
 /// A location for every buffer, valid for one [`Order`]. It holds offsets and no memory.
@@ -102,9 +107,9 @@ impl Buffers {
         drop((blocks, concurrency));
 
         let locate = |Anchor { root, offset }| match block_indices[root] {
-            Some(block) => Location::Arena { offset: packing.offsets()[block as usize] as usize + offset },
-            None if self.buffers[root].external => Location::External { buffer: root, offset },
-            None => Location::Arena { offset: 0 },
+            Some(block) => Location::in_arena(packing.offsets()[block as usize] as usize + offset),
+            None if self.buffers[root].external => Location::in_external(root, offset),
+            None => Location::in_arena(0),
         };
         let lifetime = |buffer| {
             let span = liveness.lives[liveness.anchors.root(buffer)]?.span(order);

@@ -99,7 +99,9 @@ proptest! {
         }
         prop_assert!(pack(&items, thorough()).unwrap().is_optimal());
         if let Some(capacity) = optimum.checked_sub(1) {
-            prop_assert_eq!(pack(&items, thorough().capacity(capacity)), Err(Error::Impossible { capacity, needed: optimum }));
+            let refusal = pack(&items, thorough().capacity(capacity));
+            let is_exact = matches!(refusal, Err(Error::Impossible { capacity: asked, needed, .. }) if (asked, needed) == (capacity, optimum));
+            prop_assert!(is_exact, "{:?}", refusal);
         }
     }
 
@@ -141,7 +143,7 @@ fn awkward() -> Vec<Item> {
 #[test]
 fn impossible_is_told_apart_from_not_found() {
     let with = |steps| pack(&awkward(), Options::default().capacity(4).effort(Effort::Steps(steps)));
-    assert_eq!(with(1_000_000), Err(Error::Impossible { capacity: 4, needed: 5 }));
+    assert!(matches!(with(1_000_000), Err(Error::Impossible { capacity: 4, needed: 5, .. })));
     assert!(matches!(with(0), Err(Error::NotFound { capacity: 4, .. })));
 }
 
@@ -177,5 +179,5 @@ fn the_checker_names_other_faults() {
     let items = [Item::new(0..1, 8).alignment(4)];
     assert_eq!(check_offsets(&items, &[2], 16), Err(Violation::Misaligned(0)));
     assert_eq!(check_offsets(&items, &[12], 16), Err(Violation::OutOfBounds(0)));
-    assert_eq!(check_offsets(&items, &[], 16), Err(Violation::Count { buffers: 1, places: 0 }));
+    assert!(matches!(check_offsets(&items, &[], 16), Err(Violation::Count { buffers: 1, places: 0, .. })));
 }

@@ -98,7 +98,7 @@ fn the_limit_frees_cached_blocks_behind_their_fences_and_then_refuses() {
     let exact = pool.take(2999).unwrap();
     assert!(event.is_reached());
     assert_eq!(exact.capacity(), 2999);
-    assert_eq!(pool.take(2).unwrap_err(), PoolError::Limit { requested: 2, live: 2999, limit: 3000 });
+    assert!(matches!(pool.take(2), Err(PoolError::Limit { requested: 2, live: 2999, limit: 3000, .. })));
     drop(exact);
     assert_eq!(pool.take(3000).unwrap().capacity(), 3000);
 }
@@ -109,7 +109,10 @@ fn a_failing_allocator_gets_the_cache_back_before_it_is_believed() {
     drop(pool.take(2048));
     assert_eq!(pool.take(3000).unwrap().capacity(), 3000);
     let requested = usize::MAX;
-    assert_eq!(pool.take(requested).unwrap_err(), PoolError::Allocator { requested, source: "out of memory" });
+    let refusal = pool.take(requested).unwrap_err();
+    assert!(
+        matches!(refusal, PoolError::Allocator { requested: asked, source: "out of memory", .. } if asked == requested)
+    );
     assert_eq!(pool.statistics().live_bytes, 0);
 }
 

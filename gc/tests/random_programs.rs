@@ -165,10 +165,7 @@ impl Program {
     /// Whether a run that always takes the ready task that `ranks` favours reads only the right bytes.
     fn runs_correctly(&self, locations: &[Location], ranks: &[u8]) -> bool {
         let bytes = |value: &Value, start: usize| -> Vec<_> {
-            let (space, offset) = match locations[value.buffer] {
-                Location::Arena { offset } => (None, offset),
-                Location::External { buffer, offset } => (Some(buffer), offset),
-            };
+            let Location { external: space, offset, .. } = locations[value.buffer];
             (offset + start..).map(|address| (space, address)).zip(value.labels.iter().copied()).collect()
         };
         let mut memory: BTreeMap<_, _> = self.input.iter().flat_map(|input| bytes(input, 0)).collect();
@@ -218,7 +215,7 @@ proptest! {
         let plan = program.buffers.plan(&order, Options::default()).unwrap();
         for moved in 0..program.buffers.len() {
             let mut locations = plan.locations().to_vec();
-            locations[moved] = Location::Arena { offset };
+            locations[moved] = Location::in_arena(offset);
             let is_accepted = check_locations(&program.buffers, &order, &locations, 1 << 20).is_ok();
             prop_assert!(!is_accepted || program.runs_correctly(&locations, &ranks), "moved {}", moved);
         }
@@ -230,11 +227,11 @@ proptest! {
         let order = program.order();
         let mut locations = program.buffers.plan(&order, Options::default()).unwrap().locations().to_vec();
         let moved = 1 + moved % (locations.len() - 1);
-        locations[moved] = Location::Arena { offset: 2 * slot };
+        locations[moved] = Location::in_arena(2 * slot);
         let written = program.tasks.iter().flat_map(|task| &task.writes);
         let extents: BTreeMap<_, _> = written.map(|(value, _)| match locations[value.buffer] {
-            Location::Arena { offset } => (value.buffer, offset..offset + value.labels.len()),
-            Location::External { .. } => unreachable!("only the input is external"),
+            Location { external: None, offset, .. } => (value.buffer, offset..offset + value.labels.len()),
+            _ => unreachable!("only the input is external"),
         }).collect();
         let precedes = |first, second| {
             program.users(first).iter().all(|&early| program.users(second).iter().all(|&late| program.happens_before(early, late)))

@@ -56,7 +56,7 @@ fn a_chain_in_place_moves_into_an_external_concatenation() {
     buffers.mark_external(outer).unwrap();
     assert_eq!(buffers.mark_external(1), Err(Error::AlreadyInside(1)));
     let plan = plan(&buffers, &Order::program(3));
-    assert_eq!(plan.locations()[..2], [Location::External { buffer: outer, offset: 24 }; 2]);
+    assert_eq!(plan.locations()[..2], [Location::in_external(outer, 24); 2]);
     assert_eq!(plan.arena_size(), 0);
 }
 
@@ -93,7 +93,7 @@ fn a_part_is_refused_where_it_cannot_lie() {
 #[test]
 fn the_checker_refuses_reuse_that_was_not_offered_or_is_shifted() {
     let order = Order::program(3);
-    let at = |offset| Location::Arena { offset };
+    let at = Location::in_arena;
     assert_eq!(check_locations(&element_wise(), &order, &[at(0), at(4)], 32), Err(Violation::Overlap(0, 1)));
     assert_eq!(check_locations(&element_wise(), &order, &[at(0), at(18)], 64), Err(Violation::Misaligned(1)));
     assert_eq!(check_locations(&element_wise(), &order, &[at(0), at(20)], 32), Err(Violation::OutOfBounds(1)));
@@ -135,4 +135,16 @@ fn bad_declarations_are_errors() {
     assert_eq!(Order::sequence(&[0, 2]).unwrap_err(), Error::InvalidOrder(2));
     assert_eq!(Order::lanes(&[0, 1], |_| 0, |_, _| false).unwrap_err(), Error::InvalidOrder(1));
     assert_eq!(Order::lanes(&[0, 1], |task| task, |first, _| first == 1).unwrap_err(), Error::InvalidOrder(0));
+}
+
+#[test]
+fn the_numbers_of_lanes_cost_nothing() {
+    const TASKS: usize = 200_000;
+    let (sequence, mut buffers) = (Vec::from_iter(0..TASKS), Buffers::new());
+    let lane_of = |task| if task == TASKS - 1 { task } else { 0 };
+    let order = Order::lanes(&sequence, lane_of, |first, second| first < second && second < TASKS - 1).unwrap();
+    for task in [0, 1, TASKS - 1] {
+        buffers.add_scratch(task, 8, 1);
+    }
+    assert_eq!(buffers.plan(&order, Options::default()).unwrap().arena_size(), 16);
 }

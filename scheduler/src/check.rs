@@ -28,6 +28,7 @@ pub enum Violation {
     Deadlock(TaskId),
     /// The plan lets two tasks run in the wrong order, or at once.
     #[error("task {before} must end before task {after} starts, and nothing makes it")]
+    #[non_exhaustive]
     Unordered {
         /// The task that must run first.
         before: TaskId,

@@ -201,15 +201,16 @@ impl Schedule {
         self.awaited[self.rank_of(task)]
     }
 
-    /// The vector clock of `task`: for each lane, how many of its tasks are sure to have ended when `task` starts.
-    pub fn clock(&self, task: TaskId) -> &[usize] {
-        &self.clocks[self.rank_of(task) * self.lane_count()..][..self.lane_count()]
+    /// The vector clock of `task`, at `lane`: how many of that lane's tasks are sure to have ended when `task` starts.
+    #[inline]
+    pub fn clock(&self, task: TaskId, lane: usize) -> usize {
+        self.clocks[self.rank_of(task) * self.lane_count()..][..self.lane_count()][lane]
     }
 
     /// Whether `first` ends before `second` starts in every run. No task happens before itself.
     #[inline]
     pub fn happens_before(&self, first: TaskId, second: TaskId) -> bool {
-        self.position_of(first) < self.clock(second)[self.lane_of(first)]
+        self.position_of(first) < self.clock(second, self.lane_of(first))
     }
 
     /// When the last task ends, if tasks and waits take what their costs say.

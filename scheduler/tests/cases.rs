@@ -106,7 +106,7 @@ fn the_checker_names_each_kind_of_fault() {
     assert_eq!(check_order(tasks, &[0, 1, 2]), Err(Violation::Missing(3)));
     assert_eq!(check_order(tasks, &[0, 1, 1, 2, 3]), Err(Violation::Repeated(1)));
     assert_eq!(check_order(tasks, &[0, 1, 2, 3, 4]), Err(Violation::Unknown(4)));
-    assert_eq!(check_order(tasks, &[0, 1, 3, 2]), Err(Violation::Unordered { before: 2, after: 3 }));
+    assert!(matches!(check_order(tasks, &[0, 1, 3, 2]), Err(Violation::Unordered { before: 2, after: 3, .. })));
     assert_eq!(check_lanes(tasks, &[[0, 1], [2, 3]], [(1, 2), (3, 1)]), Err(Violation::Deadlock(1)));
 }
 

@@ -143,8 +143,8 @@ pub fn place(
         let (base, start) = match holder {
             Holder::Base(base) => (base, 0),
             Holder::Buffer(buffer) => match memory.location(buffer) {
-                Location::Arena { offset } => (base::ARENA, offset),
-                Location::External { buffer, offset } => {
+                Location { external: None, offset, .. } => (base::ARENA, offset),
+                Location { external: Some(buffer), offset, .. } => {
                     (extents[buffer].1.expect("an external buffer leaves"), offset)
                 }
             },

@@ -99,6 +99,7 @@ pub struct Statistics {
 pub enum PoolError<E> {
     /// The request does not fit beside the live blocks, even with nothing cached.
     #[error("cannot take {requested} bytes: {live} are in use, and the limit is {limit}")]
+    #[non_exhaustive]
     Limit {
         /// The bytes asked for.
         requested: usize,
@@ -109,6 +110,7 @@ pub enum PoolError<E> {
     },
     /// The allocator failed, even with nothing cached.
     #[error("cannot allocate {requested} bytes")]
+    #[non_exhaustive]
     Allocator {
         /// The bytes asked for.
         requested: usize,
