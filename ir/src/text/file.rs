@@ -109,5 +109,12 @@ pub fn open_weights(path: &Path, name: &str) -> Result<WeightFile> {
     let weights = resolve(&path.with_file_name(name))?;
     // In a download cache both files are links into one other folder.
     let is_beside = folder(&weights) == resolve(folder(path))? || folder(&weights) == folder(&resolve(path)?);
-    if is_beside && weights.is_file() { WeightFile::open(weights) } else { Err(outside()) }
+    if !is_beside || !weights.is_file() {
+        return Err(outside());
+    }
+    let file = WeightFile::open(weights)?;
+    match file.impostor() {
+        Some(instead) => Err(Error::Malformed(format!("the weights should be in {name:?}, but {instead}"))),
+        None => Ok(file),
+    }
 }

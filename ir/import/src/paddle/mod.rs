@@ -32,7 +32,7 @@ pub(crate) fn load(path: &Path) -> Result<Program, Error> {
     Storage::with_file(&path, |storage| {
         let mut block = schema::parse(storage)?;
         survey::check(&block)?;
-        let weights = weights::read(&files::weights_of(&path), &block)?;
+        let weights = weights::read(&path, &block)?;
         variables::resolve(&mut block);
         Ok(graph::import(&block, &weights)?.finish()?)
     })

@@ -33,14 +33,19 @@ pub fn parameters(graph: &Block) -> BTreeMap<&str, &Declared> {
 }
 
 /// The graph's weights. Large ones are not read.
-pub fn read(path: &Path, graph: &Block) -> Result<Weights> {
-    let parameters = parameters(graph);
+pub fn read(graph_path: &Path, graph: &Block) -> Result<Weights> {
+    let (parameters, path) = (parameters(graph), &super::files::weights_of(graph_path));
     if parameters.is_empty() {
         return Ok(Weights::new());
     }
     let storage = Storage::open(path).map_err(|cause| {
         invalid!("its weights must be beside it in {path:?}, which cannot be opened: {cause}\n  copy or download that file too")
     })?;
+    // In a download cache both files are links into one other folder.
+    let (stored, folder) = (path.canonicalize()?, std::path::absolute(path)?.with_file_name("").canonicalize()?);
+    if !stored.starts_with(folder) && stored.parent() != graph_path.canonicalize()?.parent() {
+        return Err(invalid!("its weights are in {path:?}, a link that leads out of the model's folder"));
+    }
     if let Some(instead) = storage.impostor() {
         return Err(invalid!("its weights must be in {path:?}, but {instead}"));
     }

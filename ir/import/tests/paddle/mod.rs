@@ -57,6 +57,19 @@ fn a_graph_tells_whether_it_needs_a_file_of_weights() {
     load(folder.path(), &Options::default()).unwrap();
 }
 
+#[cfg(unix)]
+#[test]
+fn weights_may_leave_the_folder_only_along_with_their_graph() {
+    let [store, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (stored, path) = (save(store.path(), &two_parameters(), &two_records()), folder.path().join("model.json"));
+    std::os::unix::fs::symlink(stored.with_extension("pdiparams"), path.with_extension("pdiparams")).unwrap();
+    fs::copy(&stored, &path).unwrap();
+    assert_refused(&path, "leads out of the model's folder");
+    fs::remove_file(&path).unwrap();
+    std::os::unix::fs::symlink(stored, &path).unwrap();
+    load(path, &Options::default()).unwrap();
+}
+
 #[test]
 fn weights_must_be_those_of_the_graph() {
     let (folder, [large, small]) = (tempfile::tempdir().unwrap(), two_records());
