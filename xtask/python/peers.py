@@ -111,11 +111,11 @@ def main() -> None:
         ratios += row
         cells = [" / ".join(f"{best[key]:.3g}" if key in best else "fails" for best in results) for key in columns]
         cells.append(" / ".join(f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**" for ratio in row))
-        for rate in ("gigaflops", "gigabytes"):
+        for rate in ("gigaflops", "gigabytes_per_second"):
             amount = sum(operation[rate] * operation["ms"] for operation in profile["operations"])
             cells.append(f"{amount / results[0]['Oarlock']:.0f}")
         print(f"| {name} | {' | '.join(cells)} |")
-    flops, bandwidth = (max(ceiling[rate] for ceiling in ceilings) for rate in ("gigaflops", "gigabytes"))
+    flops, bandwidth = (max(ceiling[rate] for ceiling in ceilings) for rate in ("gigaflops", "gigabytes_per_second"))
     print(f"| Geometric mean | | | | | {statistics.geometric_mean(ratios):.2f} | | |")
     print(f"| One core's ceiling | | | | | | {flops:.0f} | {bandwidth:.0f} |")
     print(f"\nOn {processor()}, with {ceilings[0]['instruction_set']}.")

@@ -8,10 +8,11 @@ use anyhow::Result;
 use oarlock_executor::{Ceilings, Profile};
 use serde_json::json;
 
-use crate::output;
+use crate::breakdown::Breakdown;
 use crate::pipeline::Transport;
-use crate::profile::{self, Breakdown};
-use crate::session::{ModelArgs, milliseconds, parse_seconds};
+use crate::session::ModelArgs;
+use crate::units::{milliseconds, parse_seconds};
+use crate::{output, profile};
 
 /// However slow the model, a median takes this many runs.
 const FEWEST_RUNS: usize = 3;
@@ -38,11 +39,11 @@ pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     let mut opened = args.model.open(transport)?;
     opened.offered.default_to_fixed_shapes(&opened.declared);
     let session = opened.start(transport)?;
-    let run = |profile: Option<&Profile>| anyhow::Ok(session.run(args.model.plan.run_options(profile))?.1);
+    let run = |profile: Option<&Profile>| anyhow::Ok(session.run(args.model.execution.run_options(profile))?.1);
     let load = milliseconds(session.loading + run(None)?);
     repeat(args.seconds / 5, 1, || run(None))?;
     let mut times = repeat(args.seconds, FEWEST_RUNS, || match args.batches.map(NonZeroU32::get) {
-        Some(count) => Ok(session.stream(count, args.model.plan.run_options(None))? / count),
+        Some(count) => Ok(session.stream(count, args.model.execution.run_options(None))? / count),
         None => run(None),
     })?;
     times.sort_unstable();

@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use oarlock_executor::{Executor, Tensor};
 use oarlock_import::onnx::TestData;
-use oarlock_ir::{Constant, DType};
-use serde_json::json;
+use oarlock_ir::{Constant, DType, download};
+use serde_json::{Map, json};
 
+use crate::execution::ExecutionArgs;
 use crate::inputs::Inputs;
 use crate::output;
-use crate::session::PlanArgs;
 use crate::values::{self, Number};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    plan: PlanArgs,
+    execution: ExecutionArgs,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
@@ -52,7 +52,7 @@ pub fn execute(args: &Args) -> Result<()> {
 
 /// How the model's results first differ from those expected, if they do.
 fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
-    let program = oarlock_executor::read_model(folder.join("model.onnx"), &args.plan.options())?;
+    let program = oarlock_executor::read_model(folder.join("model.onnx"), &args.execution.options())?;
     let tolerance = Tolerance::read(folder)?;
     let mut sets = folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
     sets.retain(|name| name.as_encoded_bytes().starts_with(b"test_data_set_"));
@@ -62,8 +62,8 @@ fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
         let data = TestData::load(folder.join("model.onnx"), folder.join(&set))?;
         let inputs = Inputs(tensors(data.inputs)?.into_iter().collect());
         let names = inputs.0.iter().map(|(name, _)| name.clone());
-        let executor = Executor::new(program.clone(), args.plan.options().overridable(names))?;
-        let results = executor.run_with(inputs.views(), args.plan.run_options(None))?;
+        let executor = Executor::new(program.clone(), args.execution.options().overridable(names))?;
+        let results = executor.run_with(inputs.views(), args.execution.run_options(None))?;
         for (name, expected) in tensors(data.outputs)? {
             let got = results.get(name.as_str()).with_context(|| format!("the model has no output {name:?}"))?;
             if let Some(difference) = tolerance.difference(got, &expected) {
@@ -91,10 +91,17 @@ impl Tolerance {
     /// The folder's own tolerances, or those of ONNX's test runner.
     fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("data.json");
-        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
-        let data = if path.exists() { read().with_context(|| format!("cannot read {path:?}"))? } else { json!({}) };
+        let read = || {
+            let bytes = std::fs::read(&path)?;
+            match download::impostor(&bytes) {
+                Some(instead) => bail!(instead),
+                None => serde_json::from_slice::<Map<_, _>>(&bytes).context("it is not a whole JSON object"),
+            }
+        };
+        let data = if path.exists() { read().with_context(|| format!("cannot read {path:?}"))? } else { Map::new() };
         let number = |key: &str, default| match data.get(key) {
-            Some(value) => value.as_f64().with_context(|| format!("{key} in {path:?} is not a number")),
+            Some(value) => (value.as_f64().filter(|&number| number >= 0.0))
+                .with_context(|| format!("{key} in {path:?} is {value}, and must be a number from 0 up")),
             None => Ok(default),
         };
         Ok(Self { relative: number("rtol", 1e-3)?, absolute: number("atol", 1e-7)? })

@@ -1,5 +1,6 @@
 //! Gathers a model's inputs from files and made-up shapes, and fits them to what the model declares.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
@@ -35,18 +36,18 @@ fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
     text.rsplit_once('=').and_then(parse).ok_or("write it as NAME=1x128, or as NAME= for a scalar")
 }
 
-/// An input as the model declares it.
+/// An input or an output as the model declares it.
 pub struct Declared {
     pub name: String,
     pub ty: Type,
-    pub required: bool,
+    pub has_default: bool,
 }
 
 pub fn declared(program: &Program) -> Vec<Declared> {
     let declare = |input: &oarlock_ir::Input| Declared {
         name: input.name.clone(),
         ty: program.ty(input.value).clone(),
-        required: input.default.is_none(),
+        has_default: input.default.is_some(),
     };
     program.inputs().iter().map(declare).collect()
 }
@@ -92,7 +93,7 @@ impl Offered {
             Some((input.name.clone(), Given::Shape(own.iter().copied().collect::<Option<_>>()?)))
         };
         if self.is_empty() {
-            let all: Option<_> = declared.iter().filter(|input| input.required).map(fixed).collect();
+            let all: Option<_> = declared.iter().filter(|input| !input.has_default).map(fixed).collect();
             self.0 = all.unwrap_or_default();
         }
     }
@@ -113,9 +114,10 @@ impl Offered {
     }
 
     fn check_names(&self, declared: &[Declared]) -> Result<()> {
-        let unknown = self.0.keys().filter(|&name| declared.iter().all(|input| input.name != *name));
+        let names: HashSet<_> = declared.iter().map(|input| &input.name).collect();
+        let unknown = self.0.keys().filter(|name| !names.contains(name));
         let mut faults: Vec<_> = unknown.map(|name| format!("the model has no input {name:?}")).collect();
-        let required = declared.iter().filter(|input| input.required);
+        let required = declared.iter().filter(|input| !input.has_default);
         let missing = required.clone().filter(|input| !self.has(&input.name));
         faults.extend(missing.map(|input| format!("input {:?} is missing", input.name)));
         let takes: Vec<_> = required.map(|input| format!("{:?} {}", input.name, input.ty)).collect();

@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline};
 use oarlock_executor::{Executor, Place, Report, Step};
-use oarlock_ir::Type;
 use serde_json::{Value, json};
 
 use crate::html::Page;
-use crate::inputs::Inputs;
-use crate::output::{self, bytes_text};
+use crate::inputs::{Declared, Inputs};
+use crate::output;
 use crate::pipeline::Transport;
-use crate::profile::{node_name, result_text};
+use crate::profile::{node_name, node_names, result_text};
 use crate::session::ModelArgs;
 use crate::stages::Stages;
+use crate::units::bytes_text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,19 +36,21 @@ pub fn execute(args: &Args) -> Result<()> {
     if args.ir && opened.pipeline.is_none() {
         return output::print(oarlock_executor::optimize(&opened.program, &opened.options)?.to_string());
     }
-    let program = &opened.program;
-    let inputs: Vec<_> =
-        opened.declared.iter().map(|input| Port::new(&input.name, &input.ty, input.required)).collect();
-    let outputs: Vec<_> =
-        program.outputs().iter().map(|port| Port::new(&port.name, program.ty(port.value), true)).collect();
-    opened.offered.default_to_fixed_shapes(&opened.declared);
-    let given = if args.html.is_none() && opened.offered.is_empty() && inputs.iter().any(|input| input.required) {
+    let (program, inputs) = (&opened.program, &opened.declared);
+    let outputs = program.outputs().iter().map(|output| Declared {
+        name: output.name.clone(),
+        ty: program.ty(output.value).clone(),
+        has_default: false,
+    });
+    let outputs: Vec<_> = outputs.collect();
+    opened.offered.default_to_fixed_shapes(inputs);
+    let given = if args.html.is_none() && opened.offered.is_empty() && inputs.iter().any(|input| !input.has_default) {
         output::tell("note: the plan depends on the inputs' shapes; give them with --shape NAME=1x128 or --inputs");
         None
     } else {
-        Some(opened.offered.fit(&opened.declared, opened.seed)?)
+        Some(opened.offered.fit(inputs, opened.seed)?)
     };
-    let run_options = args.model.plan.run_options(None);
+    let run_options = args.model.execution.run_options(None);
     let page =
         args.html.as_deref().zip(given.as_ref()).map(|(path, inputs)| Page { path, model: &args.model.model, inputs });
     let (weight_bytes, plan, stages) = if let Some(options) = opened.pipeline {
@@ -74,43 +76,35 @@ pub fn execute(args: &Args) -> Result<()> {
     };
     if args.model.json {
         let mut report = plan.map_or_else(|| json!({}), |plan| plan_json(&plan, args.steps));
-        report["inputs"] = inputs.iter().map(Port::to_json).collect();
-        report["outputs"] = outputs.iter().map(Port::to_json).collect();
+        report["inputs"] = inputs.iter().map(input_json).collect();
+        report["outputs"] = outputs.iter().map(port_json).collect();
         report["weight_bytes"] = weight_bytes.into();
         if let Some(stages) = stages {
             report["stages"] = stages.to_json();
         }
         return output::print_json(&report);
     }
-    let table = |ports: &[Port]| output::table(&ports.iter().map(Port::to_row).collect::<Vec<_>>(), 3);
     let plan = plan.map(|plan| plan_text(&plan, args.steps)).unwrap_or_default();
-    let (inputs, outputs, weights) = (table(&inputs), table(&outputs), bytes_text(weight_bytes));
+    let (inputs, outputs, weights) = (ports_text(inputs), ports_text(&outputs), bytes_text(weight_bytes));
     let stages = stages.map(|stages| stages.to_text()).unwrap_or_default();
     output::print(format!("Inputs:\n{inputs}Outputs:\n{outputs}Weights: {weights}\n{stages}{plan}"))
 }
 
-struct Port {
-    name: String,
-    ty: Type,
-    required: bool,
+fn ports_text(ports: &[Declared]) -> String {
+    let row = |port: &Declared| {
+        vec![port.name.clone(), port.ty.to_string(), if port.has_default { "has a default" } else { "" }.into()]
+    };
+    output::table(&ports.iter().map(row).collect::<Vec<_>>(), 3)
 }
 
-impl Port {
-    fn new(name: &str, ty: &Type, required: bool) -> Self {
-        Self { name: name.into(), ty: ty.clone(), required }
-    }
+fn port_json(port: &Declared) -> Value {
+    json!({ "name": port.name, "type": port.ty.dtype().name(), "shape": port.ty.dims() })
+}
 
-    fn to_row(&self) -> Vec<String> {
-        vec![self.name.clone(), self.ty.to_string(), if self.required { "" } else { "has a default" }.into()]
-    }
-
-    fn to_json(&self) -> Value {
-        let mut port = json!({ "name": self.name, "type": self.ty.dtype().name(), "shape": self.ty.dims() });
-        if !self.required {
-            port["has_default"] = true.into();
-        }
-        port
-    }
+fn input_json(input: &Declared) -> Value {
+    let mut json = port_json(input);
+    json["has_default"] = input.has_default.into();
+    json
 }
 
 fn plan_text(plan: &Report, with_steps: bool) -> String {
@@ -164,9 +158,14 @@ fn plan_json(plan: &Report, with_steps: bool) -> Value {
     });
     if with_steps {
         let steps = plan.steps.iter().map(|step| {
-            let nodes: Vec<_> = step.sources.iter().map(|source| source.name()).collect();
-            json!({ "operation": step.operation, "result": result_text(step), "nodes": nodes, "place": step.place.to_string(),
-"lane": step.lane, "waits": step.waits })
+            json!({
+                "operation": step.operation,
+                "result": result_text(step),
+                "nodes": node_names(step),
+                "place": step.place.to_string(),
+                "lane": step.lane,
+                "waits": step.waits,
+            })
         });
         report["steps"] = steps.collect();
     }

@@ -2,13 +2,16 @@
 #![doc(hidden)]
 
 mod bench;
+mod breakdown;
 mod check;
-mod device;
+mod execution;
 mod html;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;
 mod inspect;
+#[cfg(test)]
+mod interface;
 mod npy;
 mod output;
 mod pack;
@@ -17,6 +20,7 @@ mod profile;
 mod run;
 mod session;
 mod stages;
+mod units;
 mod values;
 
 use std::ffi::OsString;
@@ -26,7 +30,7 @@ use anyhow::Result;
 use clap::Parser;
 
 pub use profile::write_trace;
-pub use session::parse_size;
+pub use units::parse_size;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -1,16 +1,18 @@
 //! NumPy's `.npy` and `.npz` files. Memory grows with the bytes that arrive, never with what a header claims.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use oarlock_executor::Tensor;
 use oarlock_ir::{DType, Type, download};
+use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+const ARCHIVE_MAGIC: &[u8] = b"PK";
 const LONGEST_HEADER: usize = 1 << 16;
 /// The most bytes in all the arrays of one file, which bounds what a small compressed one can unpack to.
 const MOST_BYTES: u64 = 16 << 30;
@@ -38,7 +40,8 @@ pub fn type_name(dtype: DType) -> Option<&'static str> {
 
 fn open(path: &Path) -> Result<BufReader<File>> {
     let mut reader = BufReader::new(File::open(path)?);
-    match download::impostor(reader.fill_buf()?) {
+    ensure!(!reader.fill_buf()?.is_empty(), "the file is empty");
+    match download::impostor(reader.buffer()) {
         Some(instead) => bail!(instead),
         None => Ok(reader),
     }
@@ -53,8 +56,13 @@ pub fn load(path: &Path) -> Result<Tensor> {
 /// Reads the arrays of an `.npz` file, with their names.
 pub fn load_archive(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let read = || {
-        let mut archive = ZipArchive::new(open(path)?)
-            .context("it is not a whole .npz file (give an .npy file as --input NAME=FILE)")?;
+        let file = open(path)?;
+        ensure!(!file.buffer().starts_with(MAGIC), "it is an .npy file; give it as --input NAME=FILE");
+        ensure!(file.buffer().starts_with(ARCHIVE_MAGIC), "it is not an .npz file");
+        let mut archive = ZipArchive::new(file).map_err(|cause| match cause {
+            ZipError::Io(cause) => anyhow!(cause),
+            _ => anyhow!("the file is truncated or damaged; download or copy it again ({cause})"),
+        })?;
         let (positions, mut unpacked) = (0..archive.len(), 0);
         let entry = |position| {
             let mut entry = archive.by_index(position)?;
@@ -108,7 +116,7 @@ impl Header {
     fn read(reader: &mut impl Read) -> Result<Self> {
         let (mut start, mut length) = ([0; 8], [0; 4]);
         let is_npy = reader.read_exact(&mut start).is_ok() && start.starts_with(MAGIC);
-        ensure!(!start.starts_with(b"PK"), "it is an .npz file, which --inputs takes");
+        ensure!(!start.starts_with(ARCHIVE_MAGIC), "it is an .npz file, which --inputs takes");
         ensure!(is_npy, "it is not an .npy file");
         reader.read_exact(&mut length[..if start[6] == 1 { 2 } else { 4 }]).context("its header is truncated")?;
         let length = u32::from_le_bytes(length) as usize;
@@ -199,14 +207,57 @@ fn write_header(writer: &mut impl Write, code: &str, shape: &[usize]) -> Result<
 
 /// Writes arrays under their names, as `numpy.savez` does.
 pub fn write_archive(writer: &mut (impl Write + Seek), arrays: &[(&str, &Tensor)]) -> Result<()> {
-    let mut archive = ZipWriter::new(writer);
+    writer.stream_position().context("an .npz file cannot go to a pipe")?;
+    let mut archive = ZipWriter::new(Deferring { writer, outcome: Ok(()), position: 0, end: 0 });
     for (name, tensor) in arrays {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
         archive.start_file(format!("{name}.npy"), options.large_file(tensor.bytes().len() >= 1 << 29))?;
         write(&mut archive, tensor)?;
     }
-    archive.finish()?;
-    Ok(())
+    Ok(archive.finish()?.outcome?)
+}
+
+/// Keeps a writer's first failure for the end. A `ZipWriter` that meets one prints its own debugging text.
+struct Deferring<W> {
+    writer: W,
+    outcome: io::Result<()>,
+    position: u64,
+    end: u64,
+}
+
+impl<W> Deferring<W> {
+    fn attempt(&mut self, action: impl FnOnce(&mut W) -> io::Result<()>) {
+        if self.outcome.is_ok() {
+            self.outcome = action(&mut self.writer);
+        }
+    }
+}
+
+impl<W: Write> Write for Deferring<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(|writer| writer.write_all(bytes));
+        self.position += bytes.len() as u64;
+        self.end = self.end.max(self.position);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.attempt(W::flush);
+        Ok(())
+    }
+}
+
+impl<W: Seek> Seek for Deferring<W> {
+    fn seek(&mut self, target: SeekFrom) -> io::Result<u64> {
+        let position = match target {
+            SeekFrom::Start(position) => position,
+            SeekFrom::Current(distance) => self.position.saturating_add_signed(distance),
+            SeekFrom::End(distance) => self.end.saturating_add_signed(distance),
+        };
+        self.attempt(|writer| writer.seek(SeekFrom::Start(position)).map(drop));
+        self.position = position;
+        Ok(position)
+    }
 }
 
 #[cfg(test)]

@@ -6,11 +6,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+/// Whether a terminal may obey it: a control, or a mark that breaks a line or turns the direction of writing.
+fn is_obeyed(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Text that cannot move the cursor or change the terminal's state. Line breaks stay if `keep_lines`.
 pub fn escaped(text: &str, keep_lines: bool) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control() && !(keep_lines && character == '\n') {
+        match is_obeyed(character) && !(keep_lines && character == '\n') {
             true => safe.extend(character.escape_default()),
             false => safe.push(character),
         }
@@ -34,8 +40,8 @@ pub fn print(text: impl AsRef<str>) -> Result<()> {
 
 /// Prints a result as one line of JSON.
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
-    // JSON allows DEL and the C1 controls raw in a string, where a terminal may obey them.
-    let escape = |character: char| match character.is_control() {
+    // JSON allows all but the lowest of them raw in a string.
+    let escape = |character: char| match is_obeyed(character) {
         true => format!("\\u{:04x}", u32::from(character)),
         false => character.into(),
     };
@@ -68,15 +74,6 @@ pub fn table(rows: &[Vec<String>], text_columns: usize) -> String {
         row.iter().zip(&widths).enumerate().map(pad).collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
-}
-
-/// A number of bytes in the largest unit that it fills.
-pub fn bytes_text(bytes: usize) -> String {
-    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-    match units.into_iter().find(|&(_, size)| bytes >= size) {
-        Some((unit, size)) => format!("{:.1} {unit}", bytes as f64 / size as f64),
-        None => format!("{bytes} B"),
-    }
 }
 
 #[cfg(test)]

@@ -6,7 +6,8 @@ use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{Options, Place};
 
-use crate::session::{ModelArgs, parse_size};
+use crate::session::ModelArgs;
+use crate::units::parse_size;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum TransportArg {
@@ -38,7 +39,7 @@ pub struct PipelineArgs {
     /// How many micro-batches a stage may be ahead of the next [default: 4]
     #[arg(long, value_name = "N")]
     credits: Option<NonZeroUsize>,
-    /// One stage's place, such as 1=cuda:1; stages are numbered from 0
+    /// One stage's place, as for --device, such as 1=sim; stages are numbered from 0
     #[arg(long, value_name = "STAGE=PLACE", value_parser = |text: &str| for_stage(text, str::parse::<Place>))]
     stage_device: Vec<(usize, Place)>,
     /// One stage's memory limit, such as 0=2GiB

@@ -7,7 +7,8 @@ use oarlock_executor::{Profile, Tensor};
 use serde_json::json;
 
 use crate::pipeline::Transport;
-use crate::session::{ModelArgs, milliseconds};
+use crate::session::ModelArgs;
+use crate::units::milliseconds;
 use crate::values::{self, Number};
 use crate::{npy, output, profile};
 
@@ -28,7 +29,7 @@ pub struct Args {
 
 pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     let (session, profile) = (args.model.open(transport)?.start(transport)?, Profile::new());
-    let (outputs, time) = session.run(args.model.plan.run_options(args.profile.as_ref().map(|_| &profile)))?;
+    let (outputs, time) = session.run(args.model.execution.run_options(args.profile.as_ref().map(|_| &profile)))?;
     let outputs: Vec<_> = outputs.iter().collect();
     if let Some(path) = &args.profile {
         profile::write_trace(path, &profile.take_spans())?;

@@ -4,8 +4,8 @@ use oarlock_executor::Report;
 use oarlock_executor::pipeline::{Partition, Stage};
 use serde_json::{Value, json};
 
-use crate::output::{self, bytes_text};
-use crate::session::milliseconds;
+use crate::output;
+use crate::units::{bytes_text, milliseconds};
 
 /// Each stage's share, and its plan if the inputs' shapes are known.
 pub struct Stages(Vec<(Stage, Option<Report>)>);

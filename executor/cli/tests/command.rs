@@ -4,7 +4,9 @@
 mod models;
 #[path = "command/pipelines.rs"]
 mod pipelines;
+mod snapshot;
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::process::{Command, Stdio};
 
@@ -137,8 +139,13 @@ fn every_reader_names_what_a_failed_download_left() {
     let folder = Folder::new();
     let weight = tensor("w", FLOAT, &[2]).external("location", "left.bin");
     folder.write("external.onnx", graph([], "w").initializer(weight).model(18));
-    folder.write("stored.oar", "oarlock 1\nweights \"left.bin\"\n%w = constant f32[100] at 0\noutput %w");
-    for (bytes, name) in [("version https://git-lfs.github.com/spec/v1\n", "Git LFS"), ("<!DOCTYPE html>", "HTML")] {
+    folder.write("stored.oar", "oarlock 1\nweights \"left.bin\"\n%w = constant f32[2] at 0\noutput %w");
+    folder.write("case/model.onnx", lookup());
+    let pages = ["<!DOCTYPE html>", "\u{feff}<html>", "<?xml version=\"1.0\"?><Error>"];
+    let pages = pages.into_iter().zip(["HTML", "HTML", "XML"]);
+    for (bytes, name) in pages.chain([("version https://git-lfs.github.com/spec/v1\n", "Git LFS")]) {
+        folder.write("case/data.json", bytes);
+        assert!(folder.oarlock("check case").out.contains(name));
         folder.write("left.bin", bytes);
         folder.write("left.oar", bytes);
         let arrays = ["model.onnx --input ids=left.bin", "model.onnx --inputs left.bin"];
@@ -146,6 +153,29 @@ fn every_reader_names_what_a_failed_download_left() {
             folder.refuses(arguments, &["left.", name]);
         }
         assert!(folder.oarlock("pack left.bin --output packed.csv").err.contains(name));
+    }
+}
+
+#[test]
+fn half_an_array_file_is_called_truncated() {
+    let folder = Folder::new();
+    folder.succeeds("run model.onnx --input ids=ids.npy --outputs whole.npz");
+    for (flag, whole) in [("--inputs ", folder.read("whole.npz")), ("--input ids=", folder.read("ids.npy"))] {
+        for (length, word) in [(0, "empty"), (20, "truncated"), (whole.len() - 1, "truncated")] {
+            folder.write("part", &whole[..length]);
+            folder.refuses(&format!("model.onnx {flag}part"), &["part", word]);
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_is_one_line() {
+    let folder = Folder::new();
+    for line in ["run --outputs", "run --profile", "inspect --html"] {
+        let Outcome { status, err, .. } = folder.oarlock(&format!("{line} /dev/full model.onnx --input ids=ids.npy"));
+        assert_eq!(status, Some(1));
+        assert_eq!(err, "error: cannot write \"/dev/full\": No space left on device (os error 28)\n");
     }
 }
 
@@ -203,16 +233,16 @@ fn a_default_is_used_unless_it_is_overridden() {
 
 #[test]
 fn names_cannot_control_the_terminal() {
-    let (folder, name) = (Folder::new(), "\u{1b}[2J\u{9b}0m");
+    let (folder, name) = (Folder::new(), "\u{1b}[2J\u{9b}0m\u{202e}");
     let graph = graph([node("Neg", "x", name).named(name)], name).input("x", FLOAT, &[1]);
     folder.write("loud.onnx", graph.model(18));
     folder.write("unknown.onnx", models::graph([node(name, "", "y")], "y").model(18));
     let lines =
         ["run loud.onnx --shape x=1", "inspect loud.onnx --steps", "inspect loud.onnx --json", "run unknown.onnx"];
-    for line in lines.into_iter().chain(["inspect loud.onnx --ir"]) {
+    for line in lines.into_iter().chain(["inspect loud.onnx --ir", "inspect loud.onnx --stages 1"]) {
         let Outcome { out, err, .. } = folder.oarlock(line);
         let text = out + &err;
-        assert!(text.contains("[2J") && !text.contains(['\u{1b}', '\u{9b}']), "{line}: {text:?}");
+        assert!(text.contains("[2J") && !text.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{line}: {text:?}");
     }
     assert_eq!(folder.json("inspect loud.onnx")["outputs"][0]["name"], name);
 }
@@ -241,7 +271,7 @@ fn bench_counts_runs_and_attributes_kernels_to_nodes() {
 fn inspect_shows_the_plan_once_shapes_are_known() {
     let folder = Folder::new();
     let vague = folder.json("inspect model.onnx");
-    assert_eq!(vague["inputs"], json!([{ "name": "ids", "type": "i32", "shape": [null] }]));
+    assert_eq!(vague["inputs"], json!([{ "name": "ids", "type": "i32", "shape": [null], "has_default": false }]));
     assert!(vague["weight_bytes"].as_u64() >= Some(24) && vague["arena_bytes"].is_null());
     let exact = folder.json("inspect model.onnx --shape ids=5");
     assert_eq!(exact["stages"], json!([{ "instructions": 1 }]));
@@ -263,6 +293,10 @@ fn check_judges_every_data_set_by_the_folders_tolerance() {
     }
     folder.write("lenient/data.json", r#"{"rtol": 0, "atol": 0.2}"#);
     assert!(folder.succeeds("check right lenient").out.ends_with("2 passed, 0 wrong, 0 refused\n"));
+    for (tolerances, cause) in [("[0.2]", "JSON object"), (r#"{"atol": -1}"#, "from 0 up")] {
+        folder.write("lenient/data.json", tolerances);
+        assert!(folder.oarlock("check lenient").out.contains(cause));
+    }
     let Outcome { status, out, .. } = folder.oarlock("check right off absent");
     assert_eq!(status, Some(1));
     assert!(out.contains("test_data_set_1") && out.ends_with("1 passed, 1 wrong, 1 refused\n"), "{out}");
@@ -295,4 +329,34 @@ fn the_simulated_device_gives_the_same_results_and_errors_and_shows_its_copies()
     folder.refuses(&on_sim, &["\"embed\" (Gather)", "index 3"]);
     folder.refuses(&format!("{model} --device cuda:4096"), &["cannot open cuda:4096", "driver"]);
     assert_eq!(folder.oarlock(&format!("run {model} --device gpu")).status, Some(2));
+}
+
+/// Adds the way to each key in `value`.
+fn collect_keys(way: String, value: &Value, keys: &mut BTreeSet<String>) {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, field)| collect_keys(format!("{way}.{key}"), field, keys))
+        }
+        Value::Array(items) if items.iter().any(Value::is_object) => {
+            items.iter().for_each(|item| collect_keys(format!("{way}[]"), item, keys));
+        }
+        _ => _ = keys.insert(way + "\n"),
+    }
+}
+
+#[test]
+fn the_json_keys_are_those_of_the_snapshot() {
+    let (folder, mut keys) = (Folder::new(), BTreeSet::new());
+    folder.write("buffers.csv", "id,lower,upper,size\na,0,1,8\n");
+    for line in [
+        "run model.onnx --shape ids=2",
+        "bench model.onnx --shape ids=2 --seconds 0 --by-operation",
+        "inspect model.onnx --shape ids=2 --steps --stages 1",
+        "check absent",
+        "pack buffers.csv --output packed.csv",
+    ] {
+        let report = serde_json::from_str(&folder.oarlock(&format!("{line} --json")).out).unwrap();
+        collect_keys(format!("oarlock {} ", line.split(' ').next().unwrap()), &report, &mut keys);
+    }
+    snapshot::compare("command-json.txt", &String::from_iter(keys));
 }
