@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Parser;
 
+pub use output::escaped;
 pub use profile::write_trace;
 pub use units::parse_size;
 

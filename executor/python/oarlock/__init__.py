@@ -4,6 +4,8 @@
     outputs = executor.run({"images": images})
 
 `oarlock.onnxruntime` offers the same through ONNX Runtime's interface.
+
+Whatever is marked unstable is specific to CUDA, has not yet run on a GPU, and may change in any release.
 """
 
 from oarlock import _native

@@ -49,7 +49,7 @@ class Executor(Model):
             profile: Collects the time of each kernel.
             check_finite: Whether to fail at the first instruction that makes a NaN, and name it.
             stream: A CUDA stream of PyTorch or CuPy, or the handle of one, on which the run takes its turn. It must
-                outlive the results.
+                outlive the results. Unstable, as are inputs on a GPU.
         """
         terms = Terms(scope, timeout, seed, cancellation, profile, check_finite, stream)
         return self._named(outputs, self._run(inputs, outputs, terms))
@@ -70,13 +70,13 @@ class Executor(Model):
         """Like `run`, but the outputs stay on the executor's device, and the work may still be queued there.
 
         An input on the GPU must not be changed before that work ends, other than by later work on `stream`. A sequence
-        or an optional value comes back as the plain tensors that it is made of.
+        or an optional value comes back as the plain tensors that it is made of. On a GPU, this is unstable.
         """
         return self._queue(inputs, outputs, Terms(scope, timeout, seed, cancellation, profile, check_finite, stream))
 
     def statistics(self) -> Statistics:
         """Its memory and caches now."""
-        return Statistics(*self._engine().statistics()[0])
+        return Statistics(**self._engine().statistics()[0])
 
     def _queue(self, inputs: Mapping[str, Any], names: Sequence[str] | None, terms: Terms) -> dict[str, Tensor]:
         signature = self._signature

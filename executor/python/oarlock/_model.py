@@ -20,15 +20,15 @@ class Options(TypedDict, total=False):
     threads: int | None
     """The threads that one run may use, the caller's included. By default, all that the process may have."""
     device: str
-    """`cpu`, which is the default, `cuda:N`, or `sim`, a simulated device that checks for races."""
+    """`cpu`, which is the default; `sim`, a simulated device that checks for races; or `cuda:N`, which is unstable."""
     streams: int
     """Over how many of a device's streams independent branches are spread: 1 by default."""
     graphs: bool
-    """Whether a plan that repeats on a device is replayed as a graph. It is by default."""
+    """Whether a plan that repeats on a device is replayed as a graph. It is by default. Unstable."""
     precision: Literal["f32", "tf32"]
-    """With `tf32`, products on CUDA may round their operands to 11 bits."""
+    """With `tf32`, which is unstable, products on CUDA may round their operands to 11 bits."""
     allow_host: bool
-    """Whether the host runs what the device has no kernel for. By default that is refused."""
+    """Whether the host runs what the device has no kernel for. By default that is refused. Unstable."""
     optimize: bool
     """Whether nodes are folded and fused. They are by default."""
     mode: Literal["auto", "trace", "parallel"]
@@ -45,7 +45,7 @@ class Options(TypedDict, total=False):
     """Inputs with a default that runs may override. All other defaults are compiled in."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Metadata:
     """What an ONNX file says about itself. Other formats leave it empty."""
 
@@ -59,7 +59,7 @@ class Metadata:
     """Keys and values, which often hold labels or a vocabulary."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Statistics:
     """An executor's memory and caches at one moment."""
 

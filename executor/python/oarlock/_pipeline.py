@@ -11,8 +11,10 @@ from oarlock._errors import InputError
 from oarlock._model import Model, Options, Source, Statistics
 from oarlock._native import Cancellation, Profile, Scope, Terms
 
+_OF_THE_WHOLE_MODEL = frozenset({"carry", "optimize", "overridable", "seed"})
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """What one stage of a pipeline takes, for one micro-batch of the sample."""
 
@@ -54,6 +56,9 @@ class Pipeline(Model):
         stage_options: Mapping[int, Options] | None = None,
         **options: Unpack[Options],
     ) -> None:
+        for changes in (stage_options or {}).values():
+            if shared := sorted(_OF_THE_WHOLE_MODEL.intersection(changes)):
+                raise InputError(f"{shared[0]} is an option of the whole model, and cannot differ for one stage")
         own = {stage: _native.Options(**(options | changes)) for stage, changes in (stage_options or {}).items()}
         common, axes, inputs = _native.Options(**options), dict(batch_axes or {}), dict(sample or {})
         staging = _native.Staging(common, stages, micro_batches, credits, cut_after, axes, own)
@@ -63,7 +68,7 @@ class Pipeline(Model):
     @property
     def stages(self) -> tuple[Stage, ...]:
         """Each stage's share."""
-        return tuple(Stage(*fields) for fields in self._engine().stages)
+        return tuple(Stage(**fields) for fields in self._engine().stages)
 
     def run(
         self,
@@ -133,7 +138,7 @@ class Pipeline(Model):
 
     def statistics(self) -> tuple[Statistics, ...]:
         """Each stage's memory and caches now."""
-        return tuple(Statistics(*fields) for fields in self._engine().statistics())
+        return tuple(Statistics(**fields) for fields in self._engine().statistics())
 
     def _check_free(self) -> None:
         if threading.get_ident() in self._streaming_threads:

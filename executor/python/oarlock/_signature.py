@@ -14,7 +14,7 @@ from oarlock._errors import InputError
 SHAPES, PRESENT = ".shapes", ".present"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Port:
     """An input or an output of a model."""
 
@@ -45,15 +45,28 @@ def _ports(tensors: "list[_native.PortFields]", declared: "list[_native.Declared
             sizes = sizes[:-1] if dtype == "str" else sizes
             written = shape if shape is not None and len(shape) == len(sizes) else sizes
             shape = tuple(other if size is None else size for size, other in zip(sizes, written, strict=True))
-        yield Port(name, dtype, shape, is_sequence, is_optional, has_default)
+        yield Port(
+            name=name,
+            dtype=dtype,
+            shape=shape,
+            is_sequence=is_sequence,
+            is_optional=is_optional,
+            has_default=has_default,
+        )
+
+
+def _escaped(name: str) -> str:
+    """A name that cannot control the terminal on which a traceback appears."""
+    return repr(str(name))[1:-1]
 
 
 def _pack(port: Port, items: Any) -> tuple[Array, Array]:
+    what = f'input "{_escaped(port.name)}"'
     if not isinstance(items, list | tuple):
-        raise InputError(f'input "{port.name}" is a sequence, so it must be a list of arrays')
-    arrays = [plain(f'an item of input "{port.name}"', item, port.dtype) for item in items]
+        raise InputError(f"{what} is a sequence, so it must be a list of arrays")
+    arrays = [plain(f"an item of {what}", item, port.dtype) for item in items]
     if len({array.dtype for array in arrays}) > 1:
-        raise InputError(f'the items of input "{port.name}" must all be {port.dtype}')
+        raise InputError(f"the items of {what} must all be {port.dtype}")
     shapes = np.full((len(arrays), max((array.ndim for array in arrays), default=0)), -1, np.int64)
     for row, array in zip(shapes, arrays, strict=True):
         row[: array.ndim] = array.shape
@@ -87,6 +100,9 @@ class Signature:
         self._outputs = {port.name: port for port in self.outputs}
 
     def pack(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not hasattr(inputs, "keys"):
+            names = [port.name for port in self.inputs if not port.has_default]
+            raise InputError(f"give the inputs by name, as a dict with the keys {names}")
         tensors = dict(inputs)
         for port in self.inputs:
             value = tensors.get(port.name)
@@ -101,13 +117,14 @@ class Signature:
 
     def tensor_names(self, names: Iterable[str]) -> list[str]:
         """Those that make up these outputs."""
-        if isinstance(names, str):
+        # The names are read again for the results, which an iterator would not survive.
+        if isinstance(names, str) or iter(names) is names:
             raise TypeError("give the names of outputs as a list")
         tensors = []
         for name in names:
             if (port := self._outputs.get(name)) is None:
-                given = ", ".join(self._outputs)
-                raise InputError(f'the model has no output named "{name}"\n  the model gives: {given}')
+                given = ", ".join(map(_escaped, self._outputs))
+                raise InputError(f'the model has no output named "{_escaped(name)}"\n  the model gives: {given}')
             tensors.append(name)
             if port.is_sequence:
                 tensors.append(name + SHAPES)

@@ -1,105 +1,43 @@
 //! A compiled model, whole or in stages, and its runs.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use oarlock_executor::device::{Event, Stream};
 use oarlock_executor::pipeline::{Partition, Pipeline, Stage};
-use oarlock_executor::{self as executor, DeviceTensor, Executor, Outputs, Place, Port, RunOptions, Statistics};
+use oarlock_executor::{self as executor, Executor, Port, Statistics};
 use oarlock_import::onnx::Description;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
-use crate::dlpack::Borrowed;
 use crate::error::{bad_input, raise};
 use crate::flow::Flow;
 use crate::inputs::{Inputs, Reader};
 use crate::options::{Options, Staging, Terms};
 use crate::signals::{interruptible, while_listening};
 use crate::tensor::Tensor;
+use crate::whole::Whole;
 use crate::{array, model};
 
-/// Other libraries' device memory that queued work may still read.
-struct Loan {
-    ends: Event,
-    _memory: Vec<Borrowed>,
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        // Work that has failed has ended too.
-        let _ = self.ends.synchronize();
-    }
-}
-
-struct Whole {
-    executor: Executor,
-    /// On a GPU, reads other libraries' tensors for the calls that name no stream.
-    gpu_stream: Option<Stream>,
-    loans: Mutex<Vec<Loan>>,
-}
-
-impl Whole {
-    #[allow(unsafe_code)]
-    fn callers_stream(&self, terms: &Terms) -> PyResult<Option<Stream>> {
-        let device = self.executor.device();
-        match terms.stream {
-            Some(_) if self.gpu_stream.is_none() => {
-                Err(bad_input(format!("a CUDA stream was given, but the executor runs on {}", device.place())))
-            }
-            // SAFETY: the caller names a stream of this GPU, and keeps it for the length of the call.
-            handle => Ok(handle.map(|handle| unsafe { device.borrow_stream(handle) })),
-        }
-    }
-
-    fn reader<'a>(&'a self, stream: Option<&'a Stream>) -> Reader<'a> {
-        Reader { device: Some(self.executor.device()), gpu_stream: stream.or(self.gpu_stream.as_ref()) }
-    }
-
-    fn run(&self, given: &Bound<'_, PyDict>, ports: &[model::Port], terms: &Terms) -> PyResult<Vec<executor::Tensor>> {
-        let (py, stream) = (given.py(), self.callers_stream(terms)?);
-        let inputs = Inputs::new(given, ports, self.reader(stream.as_ref()))?;
-        if !inputs.are_on_host() {
-            let queued = self.queue(py, inputs, stream.as_ref(), terms)?;
-            let downloaded = py.detach(|| queued.iter().map(DeviceTensor::download).collect::<Result<_, _>>());
-            self.settle_loans(None);
-            return downloaded.map_err(raise);
-        }
-        let (views, options) = (inputs.views()?, stream.iter().fold(terms.options(), RunOptions::stream));
-        let run = |signal: &_| self.executor.run_with(views, options.cancellation(signal));
-        interruptible(py, terms.cancellation.clone(), run).map(Outputs::into_tensors)
-    }
-
-    fn queue(
-        &self,
-        py: Python<'_>,
-        inputs: Inputs<'_>,
-        stream: Option<&Stream>,
-        terms: &Terms,
-    ) -> PyResult<Vec<DeviceTensor>> {
-        let reading = stream.or(self.gpu_stream.as_ref()).filter(|_| inputs.has_foreign());
-        let (given, options) =
-            (inputs.anywhere()?, stream.or(reading).into_iter().fold(terms.options(), RunOptions::stream));
-        let outcome = interruptible(py, terms.cancellation.clone(), |signal| {
-            self.executor.queue(given, options.cancellation(signal))
-        });
-        // A run that failed may have queued work too.
-        let ends = reading.map(Stream::record).transpose().map_err(raise)?;
-        self.settle_loans(ends.map(|ends| Loan { ends, _memory: inputs.into_borrowed() }));
-        outcome.map(Outputs::into_tensors)
-    }
-
-    fn settle_loans(&self, new: Option<Loan>) {
-        let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);
-        loans.extend(new);
-        let ended: Vec<_> = loans.extract_if(.., |loan| loan.ends.is_complete()).collect();
-        // A deleter may run Python, and so another call.
-        drop(loans);
-        drop(ended);
-    }
-}
-
 /// Those of `oarlock.Stage`.
-type StageFields<'a> = (usize, f64, usize, usize, usize, Option<&'a str>);
+#[derive(IntoPyObject)]
+struct StageFields {
+    instructions: usize,
+    cost: f64,
+    weight_bytes: usize,
+    received_bytes: usize,
+    sent_bytes: usize,
+    last_node: Option<String>,
+}
+
+/// Those of `oarlock.Statistics`.
+#[derive(IntoPyObject)]
+struct StatisticsFields {
+    weight_bytes: usize,
+    live_bytes: usize,
+    idle_bytes: usize,
+    cached_plans: usize,
+    plan_misses: u64,
+    last_miss: Option<String>,
+}
 
 enum Kind {
     Whole(Box<Whole>),
@@ -150,13 +88,7 @@ impl Engine {
         let (program, description) = model::read(source)?;
         let inputs = model::inputs(&program);
         let executor = source.py().detach(|| Executor::new(program, options.0.clone())).map_err(raise)?;
-        let is_gpu = matches!(executor.device().place(), Place::Cuda(_));
-        let gpu_stream = is_gpu.then(|| executor.device().create_stream()).transpose().map_err(raise)?;
-        Ok(Self {
-            kind: Kind::Whole(Whole { executor, gpu_stream, loans: Mutex::default() }.into()),
-            inputs,
-            description,
-        })
+        Ok(Self { kind: Kind::Whole(Whole::new(executor)?.into()), inputs, description })
     }
 
     #[staticmethod]
@@ -190,24 +122,29 @@ impl Engine {
     }
 
     #[getter]
-    fn stages(&self) -> Vec<StageFields<'_>> {
+    fn stages(&self) -> Vec<StageFields> {
         let Kind::Staged(_, stages) = &self.kind else { return Vec::new() };
-        let fields = stages.iter().map(|stage| {
-            let (cost, last_node) = (stage.cost.as_secs_f64(), stage.last_node.as_ref().map(|node| node.name()));
-            (stage.instructions, cost, stage.weight_bytes, stage.received_bytes, stage.sent_bytes, last_node)
+        let fields = stages.iter().map(|stage| StageFields {
+            instructions: stage.instructions,
+            cost: stage.cost.as_secs_f64(),
+            weight_bytes: stage.weight_bytes,
+            received_bytes: stage.received_bytes,
+            sent_bytes: stage.sent_bytes,
+            last_node: stage.last_node.as_ref().map(|node| node.name().into()),
         });
         fields.collect()
     }
 
-    /// The fields of `oarlock.Statistics`, for each stage.
-    fn statistics(&self) -> Vec<(usize, usize, usize, usize, u64, Option<String>)> {
+    /// One for each stage.
+    fn statistics(&self) -> Vec<StatisticsFields> {
         let all = match &self.kind {
             Kind::Whole(whole) => vec![whole.executor.statistics()],
             Kind::Staged(pipeline, _) => pipeline.statistics(),
         };
-        let fields = |one: Statistics| {
-            (one.weight_bytes, one.live_bytes, one.idle_bytes, one.cached_plans, one.plan_misses, one.last_miss)
-        };
+        let fields =
+            |Statistics { weight_bytes, live_bytes, idle_bytes, cached_plans, plan_misses, last_miss, .. }| {
+                StatisticsFields { weight_bytes, live_bytes, idle_bytes, cached_plans, plan_misses, last_miss }
+            };
         all.into_iter().map(fields).collect()
     }
 

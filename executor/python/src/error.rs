@@ -35,5 +35,5 @@ pub fn bad_input(message: impl Display) -> PyErr {
 
 /// With its causes, as the command prints them.
 pub fn bad_model(cause: impl Display) -> PyErr {
-    ModelError::new_err(format!("{cause:#}"))
+    ModelError::new_err(oarlock_cli::escaped(&format!("{cause:#}"), true))
 }

@@ -14,6 +14,7 @@ mod profile;
 mod scope;
 mod signals;
 mod tensor;
+mod whole;
 
 use pyo3::prelude::*;
 

@@ -24,6 +24,10 @@ fn choose<T: Copy>(option: &str, given: &str, choices: &[(&str, T)]) -> PyResult
         .ok_or_else(|| bad_input(format!("{option} is {given:?}, but must be one of {:?}", names())))
 }
 
+fn seed_of(given: &Bound<'_, PyAny>) -> PyResult<u64> {
+    given.extract().map_err(|_| bad_input(format!("seed is {given:?}, but must be a whole number from 0 to 2**64 - 1")))
+}
+
 fn count(option: &str, given: i64) -> PyResult<usize> {
     given.try_into().map_err(|_| bad_input(format!("{option} is {given}, but may not be negative")))
 }
@@ -33,7 +37,7 @@ impl Options {
     #[new]
     #[pyo3(signature = (
         *, threads = None, device = "cpu", streams = 1, graphs = true, precision = "f32", allow_host = false,
-        optimize = true, mode = "auto", memory_limit = None, seed = 0, cache_capacity = None, carry = None,
+        optimize = true, mode = "auto", memory_limit = None, seed = None, cache_capacity = None, carry = None,
         overridable = None,
     ))]
     #[expect(clippy::too_many_arguments)]
@@ -47,7 +51,7 @@ impl Options {
         optimize: bool,
         mode: &str,
         memory_limit: Option<&Bound<'_, PyAny>>,
-        seed: u64,
+        seed: Option<&Bound<'_, PyAny>>,
         cache_capacity: Option<i64>,
         carry: Option<BTreeMap<String, String>>,
         overridable: Option<Vec<String>>,
@@ -61,7 +65,7 @@ impl Options {
             .allow_host(allow_host)
             .optimize(optimize)
             .mode(choose("mode", mode, &[("auto", Mode::Auto), ("trace", Mode::Trace), ("parallel", Mode::Parallel)])?)
-            .seed(seed)
+            .seed(seed.map_or(Ok(0), seed_of)?)
             .overridable(overridable.unwrap_or_default());
         if let Some(limit) = memory_limit {
             let refuse = |how| bad_input(format!("memory_limit is {limit:?}: {how}"));
@@ -87,8 +91,8 @@ impl Staging {
         micro_batches: i64,
         credits: i64,
         cut_after: Vec<String>,
-        batch_axes: BTreeMap<String, Option<usize>>,
-        stage_options: BTreeMap<usize, Py<Options>>,
+        batch_axes: BTreeMap<String, Option<i64>>,
+        stage_options: BTreeMap<i64, Py<Options>>,
     ) -> PyResult<Self> {
         let mut options = PipelineOptions::new(common.0.clone())
             .micro_batches(count("micro_batches", micro_batches)?)
@@ -97,12 +101,13 @@ impl Staging {
             options = options.stages(count("stages", stages)?);
         }
         options = cut_after.into_iter().fold(options, PipelineOptions::cut_after);
-        options = batch_axes.into_iter().fold(options, |options, (input, axis)| options.batch_axis(input, axis));
-        Ok(Self(
-            stage_options
-                .into_iter()
-                .fold(options, |options, (stage, own)| options.stage(stage, |_| own.get().0.clone())),
-        ))
+        for (input, axis) in batch_axes {
+            options = options.batch_axis(input, axis.map(|axis| count("a batch axis", axis)).transpose()?);
+        }
+        for (stage, own) in stage_options {
+            options = options.stage(count("a stage's number", stage)?, |_| own.get().0.clone());
+        }
+        Ok(Self(options))
     }
 }
 
@@ -142,7 +147,7 @@ impl Terms {
     fn new(
         scope: Option<&Scope>,
         timeout: Option<f64>,
-        seed: Option<u64>,
+        seed: Option<&Bound<'_, PyAny>>,
         cancellation: Option<&Cancellation>,
         profile: Option<Py<Profile>>,
         check_finite: bool,
@@ -155,7 +160,7 @@ impl Terms {
         Ok(Self {
             scope: scope.map(|scope| scope.0.clone()),
             timeout: timeout.filter(|&seconds| seconds != f64::INFINITY).map(duration).transpose()?,
-            seed,
+            seed: seed.map(seed_of).transpose()?,
             cancellation: cancellation.map(|signal| signal.0.clone()),
             profile,
             check_finite,

@@ -4,7 +4,7 @@
 
 use dlpark::python::ExportRequest;
 use oarlock_executor::device::{Address, Device};
-use oarlock_executor::{DeviceTensor, Error, Place};
+use oarlock_executor::{DType, DeviceTensor, Error, Place};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyByteArray, PyTuple};
@@ -16,11 +16,20 @@ use crate::{array, dlpack, dtypes};
 /// A result of `Executor.queue`, which stays on the executor's device and may still be being computed.
 ///
 /// Give it to another run or a scope, or share its memory with `torch.from_dlpack` and the like. On a GPU, the
-/// consumer's stream then waits for it, and must not be destroyed before the consumer's tensor is.
+/// consumer's stream then waits for it, and must not be destroyed before the consumer's tensor is. That is
+/// unstable: it has not yet run on a GPU.
 #[pyclass(frozen, module = "oarlock")]
 pub struct Tensor {
     pub elements: DeviceTensor,
     pub device: Device,
+}
+
+impl Tensor {
+    /// The shape, less the axis that runs along strings.
+    fn sizes(&self) -> &[usize] {
+        let shape = self.elements.shape();
+        &shape[..shape.len().saturating_sub(usize::from(self.elements.dtype() == DType::Char))]
+    }
 }
 
 #[pymethods]
@@ -28,7 +37,7 @@ impl Tensor {
     /// The length of each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.elements.shape())
+        PyTuple::new(py, self.sizes())
     }
 
     /// NumPy's name for the element type.
@@ -111,7 +120,7 @@ impl Tensor {
     }
 
     fn __repr__(&self) -> String {
-        format!("<oarlock.Tensor {}{:?} on {}>", self.dtype(), self.elements.shape(), self.elements.place())
+        format!("<oarlock.Tensor {}{:?} on {}>", self.dtype(), self.sizes(), self.elements.place())
     }
 }
 

@@ -171,6 +171,24 @@ def test_options_that_tune_are_accepted_and_those_that_change_results_are_not(tm
     assert json.loads(Path(session.end_profiling()).read_text())["traceEvents"]
 
 
+def test_the_copy_of_a_model_appears_whole_or_not_at_all(tmp_path):
+    pytest.importorskip("resource")
+    options, copy = ort.SessionOptions(), tmp_path / "copy.onnx"
+    options.optimized_model_filepath = str(copy)
+    ort.InferenceSession(ARITHMETIC, options)
+    program = """
+        import resource, oarlock.onnxruntime as ort
+        from helpers import DIGITS
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        try:
+            ort.InferenceSession(DIGITS, ort.SessionOptions(optimized_model_filepath=sys.argv[1]))
+        except OSError as error:
+            print(error.strerror)
+    """
+    assert python(program, copy) == "File too large"
+    assert [*tmp_path.iterdir()] == [copy] and copy.read_bytes() == ARITHMETIC
+
+
 def test_an_unsupported_model_is_not_implemented():
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.NotImplemented, match="NoSuchOperator"):
         ort.InferenceSession(model("unknown (float[1] x) => (float[1] y) { y = NoSuchOperator(x) }"))

@@ -28,6 +28,14 @@ def test_stages_give_what_a_whole_run_gives(pipeline):
     assert pipeline.stages[0].sent_bytes == pipeline.stages[1].received_bytes > 0
 
 
+@pytest.mark.parametrize(
+    "options", [{"stage_options": {0: {"seed": 1}}}, {"stage_options": {-1: {}}}, {"batch_axes": {"x": -1}}]
+)
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(oarlock.InputError):
+        oarlock.Pipeline(COUNT, **options)
+
+
 def test_a_model_that_mixes_rows_is_refused():
     mixing = model("mix (float[n, 2] x) => (float[n, 2] y) { [across] y = Softmax<axis = 0>(x) }")
     with pytest.raises(oarlock.Error, match="across"):

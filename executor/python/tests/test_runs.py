@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from helpers import (
     ARITHMETIC,
@@ -49,18 +50,20 @@ def test_a_hub_address_is_found_in_the_hubs_cache(tmp_path):
         import oarlock
         print(oarlock.Executor("hf://owner/name/total.onnx").run({"x": [1], "total": [2]})["sum"])
         try:
-            oarlock.Executor("hf://owner/name/other.onnx")
+            oarlock.Executor("hf://owner/name/\\x1b.onnx")
         except oarlock.ModelError as error:
             print(error)
     """
     printed = python(program, env=os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
-    assert printed.startswith('[3.]\ncannot fetch "other.onnx" of owner/name from the cache')
+    assert (
+        printed.startswith('[3.]\ncannot fetch "\\u{1b}.onnx" of owner/name from the cache') and "\x1b" not in printed
+    )
 
 
 def test_a_model_describes_itself():
     executor = oarlock.Executor(ARITHMETIC)
-    assert executor.inputs == (oarlock.Port("x", "float32", ("rows", 2)), oarlock.Port("y", "float32", (2,)))
-    assert executor.outputs[1] == oarlock.Port("product", "float32", ("rows", 2))
+    assert [(port.name, port.shape) for port in executor.inputs] == [("x", ("rows", 2)), ("y", (2,))]
+    assert executor.outputs[1] == oarlock.Port(name="product", dtype="float32", shape=("rows", 2))
     assert executor.metadata.graph_name == "both"
 
 
@@ -91,13 +94,31 @@ def test_an_exception_has_the_commands_message(tmp_path, content, inputs, kind):
     assert (type(copy), str(copy)) == (kind, str(caught.value))
 
 
+def test_names_in_exceptions_cannot_control_the_terminal():
+    name, proto = "\x1b[2J\x9b\u202e", onnx.load_from_string(model("pass (seq(float[]) x) => (seq(float[]) x) {}"))
+    proto.graph.input[0].name = proto.graph.output[0].name = name
+    executor = oarlock.Executor(proto.SerializeToString())
+    for inputs, outputs in [({}, None), ({name: 1}, None), ({name: [[None]]}, None), ({name: []}, ["other"])]:
+        with pytest.raises(oarlock.InputError) as caught:
+            executor.run(inputs, outputs=outputs)
+        assert "[2J" in str(caught.value) and str(caught.value).replace("\n", "").isprintable()
+
+
 def test_wrong_usage_of_the_command_exits_with_2():
     assert command("run").returncode == 2
     assert command("--version").stdout == f"oarlock {oarlock.__version__}\n"
 
 
 @pytest.mark.parametrize(
-    "options", [{"threads": -1}, {"mode": "fast"}, {"device": "tpu"}, {"memory_limit": "lots"}, {"memory_limit": -1}]
+    "options",
+    [
+        {"threads": -1},
+        {"mode": "fast"},
+        {"device": "tpu"},
+        {"memory_limit": "lots"},
+        {"memory_limit": -1},
+        {"seed": -1},
+    ],
 )
 def test_a_bad_option_is_refused(options):
     with pytest.raises(oarlock.InputError):

@@ -137,6 +137,13 @@ def test_outputs_are_chosen_by_name(arithmetic):
     assert list(arithmetic.run({"x": X, "y": Y}, outputs=["product"])) == ["product"]
     with pytest.raises(oarlock.InputError, match='no output named "total"\n  the model gives: sum, product'):
         arithmetic.run({"x": X, "y": Y}, outputs=["total"])
+    with pytest.raises(TypeError, match="as a list"):
+        arithmetic.run({"x": X, "y": Y}, outputs=iter(["sum"]))
+
+
+def test_inputs_need_their_names(arithmetic):
+    with pytest.raises(oarlock.InputError, match=r"a dict with the keys \['x', 'y'\]"):
+        arithmetic.run([X, Y])
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
@@ -194,13 +201,15 @@ def test_an_absent_value_is_none():
 def test_strings_go_in_as_any_kind_and_come_out_as_objects():
     graph = "join (string[n, 1] a, string b) => (string[n, 1] joined) { joined = StringConcat(a, b) }"
     executor, words = oarlock.Executor(model(graph)), [["oar"], [""], ["åre 🚣"]]
-    assert executor.inputs == (oarlock.Port("a", "str", ("n", 1)), oarlock.Port("b", "str", ()))
+    assert [(port.dtype, port.shape) for port in executor.inputs] == [("str", ("n", 1)), ("str", ())]
     arrays = [np.array(words, dtype) for dtype in (str, object, np.dtypes.StringDType())]
     for a in (words, *arrays, np.strings.encode(arrays[0])):
         same(executor.run({"a": a, "b": "s"})["joined"], np.array([["oars"], ["s"], ["åre 🚣s"]], object))
     same(executor.run({"a": [[""]], "b": ""})["joined"], np.array([[""]], object))
     same(executor.run({"a": arrays[0][:0], "b": ""})["joined"], np.empty((0, 1), object))
-    same(executor.queue({"a": [["a"]], "b": "b"})["joined"].numpy(), np.array([["ab"]], object))
+    queued = executor.queue({"a": [["a"]], "b": "b"})["joined"]
+    assert queued.shape == (1, 1)
+    same(queued.numpy(), np.array([["ab"]], object))
     for b, message in (("a\0", "NUL"), ("\ud800", "not valid Unicode"), (b"\xff", "not valid Unicode"), (1, "int")):
         with pytest.raises(oarlock.InputError, match=f'input "b" holds .*{message}'):
             executor.run({"a": words, "b": b})

@@ -7,7 +7,6 @@ Write `import oarlock.onnxruntime as ort` in your own code. For other people's, 
 from oarlock.onnxruntime import capi
 from oarlock.onnxruntime._binding import IOBinding
 from oarlock.onnxruntime._environment import (
-    VERSION,
     OrtAllocatorType,
     OrtArenaCfg,
     OrtMemoryInfo,
@@ -35,7 +34,7 @@ from oarlock.onnxruntime._providers import get_all_providers, get_available_prov
 from oarlock.onnxruntime._session import InferenceSession, ModelMetadata, NodeArg
 from oarlock.onnxruntime._value import OrtValue
 
-__version__ = VERSION
+__version__ = get_version_string()
 """The version of ONNX Runtime whose interface this follows. Oarlock's own is `oarlock.__version__`."""
 
 __all__ = [

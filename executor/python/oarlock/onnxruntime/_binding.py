@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Inputs and outputs for `run_with_iobinding`. A result is copied into memory that is bound for it."""
+    """Inputs and outputs for `run_with_iobinding`. A result is copied into memory that is bound for it.
+
+    Binding on `cuda` is unstable: it has not yet run on a GPU.
+    """
 
     def __init__(self, session: "InferenceSession") -> None:
         self._input_names = {value.name for value in session.get_inputs() + session.get_overridable_initializers()}

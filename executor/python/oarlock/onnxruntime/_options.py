@@ -42,7 +42,7 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions:
     """How a session is built. Oarlock follows the first six settings, and accepts the rest."""
 
@@ -102,7 +102,7 @@ class SessionOptions:
         raise unsupported("a library of custom operators")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class RunOptions:
     """How a run goes. Oarlock follows `terminate`, and accepts the rest."""
 

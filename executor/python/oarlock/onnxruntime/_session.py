@@ -1,11 +1,11 @@
 """`InferenceSession`."""
 
-import contextlib
 import itertools
 import os
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ from oarlock.onnxruntime._value import OrtValue
 _NO_VERSION = 2**63 - 1
 
 
-@dataclass
+@dataclass(kw_only=True)
 class NodeArg:
     """An input or an output."""
 
@@ -37,7 +37,7 @@ class NodeArg:
     """Each axis's length, or else its name if it has one. It is empty if the rank is not known."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ModelMetadata:
     """What a model's file says about itself."""
 
@@ -55,6 +55,8 @@ class InferenceSession:
 
     It runs on the first of `providers` that is available, with a warning for each that is not, or else on the CPU.
     Other keyword arguments, such as `disabled_optimizers`, only tune ONNX Runtime and have no effect.
+
+    `CUDAExecutionProvider` is unstable: it has not yet run on a GPU.
     """
 
     def __init__(
@@ -250,13 +252,17 @@ class InferenceSession:
 
     def _describe(self, port: oarlock.Port) -> NodeArg:
         shape = [self._sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in port.shape or ()]
-        return NodeArg(
-            port.name, type_text(port.dtype, port.is_sequence, port.is_optional), [] if port.is_sequence else shape
-        )
+        kind = type_text(port.dtype, port.is_sequence, port.is_optional)
+        return NodeArg(name=port.name, type=kind, shape=[] if port.is_sequence else shape)
 
     def _save(self, path: str | os.PathLike[str]) -> None:
-        if isinstance(self._source, bytes):
-            Path(path).write_bytes(self._source)
-        else:
-            with contextlib.suppress(shutil.SameFileError):
-                shutil.copyfile(self._source, path)
+        target = Path(path)
+        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            if isinstance(self._source, bytes):
+                draft.write_bytes(self._source)
+            else:
+                shutil.copyfile(self._source, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -61,7 +61,10 @@ def at_address(device: str, element_type: Any, shape: Sequence[int], address: in
 
 
 class OrtValue:
-    """A tensor on the CPU or a GPU, a sequence of tensors, or an optional value that is absent."""
+    """A tensor on the CPU or a GPU, a sequence of tensors, or an optional value that is absent.
+
+    A value on `cuda` is unstable: it has not yet run on a GPU.
+    """
 
     def __init__(self, value: Any) -> None:
         self._value = value

@@ -14,6 +14,8 @@ from oarlock._model import Source
 from oarlock.onnxruntime._providers import CPU, CUDA
 from oarlock.onnxruntime._session import InferenceSession
 
+__all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
 
 class PreparedModel(base.BackendRep):
     """A compiled model."""
@@ -34,7 +36,7 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Oarlock as a back end. A device is `CPU`, `CUDA` or `CUDA:N`."""
+    """Oarlock as a back end. A device is `CPU`, or `CUDA` or `CUDA:N`, which are unstable."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
