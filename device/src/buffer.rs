@@ -22,7 +22,7 @@ pub(crate) fn check_range(offset: usize, length: usize, size: usize) -> Result<u
 }
 
 impl Buffer {
-    /// The alignment of every buffer's first byte.
+    /// Every buffer's first byte is aligned to this, at least.
     pub const ALIGNMENT: usize = 64;
 
     pub(crate) fn new(device: &Device, length: usize) -> Result<Self, Error> {

@@ -19,9 +19,12 @@ pub(crate) struct Cuda {
 }
 
 /// A thread's CUDA context, which is made current again when this is dropped. The default does nothing.
+///
+/// Having none is restored too: CUDA's runtime takes a thread's GPU from its context, and GPU 0 if it has none.
+#[doc(hidden)]
 #[derive(Debug, Default)]
 #[must_use]
-pub struct CallersContext(usize);
+pub struct CallersContext(Option<usize>);
 
 impl CallersContext {
     /// The driver has been loaded.
@@ -29,15 +32,15 @@ impl CallersContext {
         let mut context = null_mut();
         // SAFETY: the pointer is to a local. On a failure it stays null, which means that there is none.
         let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
-        Self(context.expose_provenance())
+        Self(Some(context.expose_provenance()))
     }
 }
 
 impl Drop for CallersContext {
     fn drop(&mut self) {
-        if self.0 != 0 {
-            // SAFETY: the driver gave this context, and its owner keeps it while a thread has it current.
-            let _ = unsafe { sys::cuCtxSetCurrent(pointer(self.0)) };
+        if let Some(context) = self.0 {
+            // SAFETY: it is null, or the driver gave it and its owner keeps it while a thread has it current.
+            let _ = unsafe { sys::cuCtxSetCurrent(pointer(context)) };
         }
     }
 }
@@ -57,7 +60,7 @@ macro_rules! call {
 fn check(place: Place, function: &str, result: CUresult) -> Result<(), Error> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
-        failure => Err(Error::Failed { place, cause: format!("{function} gave {failure:?}") }),
+        failure => Err(Error::failed(place, format_args!("{function} gave {failure:?}"))),
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Place {
     /// The [simulated device](crate::sim).
     Sim,
     /// The NVIDIA GPU of this number.
+    ///
+    /// **Unstable.** It has not run on a GPU, so what any call does at such a place may change.
     Cuda(u32),
 }
 
@@ -45,7 +47,7 @@ impl FromStr for Place {
             "cuda" => Some(Self::Cuda(0)),
             other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
         }
-        .ok_or_else(|| Error::UnknownPlace(text.into()))
+        .ok_or_else(|| Error::UnknownPlace { text: text.into() })
     }
 }
 
@@ -62,8 +64,8 @@ struct Opened {
 pub struct Device(Arc<Opened>);
 
 impl Device {
-    /// Opens a place. For CUDA, this loads the driver and takes the GPU's primary context, which the runtime API and
-    /// PyTorch use too. The simulated device gets the seed 0: [`Simulator::new`] takes another.
+    /// Opens a place. For [CUDA](Place::Cuda), this loads the driver and takes the GPU's primary context, which the
+    /// runtime API and PyTorch use too. The simulated device gets the seed 0: [`Simulator::new`] takes another.
     pub fn open(place: Place) -> Result<Self, Error> {
         Ok(match place {
             Place::Cpu => Self::over(place, None),
@@ -80,6 +82,10 @@ impl Device {
         self.0.backend.as_deref()
     }
 
+    pub(crate) fn next_stream_id(&self) -> u64 {
+        self.0.streams_made.fetch_add(1, Ordering::Relaxed)
+    }
+
     pub(crate) fn check_owns(&self, what: &'static str, owner: &Self) -> Result<(), Error> {
         if self == owner { Ok(()) } else { Err(Error::WrongDevice { what, place: self.place() }) }
     }
@@ -90,12 +96,15 @@ impl Device {
     }
 
     /// Makes the device's CUDA context this thread's, for those who call CUDA themselves. Elsewhere it does nothing.
+    ///
+    /// **Unstable.** It has not run on a GPU, and may change.
     pub fn make_current(&self) -> Result<(), Error> {
         self.backend().map_or(Ok(()), Backend::make_current)
     }
 
-    /// Gives this thread its present CUDA context back when the result is dropped. The crate's own calls, other than
-    /// [`make_current`](Self::make_current), leave it as it is.
+    /// Gives this thread its present CUDA context back when the result is dropped, which must be on the same thread.
+    /// The crate's own calls, other than [`make_current`](Self::make_current), leave it as it is.
+    #[doc(hidden)]
     pub fn keep_callers_context(&self) -> CallersContext {
         if matches!(self.place(), Place::Cuda(_)) { CallersContext::save() } else { CallersContext::default() }
     }
@@ -113,7 +122,7 @@ impl Device {
     /// A new stream, which is destroyed with its last clone. It does not wait for CUDA's default stream.
     pub fn create_stream(&self) -> Result<Stream, Error> {
         let raw = self.backend().map_or(Ok(0), Backend::create_stream)?;
-        Ok(Stream::new(self.clone(), self.0.streams_made.fetch_add(1, Ordering::Relaxed), raw, true))
+        Ok(Stream::new(self.clone(), raw, |backend, raw| backend.destroy_stream(raw)))
     }
 
     /// Wraps a stream that someone else owns, such as a `CUstream`. It is never destroyed from here. Each call gives a
@@ -123,7 +132,7 @@ impl Device {
     /// `raw` must be a stream of this device, and must not be destroyed while the result, a clone of it, or a
     /// [`Binding`](crate::Binding) that is switched to it is alive.
     pub unsafe fn borrow_stream(&self, raw: usize) -> Stream {
-        Stream::new(self.clone(), self.0.streams_made.fetch_add(1, Ordering::Relaxed), raw, false)
+        Stream::new(self.clone(), raw, |_, _| ())
     }
 }
 

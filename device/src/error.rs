@@ -1,5 +1,7 @@
 //! The crate's one error type.
 
+use std::fmt;
+
 use crate::Place;
 use crate::sim::Fault;
 
@@ -17,8 +19,9 @@ pub enum Error {
     #[non_exhaustive]
     OutOfRange { offset: usize, length: usize, size: usize },
     /// The text is not the name of a place.
-    #[error("{0:?} is not a device; use cpu, sim or cuda:N")]
-    UnknownPlace(String),
+    #[error("{text:?} is not a device; use cpu, sim or cuda:N")]
+    #[non_exhaustive]
+    UnknownPlace { text: String },
     /// The place cannot be opened on this machine.
     #[error("cannot open {place}: {cause}")]
     #[non_exhaustive]
@@ -37,4 +40,11 @@ pub enum Error {
     /// The simulated device found a mistake in the work that it was given.
     #[error(transparent)]
     Fault(#[from] Fault),
+}
+
+impl Error {
+    /// A [`Failed`](Self::Failed), as for a [context](crate::ContextPool::new) whose library handle cannot be made.
+    pub fn failed(place: Place, cause: impl fmt::Display) -> Self {
+        Self::Failed { place, cause: cause.to_string() }
+    }
 }

@@ -15,6 +15,7 @@ mod stream;
 pub use binding::{Binding, Context, Handle, Switched};
 pub use buffer::Buffer;
 pub use context::ContextPool;
+#[doc(hidden)]
 pub use cuda::CallersContext;
 pub use device::{Device, Place};
 pub use error::Error;

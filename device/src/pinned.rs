@@ -42,7 +42,7 @@ impl PinnedBuffer {
     }
 
     /// Its bytes. This blocks until its last copy has ended.
-    pub fn bytes(&mut self) -> Result<&mut [u8], Error> {
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
         self.copied.iter().try_for_each(Event::synchronize)?;
         // SAFETY: the memory is ours and initialised, and no copy is using it.
         Ok(unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.address), self.length) })

@@ -52,12 +52,11 @@ pub enum Address {
 }
 
 impl Stream {
-    pub(crate) fn new(device: Device, id: u64, raw: Raw, owned: bool) -> Self {
-        let destroy: fn(&dyn Backend, Raw) = if owned { |backend, raw| backend.destroy_stream(raw) } else { |_, _| () };
-        Self { id, handle: Arc::new(Owned { device, raw, destroy }) }
+    pub(crate) fn new(device: Device, raw: Raw, destroy: fn(&dyn Backend, Raw)) -> Self {
+        Self { id: device.next_stream_id(), handle: Arc::new(Owned { device, raw, destroy }) }
     }
 
-    /// Names the stream among all that its device has ever made or borrowed.
+    /// Names the stream among all that its device, as opened once, has ever made or borrowed.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -173,8 +172,7 @@ impl Stream {
                 let _ = self.0.end_capture(self.1).map(|graph| self.0.destroy_graph(graph));
             }
         }
-        let refusal = || Error::Failed { place: Place::Cpu, cause: "it has no graphs".into() };
-        let backend = self.device().backend().ok_or_else(refusal)?;
+        let backend = self.device().backend().ok_or_else(|| Error::failed(Place::Cpu, "it has no graphs"))?;
         backend.begin_capture(self.as_raw())?;
         let abandon = Abandon(backend, self.as_raw());
         queue()?;

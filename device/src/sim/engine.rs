@@ -15,7 +15,7 @@ const QUEUE_DEPTH: usize = 1024;
 const KEPT_FAULTS: usize = 100;
 
 pub fn refusal(cause: &str) -> Error {
-    Error::Failed { place: Place::Sim, cause: cause.into() }
+    Error::failed(Place::Sim, cause)
 }
 
 /// For each kind of call, how many there have been and which is to go wrong.

@@ -64,6 +64,7 @@ impl Memory<'_> {
     }
 
     /// Where the host finds a range of one of the work's buffers while it runs, for code that needs several at once.
+    #[doc(hidden)]
     pub fn pointer(&mut self, addresses: Range<usize>) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.heap.host_address(&addresses).unwrap_or(Buffer::ALIGNMENT))
     }

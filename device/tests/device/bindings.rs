@@ -56,6 +56,14 @@ fn a_switch_leaves_other_bindings_alone_and_a_stale_handle_is_an_error() {
 }
 
 #[test]
+fn a_state_that_cannot_be_made_gives_its_own_error_and_leaves_nothing() {
+    let simulator = Simulator::new(1);
+    let pool = ContextPool::<()>::new(|device| Err(Error::failed(device.place(), "no library")));
+    assert_eq!(pool.bind().handle(simulator.device()).unwrap_err().to_string(), "sim failed: no library");
+    assert_eq!((pool.idle_count(), simulator.statistics().streams), (0, 0));
+}
+
+#[test]
 fn a_scoped_switch_is_undone_by_a_return_and_by_a_panic() {
     let (simulator, pool) = (Simulator::new(2), workspaces());
     let (device, mut binding) = (simulator.device(), pool.bind());

@@ -107,12 +107,12 @@ fn pinned_copies_do_not_block_until_their_bytes_are_wanted() {
         let streams = [(); 2].map(|()| device.create_stream().unwrap());
         let (mut source, mut target) = (device.allocate_pinned(3).unwrap(), device.allocate_pinned(2).unwrap());
         let mut buffer = device.allocate(4).unwrap();
-        source.bytes().unwrap().copy_from_slice(b"oar");
+        source.bytes_mut().unwrap().copy_from_slice(b"oar");
         source.upload(&streams[0], &mut buffer, 1).unwrap();
         streams[1].wait(&streams[0].record().unwrap()).unwrap();
         target.download(&streams[1], &buffer, 2).unwrap();
         assert!(Simulator::of(&device).is_none_or(|simulator| simulator.statistics().queued == 2));
-        assert_eq!(target.bytes().unwrap(), b"ar");
+        assert_eq!(target.bytes_mut().unwrap(), b"ar");
     }
 }
 
