@@ -21,6 +21,9 @@ use crate::{Call, Error};
 /// What NVIDIA recommends for Hopper. A product gets only what its algorithm asks for.
 const MOST_WORKSPACE: u64 = 32 << 20;
 
+/// The heuristic has no setting for the bias's alignment, and may choose a kernel that needs this much.
+const BIAS_ALIGNMENT: usize = 16;
+
 /// Sets an attribute to a value, which must have the type that cublasLt.h gives for it.
 macro_rules! set {
     ($function:ident($object:expr, $attribute:ident, $value:expr)) => {{
@@ -98,6 +101,8 @@ struct Product {
     layouts: [Matrices; 3],
     addresses: [Address; 3],
     addends: Addends,
+    /// Where a bias that is not aligned is copied to.
+    spare_bias: Tensor,
     /// Each with the alignment that it needs, the strictest first.
     algorithms: Vec<(usize, sys::cublasLtMatmulHeuristicResult_t)>,
     room: Address,
@@ -122,6 +127,8 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
         if addends.bias.is_some() {
             let epilogue = cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
             set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue))?;
+            // In case the heuristic looks at the address, it is one with no more alignment than a run promises.
+            set_bias(&made, 256 + BIAS_ALIGNMENT)?;
         }
         made
     };
@@ -131,10 +138,6 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     let (layouts, mut algorithms) = ([first, second, result], Vec::new());
     let advisers = plan.gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
     for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
-        if addends.bias.is_some() {
-            // The heuristic reads the bias's alignment from its address.
-            set_bias(&description, 256 + alignment)?;
-        }
         algorithms
             .extend(choose(&advisers.blas, &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
     }
@@ -144,8 +147,9 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     }
     let bytes = algorithms.iter().map(|(_, algorithm)| algorithm.workspaceSize).max().unwrap_or(0);
     let room = plan.temporary(DType::U8, &[workspace_room(bytes)])?.address;
+    let spare_bias = plan.temporary(DType::F32, &[addends.bias.map_or(0, |_| y.shape[2])])?;
     let (description, addresses) = (Mutex::new(description), [b.address, a.address, y.address]);
-    plan.push(Product { description, layouts, addresses, addends: *addends, algorithms, room });
+    plan.push(Product { description, layouts, addresses, addends: *addends, spare_bias, algorithms, room });
     Ok(true)
 }
 
@@ -198,12 +202,30 @@ fn choose(
     }
 }
 
+impl Product {
+    /// The bias's address, or that of a copy if it is not aligned. The algorithm, and so the result, stays the same.
+    ///
+    /// # Safety
+    /// As for [`Step::queue`].
+    unsafe fn aligned_bias(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<Option<usize>, Error> {
+        use cudarc::driver::sys;
+        let bias = self.addends.bias.map(|bias| bias.in_call(call));
+        let Some(from) = bias.filter(|bias| !bias.is_multiple_of(BIAS_ALIGNMENT)) else { return Ok(bias) };
+        let (to, bytes) = (self.spare_bias.address.in_call(call), self.spare_bias.extent());
+        // SAFETY: both have an element for each column, and our caller vouches for them.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, pointer(launch.stream))) }?;
+        Ok(Some(to))
+    }
+}
+
 impl Step for Product {
     unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
         let [a, b, d] = self.addresses.map(|address| address.in_call(call));
-        let [bias, residual] = [self.addends.bias, self.addends.residual].map(|at| at.map(|at| at.in_call(call)));
+        // SAFETY: passed on to the caller.
+        let bias = unsafe { self.aligned_bias(call, launch) }?;
+        let residual = self.addends.residual.map(|residual| residual.in_call(call));
         let (c, alpha, beta) = (residual.unwrap_or(d), 1.0_f32, f32::from(residual.is_some()));
-        let all = a | b | c | d | bias.unwrap_or(0);
+        let all = a | b | c | d;
         let Some((_, chosen)) = self.algorithms.iter().find(|&&(alignment, _)| all % alignment == 0) else {
             return Err(Error("a matrix is not aligned for its elements".into()));
         };

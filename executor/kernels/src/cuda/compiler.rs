@@ -65,6 +65,10 @@ impl Compiler {
             call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, number))?;
             call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, number))?;
         }
+        // The kernels' arguments are `__grid_constant__`.
+        if major < 7 {
+            return Err(Error(format!("the GPU has compute capability {major}.{minor}, and 7.0 or later is needed")));
+        }
         // A product and a sum are fused only where a kernel says so.
         let options = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into(), "--fmad=false".into()];
         Ok(Self {

@@ -16,16 +16,24 @@ use super::{Gpu, Launch};
 use crate::{Call, Error};
 
 const MOST_WORKSPACE: usize = 256 << 20;
+/// Version 9.0.
+const OLDEST_VERSION: usize = 90_000;
 
 /// Whether it is installed.
 pub fn load() -> Result<bool, Error> {
-    load!("cuDNN": cudnnCreate cudnnDestroy cudnnSetStream cudnnConvolutionForward
+    let is_installed = load!("cuDNN": cudnnGetVersion cudnnCreate cudnnDestroy cudnnSetStream cudnnConvolutionForward
         cudnnCreateTensorDescriptor cudnnSetTensor4dDescriptor cudnnDestroyTensorDescriptor
         cudnnCreateFilterDescriptor cudnnSetFilter4dDescriptor cudnnDestroyFilterDescriptor
         cudnnCreateConvolutionDescriptor cudnnSetConvolution2dDescriptor cudnnDestroyConvolutionDescriptor
         cudnnSetConvolutionGroupCount cudnnSetConvolutionMathType
         cudnnGetConvolutionForwardAlgorithm_v7 cudnnGetConvolutionForwardWorkspaceSize)
-    .map_err(with_way_out)
+    .map_err(with_way_out)?;
+    // Version 8 has all these functions, but numbers its statuses differently, and cudarc takes them for an enum.
+    // SAFETY: it is loaded.
+    if is_installed && unsafe { sys::cudnnGetVersion() } < OLDEST_VERSION {
+        return Err(with_way_out(Error("the installed cuDNN is too old: version 9 or later is needed".into())));
+    }
+    Ok(is_installed)
 }
 
 fn with_way_out(cause: Error) -> Error {

@@ -151,7 +151,8 @@ int cublasLtMatmulAlgoGetHeuristic(void*, Attributes& description, Attributes& a
     if (a.columns == 13) return *found = 0, NOT_SUPPORTED;
     *result = {};
     for (int matrix = 0; matrix < 4; matrix++) result->algorithm.alignments[matrix] = wish[ALIGNMENT_A + matrix];
-    result->algorithm.alignments[4] = description[BIAS] ? description[BIAS] & -description[BIAS] : 256;
+    // No preference covers the bias.
+    result->algorithm.alignments[4] = 16;
     result->workspace = result->algorithm.workspace =
         a.columns < 16 ? 0 : std::min<int64_t>(1000, wish[MOST_WORKSPACE]);
     return *found = 1, 0;
@@ -224,6 +225,7 @@ static bool fits(const Shape& x, const Shape& filter, const Window& window, cons
 }
 
 extern "C" {
+size_t cudnnGetVersion() { return 90100; }
 int cudnnCreate(void*** handle) { return has_context() ? *handle = new void*(), 0 : BAD_PARAMETER; }
 int cudnnDestroy(void** handle) { return delete handle, 0; }
 int cudnnSetStream(void** handle, void* stream) { return *handle = stream, 0; }
