@@ -12,8 +12,8 @@ enum Storage {
 
 /// Memory at a place. Its bytes do not move when the buffer does.
 ///
-/// Dropping it frees it. Do so only once the work that uses it is known to have ended: CUDA would block until the GPU is
-/// idle, and the simulated device reports a use after free.
+/// Dropping it frees it. Do so only once the work that uses it is known to have ended: CUDA would block until the GPU
+/// is idle, and the simulated device reports a use after free.
 pub struct Buffer(Storage);
 
 /// The end of `length` bytes at `offset`, if they lie within `size`.

@@ -110,7 +110,7 @@ impl Stream {
     /// Any of the three copies above, by address. The host's end has been read or written when this returns.
     ///
     /// # Safety
-    /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy has ended.
+    /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy ends.
     pub unsafe fn copy_raw(&self, source: Address, target: Address, length: usize) -> Result<(), Error> {
         let end = |address| match address {
             Address::Host(address) => End::Pageable(address),

@@ -64,7 +64,7 @@ impl Backend for Simulated {
             .writes(range(target)),
             (End::Device(source), End::Pageable(target) | End::Pinned(target)) => {
                 Work::new("a download", move |memory| {
-                    // SAFETY: the caller vouches for pinned memory until the copy has ended. For any other, we wait below.
+                    // SAFETY: the caller vouches for pinned memory until the copy ends. For any other, we wait below.
                     unsafe { std::slice::from_raw_parts_mut(pointer(target), length) }.copy_from_slice(memory.read(0));
                 })
                 .reads(range(source))

@@ -58,7 +58,10 @@ pub enum Fault {
     #[non_exhaustive]
     FreedInUse { user: String },
     /// `user` was queued on bytes that had been freed. Only the latest frees remember their last user.
-    #[error("use after free: {user} uses a buffer that was freed after {}", last_user.as_deref().unwrap_or("earlier work"))]
+    #[error(
+        "use after free: {user} uses a buffer that was freed after {}",
+        last_user.as_deref().unwrap_or("earlier work")
+    )]
     #[non_exhaustive]
     UseAfterFree { user: String, last_user: Option<String> },
     /// The body of `work` panicked. The next synchronisation says so.

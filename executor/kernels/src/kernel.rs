@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use bytemuck::Pod;
 use oarlock_ir::{Fact, Op};
+use smallvec::SmallVec;
 
 use crate::cuda::Launch;
 use crate::{Crew, Layout};
@@ -31,6 +32,22 @@ pub struct Request<'a> {
     pub operands: &'a [Operand<'a>],
     /// The results, which are dense. If there is only one, it is not empty.
     pub results: &'a [Layout],
+}
+
+impl<'a> Request<'a> {
+    /// The operation's own operands, and those that only its epilogue reads.
+    pub(crate) fn split_operands(&self) -> (&'a [Operand<'a>], &'a [Operand<'a>]) {
+        self.operands.split_at(self.operands.len() - self.op.epilogue_operands())
+    }
+
+    /// For an operation that has an epilogue: the one without, and that one's result.
+    pub(crate) fn without_epilogue(&self) -> Result<(Op, Fact, Layout), Error> {
+        let op = self.op.with_epilogue(None).expect("the operation has an epilogue");
+        let facts: SmallVec<[&Fact; 4]> = self.split_operands().0.iter().map(|operand| operand.fact).collect();
+        let fact = oarlock_ir::infer(&op, &facts)?.next().expect("it has a result");
+        let layout = Layout::of(fact.ty()).expect("the operands' shapes are known");
+        Ok((op, fact, layout))
+    }
 }
 
 /// An operation that has been prepared for certain shapes.
@@ -123,14 +140,18 @@ impl<'a> Call<'a> {
     /// For `'a`, each range must be initialised memory that is aligned for its elements and covers the layout that the
     /// kernel was prepared for, and the scratch space must be what the kernel asked for. Nothing else may write the
     /// inputs, or touch the rest. No result may overlap another range, except as [`Kernel::works_in_place`] allows.
+    /// The crew's team must have no more members than the machine that the kernel was prepared for has threads.
     pub unsafe fn new(inputs: &'a [Bytes], outputs: &'a [Bytes], scratch: Bytes, crew: Crew<'a>, seed: u64) -> Self {
         Self { inputs, outputs, scratch, launch: None, crew, seed, lent: Cell::new((0, false)) }
     }
 
-    /// The call for a kernel that a [`Gpu`](crate::cuda::Gpu) prepared. What [`new`](Self::new) asks for then holds of
-    /// device memory, until the queued work has run, and the launch must be as its fields say.
+    /// The call for a kernel that a [`Gpu`](crate::cuda::Gpu) prepared.
+    ///
+    /// # Safety
+    /// What [`new`](Self::new) asks for must hold of device memory until the queued work has run, and the launch must
+    /// be as its fields say.
     #[must_use]
-    pub fn on_gpu(self, launch: &'a Launch<'a>) -> Self {
+    pub unsafe fn on_gpu(self, launch: &'a Launch<'a>) -> Self {
         Self { launch: Some(launch), ..self }
     }
 

@@ -75,8 +75,8 @@ impl Launcher {
                 let launch = cuda::Launch { stream, handles, flag: flag.address(), tag: id.data().as_ffi() };
                 // SAFETY: the guards held, so each range has the layout that the kernel was prepared for. The memory
                 // plan and the events keep what a step writes apart from everything that is live beside it.
-                let call = unsafe { call(ranges, step.inputs, seed) };
-                step.kernel.run(&call.on_gpu(&launch)).map_err(|cause| failed(&cause))
+                let call = unsafe { call(ranges, step.inputs, seed).on_gpu(&launch) };
+                step.kernel.run(&call).map_err(|cause| failed(&cause))
             }
             Self::Sim { simulator, flag } => {
                 let (steps, flag, on_device) = (plan.steps.clone(), flag.clone(), ranges.to_vec());

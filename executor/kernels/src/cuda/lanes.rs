@@ -2,7 +2,7 @@
 
 use oarlock_ir::{DType, Normalize, Reduce, Reduction, geometry};
 
-use super::map::{self, Epilogue};
+use super::epilogue::{Epilogue, with_finish};
 use super::plan::{BLOCK, Plan, Port, Tensor};
 use super::source::{File, Source, counter, total, type_name};
 use crate::{Error, Layout, Request};
@@ -135,13 +135,7 @@ pub fn normalize(
 ) -> Result<(), Error> {
     let [length, inner] = along(x, normalize.axis)?;
     let source = Source::new(File::Lanes, "normalize").alias("T", x.dtype).truth("center", normalize.center);
-    each_lane(
-        plan,
-        map::with_finish(source.float("epsilon", normalize.epsilon), epilogue, y)?,
-        x,
-        y,
-        [length * inner, 1],
-    )
+    each_lane(plan, with_finish(source.float("epsilon", normalize.epsilon), epilogue, y)?, x, y, [length * inner, 1])
 }
 
 pub fn cum_sum(

@@ -1,8 +1,8 @@
-//! Element-wise operations, copies and generated values, and the epilogues of other operations.
+//! Element-wise operations, copies and generated values: kernels that give each element a thread.
 
 use std::fmt::Write;
 
-use oarlock_ir::{BinaryOp, DType, Distribution, Fact, Formula, Op, Scalar, Term, UnaryOp};
+use oarlock_ir::{BinaryOp, DType, Distribution, Formula, Op, Scalar, Term, UnaryOp};
 use smallvec::SmallVec;
 
 use super::plan::{Plan, Tensor};
@@ -11,7 +11,7 @@ use crate::{Error, Layout, Request, Sizes};
 
 /// Adds these tensors as `in1` and so on, with a walk whose tensor 0 has the strides of `y`. Gives the statements that
 /// load them, at the offsets `at`, as `x1` and so on.
-fn with_operands<'a>(
+pub fn with_operands<'a>(
     mut source: Source,
     walk: &str,
     operands: impl IntoIterator<Item = &'a Tensor>,
@@ -27,7 +27,7 @@ fn with_operands<'a>(
 }
 
 /// Adds the statements that compute a formula whose input 0 is `x{first}`. Its numbers become arguments.
-fn with_formula(mut source: Source, formula: &Formula, first: usize, body: &mut String) -> Result<Source, Error> {
+pub fn with_formula(mut source: Source, formula: &Formula, first: usize, body: &mut String) -> Result<Source, Error> {
     for (position, term) in formula.terms().iter().enumerate() {
         let _ = match *term {
             Term::Input(input) => write!(body, "f32 t{position} = x{}; ", first + input),
@@ -45,7 +45,7 @@ fn with_formula(mut source: Source, formula: &Formula, first: usize, body: &mut 
 }
 
 /// Writes `y` from operands that broadcast to it. `compute` adds statements that return an element.
-fn map<'a>(
+pub fn map<'a>(
     plan: &mut Plan<'_>,
     operands: impl IntoIterator<Item = &'a Tensor>,
     y: &Tensor,
@@ -136,70 +136,4 @@ pub fn random(plan: &mut Plan<'_>, distribution: Distribution, stream: u64, y: &
     let source = Source::new(File::Map, "random_values").writes("y", y).seed();
     let source = source.member(format_args!("u64 stream"), [stream]);
     plan.for_each(y.count(), source.truth("normal", distribution == Distribution::Normal))
-}
-
-/// A formula over an operation's result and these further operands.
-#[derive(Clone, Copy)]
-pub struct Epilogue<'a> {
-    pub formula: &'a Formula,
-    pub operands: &'a [Tensor],
-}
-
-impl Epilogue<'_> {
-    /// Runs it as a kernel of its own. `bare` may be `y`.
-    pub fn apply(self, plan: &mut Plan<'_>, bare: &Tensor, y: &Tensor) -> Result<(), Error> {
-        let operands = [bare].into_iter().chain(self.operands);
-        map(plan, operands, y, |source, body| with_formula(source, self.formula, 1, body))
-    }
-
-    /// Whether it does nothing but add each of its inputs once.
-    pub fn only_adds(self) -> bool {
-        let terms = self.formula.terms();
-        // For each term that is such a sum, the inputs in it, as bits.
-        let mut sums = SmallVec::<[Option<u32>; 8]>::new();
-        for term in terms {
-            sums.push(match *term {
-                Term::Input(input) => Some(1 << input),
-                Term::Binary(BinaryOp::Add, a, b) => {
-                    sums[a].zip(sums[b]).filter(|(a, b)| a & b == 0).map(|(a, b)| a | b)
-                }
-                _ => None,
-            });
-        }
-        sums[terms.len() - 1] == Some((1 << self.formula.inputs()) - 1)
-    }
-}
-
-/// Gives a kernel the function `finish(value, position)`, which applies the epilogue to an element of the dense `y`.
-pub fn with_finish(source: Source, epilogue: Option<Epilogue<'_>>, y: &Tensor) -> Result<Source, Error> {
-    let Some(Epilogue { formula, operands }) = epilogue else {
-        return Ok(source.declare(format_args!("template <class F> DEVICE F finish(F x, i64) const {{ return x; }}")));
-    };
-    let (source, mut body) = with_operands(source, "epilogue", operands, y);
-    let source = with_formula(source, formula, 0, &mut body)?;
-    let start = if operands.is_empty() { "" } else { "auto at = epilogue(position);" };
-    Ok(source.declare(format_args!("DEVICE f32 finish(f32 x0, i64 position) const {{ {start} {body} }}")))
-}
-
-/// Lets `prepare` add an operation with its epilogue. One that enlarges the result is kept from it, and runs after.
-pub fn with_epilogue(
-    plan: &mut Plan<'_>,
-    request: &Request<'_>,
-    epilogue: Option<Epilogue<'_>>,
-    y: &Tensor,
-    prepare: impl FnOnce(&mut Plan<'_>, Option<Epilogue<'_>>, &Tensor) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let (Some(epilogue), Some(bare)) = (epilogue, request.op.with_epilogue(None)) else {
-        return prepare(plan, None, y);
-    };
-    let own = &request.operands[..request.operands.len() - epilogue.operands.len()];
-    let facts: SmallVec<[&Fact; 2]> = own.iter().map(|operand| operand.fact).collect();
-    let fact = oarlock_ir::infer(&bare, &facts)?.next().expect("it has a result");
-    let layout = Layout::of(fact.ty()).expect("the operands' shapes are known");
-    if layout.shape == y.shape {
-        return prepare(plan, Some(epilogue), y);
-    }
-    let bare = plan.temporary(layout.dtype, &layout.shape)?;
-    prepare(plan, None, &bare)?;
-    epilogue.apply(plan, &bare, y)
 }

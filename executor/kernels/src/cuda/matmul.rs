@@ -3,7 +3,8 @@
 use oarlock_ir::DType;
 
 use super::blas::{self, Addends};
-use super::map::{self, Epilogue};
+use super::epilogue::Epilogue;
+use super::map;
 use super::plan::{Plan, Tensor};
 use super::source::{File, Source, total};
 use crate::{Error, Sizes};

@@ -8,6 +8,7 @@ mod blas;
 mod border;
 mod compiler;
 mod dnn;
+mod epilogue;
 mod flag;
 mod indexing;
 mod lanes;
@@ -26,6 +27,7 @@ use oarlock_device::Device;
 use oarlock_ir::{DType, Op};
 
 use compiler::Compiler;
+use epilogue::{Epilogue, with_epilogue};
 pub use flag::{FLAG_BYTES, read_flag};
 use plan::{Plan, Port, Tensor};
 
@@ -96,14 +98,9 @@ impl Gpu {
     }
 
     /// The same GPU, with every convolution done by our own lowering.
-    #[must_use]
-    pub fn without_cudnn(self) -> Self {
+    #[cfg(test)]
+    fn without_cudnn(self) -> Self {
         Self { has_cudnn: false, ..self }
-    }
-
-    /// Whether convolutions may go to cuDNN.
-    pub fn has_cudnn(&self) -> bool {
-        self.has_cudnn
     }
 
     /// Makes a set of library handles. This may allocate and synchronise.
@@ -125,7 +122,7 @@ impl Gpu {
         let (p, x) = (&mut plan, inputs.first().ok_or_else(missing)?);
         let epilogue = op
             .epilogue()
-            .map(|formula| map::Epilogue { formula, operands: &inputs[inputs.len() - op.epilogue_operands()..] });
+            .map(|formula| Epilogue { formula, operands: &inputs[inputs.len() - op.epilogue_operands()..] });
         match op {
             _ if op.is_elementwise() => map::elementwise(p, op, &inputs, &y),
             Op::Shape => map::shape(p, x, &y),
@@ -147,13 +144,13 @@ impl Gpu {
             Op::CumSum { exclusive, reverse } => lanes::cum_sum(p, request, *exclusive, *reverse, x, &y),
             Op::TopK { axis, largest } => lanes::top_k(p, *axis, *largest, x, &y),
             Op::Softmax { axis, log } => lanes::softmax(p, *axis, *log, x, &y),
-            Op::Normalize(normalize) => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
-                lanes::normalize(p, normalize, x, epilogue, y)
-            }),
-            Op::MatMul { .. } => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
-                matmul::prepare(p, x, &inputs[1], epilogue, y)
-            }),
-            Op::Conv(conv) => map::with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
+            Op::Normalize(normalize) => {
+                with_epilogue(p, request, epilogue, &y, |p, epilogue, y| lanes::normalize(p, normalize, x, epilogue, y))
+            }
+            Op::MatMul { .. } => {
+                with_epilogue(p, request, epilogue, &y, |p, epilogue, y| matmul::prepare(p, x, &inputs[1], epilogue, y))
+            }
+            Op::Conv(conv) => with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
                 window::conv(p, conv, x, &inputs[1], epilogue, y)
             }),
             Op::Pool(pool) => window::pool(p, pool, x, &y),

@@ -4,7 +4,8 @@ use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Conv, DType, Pool, PoolKind, RuleError, Window};
 
 use super::dnn::Convolution;
-use super::map::{self, Epilogue};
+use super::epilogue::{Epilogue, with_finish};
+use super::map;
 use super::matmul::{matrices, multiply};
 use super::plan::{Plan, Tensor};
 use super::source::{File, Source, counter};
@@ -146,7 +147,7 @@ pub fn conv(
         .size("group_step", inputs * outputs * taps)
         .size("input_step", input_step)
         .size("output_step", output_step);
-    plan.for_each(y.count(), map::with_finish(source, epilogue, y)?)
+    plan.for_each(y.count(), with_finish(source, epilogue, y)?)
 }
 
 /// Multiplies a matrix that has each output pixel's patch as a row by the weights, which need no rearranging.
@@ -200,7 +201,7 @@ fn multiply_and_fold(
     let shares = plan.temporary(DType::F32, &[&x.shape[..x.rank() - 1], &[outputs, images.taps()]].concat())?;
     multiply(plan, &rows, &weights, None, &shares)?;
     let source = images.each_output("fold", &channels_first(&shares.along(shares.axes().take(x.rank()))), true);
-    plan.for_each(y.count(), map::with_finish(source, epilogue, y)?)
+    plan.for_each(y.count(), with_finish(source, epilogue, y)?)
 }
 
 pub fn pool(plan: &mut Plan<'_>, pool: &Pool, x: &Tensor, y: &Tensor) -> Result<(), Error> {

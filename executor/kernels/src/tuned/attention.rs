@@ -69,22 +69,30 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, attention: Attention) -
     })
 }
 
-tiered! {
+tiered!(
     /// One query's products with keys that are each contiguous.
     unsafe fn score_keys(s: S, query: *const f32, keys: Source, depth: usize, scores: *mut f32, count: usize) {
         for key in 0..count {
             // SAFETY: the caller gives a query and `count` keys of `depth` elements, and room for the scores.
             unsafe {
-                let products = fold_row(s, depth, 0.0, #[inline(always)] |column, count| {
-                    s.mul(s.load_some(query.add(column), count), s.load_some(keys.from(key, column).start, count))
-                }, #[inline(always)] |a, b| s.add(a, b));
+                let products = fold_row(
+                    s,
+                    depth,
+                    0.0,
+                    #[inline(always)]
+                    |column, count| {
+                        s.mul(s.load_some(query.add(column), count), s.load_some(keys.from(key, column).start, count))
+                    },
+                    #[inline(always)]
+                    |a, b| s.add(a, b),
+                );
                 *scores.add(key) = s.sum(products);
             }
         }
     }
-}
+);
 
-tiered! {
+tiered!(
     /// The sum of values that are each contiguous, by their weights.
     unsafe fn mix_values(s: S, weights: *const f32, values: Source, count: usize, result: *mut f32, width: usize) {
         let wide = width / (4 * S::LANES) * (4 * S::LANES);
@@ -94,11 +102,18 @@ tiered! {
                 mix_vectors::<S, 4>(s, weights, values.from(0, column), count, result.add(column), S::LANES);
             }
             for column in (wide..width).step_by(S::LANES) {
-                mix_vectors::<S, 1>(s, weights, values.from(0, column), count, result.add(column), S::LANES.min(width - column));
+                mix_vectors::<S, 1>(
+                    s,
+                    weights,
+                    values.from(0, column),
+                    count,
+                    result.add(column),
+                    S::LANES.min(width - column),
+                );
             }
         }
     }
-}
+);
 
 #[inline(always)]
 unsafe fn mix_vectors<S: Simd, const VECTORS: usize>(

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::simd::{prefetch, tiered};
 use crate::Machine;
 
-tiered! {
+tiered!(
     /// Runs enough independent multiply-adds to keep every unit busy, and returns how many operations that was.
     unsafe fn multiply_adds(s: S, rounds: usize) -> usize {
         let (factor, mut sums) = (s.splat(black_box(0.5)), [s.splat(0.0); 12]);
@@ -23,9 +23,9 @@ tiered! {
         }
         rounds * 12 * 2 * S::LANES
     }
-}
+);
 
-tiered! {
+tiered!(
     /// Reads four streams at once, as the one-row product does.
     unsafe fn read_all(s: S, values: &[f32]) -> f32 {
         let (quarter, mut sums) = (values.len() / 4 / S::LANES * S::LANES, [s.splat(0.0); 4]);
@@ -39,7 +39,7 @@ tiered! {
         }
         s.sum(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])))
     }
-}
+);
 
 fn best_rate(mut work: impl FnMut() -> usize) -> f64 {
     let rate = |_| {

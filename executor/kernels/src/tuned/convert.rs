@@ -68,7 +68,7 @@ pub fn narrow(floats: &[f32], dtype: DType, halves: &mut [u16]) {
     }
 }
 
-tiered! {
+tiered!(
     /// From `u8` or `i8`.
     pub unsafe fn from_bytes(_s: S, bytes: &[u8], dtype: DType, floats: &mut [f32]) {
         let (flip, least) = if dtype == DType::I8 { (0x80, -128) } else { (0, 0) };
@@ -76,9 +76,9 @@ tiered! {
             *float = (i32::from(byte ^ flip) + least) as f32;
         }
     }
-}
+);
 
-tiered! {
+tiered!(
     /// To `u8` or `i8`: what `as` does, in a form that the compiler turns into vector code.
     pub unsafe fn to_bytes(_s: S, floats: &[f32], dtype: DType, bytes: &mut [u8]) {
         let (low, high) = if dtype == DType::I8 { (-128.0, 127.0) } else { (0.0, 255.0) };
@@ -89,4 +89,4 @@ tiered! {
             *byte = unsafe { (if x > high { high } else { x }).to_int_unchecked::<i32>() } as u8;
         }
     }
-}
+);

@@ -73,7 +73,10 @@ impl Finish {
                         let ($x, _count) = (*slot, if vector + 1 == VECTORS { tail } else { S::LANES });
                         let _row = row + if index < rows { index * step } else { 0 };
                         // SAFETY: passed on to the caller. A row that is not wanted reads the first one.
-                        $(let $source = unsafe { s.load_some($source.start.add(_row * $source.row_stride + column + vector * S::LANES), _count) };)*
+                        $(let $source = unsafe {
+                            let from = $source.start.add(_row * $source.row_stride + column + vector * S::LANES);
+                            s.load_some(from, _count)
+                        };)*
                         *slot = $result;
                     }
                 }

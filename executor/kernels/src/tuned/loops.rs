@@ -42,6 +42,9 @@ pub fn scalar(op: UnaryOp, x: f32) -> f32 {
 }
 
 /// Writes `function` of the first `N` sources. A row's tail goes through the same arithmetic as its body.
+///
+/// # Safety
+/// As for [`run_link`].
 #[inline(always)]
 unsafe fn each<S: Simd, const N: usize>(
     s: S,
@@ -99,6 +102,8 @@ fn sines<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp) -> 
     results
 }
 
+/// # Safety
+/// As for [`run_link`].
 #[inline(never)]
 unsafe fn each_scalar(action: Action, [a, b, _]: &[Source; 3], target: &Target) {
     for (row, column) in (0..target.rows).flat_map(|row| (0..target.columns).map(move |column| (row, column))) {
@@ -115,18 +120,34 @@ unsafe fn each_scalar(action: Action, [a, b, _]: &[Source; 3], target: &Target) 
     }
 }
 
-tiered! {
+tiered!(
     /// # Safety
     /// As for [`Chain::run`](super::chain::Chain::run).
     pub unsafe fn run_link(s: S, action: Action, sources: &[Source; 3], target: &Target) {
         macro_rules! each {
             (|$simd:ident, $($argument:ident),*| $result:expr) => {
-                each(s, sources, target, #[inline(always)] |[$($argument),*]| { let $simd = s; $result }, #[inline(always)] |[$($argument),*]| { let $simd = Four(s); $result })
+                each(
+                    s,
+                    sources,
+                    target,
+                    #[inline(always)] |[$($argument),*]| { let $simd = s; $result },
+                    #[inline(always)] |[$($argument),*]| { let $simd = Four(s); $result },
+                )
             };
         }
         macro_rules! lane_wise {
             ($function:expr) => {
-                each(s, sources, target, #[inline(always)] |[x]| s.map(x, $function), #[inline(always)] |[[a, b, c, d]]| [s.map(a, $function), s.map(b, $function), s.map(c, $function), s.map(d, $function)])
+                each(
+                    s,
+                    sources,
+                    target,
+                    #[inline(always)]
+                    |[x]| s.map(x, $function),
+                    #[inline(always)]
+                    |[[a, b, c, d]]| {
+                        [s.map(a, $function), s.map(b, $function), s.map(c, $function), s.map(d, $function)]
+                    },
+                )
             };
         }
         // SAFETY: passed on to the caller.
@@ -150,7 +171,15 @@ tiered! {
                 Action::Unary(UnaryOp::Sqrt) => lane_wise!(f32::sqrt),
                 Action::Unary(UnaryOp::Reciprocal) => each!(|s, x| s.div(s.splat(1.0), x)),
                 Action::Unary(UnaryOp::Exp) => each!(|s, x| math::exp(s, x)),
-                Action::Unary(op @ (UnaryOp::Sin | UnaryOp::Cos)) => each(s, sources, target, #[inline(always)] |[x]| sines(s, [x], op)[0], #[inline(always)] |[four]| sines(s, four, op)),
+                Action::Unary(op @ (UnaryOp::Sin | UnaryOp::Cos)) => each(
+                    s,
+                    sources,
+                    target,
+                    #[inline(always)]
+                    |[x]| sines(s, [x], op)[0],
+                    #[inline(always)]
+                    |[four]| sines(s, four, op),
+                ),
                 Action::Unary(UnaryOp::Tanh) => each!(|s, x| math::tanh(s, x)),
                 Action::Unary(UnaryOp::Erf) => each!(|s, x| math::erf(s, x)),
                 Action::Unary(UnaryOp::Sigmoid) => each!(|s, x| math::sigmoid(s, x)),
@@ -162,4 +191,4 @@ tiered! {
             }
         }
     }
-}
+);

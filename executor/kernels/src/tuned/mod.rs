@@ -9,6 +9,7 @@ mod convert;
 mod copy;
 mod elementwise;
 mod epilogue;
+mod gather;
 mod gemm;
 mod image;
 mod integer;
@@ -26,13 +27,13 @@ pub(crate) mod tests;
 mod tiles;
 mod walk;
 
-use oarlock_ir::{DType, Fact, Formula, Op, geometry};
-use smallvec::SmallVec;
+use oarlock_ir::{DType, Formula, Op, geometry};
 
 pub use ceilings::measure_ceilings;
 pub use copy::{Part, Window, copy};
+use gather::PackedGather;
+use packing::Form;
 pub use packing::Packing;
-use packing::{Form, PackedGather};
 
 use crate::sequence::{Port, Sequence};
 use crate::{Error, Kernel, Layout, Machine, Operand, Request, reference};
@@ -94,12 +95,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing
     let Some(formula) = request.op.epilogue() else {
         return prepare_tuned(machine, request, packing).map_or_else(|| reference::prepare(request), Ok);
     };
-    let (own, extra) = request.operands.split_at(request.operands.len() - request.op.epilogue_operands());
-    let bare = request.op.with_epilogue(None).expect("the operation has an epilogue");
-    let facts: SmallVec<[&Fact; 4]> = own.iter().map(|operand| operand.fact).collect();
-    let fact =
-        oarlock_ir::infer(&bare, &facts).map_err(|cause| Error(cause.to_string()))?.next().expect("it has a result");
-    let layout = Layout::of(fact.ty()).expect("the operands' shapes are known");
+    let ((own, extra), (bare, fact, layout)) = (request.split_operands(), request.without_epilogue()?);
     if let Some(fused) =
         (layout.shape == request.results[0].shape).then(|| prepare_tuned(machine, request, packing)).flatten()
     {

@@ -73,17 +73,30 @@ unsafe fn pool_vectors<S: Simd, const VECTORS: usize>(
     }
 }
 
-tiered! {
+tiered!(
     /// # Safety
     /// The operands must be the pool's, and these pixels of this row of the result this thread's.
-    unsafe fn pool_row(s: S, pooling: &Pooling, input: *const f32, output: *mut f32, line: usize, span: std::ops::Range<usize>) {
+    unsafe fn pool_row(
+        s: S,
+        pooling: &Pooling,
+        input: *const f32,
+        output: *mut f32,
+        line: usize,
+        span: std::ops::Range<usize>,
+    ) {
         let image @ Image { rows, columns, inputs: channels, .. } = pooling.image;
-        let padded = |sweep: Sweep, at| taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, at).len();
+        let padded = |sweep: Sweep, at| {
+            taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, at).len()
+        };
         let (number, row) = (line / rows.output, line % rows.output);
         let (down, wide) = (taps_inside(&rows, row), channels / (4 * S::LANES) * (4 * S::LANES));
         for column in span {
             let across = taps_inside(&columns, column);
-            let first = image.input_offset(number, rows.source(row, down.start).unwrap_or(0), columns.source(column, across.start).unwrap_or(0));
+            let first = image.input_offset(
+                number,
+                rows.source(row, down.start).unwrap_or(0),
+                columns.source(column, across.start).unwrap_or(0),
+            );
             let steps = [(rows.dilation * channels).wrapping_mul(columns.input), columns.dilation * channels];
             let taps = Taps { start: input.wrapping_add(first), counts: [down.len(), across.len()], steps };
             let divisor = match pooling.kind {
@@ -103,7 +116,7 @@ tiered! {
             }
         }
     }
-}
+);
 
 impl Kernel for Pooling {
     fn chunks(&self) -> usize {

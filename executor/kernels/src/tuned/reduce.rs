@@ -125,7 +125,7 @@ unsafe fn combine_group<S: Simd>(
     }
 }
 
-tiered! {
+tiered!(
     /// # Safety
     /// `group` must be that many readable rows of `inner` elements, and one writable row.
     unsafe fn reduce_group(s: S, pass: &Pass, group: (*const f32, usize, *mut f32)) {
@@ -133,13 +133,37 @@ tiered! {
         // SAFETY: passed on to the caller.
         unsafe {
             match pass.reduction {
-                Reduction::Min => combine_group(s, pass, group, f32::INFINITY, #[inline(always)] |a, b| math::min(s, a, b), |a, b| keep_first(a < b, a, b)),
-                Reduction::Max => combine_group(s, pass, group, f32::NEG_INFINITY, #[inline(always)] |a, b| math::max(s, a, b), |a, b| keep_first(a > b, a, b)),
-                _ => combine_group(s, pass, group, 0.0, #[inline(always)] |a, b| s.add(a, b), |a, b| a + b),
+                Reduction::Min => combine_group(
+                    s,
+                    pass,
+                    group,
+                    f32::INFINITY,
+                    #[inline(always)]
+                    |a, b| math::min(s, a, b),
+                    |a, b| keep_first(a < b, a, b),
+                ),
+                Reduction::Max => combine_group(
+                    s,
+                    pass,
+                    group,
+                    f32::NEG_INFINITY,
+                    #[inline(always)]
+                    |a, b| math::max(s, a, b),
+                    |a, b| keep_first(a > b, a, b),
+                ),
+                _ => combine_group(
+                    s,
+                    pass,
+                    group,
+                    0.0,
+                    #[inline(always)]
+                    |a, b| s.add(a, b),
+                    |a, b| a + b,
+                ),
             }
         }
     }
-}
+);
 
 impl Kernel for Pass {
     fn chunks(&self) -> usize {

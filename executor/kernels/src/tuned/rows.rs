@@ -58,7 +58,7 @@ pub struct Softening {
     pub zero_nan: bool,
 }
 
-tiered! {
+tiered!(
     /// # Safety
     /// `x` and the mask must be readable at the target's rows and columns. `x` may be the target.
     pub unsafe fn soften(s: S, x: Source, softening: &Softening, target: Target) {
@@ -70,11 +70,23 @@ tiered! {
                 let (rows, mut figures) = (first..target.rows.min(first + 4), [0.0; 4]);
                 for (row, largest) in rows.clone().zip(&mut figures) {
                     let to = target.start.add(row * target.row_stride);
-                    let lanes = fold_row(s, length, f32::NEG_INFINITY, #[inline(always)] |column, count| {
-                        let score = s.mul_add(x.load(s, row, column, count), s.splat(scale), mask.load(s, row, column, count));
-                        s.store_some(to.add(column), count, score);
-                        score
-                    }, #[inline(always)] |a, b| s.at_least(a, b));
+                    let lanes = fold_row(
+                        s,
+                        length,
+                        f32::NEG_INFINITY,
+                        #[inline(always)]
+                        |column, count| {
+                            let score = s.mul_add(
+                                x.load(s, row, column, count),
+                                s.splat(scale),
+                                mask.load(s, row, column, count),
+                            );
+                            s.store_some(to.add(column), count, score);
+                            score
+                        },
+                        #[inline(always)]
+                        |a, b| s.at_least(a, b),
+                    );
                     // A NaN may be missed here, and still reaches the sum below.
                     *largest = s.fold(lanes, |a, b| if a > b { a } else { b });
                 }
@@ -94,22 +106,40 @@ tiered! {
                         totals = four.add(totals, weights);
                     }
                     let (to, body) = (to.add(wide), s.add(s.add(totals[0], totals[1]), s.add(totals[2], totals[3])));
-                    let rest = fold_row(s, length - wide, 0.0, #[inline(always)] |column, count| {
-                        let shifted = s.sub(s.load_some(to.add(column), count), largest);
-                        let weight = math::exp_bounded(s, shifted);
-                        s.store_some(to.add(column), count, if log { shifted } else { weight });
- // The largest terms are counted apart, so that a logarithm near 0 keeps its digits.
- if log { s.if_equal(shifted, s.splat(0.0), shifted, weight) } else { weight }
-                    }, #[inline(always)] |a, b| s.add(a, b));
+                    let rest = fold_row(
+                        s,
+                        length - wide,
+                        0.0,
+                        #[inline(always)]
+                        |column, count| {
+                            let shifted = s.sub(s.load_some(to.add(column), count), largest);
+                            let weight = math::exp_bounded(s, shifted);
+                            s.store_some(to.add(column), count, if log { shifted } else { weight });
+                            // The largest terms are counted apart, so that a logarithm near 0 keeps its digits.
+                            if log { s.if_equal(shifted, s.splat(0.0), shifted, weight) } else { weight }
+                        },
+                        #[inline(always)]
+                        |a, b| s.add(a, b),
+                    );
                     *figure = s.sum(s.add(body, rest));
                 }
                 for (row, total) in rows.zip(figures) {
                     let to = target.start.add(row * target.row_stride);
-                    let largest = || std::slice::from_raw_parts(to, length).iter().filter(|&&shifted| shifted == 0.0).count();
- let (factor, offset) = if log { (1.0, -(total + (largest() as f32 - 1.0)).ln_1p()) } else { (total.recip(), 0.0) };
-                    each_vector::<S>(length, #[inline(always)] |column, count| {
-                        s.store_some(to.add(column), count, s.mul_add(s.load_some(to.add(column), count), s.splat(factor), s.splat(offset)));
-                    });
+                    let largest =
+                        || std::slice::from_raw_parts(to, length).iter().filter(|&&shifted| shifted == 0.0).count();
+                    let (factor, offset) =
+                        if log { (1.0, -(total + (largest() as f32 - 1.0)).ln_1p()) } else { (total.recip(), 0.0) };
+                    each_vector::<S>(
+                        length,
+                        #[inline(always)]
+                        |column, count| {
+                            s.store_some(
+                                to.add(column),
+                                count,
+                                s.mul_add(s.load_some(to.add(column), count), s.splat(factor), s.splat(offset)),
+                            );
+                        },
+                    );
                     if zero_nan && total.is_nan() {
                         to.write_bytes(0, length);
                     }
@@ -117,9 +147,9 @@ tiered! {
             }
         }
     }
-}
+);
 
-tiered! {
+tiered!(
     /// # Safety
     /// As for `soften`, with the finish's inputs in the mask's place.
     unsafe fn normalize(s: S, x: Source, center: bool, epsilon: f32, finish: &Finish, target: Target) {
@@ -130,25 +160,49 @@ tiered! {
                 let (from, to) = (x.from(row, 0).start, target.start.add(row * target.row_stride));
                 let mut mean = s.splat(0.0);
                 if center {
-                    let sums = fold_row(s, length, 0.0, #[inline(always)] |column, count| s.load_some(from.add(column), count), #[inline(always)] |a, b| s.add(a, b));
+                    let sums = fold_row(
+                        s,
+                        length,
+                        0.0,
+                        #[inline(always)]
+                        |column, count| s.load_some(from.add(column), count),
+                        #[inline(always)]
+                        |a, b| s.add(a, b),
+                    );
                     mean = s.splat(s.sum(sums) / length as f32);
                 }
-                let squares = fold_row(s, length, 0.0, #[inline(always)] |column, count| {
-                    let deviation = s.sub(s.load_some(from.add(column), count), mean);
-                    s.mul(deviation, deviation)
-                }, #[inline(always)] |a, b| s.add(a, b));
+                let squares = fold_row(
+                    s,
+                    length,
+                    0.0,
+                    #[inline(always)]
+                    |column, count| {
+                        let deviation = s.sub(s.load_some(from.add(column), count), mean);
+                        s.mul(deviation, deviation)
+                    },
+                    #[inline(always)]
+                    |a, b| s.add(a, b),
+                );
                 let factor = s.splat((s.sum(squares) / length as f32 + epsilon).sqrt().recip());
                 let wide = length / (4 * S::LANES) * (4 * S::LANES);
                 for column in (0..wide).step_by(4 * S::LANES) {
                     scale_vectors::<S, 4>(s, from, to, (mean, factor), &finish, (row, column), S::LANES);
                 }
                 for column in (wide..length).step_by(S::LANES) {
-                    scale_vectors::<S, 1>(s, from, to, (mean, factor), &finish, (row, column), S::LANES.min(length - column));
+                    scale_vectors::<S, 1>(
+                        s,
+                        from,
+                        to,
+                        (mean, factor),
+                        &finish,
+                        (row, column),
+                        S::LANES.min(length - column),
+                    );
                 }
             }
         }
     }
-}
+);
 
 #[inline(always)]
 unsafe fn scale_vectors<S: Simd, const VECTORS: usize>(

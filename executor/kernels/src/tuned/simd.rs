@@ -149,6 +149,8 @@ pub trait Simd: Arithmetic {
 
 pub const MOST_LANES: usize = 16;
 
+/// # Safety
+/// `LANES` elements must be readable.
 #[inline(always)]
 unsafe fn load_each<S: Simd>(s: S, from: *const u16, widen: impl Fn(u16) -> f32) -> S::Vector {
     let mut lanes = [0.0; MOST_LANES];
@@ -303,7 +305,12 @@ macro_rules! side_by_side {
         #[inline(always)]
         fn $method(self, $($argument: Self::Vector),*) -> Self::Vector {
             let s = self.0;
-            [s.$method($($argument[0]),*), s.$method($($argument[1]),*), s.$method($($argument[2]),*), s.$method($($argument[3]),*)]
+            [
+                s.$method($($argument[0]),*),
+                s.$method($($argument[1]),*),
+                s.$method($($argument[2]),*),
+                s.$method($($argument[3]),*),
+            ]
         }
     )*};
 }
@@ -357,16 +364,24 @@ impl Tier {
 
 /// Defines `unsafe fn name(tier, arguments..)`, whose body is compiled once for each tier with `$simd` as its token.
 /// The tier must come from a [`Machine`](crate::Machine), and the body may rely on whatever the comment demands.
+///
+/// Call it with parentheses: rustfmt leaves what is in braces alone.
 macro_rules! tiered {
     ($(#[$doc:meta])* $visibility:vis unsafe fn $name:ident $(<$(const $constant:ident: $kind:ty),*>)?
         ($simd:ident: $token:ident, $($argument:ident: $type:ty),* $(,)?) $(-> $output:ty)? $body:block) => {
         $(#[$doc])*
         #[inline]
-        $visibility unsafe fn $name $(<$(const $constant: $kind),*>)? (tier: $crate::Tier, $($argument: $type),*) $(-> $output)? {
+        $visibility unsafe fn $name $(<$(const $constant: $kind),*>)? (
+            tier: $crate::Tier,
+            $($argument: $type),*
+        ) $(-> $output)? {
             use $crate::tuned::simd;
 
             #[inline(always)]
-            unsafe fn generic<$token: simd::Simd $($(, const $constant: $kind)*)?>($simd: $token, $($argument: $type),*) $(-> $output)? $body
+            unsafe fn generic<$token: simd::Simd $($(, const $constant: $kind)*)?>(
+                $simd: $token,
+                $($argument: $type),*
+            ) $(-> $output)? $body
 
             #[inline(never)]
             unsafe fn portable $(<$(const $constant: $kind),*>)? ($($argument: $type),*) $(-> $output)? {
@@ -398,7 +413,9 @@ macro_rules! tiered {
                     #[cfg(target_arch = "x86_64")]
                     $crate::Tier::Avx512 => avx512 $(::<$($constant),*>)? ($($argument),*),
                     #[cfg(test)]
-                    $crate::Tier::Emulated => generic::<_ $($(, $constant)*)?>($crate::tuned::tests::Emulated, $($argument),*),
+                    $crate::Tier::Emulated => {
+                        generic::<_ $($(, $constant)*)?>($crate::tuned::tests::Emulated, $($argument),*)
+                    }
                     _ => portable $(::<$($constant),*>)? ($($argument),*),
                 }
             }

@@ -76,6 +76,9 @@ impl Strip<'_> {
     }
 
     /// Finishes and stores the first `rows` rows of a tile, whose last vector has `tail` lanes.
+    ///
+    /// # Safety
+    /// The tile must lie within the target, at which the finish's inputs must be readable.
     #[inline(always)]
     pub unsafe fn end<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -101,7 +104,7 @@ impl Strip<'_> {
     }
 }
 
-tiered! {
+tiered!(
     /// Ends a low or ragged tile from memory, so that each kind of tile need not have the code for it.
     unsafe fn end_spilled(s: S, strip: &Strip<'_>, sums: *const f32, row: usize, rows: usize, vectors: usize) {
         for column in (0..strip.target.columns).step_by(S::LANES) {
@@ -115,7 +118,7 @@ tiered! {
             }
         }
     }
-}
+);
 
 /// Adds one step of depth to a tile.
 #[inline(always)]
@@ -141,10 +144,12 @@ unsafe fn step<S: Simd, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
-tiered! {
+tiered!(
     /// Computes `rows`, a multiple of `ROWS`, against a panel of `VECTORS` vectors.
+    ///
+    /// # Safety
+    /// As for [`Gemm::multiply`](super::gemm::Gemm::multiply).
     unsafe fn multiply_tiles<const ROWS: usize, const VECTORS: usize>(s: S, strip: &mut Strip<'_>, rows: Range<usize>) {
-
         if const { VECTORS > S::TILE_VECTORS } {
             unreachable!("the tile does not fit the registers");
         }
@@ -156,13 +161,17 @@ tiered! {
             for (index, start) in starts.iter_mut().enumerate() {
                 *start = strip.row(row + index);
                 for line in (0..width).step_by(16) {
-                    prefetch::<true>(strip.target.start.wrapping_add((row + index) * strip.target.row_stride + line).cast());
+                    prefetch::<true>(
+                        strip.target.start.wrapping_add((row + index) * strip.target.row_stride + line).cast(),
+                    );
                 }
             }
             for residual in strip.finish.residuals() {
                 for index in 0..ROWS {
                     for line in (0..width).step_by(16) {
-                        prefetch::<true>(residual.from(strip.origin.0 + row + index, strip.origin.1 + line).start.cast());
+                        prefetch::<true>(
+                            residual.from(strip.origin.0 + row + index, strip.origin.1 + line).start.cast(),
+                        );
                     }
                 }
             }
@@ -173,12 +182,12 @@ tiered! {
                     let (mut position, end) = (piece.offset, piece.offset + piece.length);
                     while position + UNROLL <= end {
                         prefetch::<false>(ahead);
- if ahead_step > 64 {
-    for line in 1..(UNROLL * width).div_ceil(32) {
-        prefetch::<false>(ahead.wrapping_add(64 * line));
-    }
- }
- ahead = ahead.wrapping_add(ahead_step);
+                        if ahead_step > 64 {
+                            for line in 1..(UNROLL * width).div_ceil(32) {
+                                prefetch::<false>(ahead.wrapping_add(64 * line));
+                            }
+                        }
+                        ahead = ahead.wrapping_add(ahead_step);
                         for index in 0..UNROLL {
                             step(s, &mut sums, &starts, position + index, right.add(index * width));
                         }
@@ -199,17 +208,20 @@ tiered! {
         }
         strip.ahead = ahead;
     }
-}
+);
 
-tiered! {
+tiered!(
     /// Computes one row against as many full panels as make `SINGLE_ROW_VECTORS` vectors.
+    ///
+    /// # Safety
+    /// As for [`Gemm::multiply`](super::gemm::Gemm::multiply).
     pub unsafe fn single_row(s: S, strip: &Strip<'_>) {
-
         /// How many rows ahead each panel is fetched. More only crowds the first-level cache.
-const DISTANCE: usize = 5;
+        const DISTANCE: usize = 5;
         // SAFETY: as for `Gemm::multiply`.
         unsafe {
-            let (mut sums, left, mut right) = (strip.begin::<S, 1, SINGLE_ROW_VECTORS>(s, 0), strip.row(0), strip.right);
+            let (mut sums, left, mut right) =
+                (strip.begin::<S, 1, SINGLE_ROW_VECTORS>(s, 0), strip.row(0), strip.right);
             for piece in strip.pieces {
                 for position in piece.offset..piece.offset + piece.length {
                     let value = s.splat(*left.add(position));
@@ -227,7 +239,7 @@ const DISTANCE: usize = 5;
             strip.end(s, sums, 0, (0, S::LANES), 1);
         }
     }
-}
+);
 
 macro_rules! by_height {
     ($vectors:literal) => {

@@ -6,8 +6,8 @@ use oarlock_device::{Device, Place};
 use oarlock_ir::{DType, Op, Scalar};
 
 use crate::cuda::{FLAG_BYTES, Gpu, Handles, Launch, accepts, read_flag};
-use crate::tuned::tests::harness::{Draw, Value, expected, prepared};
-use crate::{Bytes, Call, Crew, Error, Kernel, Layout, reference};
+use crate::tuned::tests::harness::{Draw, Value, expected, failure, prepared};
+use crate::{Bytes, Call, Crew, Error, Kernel, Layout};
 
 /// A GPU, with library handles for whichever tests run at once.
 pub struct Rig {
@@ -73,7 +73,7 @@ pub fn execute(
     let [reads, writes] = [&sources, &targets].map(|ranges| ranges.iter().map(bytes).collect::<Vec<_>>());
     let launch = Launch { stream: stream.as_raw(), handles: &handles, flag: base, tag: TAG };
     // SAFETY: every range was just allocated for its layout, and outlives the download.
-    let call = unsafe { Call::new(&reads, &writes, bytes(&scratch), Crew::ALONE, 0) }.on_gpu(&launch);
+    let call = unsafe { Call::new(&reads, &writes, bytes(&scratch), Crew::ALONE, 0).on_gpu(&launch) };
     let queue = || kernel.run(&call).map_err(Box::<dyn std::error::Error>::from);
     // As in an executor, a kernel has run once before it is captured.
     stream.upload(&image, &mut memory, 0).unwrap();
@@ -103,17 +103,6 @@ pub fn execute(
 /// `None` if the operands do not fit, or the result is empty.
 pub fn prepare(rig: &Rig, op: &Op, values: &[Value]) -> Option<(Box<dyn Kernel>, Vec<Layout>)> {
     prepared(op, values, |request| rig.gpu.prepare(request).unwrap())
-}
-
-/// The reference kernel's error, if it gives one.
-pub fn failure(op: &Op, values: &[Value]) -> Option<Error> {
-    let (kernel, results) = prepared(op, values, |request| reference::prepare(request).unwrap())?;
-    let words = |length: usize| vec![0_u64; length.div_ceil(8)];
-    let (mut scratch, mut result) = (words(kernel.scratch()), words(results[0].extent()));
-    let inputs: Vec<_> = values.iter().map(|value| Bytes::of(&value.bytes)).collect();
-    let outputs = [Bytes::of_mut(&mut result).part(0, results[0].extent())];
-    // SAFETY: every range was just allocated for its layout.
-    kernel.run(&unsafe { Call::new(&inputs, &outputs, Bytes::of_mut(&mut scratch), Crew::ALONE, 0) }).err()
 }
 
 /// The largest difference between two tensors, as a share of the largest magnitude that is wanted, or of 1.
@@ -181,8 +170,4 @@ pub fn tensor(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
         false if draw.flag() => filled(dtype, shape, || Scalar::Int(draw.pick(&[-1, 0, 1, 1, 2, 3, -3, 7, 64]))),
         false => draw.tensor(dtype, shape),
     }
-}
-
-pub fn ints(elements: &[i64]) -> Value {
-    Value::of(&[elements.len()], elements)
 }

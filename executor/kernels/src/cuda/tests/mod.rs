@@ -13,10 +13,10 @@ use oarlock_ir::{
 };
 
 use super::{Gpu, supports};
-use crate::tuned::tests::harness::{Draw, Value, execute as execute_on_cpu, for_seeds};
-use crate::tuned::tests::{SPECIALS, shape, sprinkle, window};
+use crate::tuned::tests::harness::{Draw, Value, execute as execute_on_cpu, failure, for_seeds, ints};
+use crate::tuned::tests::{SPECIALS, awkward, shape, sprinkle, window};
 use crate::{Layout, Machine, Part, Team, Window};
-use harness::{EXACT, Way, check, execute, failure, filled, ints, prepare, tensor};
+use harness::{EXACT, Way, check, execute, filled, prepare, tensor};
 use products::{check_with_epilogue, image};
 
 #[test]
@@ -34,7 +34,7 @@ fn any_shape(draw: &mut Draw, least_rank: usize, longest: usize) -> Vec<usize> {
 }
 
 /// With some NaN, infinities and zeros, if it holds `f32`.
-fn awkward(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
+fn with_specials(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
     let mut value = tensor(draw, dtype, shape);
     if dtype == F32 && value.layout.count() > 0 {
         sprinkle(draw, &mut value, &SPECIALS);
@@ -48,7 +48,7 @@ fn check_elementwise(op: &Op, dtypes: &[DType]) {
         let shape = any_shape(draw, 0, 100);
         let mut operand = |&dtype: &DType| {
             let own = if draw.flag() { shape.clone() } else { draw.within(&shape) };
-            awkward(draw, dtype, &own)
+            with_specials(draw, dtype, &own)
         };
         let values: Vec<_> = dtypes.iter().map(&mut operand).collect();
         check(draw, op, &values, if dtypes[0] == F64 { 1e-14 } else { 1e-6 });
@@ -104,6 +104,27 @@ fn casts() {
     for (from, to) in [(I64, F32), (U64, F32), (Bool, I64), (I64, U8)] {
         check_elementwise(&Op::Cast(to), &[from]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn awkward_values() {
+    for (op, values, _) in awkward::cases() {
+        for_seeds(1, |draw| assert!(check(draw, &op, &values, 0.0)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_thread_that_has_no_context_is_left_with_none() {
+    let on_new_thread = std::thread::spawn(|| {
+        drop(Device::open(Place::Cuda(0)).unwrap().allocate(1).unwrap());
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the driver is loaded, and the pointer is to a local.
+        unsafe { cudarc::driver::sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
+        context.is_null()
+    });
+    assert!(on_new_thread.join().unwrap());
 }
 
 #[test]
@@ -237,7 +258,7 @@ fn reductions() {
             shape[0] = 0;
         }
         let axes: Vec<_> = (0..shape.len() as i64).filter(|_| draw.flag()).collect();
-        let values = [awkward(draw, dtype, &shape), ints(&axes)];
+        let values = [with_specials(draw, dtype, &shape), ints(&axes)];
         check(draw, &Op::Reduce(Reduce::new(reduction, false)), &values, 2e-7);
     });
     // These are long enough to be reduced in parts.
@@ -274,7 +295,7 @@ fn scans_and_orders() {
     for_seeds(60, |draw| {
         let (shape, dtype) = (any_shape(draw, 1, 300), draw.pick(&[F32, I64]));
         let (axis, [first, second]) = (draw.below(shape.len()), [draw.flag(), draw.flag()]);
-        let (x, kept, axis) = (awkward(draw, dtype, &shape), draw.size(shape[axis].min(20)) as i64, axis as i64);
+        let (x, kept, axis) = (with_specials(draw, dtype, &shape), draw.size(shape[axis].min(20)) as i64, axis as i64);
         assert!(check(draw, &Op::CumSum { exclusive: first, reverse: second }, &[x.clone(), ints(&[axis])], 2e-7));
         let op = Op::ArgReduce { axis, largest: first, keep_axis: true, last: second };
         assert!(check(draw, &op, std::slice::from_ref(&x), 0.0));

@@ -5,7 +5,7 @@ use oarlock_ir::Term::{Binary, Input, Number, Unary};
 use oarlock_ir::{Attention, Conv, DType, Formula, Op, Padding, Transposition, UnaryOp, Window};
 
 use super::harness::{EXACT, Rig, TF32, WITHOUT_CUDNN, Way, check, check_on, distance, execute, prepare, tensor};
-use crate::tuned::tests::harness::{Draw, Value, expected, for_seeds};
+use crate::tuned::tests::harness::{Draw, Value, add_epilogue, expected, for_seeds};
 use crate::tuned::tests::{sprinkle, window};
 
 /// A bias, a bias and a residual, a sum that counts an input twice, or one with activations.
@@ -20,25 +20,13 @@ pub fn formula(number: usize) -> Formula {
 }
 
 /// Checks an operation, usually with an epilogue.
-pub fn check_with_epilogue(rig: &Rig, draw: &mut Draw, op: Op, mut values: Vec<Value>, tolerance: f64) -> bool {
+pub fn check_with_epilogue(rig: &Rig, draw: &mut Draw, mut op: Op, mut values: Vec<Value>, tolerance: f64) -> bool {
     let Some(bare) = expected(&op, &values).filter(|_| draw.below(4) > 0) else {
         return check_on(rig, draw, &op, &values, tolerance);
     };
-    let (formula, shape) = (formula(draw.below(4)), &bare[0].layout.shape[..]);
-    for _ in 1..formula.inputs() {
-        let own = match draw.below(12) {
-            0 => [&[2], shape].concat(),
-            1 | 2 => draw.within(shape),
-            3..7 => shape.to_vec(),
-            _ => shape[shape.len().saturating_sub(1)..].to_vec(),
-        };
-        values.push(draw.floats(&own));
-    }
-    // An epilogue may cancel or clamp the largest sums, and leave their rounding error beside smaller results.
-    let largest = |values: &[Value]| values[0].numbers().into_iter().fold(1.0, |most: f64, x| most.max(x.abs()));
-    let op = op.with_epilogue(Some(formula)).unwrap();
-    let shrinkage = (largest(&bare) / largest(&expected(&op, &values).unwrap())).max(1.0);
-    check_on(rig, draw, &op, &values, 4.0 * tolerance * shrinkage)
+    let formula = formula(draw.below(4));
+    let factor = add_epilogue(draw, &mut op, &mut values, &bare[0], formula);
+    check_on(rig, draw, &op, &values, factor * tolerance)
 }
 
 pub fn image(draw: &mut Draw, window: &Window, channels: usize) -> Value {
@@ -77,6 +65,17 @@ fn matmul() {
         let values = matrices(draw, DType::I32);
         check(draw, &MATMUL, &values, 0.0);
     });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_bias_need_be_aligned_only_for_its_elements() {
+    let op = Op::MatMul { epilogue: Some(formula(0)) };
+    let values =
+        [Value::of(&[1, 1], &[2.0_f32]), Value::of(&[1, 2], &[3.0_f32, 4.0]), Value::of(&[2], &[0.5_f32, 1.0])];
+    let (kernel, results) = prepare(&EXACT, &op, &values).unwrap();
+    let got = execute(&EXACT, &*kernel, &values, &results, Way { skewed: true, as_graph: true, in_place: None });
+    assert_eq!(got.unwrap()[0].numbers(), [6.5, 9.0]);
 }
 
 #[test]
@@ -130,7 +129,7 @@ fn check_convolutions(rig: &Rig, tolerance: f64) {
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
 fn convolution_by_cudnn() {
-    if !EXACT.gpu.has_cudnn() {
+    if !EXACT.gpu.has_cudnn {
         return eprintln!("skipped: convolution_by_cudnn, since cuDNN is not installed");
     }
     // cuDNN may choose Winograd's method, as the CPU does, and this is the CPU's bound for it.

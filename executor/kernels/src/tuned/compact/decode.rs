@@ -37,6 +37,8 @@ impl Coded {
     }
 }
 
+/// # Safety
+/// `LANES` elements must be readable.
 #[inline(always)]
 unsafe fn load_halves<S: Simd>(s: S, coding: Coding, from: *const u16) -> S::Vector {
     // SAFETY: passed on to the caller.
@@ -51,8 +53,11 @@ fn nibble<S: Simd>(s: S, words: S::Vector, position: usize) -> S::Vector {
 
 const SHRINK: [f32; 4] = [1.0, 1.0 / 16.0, 1.0 / 256.0, 1.0 / 4096.0];
 
-tiered! {
+tiered!(
     /// Writes the first `depth` rows of a panel as `f32`.
+    ///
+    /// # Safety
+    /// `coded` must be readable, and `to` must have room for that many of the panel's rows.
     pub unsafe fn expand(s: S, coded: &Coded, panel: usize, depth: usize, to: *mut f32) {
         let ((from, stride), span) = (coded.panel(panel), coded.weights.panels.span(panel..panel + 1));
         // SAFETY: a panel has whole vectors and whole blocks, and `to` has room for `depth` of its rows.
@@ -83,7 +88,7 @@ tiered! {
             }
         }
     }
-}
+);
 
 /// Four sums for each vector, over every fourth step of depth, so that none waits for the one before it.
 #[inline(always)]
@@ -161,6 +166,8 @@ unsafe fn row_of_nibbles<S: Simd, const VECTORS: usize>(
     totals
 }
 
+/// # Safety
+/// As for [`multiply_row`].
 #[inline(always)]
 unsafe fn row<S: Simd, const VECTORS: usize>(s: S, coded: &Coded, panel: usize, sums: *const f32, strip: &Strip<'_>) {
     let (from, depth) = (coded.panel(panel).0.cast(), coded.weights.panels.depth);
@@ -175,12 +182,19 @@ unsafe fn row<S: Simd, const VECTORS: usize>(s: S, coded: &Coded, panel: usize, 
     }
 }
 
-tiered! {
+tiered!(
     /// Computes the strip's one row against a panel of the tier's full width.
+    ///
+    /// # Safety
+    /// `coded`, the strip's row and that row's block `sums` must be readable, and the strip's target this thread's.
     pub unsafe fn multiply_row(s: S, coded: &Coded, panel: usize, sums: *const f32, strip: &Strip<'_>) {
         // SAFETY: passed on to the caller.
         unsafe {
-            if const { S::TILE_VECTORS == 2 } { row::<S, 2>(s, coded, panel, sums, strip) } else { row::<S, 4>(s, coded, panel, sums, strip) }
+            if const { S::TILE_VECTORS == 2 } {
+                row::<S, 2>(s, coded, panel, sums, strip)
+            } else {
+                row::<S, 4>(s, coded, panel, sums, strip)
+            }
         }
     }
-}
+);

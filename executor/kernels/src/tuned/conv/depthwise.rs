@@ -118,11 +118,16 @@ unsafe fn convolve_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const
     }
 }
 
-tiered! {
+tiered!(
     /// # Safety
     /// The pointers must be the input, the packed weights and the result, and these pixels of the line this thread's.
     unsafe fn convolve_row<const TAPS: usize, const STRIDE: usize>(
-        s: S, image: &Image, pointers: [*mut f32; 3], epilogue: &Bound<'_>, line: usize, span: Range<usize>,
+        s: S,
+        image: &Image,
+        pointers: [*mut f32; 3],
+        epilogue: &Bound<'_>,
+        line: usize,
+        span: Range<usize>,
     ) {
         let (Image { rows, columns, inputs: channels, .. }, [input, weights, output]) = (*image, pointers);
         let (number, row, full) = (line / rows.output, line % rows.output, channels / S::LANES * S::LANES);
@@ -152,11 +157,15 @@ tiered! {
                 if full < channels {
                     convolve_vector::<S, 0, 0, true>(s, &run, full, channels - full);
                 }
-                epilogue.complete(Target { start: run.output, row_stride: channels, rows: run.pixels, columns: channels }, pixel, 0);
+                epilogue.complete(
+                    Target { start: run.output, row_stride: channels, rows: run.pixels, columns: channels },
+                    pixel,
+                    0,
+                );
             }
         }
     }
-}
+);
 
 impl Kernel for Depthwise {
     fn chunks(&self) -> usize {

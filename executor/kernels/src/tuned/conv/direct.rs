@@ -147,6 +147,9 @@ impl Direct {
     }
 
     /// Copies what a rectangle reads, with zeros for the padding.
+    ///
+    /// # Safety
+    /// `input` must be the input, and `patch` this thread's.
     unsafe fn fill_patch(
         &self,
         input: *const f32,

@@ -2,6 +2,7 @@
 
 mod depthwise;
 mod direct;
+mod tiling;
 mod transforms;
 mod weights;
 mod winograd;
@@ -30,7 +31,7 @@ impl Kernel for Pack {
 }
 
 /// The convolution on the weights that `first` makes of operand 1, in scratch space.
-fn after(
+fn prepare_after(
     first: Box<dyn Kernel>,
     machine: &Machine,
     request: &Request<'_>,
@@ -53,7 +54,7 @@ pub fn prepare_halves(
     filters: Filters,
 ) -> Option<Box<dyn Kernel>> {
     let widen = convert::prepare(machine, filters.size(), request.operands[1].layout.dtype, DType::F32)?;
-    after(widen, machine, request, conv, filters)
+    prepare_after(widen, machine, request, conv, filters)
 }
 
 /// The convolution, unless its epilogue has to run apart or only the reference kernel can do it.
@@ -66,7 +67,7 @@ pub fn prepare(
     let (input, weights, result) = (request.operands[0], request.operands[1].layout, &request.results[0]);
     let Some(filters) = packed else {
         let filters = Filters::new(machine.tier, conv, &weights.shape)?;
-        return after(Box::new(Pack(filters)), machine, request, conv, filters);
+        return prepare_after(Box::new(Pack(filters)), machine, request, conv, filters);
     };
     if !conv.window.channels_last {
         let mut moved = conv.epilogue.is_none().then(|| conv.clone())?;
@@ -87,13 +88,13 @@ pub fn prepare(
     })?;
     let epilogue = Epilogue::new(machine.tier, request, 1)?;
     Some(match (filters.method, filters.winograd) {
-        (_, Some(tiling)) if filters.method == Method::None || tiling.wins(&image) => {
+        (_, Some(tiling)) if filters.method == Method::OnlyWinograd || tiling.wins(&image) => {
             winograd::prepare(machine, image, &filters, tiling, epilogue)
         }
         (Method::Depthwise, _) => depthwise::prepare(machine, image, epilogue),
         (Method::Transposed { .. }, _) => {
             direct::prepare_transposed(machine, image, &filters, epilogue.without_finish(request))
         }
-        (Method::Direct | Method::None, _) => direct::prepare(machine, image, &filters, epilogue),
+        (Method::Direct | Method::OnlyWinograd, _) => direct::prepare(machine, image, &filters, epilogue),
     })
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use oarlock_ir::{Conv, Padding};
 
-use super::winograd::Tiling;
+use super::tiling::Tiling;
 use crate::Tier;
 use crate::tuned::panels::Panels;
 
@@ -23,8 +23,8 @@ pub enum Method {
     /// A forward convolution that gives all the outputs between two inputs at once. For each group and each phase
     /// down, a matrix of `[tap, input]` by `[phase across, output]`.
     Transposed { strides: [usize; 2], dilations: [usize; 2] },
-    /// Only the Winograd form is stored.
-    None,
+    /// Nothing is stored but the Winograd form.
+    OnlyWinograd,
 }
 
 /// A layout of weights: that of `method`, followed by the Winograd form if there is one.
@@ -97,7 +97,7 @@ impl Filters {
         let tiling = Tiling::new(tier, self.taps, self.inputs, self.outputs).filter(|_| suits && modest)?;
         Some(Self {
             winograd: Some(tiling),
-            method: if self.size() <= KEPT_TWICE { self.method } else { Method::None },
+            method: if self.size() <= KEPT_TWICE { self.method } else { Method::OnlyWinograd },
             ..self
         })
     }
@@ -110,7 +110,7 @@ impl Filters {
             Method::Transposed { strides, .. } => {
                 self.panels.size().saturating_mul(self.groups).saturating_mul(strides[0])
             }
-            Method::None => 0,
+            Method::OnlyWinograd => 0,
         }
     }
 
@@ -122,7 +122,7 @@ impl Filters {
     /// Into how many pieces the original weights are cut, so that packing holds only one at a time.
     pub fn pieces(&self) -> usize {
         match self.method {
-            Method::Direct | Method::None => self.groups * self.panels.count(),
+            Method::Direct | Method::OnlyWinograd => self.groups * self.panels.count(),
             Method::Depthwise => 1,
             Method::Transposed { .. } => self.groups,
         }
@@ -132,7 +132,7 @@ impl Filters {
     pub fn piece(&self, piece: usize) -> Range<usize> {
         let filter = self.inputs * self.taps[0] * self.taps[1];
         let outputs = match self.method {
-            Method::Direct | Method::None => {
+            Method::Direct | Method::OnlyWinograd => {
                 let (first, panel) = (piece / self.panels.count() * self.outputs, piece % self.panels.count());
                 let span = self.panels.span(panel..panel + 1);
                 first + span.start..first + span.end
@@ -181,7 +181,7 @@ impl Filters {
                 let size = strides[0] * panels.size();
                 self.pack_transposed(strides, dilations, weights, &mut compact[piece * size..][..size]);
             }
-            Method::None => {}
+            Method::OnlyWinograd => {}
         }
     }
 

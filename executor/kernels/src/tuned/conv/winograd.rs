@@ -8,110 +8,17 @@ use std::ops::Range;
 
 use oarlock_ir::geometry::Sweep;
 
+use super::tiling::Tiling;
 use super::transforms::{self, MOST_POINTS};
 use super::weights::Filters;
 use crate::tuned::chain::{Source, Target};
 use crate::tuned::epilogue::{Bound, Epilogue};
-use crate::tuned::gemm::{Block, Gemm, even_part};
+use crate::tuned::gemm::{Block, Gemm};
 use crate::tuned::image::Image;
-use crate::tuned::panels::Panels;
-use crate::tuned::simd::{MOST_LANES, Simd, prefetch, tiered};
+use crate::tuned::simd::{Simd, prefetch, tiered};
 use crate::tuned::tiles::Rows;
 use crate::tuned::walk::{share, share_by};
 use crate::{Call, Crew, Error, Kernel, Machine, Tier};
-
-/// The transforms for a filter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tiling {
-    /// Down and across.
-    points: [usize; 2],
-    outputs: [usize; 2],
-    taps: [usize; 2],
-    /// A long filter is cut across into this many stretches, whose products are summed.
-    stretches: usize,
-    /// One point's matrix of `[stretch, input]` by outputs.
-    panels: Panels,
-}
-
-impl Tiling {
-    pub fn new(tier: Tier, taps: [usize; 2], inputs: usize, outputs: usize) -> Option<Self> {
-        let (points, tile, stretches) = match taps {
-            // With fewer channels, the transforms cost more than they save.
-            _ if inputs.min(outputs) < 16 || inputs + outputs < 48 => return None,
-            [3, 3] => ([6, 6], [4, 4], 1),
-            [1, across @ 3..=16] => ([1, 8], [1, 9 - even_part(across, 5)], across.div_ceil(5)),
-            _ => return None,
-        };
-        // The panels are as wide as the direct form's, so that one piece of the weights fills one of each.
-        Some(Self { points, outputs: tile, taps, stretches, panels: Panels::new(tier, stretches * inputs, outputs) })
-    }
-
-    fn slots(&self) -> usize {
-        self.points[0] * self.points[1]
-    }
-
-    /// The taps of one stretch along an axis.
-    fn stretch(&self, axis: usize) -> usize {
-        self.points[axis] + 1 - self.outputs[axis]
-    }
-
-    pub fn size(&self) -> usize {
-        self.slots() * self.panels.size()
-    }
-
-    /// The tiles down and across one image.
-    fn tiles(&self, image: &Image) -> [usize; 2] {
-        let count = |sweep: &Sweep, outputs: usize| {
-            let period = outputs * sweep.dilation;
-            sweep.output / period * sweep.dilation + (sweep.output % period).min(sweep.dilation)
-        };
-        [count(&image.rows, self.outputs[0]), count(&image.columns, self.outputs[1])]
-    }
-
-    /// Whether it beats the direct form, given that a few tiles take as long as reading the weights does.
-    pub fn wins(&self, image: &Image) -> bool {
-        let tiles = image.batch * self.tiles(image).iter().product::<usize>();
-        5 * tiles.max(6) * self.slots() * self.stretches
-            < 4 * image.output_pixels().max(6) * self.taps[0] * self.taps[1]
-    }
-
-    /// Transforms the filters of one panel's outputs.
-    pub fn pack(&self, panel: usize, weights: &[f32], target: &mut [f32]) {
-        type Row = [f32; 4 * MOST_LANES];
-        let add = |sum: &mut [f32], factor: f32, row: &Row| {
-            sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value)
-        };
-        let (inputs, taps, (offset, stride)) =
-            (self.panels.depth / self.stretches, self.taps[0] * self.taps[1], self.panels.locate(panel));
-        let matrices = [0, 1].map(|axis| transforms::filter_matrix(self.points[axis], self.stretch(axis)));
-        let mut gathered: Vec<Row> = vec![[0.0; _]; taps];
-        for input in 0..inputs {
-            for (output, filter) in weights.chunks_exact(inputs * taps).enumerate() {
-                gathered.iter_mut().zip(&filter[input * taps..]).for_each(|(row, &weight)| row[output] = weight);
-            }
-            for (stretch, across) in
-                (0..self.stretches).flat_map(|stretch| (0..self.points[1]).map(move |across| (stretch, across)))
-            {
-                let mut halfway: [Row; 3] = [[0.0; _]; 3];
-                for (sum, line) in halfway.iter_mut().zip(gathered.chunks_exact(self.taps[1])) {
-                    let factors = &matrices[1][across][..self.stretch(1)];
-                    factors
-                        .iter()
-                        .zip(&line[stretch * factors.len()..])
-                        .for_each(|(&factor, row)| add(&mut sum[..stride], factor, row));
-                }
-                for (down, factors) in matrices[0][..self.points[0]].iter().enumerate() {
-                    let start = (down * self.points[1] + across) * self.panels.size()
-                        + offset
-                        + (stretch * inputs + input) * stride;
-                    let sum = &mut target[start..][..stride];
-                    sum.fill(0.0);
-                    factors.iter().zip(&halfway[..self.taps[0]]).for_each(|(&factor, row)| add(sum, factor, row));
-                }
-            }
-        }
-    }
-}
 
 type Transform = unsafe fn(Tier, &Winograd, &Areas, &Bound<'_>, usize, Range<usize>);
 
@@ -307,10 +214,15 @@ unsafe fn forward_vector<S: Simd, const DOWN: usize, const ACROSS: usize>(
     }
 }
 
-tiered! {
+tiered!(
     /// Transforms some tiles of the block that starts at tile `first`.
     unsafe fn transform_inputs<const DOWN: usize, const ACROSS: usize>(
-        s: S, plan: &Winograd, areas: &Areas, _epilogue: &Bound<'_>, first: usize, tiles: Range<usize>,
+        s: S,
+        plan: &Winograd,
+        areas: &Areas,
+        _epilogue: &Bound<'_>,
+        first: usize,
+        tiles: Range<usize>,
     ) {
         const { assert!(DOWN <= MOST_POINTS && ACROSS <= MOST_POINTS) };
         let (image @ Image { rows, columns, inputs, .. }, [tile_stride, slot_stride]) = (plan.image, plan.strides[0]);
@@ -321,7 +233,9 @@ tiered! {
                 let mut pixels = [[areas.zeros.cast_const(); ACROSS]; DOWN];
                 for (down, line) in pixels.iter_mut().enumerate() {
                     for (across, pixel) in line.iter_mut().enumerate() {
-                        if let Some((row, column)) = rows.source(top, down).zip(columns.source(left, stretch * plan.tiling.stretch(1) + across)) {
+                        if let Some((row, column)) =
+                            rows.source(top, down).zip(columns.source(left, stretch * plan.tiling.stretch(1) + across))
+                        {
                             *pixel = areas.input.wrapping_add(image.input_offset(number, row, column));
                         }
                     }
@@ -340,31 +254,43 @@ tiered! {
             }
         }
     }
-}
+);
 
-tiered! {
+tiered!(
     /// Transforms the products of some tiles back, and applies the epilogue.
     unsafe fn transform_outputs<const DOWN: usize, const ACROSS: usize, const HEIGHT: usize, const WIDTH: usize>(
-        s: S, plan: &Winograd, areas: &Areas, epilogue: &Bound<'_>, first: usize, tiles: Range<usize>,
+        s: S,
+        plan: &Winograd,
+        areas: &Areas,
+        epilogue: &Bound<'_>,
+        first: usize,
+        tiles: Range<usize>,
     ) {
         let (image @ Image { rows, columns, outputs, .. }, [tile_stride, slot_stride]) = (plan.image, plan.strides[1]);
-        let (line_step, pixel_stride, ahead) = (rows.dilation * columns.output, columns.dilation * outputs, plan.lookahead());
+        let (line_step, pixel_stride, ahead) =
+            (rows.dilation * columns.output, columns.dilation * outputs, plan.lookahead());
         for tile in tiles {
             let (number, [top, left]) = plan.origin(first + tile);
-            let kept = |sweep: &Sweep, start: usize, most: usize| (0..most).filter(|index| start + index * sweep.dilation < sweep.output).count();
-            let (height, width, pixel) = (kept(&rows, top, HEIGHT), kept(&columns, left, WIDTH), image.output_pixel(number, top, left));
+            let kept = |sweep: &Sweep, start: usize, most: usize| {
+                (0..most).filter(|index| start + index * sweep.dilation < sweep.output).count()
+            };
+            let (height, width, pixel) =
+                (kept(&rows, top, HEIGHT), kept(&columns, left, WIDTH), image.output_pixel(number, top, left));
             let finish = epilogue.finish.from(pixel, 0);
- let result = Source { start: areas.output, row_stride: outputs, repeats: false };
- for matrix in epilogue.matrices().chain([&result]) {
-    for (down, across) in (0..HEIGHT).flat_map(|down| (0..WIDTH).map(move |across| (down, across))) {
-        let start = matrix.from(pixel + ahead + down * line_step + across * columns.dilation, 0).start;
-        (0..outputs.min(64)).step_by(16).for_each(|line| prefetch::<false>(start.wrapping_add(line).cast()));
-    }
- }
- // SAFETY: the products are padded to whole vectors, and only pixels inside the result are written.
+            let result = Source { start: areas.output, row_stride: outputs, repeats: false };
+            for matrix in epilogue.matrices().chain([&result]) {
+                for (down, across) in (0..HEIGHT).flat_map(|down| (0..WIDTH).map(move |across| (down, across))) {
+                    let start = matrix.from(pixel + ahead + down * line_step + across * columns.dilation, 0).start;
+                    (0..outputs.min(64))
+                        .step_by(16)
+                        .for_each(|line| prefetch::<false>(start.wrapping_add(line).cast()));
+                }
+            }
+            // SAFETY: the products are padded to whole vectors, and only pixels inside the result are written.
             unsafe {
                 for channel in (0..outputs).step_by(S::LANES) {
-                    let (from, lanes) = (areas.products.add(tile * tile_stride + channel), S::LANES.min(outputs - channel));
+                    let (from, lanes) =
+                        (areas.products.add(tile * tile_stride + channel), S::LANES.min(outputs - channel));
                     let mut halfway = [[s.splat(0.0); HEIGHT]; ACROSS];
                     for (across, column) in halfway.iter_mut().enumerate() {
                         let mut slots = [s.splat(0.0); DOWN];
@@ -373,7 +299,8 @@ tiered! {
                         }
                         *column = transforms::inverse(s, slots);
                     }
-                    for down in 0..height { let corner = (down * line_step, channel);
+                    for down in 0..height {
+                        let corner = (down * line_step, channel);
                         let (mut slots, mut line) = ([s.splat(0.0); ACROSS], [[s.splat(0.0)]; WIDTH]);
                         for (slot, column) in slots.iter_mut().zip(&halfway) {
                             *slot = column[down];
@@ -398,13 +325,18 @@ tiered! {
                     }
                 }
                 for row in (0..height).map(|down| pixel + down * line_step) {
-                    let block = Target { start: areas.output.add(row * outputs), row_stride: pixel_stride, rows: width, columns: outputs };
+                    let block = Target {
+                        start: areas.output.add(row * outputs),
+                        row_stride: pixel_stride,
+                        rows: width,
+                        columns: outputs,
+                    };
                     epilogue.complete_every(columns.dilation, block, row);
                 }
             }
         }
     }
-}
+);
 
 impl Kernel for Winograd {
     fn scratch(&self) -> usize {

@@ -100,19 +100,23 @@ impl Instructions {
     }
 }
 
-tiered! {
+tiered!(
     /// Copies a row, with `flip` XORed in, at the width that groups of this size want. Returns its sum.
     pub unsafe fn prepare_row(_s: S, group: usize, row: &[u8], flip: u8, to: &mut [u8]) -> i32 {
         let width = 4 / group;
         if width == 1 {
             to.iter_mut().zip(row).for_each(|(slot, &value)| *slot = value ^ flip);
         } else {
-            to.as_chunks_mut::<2>().0.iter_mut().zip(row).for_each(|(slot, &value)| *slot = u16::from(value ^ flip).to_ne_bytes());
+            to.as_chunks_mut::<2>()
+                .0
+                .iter_mut()
+                .zip(row)
+                .for_each(|(slot, &value)| *slot = u16::from(value ^ flip).to_ne_bytes());
         }
         to[width * row.len()..].fill(0);
         row.iter().fold(0_i32, |sum, &value| sum.wrapping_add((value ^ flip).into()))
     }
-}
+);
 
 /// Vectors of `i32`. Every method needs the processor to have the instructions, and pointers to be readable.
 trait Dot {

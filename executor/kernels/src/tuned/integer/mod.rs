@@ -124,7 +124,7 @@ impl Product {
         (self.weights.panels.depth * 4 / self.weights.instructions.group()).next_multiple_of(64)
     }
 
-    /// The bytes of the prepared rows, of their terms, of the columns' zero points, and of weights that are packed here.
+    /// The bytes of the prepared rows, of their terms, of the columns' zero points, and of weights packed here.
     fn areas(&self) -> [usize; 4] {
         let weights = if self.is_packed { 0 } else { self.weights.bytes() };
         [self.rows * self.row_bytes(), 8 * self.rows, 4 * self.weights.panels.columns, weights]

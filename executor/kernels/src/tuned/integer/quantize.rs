@@ -15,22 +15,28 @@ pub fn prepare_quantize(machine: &Machine, request: &Request<'_>) -> Box<dyn Ker
     Box::new(Quantize { tier: machine.tier, chunks: machine.chunks(count, count / 6).min(machine.threads) })
 }
 
-tiered! {
+tiered!(
     /// The least and the greatest of the numbers and 0.
     unsafe fn range(s: S, x: &[f32]) -> [f32; 2] {
         let mut extremes = [0.0; 2];
         for (extreme, sign) in extremes.iter_mut().zip([-1.0, 1.0]) {
             // SAFETY: `fold_row` stays within the slice.
-            let lanes = fold_row(s, x.len(), 0.0, #[inline(always)] |column, count| unsafe {
-                s.mul(s.load_some(x.as_ptr().add(column), count), s.splat(sign))
-            }, #[inline(always)] |a, b| s.if_less(a, b, b, a));
+            let lanes = fold_row(
+                s,
+                x.len(),
+                0.0,
+                #[inline(always)]
+                |column, count| unsafe { s.mul(s.load_some(x.as_ptr().add(column), count), s.splat(sign)) },
+                #[inline(always)]
+                |a, b| s.if_less(a, b, b, a),
+            );
             *extreme = sign * s.fold(lanes, f32::max);
         }
         extremes
     }
-}
+);
 
-tiered! {
+tiered!(
     unsafe fn levels(_s: S, x: &[f32], scale: f32, zero: f32, to: &mut [u8]) {
         /// Adding this rounds to the nearest even integer, and leaves it in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
@@ -43,7 +49,7 @@ tiered! {
             *level = ((bounded + ROUNDER).to_bits() as u8).wrapping_add(zero as u8);
         }
     }
-}
+);
 
 impl Kernel for Quantize {
     fn scratch(&self) -> usize {

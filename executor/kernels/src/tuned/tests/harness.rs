@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use oarlock_ir::{Constant, DType, Fact, Op};
+use oarlock_ir::{Constant, DType, Fact, Formula, Op};
 use proptest::prelude::{Just, Strategy};
 use proptest::test_runner::{Config, RngSeed, TestRng, TestRunner};
 
 use super::fenced::Fenced;
-use crate::{Accepts, Call, Kernel, Layout, Machine, Operand, Packing, Request, Team, Tier, accepts, reference};
+use crate::{
+    Accepts, Bytes, Call, Crew, Error, Kernel, Layout, Machine, Operand, Packing, Request, Team, Tier, accepts,
+    reference,
+};
 
 /// A seeded source of choices.
 pub struct Draw(TestRng);
@@ -116,6 +119,10 @@ impl Value {
     }
 }
 
+pub fn ints(elements: &[i64]) -> Value {
+    Value::of(&[elements.len()], elements)
+}
+
 pub fn execute(
     kernel: &dyn Kernel,
     team: &mut Team,
@@ -168,6 +175,35 @@ pub fn expected(op: &Op, values: &[Value]) -> Option<Vec<Value>> {
     }
     let (kernel, results) = prepared(op, values, |request| reference::prepare(request).unwrap())?;
     Some(execute(&*kernel, &mut Team::new(None), &Vec::from_iter(values.iter().map(Value::fenced)), &results, None))
+}
+
+/// The reference kernel's error, if it gives one.
+pub fn failure(op: &Op, values: &[Value]) -> Option<Error> {
+    let (kernel, results) = prepared(op, values, |request| reference::prepare(request).unwrap())?;
+    let words = |length: usize| vec![0_u64; length.div_ceil(8)];
+    let (mut scratch, mut result) = (words(kernel.scratch()), words(results[0].extent()));
+    let inputs: Vec<_> = values.iter().map(|value| Bytes::of(&value.bytes)).collect();
+    let outputs = [Bytes::of_mut(&mut result).part(0, results[0].extent())];
+    // SAFETY: every range was just allocated for its layout.
+    kernel.run(&unsafe { Call::new(&inputs, &outputs, Bytes::of_mut(&mut scratch), Crew::ALONE, 0) }).err()
+}
+
+/// Gives an operation an epilogue, and operands for it of any shapes that broadcast. Returns the factor on the
+/// tolerance: an epilogue may cancel or clamp the largest sums, and leave their rounding error beside smaller results.
+pub fn add_epilogue(draw: &mut Draw, op: &mut Op, values: &mut Vec<Value>, bare: &Value, formula: Formula) -> f64 {
+    let shape = &bare.layout.shape[..];
+    for _ in 1..formula.inputs() {
+        let own = match draw.below(12) {
+            0 => [&[2], shape].concat(),
+            1 | 2 => draw.within(shape),
+            3..7 => shape.to_vec(),
+            _ => shape[shape.len().saturating_sub(1)..].to_vec(),
+        };
+        values.push(draw.floats(&own));
+    }
+    *op = op.with_epilogue(Some(formula)).unwrap();
+    let largest = |value: &Value| value.numbers().into_iter().fold(1.0, |largest: f64, x| largest.max(x.abs()));
+    4.0 * expected(op, values).map_or(1.0, |finished| (largest(bare) / largest(&finished[0])).max(1.0))
 }
 
 /// One machine for each tier that can run here.

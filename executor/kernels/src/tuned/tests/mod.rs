@@ -1,5 +1,6 @@
 //! Every tuned kernel against its reference, on awkward sizes and strides, in every tier.
 
+pub mod awkward;
 mod emulated;
 mod fenced;
 pub mod harness;
@@ -10,7 +11,7 @@ use oarlock_ir::{
 };
 
 pub use emulated::Emulated;
-use harness::{Draw, Value, check, execute, expected, for_seeds, machines, tuned};
+use harness::{Draw, Value, add_epilogue, check, execute, expected, for_seeds, machines, tuned};
 
 use crate::{Layout, Part, Team};
 
@@ -51,26 +52,13 @@ fn formula(draw: &mut Draw) -> Formula {
 }
 
 /// Checks an operation, usually with an epilogue.
-fn check_with_epilogue(draw: &mut Draw, op: Op, mut values: Vec<Value>, tolerance: f64) {
+fn check_with_epilogue(draw: &mut Draw, mut op: Op, mut values: Vec<Value>, tolerance: f64) {
     let Some(bare) = expected(&op, &values).filter(|_| draw.below(4) > 0) else {
         return check(draw, &op, &values, tolerance);
     };
-    let (formula, shape) = (formula(draw), &bare[0].layout.shape[..]);
-    for _ in 1..formula.inputs() {
-        let own = match draw.below(12) {
-            0 => [&[2], shape].concat(),
-            1 | 2 => draw.within(shape),
-            3..7 => shape.to_vec(),
-            _ => shape[shape.len().saturating_sub(1)..].to_vec(),
-        };
-        values.push(draw.floats(&own));
-    }
-    // An epilogue may cancel or clamp the largest sums, and leave their rounding error beside smaller results.
-    let largest =
-        |values: &[Value]| values[0].numbers().into_iter().fold(1.0, |largest: f64, value| largest.max(value.abs()));
-    let op = op.with_epilogue(Some(formula)).unwrap();
-    let shrinkage = expected(&op, &values).map_or(1.0, |finished| (largest(&bare) / largest(&finished)).max(1.0));
-    check(draw, &op, &values, 4.0 * tolerance.max(1e-6) * shrinkage);
+    let formula = formula(draw);
+    let factor = add_epilogue(draw, &mut op, &mut values, &bare[0], formula);
+    check(draw, &op, &values, factor * tolerance.max(1e-6));
 }
 
 pub fn shape(draw: &mut Draw, rank: usize, longest: usize) -> Vec<usize> {
