@@ -1,5 +1,6 @@
 //! Oarlock's chores: `cargo xtask test`, `lint` and `bench`.
 
+mod arm;
 mod bench;
 mod cuda;
 mod fuzz;
@@ -8,6 +9,7 @@ mod mpi;
 mod packaging;
 mod planning;
 mod tools;
+mod valgrind;
 mod wheel;
 
 use std::process::ExitCode;
@@ -34,6 +36,11 @@ Commands:
                Compare random ONNX graphs with ONNX Runtime and ONNX's reference evaluator (Python)
   fuzz [TARGET...] [MINUTES]
                Fuzz `text`, `onnx`, `paddle`, `arrays` and `csv`, for 15 minutes each (Python and a C++ compiler)
+  valgrind [CASES]
+               Run the tests of `unsafe` code under Valgrind, with 8 cases of each property unless told otherwise
+  arm [ARGUMENT...]
+               Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
+               (a cross compiler, micromamba and a download). The arguments go to each test program
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the rules of the layers (Python)
   bench [PART...]
@@ -63,6 +70,9 @@ fn main() -> ExitCode {
         ["paddle", ref patterns @ ..] => test_release("paddle_tests", patterns),
         ["differential", ref range @ ..] => test_release("differential", range),
         ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
+        ["valgrind"] => valgrind::test("8"),
+        ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
+        ["arm", ref arguments @ ..] => arm::test(arguments),
         ["packaging"] => packaging::check(),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),

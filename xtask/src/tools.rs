@@ -20,7 +20,12 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
 }
 
 pub fn cargo() -> Command {
-    let mut cargo = command(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo_at(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// The cargo of any toolchain.
+pub fn cargo_at(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut cargo = command(program);
     // `cargo run` sets these for xtask itself. Build scripts that watch them would otherwise run again.
     let inherited = ["CARGO_PKG_", "CARGO_MANIFEST_"];
     for (name, _) in env::vars_os() {

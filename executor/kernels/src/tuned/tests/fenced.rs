@@ -9,9 +9,32 @@ use crate::Bytes;
 
 /// Bytes between two pages that may not be touched. They lie against the one or the other by turns, as closely as their
 /// alignment allows. They and the gap start as NaN, so that a stray read or write shows there too.
+/// Valgrind is told more: that the gap may not be touched either, and that the bytes are unwritten.
 pub struct Fenced {
     pages: Allocation,
     own: Range<usize>,
+}
+
+/// The requests of Valgrind's memcheck.h, by their numbers.
+enum Mark {
+    Forbidden = 0x4d43_0000,
+    Unwritten,
+    Written,
+}
+
+/// Does nothing unless Valgrind is running this, on x86-64.
+fn mark(bytes: Bytes, mark: Mark) {
+    let _request = [mark as usize, bytes.start.expose_provenance(), bytes.length, 0, 0, 0];
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the rotations add up to two whole turns, so a processor changes nothing. Valgrind answers in `rdx`.
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+            in("rax") _request.as_ptr(),
+            inout("rdx") 0_usize => _,
+            options(nostack),
+        );
+    }
 }
 
 impl Fenced {
@@ -30,6 +53,8 @@ impl Fenced {
                 fenced.inner().start.write_bytes(0xff, room);
             }
         }
+        mark(fenced.inner(), Mark::Forbidden);
+        mark(fenced.range(), Mark::Unwritten);
         fenced
     }
 
@@ -51,8 +76,11 @@ impl Fenced {
     pub fn contents(&self) -> Vec<u8> {
         // SAFETY: the inner pages are initialised, and no kernel is running.
         let all = unsafe { std::slice::from_raw_parts(self.inner().start, self.inner().length) };
-        let mut gap = all[..self.own.start].iter().chain(&all[self.own.end..]);
-        assert!(gap.all(|&byte| byte == 0xff), "a write went outside its range");
+        for gap in [&all[..self.own.start], &all[self.own.end..]] {
+            mark(Bytes::of(gap), Mark::Written);
+            assert!(gap.iter().all(|&byte| byte == 0xff), "a write went outside its range");
+            mark(Bytes::of(gap), Mark::Forbidden);
+        }
         all[self.own.clone()].to_vec()
     }
 }
