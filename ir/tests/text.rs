@@ -198,6 +198,11 @@ fn a_file_that_ends_before_its_outputs_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, EVERY_OPERATION.split("\noutput").next().unwrap()).unwrap();
     assert!(Program::open(&file).unwrap_err().to_string().contains("expected an `output` line"));
+    let start = "oarlock 1\ninput %x: f32[2]\n%y = add %x, %x\noutput";
+    for length in 0..=start.len() {
+        fs::write(&file, &start[..length]).unwrap();
+        assert!(Program::open(&file).unwrap_err().to_string().contains("may be truncated"), "{length}");
+    }
 }
 
 #[test]

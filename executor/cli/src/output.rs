@@ -38,14 +38,21 @@ pub fn print(text: impl AsRef<str>) -> Result<()> {
     }
 }
 
+/// One line of JSON that a terminal can show. JSON itself escapes only the lowest controls.
+pub fn json_text(value: &serde_json::Value) -> String {
+    let mut safe = String::new();
+    for character in value.to_string().chars() {
+        match is_obeyed(character) {
+            true => safe += &format!("\\u{:04x}", u32::from(character)),
+            false => safe.push(character),
+        }
+    }
+    safe
+}
+
 /// Prints a result as one line of JSON.
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
-    // JSON allows all but the lowest of them raw in a string.
-    let escape = |character: char| match is_obeyed(character) {
-        true => format!("\\u{:04x}", u32::from(character)),
-        false => character.into(),
-    };
-    print(value.to_string().chars().map(escape).collect::<String>())
+    print(json_text(value))
 }
 
 /// Tells the user something that is not a result.

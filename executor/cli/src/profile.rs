@@ -1,5 +1,6 @@
 //! Describes kernels in the model's names, and saves their times as a trace for Perfetto.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
@@ -37,5 +38,5 @@ pub fn write_trace(path: &Path, spans: &[Span]) -> Result<()> {
         })
     };
     let trace = json!({ "traceEvents": spans.iter().map(event).collect::<Vec<_>>() });
-    output::write_whole(path, |file| Ok(serde_json::to_writer(file, &trace)?))
+    output::write_whole(path, |file| Ok(file.write_all(output::json_text(&trace).as_bytes())?))
 }

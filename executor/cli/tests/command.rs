@@ -245,6 +245,8 @@ fn names_cannot_control_the_terminal() {
         assert!(text.contains("[2J") && !text.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{line}: {text:?}");
     }
     assert_eq!(folder.json("inspect loud.onnx")["outputs"][0]["name"], name);
+    folder.succeeds("run loud.onnx --shape x=1 --profile trace.json");
+    assert!(folder.read("trace.json").is_ascii());
 }
 
 #[test]

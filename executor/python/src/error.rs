@@ -1,7 +1,8 @@
-//! Turns failures into the exceptions of `oarlock._errors`, with their messages unchanged.
+//! Turns failures into the exceptions of `oarlock._errors`, with the messages that the command prints.
 
 use std::fmt::Display;
 
+use oarlock_cli::escaped;
 use oarlock_executor::{Error, ErrorKind};
 use pyo3::prelude::*;
 
@@ -26,7 +27,7 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
         ErrorKind::Cancelled => CancelledError::new_err,
         _ => TaskError::new_err,
     };
-    new(error.to_string())
+    new(escaped(&error.to_string(), true))
 }
 
 pub fn bad_input(message: impl Display) -> PyErr {
@@ -35,5 +36,5 @@ pub fn bad_input(message: impl Display) -> PyErr {
 
 /// With its causes, as the command prints them.
 pub fn bad_model(cause: impl Display) -> PyErr {
-    ModelError::new_err(oarlock_cli::escaped(&format!("{cause:#}"), true))
+    ModelError::new_err(escaped(&format!("{cause:#}"), true))
 }

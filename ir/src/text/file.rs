@@ -20,10 +20,19 @@ impl Program {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = fs::read_to_string(path).map_err(failed(path))?;
-        match download::impostor(text.as_bytes()) {
-            Some(instead) => Err(Error::Malformed(format!("cannot read {path:?}: {instead}"))),
-            None => parser::parse(&text, Some(path)),
+        if let Some(instead) = download::impostor(text.as_bytes()) {
+            return Err(Error::Malformed(format!("cannot read {path:?}: {instead}")));
         }
+        parser::parse(&text, Some(path)).map_err(|mut error| {
+            let has_outputs = text.lines().any(|line| line.trim_start().starts_with("output "));
+            if let Error::Parse { line, message, .. } = &mut error
+                && *line >= text.lines().count()
+                && !has_outputs
+            {
+                *message += &format!("; {path:?} ends before any output, so it may be truncated");
+            }
+            error
+        })
     }
 
     /// Writes an `.oar` file, whole or not at all. Large constants go to a `.weights` file beside it.
