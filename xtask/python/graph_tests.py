@@ -220,15 +220,18 @@ def check(nodes: str, given: dict[str, Any], opset: int) -> None:
             compare(path, inputs, wanted, flags)
 
 
+def cases() -> Iterator[tuple[str, str, dict[str, Any], int]]:
+    """Each case's name, nodes, inputs and opset."""
+    families = {20: (splits, edits, regions, moved_strings, text, others), NEWEST_OPSET: (blocks,)}
+    for opset, own in families.items():
+        for family in own:
+            for number, (nodes, inputs) in enumerate(family()):
+                yield f"{family.__name__} {number}, {' '.join(nodes.split())}", nodes, inputs, opset
+
+
 def main() -> int:
     onnxruntime.set_default_logger_severity(4)
-    families = {20: (splits, edits, regions, moved_strings, text, others), NEWEST_OPSET: (blocks,)}
-    checks = (
-        (f"{family.__name__} {number}, {' '.join(nodes.split())}", partial(check, nodes, inputs, opset))
-        for opset, own in families.items()
-        for family in own
-        for number, (nodes, inputs) in enumerate(family())
-    )
+    checks = ((name, partial(check, nodes, inputs, opset)) for name, nodes, inputs, opset in cases())
     return tally("graphs", checks)
 
 

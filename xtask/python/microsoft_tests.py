@@ -215,9 +215,13 @@ def check(case: Case) -> None:
                 raise CheckError(f"error {error:.1e}")
 
 
+def cases() -> list[Case]:
+    return [*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized()]
+
+
 def main() -> int:
-    cases = enumerate([*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized()])
-    checks = ((f"case {number}, {case.operator} {case.attributes}", partial(check, case)) for number, case in cases)
+    numbered = enumerate(cases())
+    checks = ((f"case {number}, {case.operator} {case.attributes}", partial(check, case)) for number, case in numbered)
     return tally("com.microsoft", checks)
 
 

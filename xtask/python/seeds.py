@@ -1,24 +1,47 @@
 """Writes the inputs that a fuzzing target starts from. Usage: seeds.py TARGET FOLDER."""
 
 import io
+import itertools
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import graph_tests
+import microsoft_tests
 import numpy as np
 import paddle_tests
 from common import CACHE
 from differential import grow
+from onnx import parser
 
 LONGEST = 16384
 
 
+def each_instruction(program: str) -> Iterator[bytes]:
+    """For each statement that defines values, a program of only it and what it depends on."""
+    needs: dict[str, set[int]] = {}
+    statements = re.split(r"\n(?=[^\s}])", program)
+    for number, statement in enumerate(statements):
+        used = re.findall(r"%\w+", statement)
+        lines = {number}.union(*(needs.get(name, ()) for name in used))
+        defined = [name for name in used if name not in needs]
+        needs |= dict.fromkeys(defined, lines)
+        if defined:
+            body = "\n".join(statements[line] for line in sorted(lines))
+            yield f"oarlock 1\n{body}\noutput {defined[0]}\n".encode()
+
+
 def text() -> Iterator[bytes]:
-    """The programs of the passes' tests and of the docs, and the one with every operation."""
+    """The programs of the passes' tests and of the docs, and the one with every operation, whole and in parts."""
     for path in Path("ir/tests/data").glob("*.oar"):
         yield path.read_bytes()
+        yield from each_instruction(path.read_text("utf-8"))
     for path in Path("ir/tests/passes").glob("*.txt"):
         for program in re.split(rb"^(?:==|--).*\n", path.read_bytes(), flags=re.MULTILINE):
             yield b"oarlock 1\n" + program.removeprefix(b"oarlock 1\n")
@@ -26,9 +49,53 @@ def text() -> Iterator[bytes]:
         yield from re.findall(rb"```oar\n(.*?)```", path.read_bytes(), re.DOTALL)
 
 
+def random_graph(seed: int) -> bytes:
+    return bytes(grow(seed).finish()[0].SerializeToString())
+
+
+def random_graphs() -> Iterator[bytes]:
+    """The peers run in another process, since some graphs make them abort."""
+    seeds = list(range(1000))
+    while seeds:
+        with suppress(BrokenProcessPool), ProcessPoolExecutor(1) as process:
+            for model in process.map(random_graph, seeds):
+                del seeds[0]
+                yield model
+        del seeds[:1]
+
+
+def tested_graphs() -> Iterator[bytes]:
+    """The models of the comparisons with ONNX Runtime."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "case.onnx")
+        for number, (_, nodes, inputs, opset) in enumerate(graph_tests.cases()):
+            graph_tests.save(path, nodes, {name: np.asarray(x) for name, x in inputs.items()}, opset, number % 2 == 0)
+            yield path.read_bytes()
+        for case in microsoft_tests.cases():
+            case.save(path)
+            yield path.read_bytes()
+
+
+def listed_graphs() -> Iterator[bytes]:
+    types = {"f": "float", "b": "bool", "u": "uint8", "h": "float16"}
+    for paragraph in Path("xtask/fuzz/seeds.txt").read_text().split("\n\n")[1:]:
+        opset, nodes = paragraph.split(" ", 1)
+        inputs, constants = [], []
+        for kind, sizes in sorted(set(re.findall(r"\b([fbuhin])(\d[\dx]*|(?<=[fbuh]))(?=[,)])", nodes))):
+            name, listed = kind + sizes, sizes.replace("x", ",")
+            if re.search(rf"\b{name}(, \w+)* =", nodes):
+                continue
+            if kind in types:
+                inputs.append(f"{types[kind]}{f'[{listed}]' if listed else ''} {name}")
+            else:
+                shape = [sizes.count("x") + 1] if kind == "i" else ""
+                constants.append(f"int64{shape} {name} = {{{listed}}}")
+        header = f'<ir_version: 9, opset_import: ["": {opset}]> seed ({", ".join(inputs)}) => (y)'
+        yield parser.parse_model(f"{header} <{', '.join(constants)}> {{ {nodes} }}").SerializeToString()
+
+
 def onnx() -> Iterator[bytes]:
-    for seed in range(1500):
-        yield grow(seed).finish()[0].SerializeToString()
+    return itertools.chain(listed_graphs(), tested_graphs(), random_graphs())
 
 
 def paddle() -> Iterator[bytes]:

@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_mutator!(|room: &mut [u8], length: usize, most: usize, seed:
     let changed = match &TARGET[..] {
         _ if random.u8(..4) == 0 => None,
         "onnx" => mutation::of_message(&room[..length], random, 0),
-        "text" | "paddle" => mutation::of_number(&room[..length], random),
+        "text" | "paddle" => mutation::of_text(&room[..length], random),
         _ => None,
     };
     match changed.filter(|bytes| bytes.len() <= most) {

@@ -4,16 +4,42 @@ use fastrand::Rng;
 use prost::encoding::{decode_varint, encode_varint};
 
 fn awkward(random: &mut Rng) -> i64 {
-    let near = [0, 0, 0, 4, 1 << 15, 1 << 20, 1 << 31, 1 << 32, -1 << 31, 1 << 62, i64::MIN];
+    let near = [0, 0, 0, 4, 4, 12, 20, 1 << 15, 1 << 20, 1 << 31, 1 << 32, -1 << 31, 1 << 62, i64::MIN];
     near[random.usize(..near.len())].wrapping_add(random.i64(-3..=3))
 }
 
-/// Replaces one whole number in a text.
-pub fn of_number(text: &[u8], random: &mut Rng) -> Option<Vec<u8>> {
-    let from = random.usize(..=text.len());
-    let start = from + text[from..].iter().position(u8::is_ascii_digit).filter(|_| random.bool())?;
-    let end = start + text[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-    Some([&text[..start], awkward(random).to_string().as_bytes(), &text[end..]].concat())
+/// Words of the text form and of Paddle's JSON that can stand for one another.
+const KINDS: [&str; 7] = [
+    "f32 f64 f16 bf16 i8 i32 i64 u8 u64 bool char i4 f8e5m2",
+    "t_f32 t_f64 t_f16 t_bf16 t_i8 t_i32 t_i64 t_ui8 t_bool",
+    "true false",
+    "add sub mul div rem mod pow min max less equal and shift_left matmul sum mean product average arg_max",
+    "reshape expand tile squeeze unsqueeze reduce cum_sum non_zero lookup gather gather_elements",
+    "nearest linear cubic half_pixel align_corners asymmetric tf_crop_and_resize",
+    "constant reflect edge wrap same_upper same_lower",
+];
+
+/// Replaces one whole number or known word in a text, either once or wherever it stands.
+pub fn of_text(text: &[u8], random: &mut Rng) -> Option<Vec<u8>> {
+    let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_%".contains(byte);
+    let pieces = Vec::from_iter(text.chunk_by(|a, b| is_word(a) == is_word(b)));
+    let replacement = |piece: &[u8], random: &mut Rng| {
+        if piece.iter().all(u8::is_ascii_digit) {
+            return Some(if random.u8(..16) == 0 { "?".into() } else { awkward(random).to_string() });
+        }
+        let kind = KINDS.iter().find(|kind| kind.split(' ').any(|word| word.as_bytes() == piece))?;
+        random.choice(Vec::from_iter(kind.split(' '))).map(String::from)
+    };
+    let (at, new) = (0..32).find_map(|_| {
+        let at = random.choice(0..pieces.len())?;
+        Some((at, replacement(pieces[at], random)?))
+    })?;
+    let everywhere = random.u8(..3) == 0;
+    let changed = pieces
+        .iter()
+        .enumerate()
+        .map(|(place, &piece)| if place == at || (everywhere && piece == pieces[at]) { new.as_bytes() } else { piece });
+    Some(changed.flatten().copied().collect())
 }
 
 /// A protobuf field: its key, and its value without any length.

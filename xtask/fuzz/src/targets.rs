@@ -57,9 +57,12 @@ fn run(program: Program, seed: usize) {
     let random = &mut fastrand::Rng::with_seed(seed as u64);
     let options = Options::default().threads(1).memory_limit(MEMORY_LIMIT).optimize(random.u8(..4) > 0);
     let Ok(executor) = Executor::new(program, options) else { return };
-    let unknown = [0, 1, 1, 2, 2, 3, 3, 4][random.usize(..8)];
-    let inputs: Vec<_> =
-        executor.inputs().iter().filter_map(|port| Some((&port.name, made_up(port, random, unknown)?))).collect();
-    let views = inputs.iter().map(|(name, tensor)| (name, tensor.view()));
-    _ = executor.run_with(views, RunOptions::default().timeout(Duration::from_millis(20)));
+    // The second run meets the first one's plans, or what its error left.
+    for _ in 0..2 {
+        let unknown = [0, 1, 1, 2, 2, 3, 3, 4][random.usize(..8)];
+        let inputs: Vec<_> =
+            executor.inputs().iter().filter_map(|port| Some((&port.name, made_up(port, random, unknown)?))).collect();
+        let views = inputs.iter().map(|(name, tensor)| (name, tensor.view()));
+        _ = executor.run_with(views, RunOptions::default().timeout(Duration::from_millis(10)));
+    }
 }
