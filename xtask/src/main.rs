@@ -4,6 +4,7 @@ mod arm;
 mod bench;
 mod cuda;
 mod fuzz;
+mod interface;
 mod layers;
 mod mpi;
 mod packaging;
@@ -42,12 +43,14 @@ Commands:
                Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
                (a cross compiler, micromamba and a download). The arguments go to each test program
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
-  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the rules of the layers (Python)
+  interface    Compare the libraries' public items with docs/interface/. With OARLOCK_BLESS=1, rewrite those lists
+  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the interface (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
                  planning  the scheduler and the collector on up to a million tasks
                  plans     lanes against trace order, and memory over many shapes
                  soak      ten minutes of good and bad calls from 8 threads, under a memory budget
+                 scale     each kind of file at one size and at ten times that (Python and 3 GB of disk)
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
                  pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
                  peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
         ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
         ["arm", ref arguments @ ..] => arm::test(arguments),
         ["packaging"] => packaging::check(),
+        ["interface"] => interface::check(),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {
@@ -126,6 +130,7 @@ fn lint() -> Result<()> {
     let module = |arguments: &[&str]| run(python()?.arg("-m").args(arguments));
     let outcomes = [
         layers::check(),
+        interface::check(),
         run(cargo().args(["fmt", "--all", "--check"])),
         run(cargo()
             .args(["clippy", "--workspace", "--all-targets"])

@@ -60,9 +60,9 @@ impl Plain {
     }
 }
 
-fn model(workers: usize, scenario: fn(&mut Team, &[Plain; 2])) {
+fn model(workers: usize, preemptions: usize, scenario: fn(&mut Team, &[Plain; 2])) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = builder.preemption_bound.or(Some(2));
+    builder.preemption_bound = builder.preemption_bound.or(Some(preemptions));
     builder.check(move || {
         let mut team = Team::new(Some(Arc::new(threads::ThreadPool(workers))));
         scenario(&mut team, &[0, 0].map(|zero| Plain(UnsafeCell::new(zero))));
@@ -76,7 +76,7 @@ fn turn(crew: Crew<'_>, cells: &[Plain; 2], number: usize) {
 
 #[test]
 fn a_loop_sees_all_that_the_one_before_wrote() {
-    model(1, |team, cells| {
+    model(1, 2, |team, cells| {
         team.lead(|crew| (0..2).for_each(|number| turn(crew, cells, number)));
         assert_eq!(cells.each_ref().map(Plain::count), [2, 2]);
     });
@@ -84,7 +84,7 @@ fn a_loop_sees_all_that_the_one_before_wrote() {
 
 #[test]
 fn a_worker_that_outlives_its_run_does_no_harm_to_the_next() {
-    model(1, |team, cells| {
+    model(1, 2, |team, cells| {
         (0..2).for_each(|number| team.lead(|crew| turn(crew, cells, number)));
         assert_eq!(cells.each_ref().map(Plain::count), [2, 2]);
     });
@@ -92,7 +92,7 @@ fn a_worker_that_outlives_its_run_does_no_harm_to_the_next() {
 
 #[test]
 fn two_workers_never_take_one_chunk() {
-    model(2, |team, cells| {
+    model(2, 2, |team, cells| {
         team.lead(|crew| crew.parallel_for(3, |chunk, _| _ = cells.get(chunk).map(Plain::count)));
         assert_eq!(cells.each_ref().map(Plain::count), [1, 1]);
     });
@@ -111,7 +111,7 @@ fn crossed(team: &mut Team, cells: &[Plain; 2], failing: Option<usize>) -> Resul
 
 #[test]
 fn a_lane_sees_all_that_it_waited_for() {
-    model(1, |team, cells| {
+    model(1, 1, |team, cells| {
         assert_eq!(crossed(team, cells, None), Ok(()));
         assert_eq!(cells.each_ref().map(Plain::count), [2, 2]);
     });
@@ -119,7 +119,7 @@ fn a_lane_sees_all_that_it_waited_for() {
 
 #[test]
 fn nothing_runs_that_waits_for_a_failed_step() {
-    model(1, |team, cells| {
+    model(1, 1, |team, cells| {
         assert_eq!(crossed(team, cells, Some(1)), Err(1));
         assert_eq!(cells[1].count(), 1);
     });

@@ -5,6 +5,7 @@ mod lower;
 mod lowered;
 mod place;
 mod streams;
+mod stretches;
 mod views;
 
 use std::ops::Range;

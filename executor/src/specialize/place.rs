@@ -2,10 +2,10 @@
 
 use oarlock_gc::{Location, Order};
 use oarlock_ir::Effects;
-use oarlock_kernels::Stretch;
 use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy};
 
 use super::lowered::{Holder, Lowered, Site};
+use super::stretches::{CHECK_INTERVAL, stretches};
 use super::{Address, Queueing, Specialization, base, streams};
 use crate::accelerator::Side;
 use crate::compile::Segment;
@@ -16,8 +16,6 @@ use crate::{Error, ErrorKind, Mode};
 const WAIT_COST: u64 = 500;
 /// Nanoseconds of work below which waking a worker costs more than it brings.
 const RECRUIT_COST: u64 = 60_000;
-/// Nanoseconds of work between two looks at the deadline.
-const CHECK_INTERVAL: u64 = 200_000;
 
 fn sum(costs: &[[u64; 2]], which: usize) -> u64 {
     costs.iter().fold(0, |total, cost| total.saturating_add(cost[which]))
@@ -45,33 +43,6 @@ fn choose_lanes(
         graph.schedule(&graph.order(Strategy::CriticalPath), LaneOptions::new(threads).wait_cost(WAIT_COST))?;
     debug_assert_eq!(schedule.check(graph), Ok(()));
     Ok((schedule.lane_count() > 1 && wins(schedule.makespan())).then_some(schedule))
-}
-
-/// Cuts each lane's tasks wherever one waits or is waited for, and now and then for the deadline.
-fn stretches(lanes: &[&[usize]], schedule: Option<&Schedule>, costs: &[[u64; 2]]) -> Vec<Vec<Stretch>> {
-    let (mut all, mut ended_after, mut step) = (Vec::new(), vec![0; costs.len()], 0);
-    for tasks in lanes {
-        let (mut stretches, mut spent) = (Vec::<Stretch>::new(), CHECK_INTERVAL);
-        for &task in *tasks {
-            let waits = schedule.map_or(&[][..], |schedule| schedule.waits(task));
-            match stretches.last_mut() {
-                Some(last) if spent < CHECK_INTERVAL && waits.is_empty() => last.steps.end += 1,
-                _ => {
-                    stretches.push(Stretch {
-                        steps: step..step + 1,
-                        waits: waits.iter().map(|wait| (wait.lane, wait.task)).collect(),
-                    });
-                    spent = 0;
-                }
-            }
-            let awaited = schedule.is_some_and(|schedule| schedule.is_awaited(task));
-            spent = if awaited { CHECK_INTERVAL } else { spent.saturating_add(costs[task][1]) };
-            (ended_after[task], step) = (stretches.len(), step + 1);
-        }
-        all.push(stretches);
-    }
-    all.iter_mut().flatten().flat_map(|stretch| &mut stretch.waits).for_each(|(_, task)| *task = ended_after[*task]);
-    all
 }
 
 fn permute<T>(items: Vec<T>, order: &[usize]) -> Vec<T> {

@@ -64,7 +64,8 @@ impl Cursors {
             let (_stop, mut progressed) = (StopOnPanic(&stopped), false);
             for lane in (0..lanes.len()).map(|turn| (turn + crew.member()) % lanes.len()) {
                 let cursor = &cursors[lane];
-                if cursor.claimed.load(Relaxed) || ready(lane).is_none() || cursor.claimed.swap(true, Acquire) {
+                let claim = || cursor.claimed.compare_exchange(false, true, Acquire, Relaxed).is_ok();
+                if cursor.claimed.load(Relaxed) || ready(lane).is_none() || !claim() {
                     continue;
                 }
                 while let Some(stretch) = ready(lane).filter(|_| !stopped.load(Relaxed)) {
