@@ -260,3 +260,20 @@ fn an_observer_sees_on_a_device_what_it_sees_on_the_cpu() {
     };
     assert_eq!(seen(Options::default().device(Place::Sim)), seen(Options::default()));
 }
+
+#[test]
+fn an_input_that_is_dropped_is_not_reused_while_another_stream_reads_it() {
+    let (simulator, executor) = simulated("input %x: f32[?]\n%y = neg %x\noutput %y", 1, Options::default());
+    let [fast, slow] = [(); 2].map(|()| executor.device().create_stream().unwrap());
+    let negate = |x: &DeviceTensor, stream| {
+        executor.queue([("x", x)], RunOptions::default().stream(stream)).unwrap().into_tensors().remove(0)
+    };
+    let x = DeviceTensor::upload(&floats(&[1.0; 64]).view(), &fast).unwrap();
+    let passed = negate(&x, &fast);
+    (0..100).for_each(|_| simulator.launch(&slow, Work::new("backlog", |_| ())).unwrap());
+    let result = negate(&passed, &slow);
+    drop(passed);
+    drop(negate(&x, &fast));
+    assert_eq!(result.download().unwrap().as_slice::<f32>().unwrap(), [1.0; 64]);
+    assert_eq!(simulator.take_faults(), []);
+}

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use oarlock_executor::ir::{Custom, Instruction, Program};
-use oarlock_executor::{ErrorKind, Executor, Options, RunOptions, TensorView};
+use oarlock_executor::{CustomKernel, ErrorKind, Executor, Failure, Options, RunOptions, TensorMut, TensorView, Type};
 
 use crate::{Gate, compile, count, floats, y};
 
@@ -122,4 +122,22 @@ fn random_values_follow_the_seed_and_the_trip() {
     assert_ne!(first[0], first[1]);
     assert_eq!(first, draw(RunOptions::default().seed(7)));
     assert_ne!(first, draw(RunOptions::default().seed(8)));
+}
+
+#[test]
+fn a_kernel_finds_zeros_in_its_results_whatever_it_wrote_there_before() {
+    struct Count;
+    impl CustomKernel for Count {
+        fn result_types(&self, _: &Custom, operands: &[Type]) -> Result<Vec<Type>, Failure> {
+            Ok(operands.to_vec())
+        }
+
+        fn run(&self, _: &Custom, _: &[TensorView<'_>], results: &mut [TensorMut<'_>]) -> Result<(), Failure> {
+            results[0].as_mut_slice::<f32>()?[0] += 1.0;
+            Ok(())
+        }
+    }
+    let text = "input %x: f32[2]\n%y = custom %x name=\"count\" results=[f32[2]]\noutput %y";
+    let executor = compile(text, Options::default().kernel("count", Count));
+    assert_eq!([(); 3].map(|()| y(&executor.run([("x", floats(&[5.0; 2]).view())]).unwrap())), [[1.0, 0.0]; 3]);
 }

@@ -95,3 +95,12 @@ fn too_many_threads_or_streams_are_refused_by_their_limit() {
         assert!(error.to_string().ends_with(&format!("more than the limit of {limit}")), "{error}");
     }
 }
+
+#[test]
+fn the_weights_and_the_buffers_that_are_kept_share_the_budget() {
+    let text = format!("input %x: f32[512]\n%w = constant f32[512] {:?}\n%y = add %x, %w\noutput %y", [1; 512]);
+    let (executor, x) = (compile(&text, Options::default().memory_limit(3 * 2048)), ramp(&[512]));
+    drop([(); 5].map(|()| executor.run([("x", x.view())]).unwrap()));
+    let statistics = executor.statistics();
+    assert!(statistics.idle_bytes > 0 && statistics.weight_bytes + statistics.idle_bytes <= 3 * 2048, "{statistics:?}");
+}

@@ -112,3 +112,19 @@ fn layers_that_only_look_alike_do_not_share_a_kernel() {
     let outputs = compile(text, Options::default().optimize(false)).run([("x", x.view()), ("z", z.view())]).unwrap();
     assert_eq!(Vec::from_iter(crate::y(&outputs).into_iter().map(f32::is_sign_negative)), [false, true, true, false]);
 }
+
+#[test]
+fn an_operand_is_not_overwritten_while_another_is_a_view_of_it() {
+    let text = "
+        input %x: f32[?, 64]
+        %zero = constant i64[1] [0]
+        %one = constant i64[1] [1]
+        %all = neg %x
+        %first = slice %all, %zero, %one
+        %y = sub %all, %first
+        output %y";
+    let x = ramp(&[9, 64]);
+    let given: &[f32] = x.as_slice().unwrap();
+    let wanted: Vec<_> = given.iter().zip(given[..64].iter().cycle()).map(|(own, first)| first - own).collect();
+    assert_eq!(y(&compile(text, Options::default().optimize(false)).run([("x", x.view())]).unwrap()), wanted);
+}
