@@ -8,6 +8,7 @@ use crate::Error;
 use crate::accelerator::Side;
 use crate::compile::{Branch, Control, Origin, RegionPlan};
 use crate::specialize::Shaped;
+use crate::tensor::check_size;
 
 fn only_element(instruction: &Instruction, value: &Held) -> Result<i64, Error> {
     let Shaped { dtype, shape } = &value.shaped;
@@ -18,6 +19,12 @@ fn only_element(instruction: &Instruction, value: &Held) -> Result<i64, Error> {
         ));
     }
     Ok(dtype.read(value.as_slice()).to_i64())
+}
+
+/// A stack is the one value whose shape no rule has seen.
+fn check_stack(instruction: &Instruction, stack: &Held, bytes: usize) -> Result<(), Error> {
+    check_size(stack.shaped.dtype, &stack.shaped.shape, bytes)
+        .map_err(|cause| Error::in_instruction(instruction, cause))
 }
 
 /// The seed of one trip: SplitMix64's step, so that trips and nested loops draw unrelated values.
@@ -129,6 +136,7 @@ impl Run<'_> {
         }
         if trip == 0 {
             self.empty_stacks(body, parent, carried, stacks)?;
+            stacks.iter().flatten().try_for_each(|stack| check_stack(instruction, stack, 0))?;
             for slot in carried.iter_mut() {
                 *slot = slot.as_ref().map(|initial| self.duplicate(initial)).transpose()?;
             }
@@ -173,7 +181,7 @@ impl Run<'_> {
         }
         self.copy(layer, stack, (side, used), length)?;
         stack.shaped.shape[0] += 1;
-        Ok(())
+        check_stack(instruction, stack, used + length)
     }
 
     /// With no trips, a stack's other axes are those that the first trip would have given, or 0 where data decides.

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use oarlock_executor::ir::{Custom, Instruction};
-use oarlock_executor::{Cancellation, Error, ErrorKind, Executor, Mode, Options, Outputs, RunOptions, TensorView};
+use oarlock_executor::{
+    Cancellation, DType, Error, ErrorKind, Executor, Mode, Options, Outputs, RunOptions, Tensor, TensorView,
+};
 
 use crate::{COUNTING, Gate, WINDING, WOUND, compile, count, floats, y};
 
@@ -117,4 +119,16 @@ fn a_loop_that_breaks_its_declared_shapes_is_an_error() {
     };
     assert!(looping("f32[1]", "%next", "%y").contains("declared as f32[1], but has become [2]"));
     assert!(looping("f32[?]", "%next, %v", "%last, %y").contains("has shape [2], but had [1] on the first trip"));
+}
+
+#[test]
+fn a_stack_cannot_outgrow_the_limits_on_rank_and_size() {
+    let text = "input %x: f32[*]\ninput %n: i64[]\n%yes = constant bool[] true
+        %y = loop %n, %yes (%trip: i64[], %going: bool[]) {\n yield %going, %x\n}\noutput %y";
+    let executor = compile(text, Options::default());
+    for (shape, trips) in [(&[0; 32][..], 0), (&[0; 32], 1), (&[1 << 56, 0], 1000)] {
+        let x = Tensor::from_bytes(DType::F32, shape, &[]).unwrap();
+        let failure = executor.run([("x", x.view()), ("n", count(trips).view())]).unwrap_err().to_string();
+        assert!(failure.contains("over the limit"), "{failure}");
+    }
 }
