@@ -8,8 +8,14 @@ use oarlock_executor::{Executor, Options, Port, RunOptions, Tensor};
 
 const MEMORY_LIMIT: usize = 4 << 20;
 
+/// Writing over an old file would make some file systems wait for the disk.
+fn save(name: &str, bytes: &[u8]) {
+    _ = fs::remove_file(name);
+    fs::write(name, bytes).unwrap();
+}
+
 pub fn feed(target: &str, bytes: &[u8]) {
-    let (options, save) = (oarlock_import::Options::default(), |name, bytes| fs::write(name, bytes).unwrap());
+    let options = oarlock_import::Options::default();
     let command = |line: &str| _ = oarlock_cli::main(line.split(' ').map(Into::into));
     let program = match target {
         "text" => str::from_utf8(bytes).ok().and_then(|text| Program::parse(text).ok()),
@@ -29,7 +35,7 @@ pub fn feed(target: &str, bytes: &[u8]) {
         }
         "csv" => {
             save("buffers.csv", bytes);
-            return command("oarlock pack buffers.csv --output packed.csv --effort 1");
+            return command("oarlock pack buffers.csv --output /dev/null --effort 1");
         }
         _ => panic!("OARLOCK_FUZZ_TARGET names no target: {target:?}"),
     };
