@@ -38,7 +38,7 @@ Commands:
   fuzz [TARGET...] [MINUTES]
                Fuzz `text`, `onnx`, `paddle`, `arrays` and `csv`, for 15 minutes each (Python and a C++ compiler)
   valgrind [CASES]
-               Run the tests of `unsafe` code under Valgrind, with 8 cases of each property unless told otherwise
+               Run the tests of `unsafe` code under Valgrind, with 12 cases of each property unless told otherwise
   arm [ARGUMENT...]
                Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
                (a cross compiler, micromamba and a download). The arguments go to each test program
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
         ["paddle", ref patterns @ ..] => test_release("paddle_tests", patterns),
         ["differential", ref range @ ..] => test_release("differential", range),
         ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
-        ["valgrind"] => valgrind::test("8"),
+        ["valgrind"] => valgrind::test("12"),
         ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
         ["arm", ref arguments @ ..] => arm::test(arguments),
         ["packaging"] => packaging::check(),

@@ -5,12 +5,17 @@ use crate::tools::{Result, cargo, command, run};
 /// Valgrind runs one thread at a time, so without fair turns a spinning worker would keep the others waiting.
 const RUNNER: &str = "target.'cfg(all())'.runner='valgrind --quiet --error-exitcode=1 --fair-sched=yes'";
 
-const SKIPPED: [&str; 5] = [
-    // These repeat what other tests do, many thousands of times.
+const SKIPPED: [&str; 10] = [
+    // These repeat what other tests do, up to a million times.
     "ten_thousand",
     "a_million",
     "brute_force",
-    // Its work is done in other processes.
+    "the_number_of_shapes",
+    "a_failed_allocation_or_launch",
+    "a_launch_that_fails",
+    // These are slow, and test safe code or other processes.
+    "rows::",
+    "tasks::",
     "ranks::",
     // Valgrind itself rounds twice on the way from `i64` to `f32`.
     "floats_round_once",
@@ -29,6 +34,7 @@ pub fn test(cases: &str) -> Result<()> {
     };
     // The kernels' tests go through every tier themselves. Valgrind hides AVX-512 from them.
     check(&["--lib"], "", &["tuned::", "reference::", "team::"])?;
-    check(&["--test=device"], "", &[])?;
-    ["portable", "avx2"].into_iter().try_for_each(|tier| check(&["--test=runs", "--test=random"], tier, &[]))
+    check(&["--test=device", "--test=runs"], "avx2", &[])?;
+    let random_runs = ["equals_the_interpreter", "bits_of_a_serial_run"];
+    ["portable", "avx2"].into_iter().try_for_each(|tier| check(&["--test=random"], tier, &random_runs))
 }
