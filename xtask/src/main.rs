@@ -41,7 +41,8 @@ Commands:
                Run the tests of `unsafe` code under Valgrind, with 12 cases of each property unless told otherwise
   arm [ARGUMENT...]
                Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
-               (a cross compiler, micromamba and a download). The arguments go to each test program
+               (a cross compiler, micromamba and a download). It is slow: the arguments go to each test
+               program, and PROPTEST_CASES sets the number of cases
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
   interface    Compare the libraries' public items with docs/interface/. With OARLOCK_BLESS=1, rewrite those lists
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the interface (Python)
