@@ -41,9 +41,9 @@ fn the_page_of_operators_is_current() {
     let page = with_table(&written, "| Operator | From opset | Attributes |\n|---|---|---|\n", rows);
     let rows = paddle::table::Row::all().map(|row| format!("| {} | {} |\n", row.name, describe(row.attributes)));
     let page = with_table(&page, "| Operation | Attributes |\n|---|---|\n", rows);
-    if std::env::var_os("OARLOCK_UPDATE_DOCS").is_some() {
+    if std::env::var_os("OARLOCK_BLESS").is_some() {
         std::fs::write(path, page).unwrap();
     } else {
-        assert!(written == page, "run `OARLOCK_UPDATE_DOCS=1 cargo test -p oarlock-import --lib`");
+        assert!(written == page, "run `OARLOCK_BLESS=1 cargo test -p oarlock-import --lib`");
     }
 }
