@@ -28,7 +28,7 @@ const MOST_TOKENS: usize = 128;
 const BUDGET: usize = 2 << 20;
 /// Plans, inputs and the results that callers hold are outside the budget.
 const OUTSIDE: usize = 2 << 20;
-const OUTCOMES: [&str; 5] = ["Right", "Bad input", "Over the budget", "Timed out", "Cancelled"];
+const OUTCOMES: [&str; 6] = ["Right", "Bad input", "Over the budget", "Timed out", "Cancelled", "Crowded out"];
 
 /// A small encoder, and a second segment whose size depends on the tokens.
 fn program() -> Result<Program> {
@@ -94,6 +94,8 @@ fn call(executor: &Executor, answers: &[u64], canceller: &Sender<Cancellation>, 
     match executor.run_with([(name, TensorView::new(&shape, &ids).unwrap())], options) {
         Ok(outputs) if !is_certain && digest(&outputs) == answers[number] => 0,
         Err(error) if Some(error.kind()) == expected => outcome,
+        // In its second segment a run holds memory, so it may not wait for more.
+        Err(error) if error.kind() == ErrorKind::Memory && error.to_string().contains("cannot wait for more") => 5,
         other => {
             eprintln!("request {number} should have ended with {expected:?}, and gave {other:?}");
             std::process::exit(1)
@@ -116,7 +118,11 @@ fn main() -> Result<()> {
     let (counts, ended, (canceller, signals)) =
         (OUTCOMES.map(|_| AtomicU64::new(0)), AtomicBool::new(false), channel());
     println!("{CALLERS} threads on one executor, with a budget of {} KiB.\n", BUDGET >> 10);
-    println!("| Minutes | {} | Peak KiB in the budget | Peak heap KiB |\n|{}", OUTCOMES.join(" | "), "---|".repeat(8));
+    println!(
+        "| Minutes | {} | Peak KiB in the budget | Peak heap KiB |\n|{}",
+        OUTCOMES.join(" | "),
+        "---|".repeat(OUTCOMES.len() + 3)
+    );
     let peaks: Vec<[usize; 2]> = std::thread::scope(|threads| {
         threads.spawn(|| signals.into_iter().for_each(|signal: Cancellation| signal.cancel()));
         for (seed, canceller) in (0..CALLERS).zip(std::iter::repeat_n(canceller, CALLERS as usize)) {

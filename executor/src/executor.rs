@@ -9,6 +9,7 @@ use oarlock_device::sim::Simulator;
 use oarlock_device::{CallersContext, ContextPool, Device, Place};
 use oarlock_ir::{Op, Program};
 use oarlock_kernels::Team;
+use smallvec::SmallVec;
 
 use crate::accelerator::{Accelerator, Side, Target};
 use crate::compile::{Piece, RegionPlan, Weights};
@@ -187,11 +188,14 @@ impl Executor {
         });
         self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
         let (plan_misses, last_miss) = lock(&self.compiled.misses).clone();
-        let pools = || compiled.memories.iter().map(|memory| memory.pool.statistics());
+        let pools: SmallVec<[_; 2]> = compiled.memories.iter().map(|memory| memory.pool.statistics()).collect();
+        let leased: usize = pools.iter().map(|pool| pool.live_bytes).sum();
+        // Another run may have freed idle arenas since they were counted.
+        let arenas = arenas.min(leased);
         Statistics {
             weight_bytes: compiled.weight_bytes(),
-            live_bytes: pools().map(|pool| pool.live_bytes).sum::<usize>().saturating_sub(arenas),
-            idle_bytes: pools().map(|pool| pool.cached_bytes).sum::<usize>() + arenas,
+            live_bytes: leased - arenas,
+            idle_bytes: pools.iter().map(|pool| pool.cached_bytes).sum::<usize>() + arenas,
             cached_plans,
             plan_misses,
             last_miss,

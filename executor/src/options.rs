@@ -105,6 +105,8 @@ impl Options {
 
     /// Whether a plan that repeats on a device is captured and replayed as a graph. It is by default. That takes a second
     /// copy of its inputs and results, in the arena.
+    ///
+    /// **Unstable.** It has not run on a GPU.
     pub fn graphs(self, graphs: bool) -> Self {
         Self { graphs, ..self }
     }
@@ -116,6 +118,8 @@ impl Options {
 
     /// Whether the host runs the instructions that the device has no kernel for. By default they are refused. A
     /// [registered kernel](Self::kernel) always runs on the host.
+    ///
+    /// **Unstable.** It has not run on a GPU.
     pub fn allow_host(self, allow_host: bool) -> Self {
         Self { allow_host, ..self }
     }
@@ -141,6 +145,9 @@ impl Options {
 
     /// A budget for the weights and for the values of all runs in flight. Results leave it once they are returned.
     /// With a device, it is a budget for the device's memory.
+    ///
+    /// A run waits for room while it holds nothing. Once it has passed a branch, a loop or a size that depends on data,
+    /// waiting could deadlock, so it fails if other runs have left it no room.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }

@@ -104,3 +104,19 @@ fn the_weights_and_the_buffers_that_are_kept_share_the_budget() {
     let statistics = executor.statistics();
     assert!(statistics.idle_bytes > 0 && statistics.weight_bytes + statistics.idle_bytes <= 3 * 2048, "{statistics:?}");
 }
+
+#[test]
+fn the_statistics_stay_within_the_budget_while_runs_take_each_others_memory() {
+    const BUDGET: usize = 300 << 10;
+    let executor = compile(OUTER, Options::default().threads(1).memory_limit(BUDGET));
+    std::thread::scope(|scope| {
+        let executor = &executor;
+        let callers = [100, 180, 256].map(|length| {
+            scope.spawn(move || (0..100).for_each(|_| drop(executor.run([("x", ramp(&[length]).view())]).unwrap())))
+        });
+        while !callers.iter().all(|caller| caller.is_finished()) {
+            let now = executor.statistics();
+            assert!(now.weight_bytes + now.live_bytes + now.idle_bytes <= BUDGET, "{now:?}");
+        }
+    });
+}
