@@ -72,7 +72,7 @@ def branches(count: int) -> Job:
     nodes = [helper.make_node("ReduceMax", ["x"], ["most"]), helper.make_node("Cast", ["most"], ["is"], to=9)]
     for n in range(count):
         ways = {"then_branch": branch("Neg", n), "else_branch": branch("Abs", n)}
-        nodes.append(helper.make_node("If", ["is"], [value(n + 1)], **ways))  # type: ignore[arg-type]
+        nodes.append(helper.make_node("If", ["is"], [value(n + 1)], **ways))
     save(nodes)
     return run("model.onnx"), X * (-1) ** count
 
