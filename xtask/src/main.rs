@@ -106,15 +106,16 @@ fn test() -> Result<()> {
 /// Uses the command that `test` has just built. It checks every plan, and a release build would take minutes more.
 fn test_against_onnx() -> Result<()> {
     let oarlock = tools::target()?.join(format!("debug/oarlock{}", std::env::consts::EXE_SUFFIX));
-    [
-        "xtask/python/node_tests.py",
-        "xtask/python/microsoft_tests.py",
-        "xtask/python/graph_tests.py",
-        "xtask/python/models.py",
-        "xtask/python/report_tests.py",
-    ]
-    .into_iter()
-    .try_for_each(|script| run(python()?.arg(script).env("OARLOCK", &oarlock)))
+    let in_turn = |scripts: &[&str]| {
+        let test = |script| run(python()?.arg(format!("xtask/python/{script}.py")).env("OARLOCK", &oarlock));
+        scripts.iter().try_for_each(test).map_err(|error| error.to_string())
+    };
+    // Each script keeps only one core busy.
+    std::thread::scope(|threads| {
+        let beside = threads.spawn(|| in_turn(&["models", "report_tests"]));
+        let own = in_turn(&["node_tests", "microsoft_tests", "graph_tests"]);
+        Ok(own.and(beside.join().expect("running a script does not panic"))?)
+    })
 }
 
 fn test_clients(names: &[&str]) -> Result<()> {
