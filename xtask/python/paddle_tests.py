@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,12 +90,15 @@ def compare(got: Tensors, wanted: Tensors) -> None:
             raise CheckError(f"{name} has {got[name][~same][:4]} for {array[~same][:4]}")
 
 
-def check(case: "Case") -> None:
+def path_of(case: "Case") -> Path:
     shapes = [(one.declared, one.array.shape, one.array.dtype) for one in case.inputs]
-    folder = CACHE / f"paddle-{VERSION}" / hashlib.sha256(f"{case.name}{shapes}".encode()).hexdigest()[:16]
-    model = folder / "model.json"
+    return CACHE / f"paddle-{VERSION}" / hashlib.sha256(f"{case.name}{shapes}".encode()).hexdigest()[:16] / "model.json"
+
+
+def check(case: "Case") -> None:
+    model = path_of(case)
     inputs = {f"x{position}": one.array for position, one in enumerate(case.inputs)}
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(model.parent, ignore_errors=True)
     wanted = save(case, model)
     for flags in BOTH_WAYS:
         try:
@@ -109,14 +113,17 @@ def check(case: "Case") -> None:
         compare(got, wanted)
 
 
-def main(patterns: list[str]) -> int:
+def cases() -> Iterator[tuple[str, "Case"]]:
     need("paddle", f"paddlepaddle=={VERSION}", "setuptools")
     os.environ.setdefault("GLOG_minloglevel", "2")
     warnings.simplefilter("ignore")
     from paddle_cases import FAMILIES
 
-    named = ((f"{family.__name__}/{case.name}", case) for family in FAMILIES for case in family())
-    chosen = ((name, case) for name, case in named if any(re.search(pattern, name) for pattern in patterns or [""]))
+    return ((f"{family.__name__}/{case.name}", case) for family in FAMILIES for case in family())
+
+
+def main(patterns: list[str]) -> int:
+    chosen = ((name, case) for name, case in cases() if any(re.search(pattern, name) for pattern in patterns or [""]))
     return tally("paddle", ((name, partial(check, case)) for name, case in chosen))
 
 

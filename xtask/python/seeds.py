@@ -16,7 +16,6 @@ import graph_tests
 import microsoft_tests
 import numpy as np
 import paddle_tests
-from common import CACHE
 from differential import grow
 from onnx import parser
 
@@ -100,10 +99,9 @@ def onnx() -> Iterator[bytes]:
 
 def paddle() -> Iterator[bytes]:
     """The programs that `cargo xtask paddle` saves, each followed by its weights."""
-    saved = CACHE / f"paddle-{paddle_tests.VERSION}"
-    if not saved.exists():
-        paddle_tests.main([])
-    for graph in saved.glob("*/model.json"):
+    for _, case in paddle_tests.cases():
+        if not (graph := paddle_tests.path_of(case)).exists():
+            paddle_tests.save(case, graph)
         yield b"".join(path.read_bytes() for path in (graph, graph.with_suffix(".pdiparams")) if path.exists())
 
 
