@@ -200,13 +200,13 @@ impl Cancellation {
         Self::default()
     }
 
-    /// A signal that also counts as given while `condition` holds. Any of a run's threads may ask it between two
-    /// instructions, so it should be quick. An executor's run asks on the caller's thread too; a pipeline's may not.
+    /// A signal that also counts as given while `condition` holds. Any of a run's threads may ask it at any
+    /// time, so it should be quick. An executor's run asks on the caller's thread too; a pipeline's may not.
     pub fn when(condition: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { given: Arc::default(), condition: Some(Arc::new(condition)) }
     }
 
-    /// Makes every run that has this signal, now or later, fail between two instructions.
+    /// Makes every run that has this signal, now or later, fail.
     pub fn cancel(&self) {
         self.given.store(true, Ordering::Relaxed);
     }
@@ -243,12 +243,13 @@ pub struct RunOptions<'a> {
 }
 
 impl<'a> RunOptions<'a> {
-    /// Fails the run, between two instructions, once it has taken this long. A kernel is not interrupted.
+    /// Fails the run once it has taken this long. It looks between instructions and, on the CPU, within a long product,
+    /// window or attention.
     pub fn timeout(self, limit: Duration) -> Self {
         Self { timeout: Some(limit), ..self }
     }
 
-    /// Fails the run, between two instructions, once this signal is given.
+    /// Fails the run once this signal is given. It looks as often as for a [`timeout`](Self::timeout).
     pub fn cancellation(self, signal: &'a Cancellation) -> Self {
         Self { cancellation: Some(signal), ..self }
     }

@@ -7,6 +7,7 @@ use oarlock_ir::{Fact, Op};
 use smallvec::SmallVec;
 
 use crate::cuda::Launch;
+use crate::halt::Halt;
 use crate::{Crew, Layout};
 
 /// Why a kernel cannot be prepared, or cannot finish. The caller adds which instruction it was.
@@ -125,6 +126,7 @@ pub struct Call<'a> {
     pub(crate) outputs: &'a [Bytes],
     pub(crate) scratch: Bytes,
     pub(crate) launch: Option<&'a Launch<'a>>,
+    pub(crate) halt: Halt<'a>,
     /// The threads that can share the work.
     pub crew: Crew<'a>,
     /// The run's seed, mixed with the trips of the enclosing loops.
@@ -142,7 +144,7 @@ impl<'a> Call<'a> {
     /// inputs, or touch the rest. No result may overlap another range, except as [`Kernel::works_in_place`] allows.
     /// The crew's team must have no more members than the machine that the kernel was prepared for has threads.
     pub unsafe fn new(inputs: &'a [Bytes], outputs: &'a [Bytes], scratch: Bytes, crew: Crew<'a>, seed: u64) -> Self {
-        Self { inputs, outputs, scratch, launch: None, crew, seed, lent: Cell::new((0, false)) }
+        Self { inputs, outputs, scratch, launch: None, halt: Halt(None), crew, seed, lent: Cell::new((0, false)) }
     }
 
     /// The call for a kernel that a [`Gpu`](crate::cuda::Gpu) prepared.
@@ -155,13 +157,21 @@ impl<'a> Call<'a> {
         Self { launch: Some(launch), ..self }
     }
 
+    /// The same call, from which a kernel may return with its results unfinished once `is_due` has held. Any of the
+    /// crew's threads may ask it.
+    #[must_use]
+    pub fn until(self, is_due: &'a (dyn Fn() -> bool + Sync)) -> Self {
+        Self { halt: Halt(Some(is_due)), ..self }
+    }
+
     /// The same call on other memory.
     ///
     /// # Safety
     /// As for [`new`](Self::new).
     pub(crate) unsafe fn on<'b>(&'b self, inputs: &'b [Bytes], outputs: &'b [Bytes], scratch: Bytes) -> Call<'b> {
         // SAFETY: passed on to the caller.
-        unsafe { Call::new(inputs, outputs, scratch, self.crew, self.seed) }
+        let call = unsafe { Call::new(inputs, outputs, scratch, self.crew, self.seed) };
+        Call { halt: self.halt, ..call }
     }
 
     /// An operand's elements. Read `bool` as `u8`. A kernel that works in place must not ask for that operand.

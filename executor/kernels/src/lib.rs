@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod cuda;
+mod halt;
 mod kernel;
 mod layout;
 mod machine;

@@ -4,6 +4,9 @@ use oarlock_ir::Op;
 
 use crate::{Layout, Request};
 
+/// A plain kernel does this many in under a second, and a tuned one is not slowed by looking at the clock.
+const LONG_OPERATIONS: u64 = 1 << 26;
+
 /// Arithmetic and memory traffic, by the operation's definition rather than by any kernel's method.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Work {
@@ -11,6 +14,8 @@ pub struct Work {
     pub operations: u64,
     /// Bytes read and written, each once.
     pub bytes: u64,
+    /// Whether there is so much to do that a deadline or a cancellation should reach into it.
+    pub is_long: bool,
 }
 
 fn bytes_of(layout: &Layout) -> u64 {
@@ -20,7 +25,7 @@ fn bytes_of(layout: &Layout) -> u64 {
 impl Work {
     /// A copy of a tensor.
     pub fn of_copy(layout: &Layout) -> Self {
-        Self { operations: 0, bytes: 2 * bytes_of(layout) }
+        Self { bytes: 2 * bytes_of(layout), ..Self::default() }
     }
 
     /// An operation.
@@ -42,11 +47,17 @@ impl Work {
         };
         let written: u64 = results.iter().map(bytes_of).fold(0, u64::saturating_add);
         if matches!(op, Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }) {
-            return Self { operations: 0, bytes: 2 * written };
+            return Self { bytes: 2 * written, ..Self::default() };
         }
+        // A transposed convolution may try every tap on every result, though its stride leaves few that count.
+        let tries = match op {
+            Op::Conv(_) => count.saturating_mul(operands[1].layout.shape[2..].iter().product::<usize>() as u64),
+            _ => 0,
+        };
         Self {
             operations,
             bytes: operands.iter().map(|operand| bytes_of(operand.layout)).fold(written, u64::saturating_add),
+            is_long: operations.max(tries) >= LONG_OPERATIONS,
         }
     }
 

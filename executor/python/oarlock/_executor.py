@@ -36,7 +36,7 @@ class Executor(Model):
     ) -> dict[str, Any]:
         """Runs the model, and gives its outputs by name as NumPy arrays, which are the caller's to keep and change.
 
-        Other threads go on meanwhile, and Ctrl-C stops the run between two instructions.
+        Other threads go on meanwhile, and Ctrl-C stops the run.
 
         Args:
             inputs: NumPy arrays or DLPack tensors of the model's types, which are not copied if they are contiguous,

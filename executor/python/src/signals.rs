@@ -1,7 +1,7 @@
 //! Runs work without the interpreter's lock, and still lets Python's signal handlers stop it.
 //!
 //! Python runs its handlers only on its main thread, and only while that holds the lock. So a run that has gone on for
-//! a while takes the lock between two instructions, and asks. A short run never does.
+//! a while takes the lock now and then, and asks. A short run never does.
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,7 +31,7 @@ impl Cancellation {
         Self(executor::Cancellation::new())
     }
 
-    /// Makes every run that has this signal, now or later, raise `CancelledError` between two instructions.
+    /// Makes every run that has this signal, now or later, raise `CancelledError`.
     fn cancel(&self) {
         self.0.cancel();
     }

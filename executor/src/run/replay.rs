@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use oarlock_ir::Program;
@@ -51,11 +52,24 @@ impl Run<'_> {
 
 impl Replay<'_> {
     #[inline(always)]
-    fn step(&self, step: &Step, crew: Crew<'_>) -> Result<(), oarlock_kernels::Error> {
+    fn step(&self, index: usize, step: &Step, crew: Crew<'_>) -> Result<(), Error> {
         let (inputs, rest) = self.ranges[step.first..].split_at(step.inputs);
         // SAFETY: the guards held, so each range has the layout that the kernel was prepared for. The memory plan keeps
         // what a step writes apart from everything that is live beside it, on any lane.
-        step.kernel.run(&unsafe { Call::new(inputs, &rest[..step.outputs], rest[step.outputs], crew, self.seed) })
+        let call = unsafe { Call::new(inputs, &rest[..step.outputs], rest[step.outputs], crew, self.seed) };
+        if step.is_long {
+            return self.long_step(index, step, call);
+        }
+        step.kernel.run(&call).map_err(|cause| self.failed(index, cause))
+    }
+
+    /// The first reason to stop is kept, since a cancellation's condition need not go on holding.
+    #[cold]
+    fn long_step(&self, index: usize, step: &Step, call: Call<'_>) -> Result<(), Error> {
+        let reason = OnceLock::new();
+        let is_due = || reason.get().is_some() || self.watch.check().map_err(|error| reason.set(error)).is_err();
+        let outcome = step.kernel.run(&call.until(&is_due));
+        reason.into_inner().map_or_else(|| outcome.map_err(|cause| self.failed(index, cause)), Err)
     }
 
     fn failed(&self, step: usize, cause: impl std::fmt::Display) -> Error {
@@ -68,7 +82,7 @@ impl Replay<'_> {
             return steps.into_iter().try_for_each(|step| self.watched_step(step, crew));
         }
         for (index, step) in steps.clone().zip(&self.plan.steps[steps]) {
-            self.step(step, crew).map_err(|cause| self.failed(index, cause))?;
+            self.step(index, step, crew)?;
         }
         Ok(())
     }
@@ -87,7 +101,7 @@ impl Replay<'_> {
                 .map_err(|cause| self.failed(index, cause));
         }
         let start = Instant::now();
-        self.step(step, crew).map_err(|cause| self.failed(index, cause))?;
+        self.step(index, step, crew)?;
         let duration = start.elapsed();
         if let Some(profile) = self.watch.profile {
             profile.add(self.plan.describe_step(self.program, index), crew.member(), start, duration);

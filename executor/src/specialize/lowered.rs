@@ -109,7 +109,13 @@ impl Lowered {
         let task = self.tasks.add_task().reads(reads()).writes(writes()).cost(shared).ordered(ordered).id();
         reads().for_each(|buffer| self.buffers.read(task, buffer));
         writes().for_each(|buffer| self.buffers.write(task, buffer));
-        self.steps.push(Step { kernel, first: self.sites.len(), inputs: inputs.len(), outputs: outputs.len() });
+        self.steps.push(Step {
+            kernel,
+            first: self.sites.len(),
+            inputs: inputs.len(),
+            outputs: outputs.len(),
+            is_long: detail.work.is_long,
+        });
         self.sites.extend(inputs.iter().chain(outputs).chain([&scratch]));
         self.costs.push([alone, shared]);
         self.details.push(detail);

@@ -53,6 +53,8 @@ pub(crate) struct Step {
     pub first: usize,
     pub inputs: usize,
     pub outputs: usize,
+    /// See [`Work::is_long`].
+    pub is_long: bool,
 }
 
 /// What only errors, observers and reports ask about a step.

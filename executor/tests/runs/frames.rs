@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use oarlock_executor::ir::{Custom, Instruction};
@@ -105,6 +105,45 @@ fn an_endless_loop_stops_at_its_deadline_or_when_another_thread_says() {
     });
     assert_eq!(executor.statistics().live_bytes, 0);
     assert_eq!(y(&executor.run([("x", x.view()), ("n", count(4).view())]).unwrap()), [4.0]);
+}
+
+/// The windows and the attention would take hours to finish.
+#[test]
+fn a_kernel_whose_work_outgrows_its_operands_stops_halfway() {
+    use DType::{F32, F64, U8};
+    let window = "padding=same_upper strides";
+    let cases: [(&str, &[&str], &[DType]); 10] = [
+        ("pool %0 kind=max taps=[999999] padding=same_upper", &["1, 1, 999999"], &[F32, F64]),
+        ("pool %0 kind=arg_max taps=[999999] padding=same_upper", &["1, 1, 999999"], &[F32]),
+        (&format!("conv %0, %1 {window}=[1]"), &["1, 2, 999999", "2, 2, 99999"], &[F32, F64]),
+        (&format!("conv %0, %1 {window}=[1] groups=16"), &["1, 16, 499999", "16, 1, 99999"], &[F32]),
+        ("conv %0, %1 strides=[999999] transposed=true", &["1, 1, 3", "1, 1, 99999"], &[F64]),
+        ("attention %0, %1, %2", &["499999, 1", "1, 499999", "499999, 1"], &[F32]),
+        ("matmul %0, %1", &["3000, 3000", "3000, 3000"], &[F32, F64]),
+        ("matmul_integer %0, %1, %2, %2", &["3000, 3000", "3000, 3000", ""], &[U8]),
+        ("matmul_4bit %0, %1, %2, %3", &["3000, 3200", "3000, 100, 16", "100, 3000", ""], &[F32]),
+        (&format!("conv %0, %1 {window}=[1, 1]"), &["1, 256, 160, 160", "256, 256, 3, 3"], &[F32]),
+    ];
+    for (operation, shapes, dtypes) in cases {
+        for (&dtype, threads) in dtypes.iter().flat_map(|dtype| [(dtype, 1), (dtype, 2)]) {
+            let (mut text, mut inputs) = (String::new(), Vec::new());
+            for (number, sizes) in shapes.iter().enumerate() {
+                let dtype = if operation.contains("4bit") && number == 1 { U8 } else { dtype };
+                let shape: Vec<usize> = sizes.split(", ").flat_map(str::parse).collect();
+                let zeros = vec![0; shape.iter().product::<usize>() * dtype.size()];
+                text += &format!("input %{number}: {dtype}[{sizes}]\n");
+                inputs.push((number.to_string(), Tensor::from_bytes(dtype, &shape, &zeros).unwrap()));
+            }
+            let executor = compile(&format!("{text}%y = {operation}\noutput %y"), Options::default().threads(threads));
+            // It holds just once, and later than a run of a few kernels would ask.
+            let asked = AtomicUsize::new(0);
+            let signal = Cancellation::when(move || asked.fetch_add(1, SeqCst) == 7);
+            let views = inputs.iter().map(|(name, tensor)| (name, tensor.view()));
+            let outcome = executor.run_with(views, RunOptions::default().cancellation(&signal));
+            assert_eq!(outcome.err().map(|error| error.kind()), Some(ErrorKind::Cancelled), "{operation} of {dtype}");
+            assert_eq!(executor.statistics().live_bytes, 0);
+        }
+    }
 }
 
 #[test]

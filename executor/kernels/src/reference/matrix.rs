@@ -27,7 +27,7 @@ pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
     kernel(0, move |call| {
         let (a, weights, scales, zeros) =
             (call.input::<f32>(0), call.input::<u8>(1), call.input::<f32>(2), call.input::<f32>(3));
-        for (index, result) in call.output::<f32>(0).iter_mut().enumerate() {
+        for (index, result) in call.halt.cut(call.output::<f32>(0).iter_mut().enumerate()) {
             let (row, column) = (index / columns, index % columns);
             let term = |step: usize| {
                 let (nibble, at) = (
@@ -58,11 +58,11 @@ pub fn multiply<W: Wide>(request: &Request<'_>) -> Prepared {
         let (sums, rest) = call.scratch::<W>()[..3 * columns].split_at_mut(columns);
         let (b_row, b_zeros) = rest.split_at_mut(columns);
         b_zeros.fill(W::ZERO);
-        for offsets in walk.elements() {
+        for offsets in call.halt.cut(walk.elements()) {
             if has_zeros {
                 source(3).load(offsets[3], strides[3][1], b_zeros);
             }
-            for row in 0..rows {
+            for row in call.halt.cut(0..rows) {
                 let a_zero = if has_zeros { source(2).get(offsets[2] + row * strides[2][0]) } else { W::ZERO };
                 sums.fill(W::ZERO);
                 for step in 0..depth {
@@ -91,12 +91,12 @@ pub fn attention(request: &Request<'_>, attention: Attention) -> Prepared {
     let (walk, strides) = batch_walk(&shape[..shape.len() - 2], layouts);
     kernel(positions, move |call| {
         let (weights, mut target) = (&mut call.scratch::<f64>()[..positions], call.output::<f32>(0).iter_mut());
-        for offsets in walk.elements() {
+        for offsets in call.halt.cut(walk.elements()) {
             let at = |operand: usize, row: usize, column: usize| {
                 let [down, across] = strides[operand];
                 f64::from(call.input::<f32>(operand)[offsets[operand] + row * down + column * across])
             };
-            for row in 0..rows {
+            for row in call.halt.cut(0..rows) {
                 for (key, weight) in weights.iter_mut().enumerate() {
                     let score = (0..depth).fold(0.0, |sum, step| sum + at(0, row, step) * at(1, step, key));
                     // Rounded, since a very negative mask swallows the score in `f32`.

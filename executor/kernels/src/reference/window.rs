@@ -6,6 +6,7 @@ use oarlock_ir::{Conv, Pool, PoolKind, Reduction, Type, Window};
 use super::generate::advance;
 use super::number::{Source, Target, Wide};
 use super::{Prepared, kernel, unknown};
+use crate::halt::Halt;
 use crate::{Error, Layout, Request, Sizes};
 
 /// A batch of images, with the spatial axes counted as one run of pixels.
@@ -33,10 +34,14 @@ impl Images {
     }
 
     /// Calls `visit` with the image, the offset and the coordinates of every pixel.
-    fn each_pixel(&self, mut visit: impl FnMut(usize, usize, &[usize]) -> Result<(), Error>) -> Result<(), Error> {
+    fn each_pixel(
+        &self,
+        halt: Halt<'_>,
+        mut visit: impl FnMut(usize, usize, &[usize]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let position = &mut [0; Type::MAX_RANK][..self.spatial.len()];
-        for image in 0..self.batch {
-            for pixel in 0..self.pixels {
+        for image in halt.cut(0..self.batch) {
+            for pixel in halt.cut(0..self.pixels) {
                 visit(image, self.offset(image, pixel), position)?;
                 advance(position, &self.spatial);
             }
@@ -94,7 +99,7 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
         let (weights, rest) = call.scratch::<f64>().split_at_mut(weight_count);
         let (values, sums) = rest[..from.channels + to.channels].split_at_mut(from.channels);
         Source::new(call, 1, weight_type).load(0, 1, weights);
-        to.each_pixel(|image, offset, position| {
+        to.each_pixel(call.halt, |image, offset, position| {
             sums.fill(0.0);
             let mut add_tap = |pixel, tap| {
                 source.load(from.offset(image, pixel), from.channel_stride, values);
@@ -132,7 +137,7 @@ pub fn pool<W: Wide>(request: &Request<'_>, pool: &Pool) -> Prepared {
     kernel(2 * channels, move |call| {
         let (source, mut target) = (Source::new(call, 0, dtype), Target::new(call, 0, dtype));
         let (values, totals) = call.scratch::<W>()[..2 * channels].split_at_mut(channels);
-        to.each_pixel(|image, offset, position| {
+        to.each_pixel(call.halt, |image, offset, position| {
             let mut count = 0;
             totals.fill(identity);
             each_tap(&sweeps, position, false, [0, 0], &mut |pixel, _| {
@@ -159,7 +164,7 @@ fn positions<W: Wide>(request: &Request<'_>, kind: PoolKind, [from, to]: [Images
     let dtype = request.operands[0].layout.dtype;
     kernel(0, move |call| {
         let (source, target) = (Source::new(call, 0, dtype), call.output::<i64>(0));
-        to.each_pixel(|image, offset, position| {
+        to.each_pixel(call.halt, |image, offset, position| {
             for channel in 0..from.channels {
                 let (plane, mut best) = (from.offset(image, 0) + channel * from.pixels, None);
                 each_tap(&sweeps, position, false, [0, 0], &mut |pixel, _| {

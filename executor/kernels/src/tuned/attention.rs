@@ -10,6 +10,7 @@ use super::rows::{Softening, fold_row, soften};
 use super::simd::{Simd, tiered};
 use super::tiles::Rows;
 use super::walk::{Axes, share, share_by};
+use crate::halt::Halt;
 use crate::{Call, Error, Kernel, Machine, Request, Tier};
 
 struct Fused {
@@ -155,6 +156,7 @@ impl Fused {
         rows: std::ops::Range<usize>,
         scratch: *mut f32,
         output: *mut f32,
+        halt: Halt<'_>,
     ) {
         let (areas, [query_strides, key_strides, value_strides, mask_strides]) = (self.areas(), self.strides);
         let (Panels { depth, columns: count, .. }, width) = (self.scores.panels, self.mix.panels.columns);
@@ -168,7 +170,7 @@ impl Fused {
                 self.scores.panels.pack(keys, key_strides, 0..depth, 0..self.scores.panels.count(), packed_keys);
                 self.mix.panels.pack(values, value_strides, 0..count, 0..self.mix.panels.count(), packed_values);
             }
-            for row in rows.clone().step_by(step) {
+            for row in halt.cut(rows.clone().step_by(step)) {
                 let scores = Target { start, row_stride, rows: step.min(rows.end - row), columns: count };
                 let result =
                     Target { start: output.add(row * width), row_stride: width, rows: scores.rows, columns: width };
@@ -232,11 +234,11 @@ impl Kernel for Fused {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (inputs, output, scratch, area) =
-            (call.inputs, call.outputs[0], call.scratch, self.areas().iter().sum::<usize>());
+        let (inputs, output, scratch, halt) = (call.inputs, call.outputs[0], call.scratch, call.halt);
+        let area = self.areas().iter().sum::<usize>();
         call.crew.parallel_for(self.chunks, |chunk, member| {
             let scratch = scratch.pointer::<f32>().wrapping_add(if self.chunks > 1 { member * area } else { 0 });
-            for task in share(self.heads.count() * self.parts, chunk, self.chunks) {
+            for task in halt.cut(share(self.heads.count() * self.parts, chunk, self.chunks)) {
                 let (head, part) = (task / self.parts, task % self.parts);
                 let offsets = self.heads.locate(head).0;
                 let operand = |index: usize| {
@@ -252,6 +254,7 @@ impl Kernel for Fused {
                         share_by(self.queries, 6, part, self.parts),
                         scratch,
                         output,
+                        halt,
                     )
                 }
             }

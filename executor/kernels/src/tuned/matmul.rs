@@ -116,7 +116,7 @@ impl Kernel for MatMul {
                 }
             });
         }
-        let (epilogue, Grid { row_parts, panel_parts }) = (self.epilogue.bind(call.inputs), self.grid);
+        let (epilogue, Grid { row_parts, panel_parts }, halt) = (self.epilogue.bind(call.inputs), self.grid, call.halt);
         let (row_stride, group) = (self.rows.strides[0] as usize, if self.rows.length == 1 { 4 } else { 1 });
         call.crew.parallel_for(self.chunks, |chunk, _| {
             for task in share(self.batch.count() * self.grid.count(), chunk, self.chunks) {
@@ -124,7 +124,7 @@ impl Kernel for MatMul {
                 let (offsets, rows) =
                     (self.batch.locate(matrix).0, share_by(self.rows.length, 6, part / panel_parts, row_parts));
                 let step = even_part(rows.len(), self.gemm.block_rows).next_multiple_of(6);
-                for row in rows.clone().step_by(step) {
+                for row in halt.cut(rows.clone().step_by(step)) {
                     let (first, columns) = (matrix * self.rows.length + row, panels.columns);
                     let start = output.pointer::<f32>().wrapping_add(first * columns);
                     let block = Block {

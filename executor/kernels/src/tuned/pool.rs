@@ -124,12 +124,12 @@ impl Kernel for Pooling {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (input, output, image) = (call.inputs[0], call.outputs[0], &self.image);
+        let (input, output, image, halt) = (call.inputs[0], call.outputs[0], &self.image, call.halt);
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            let (lines, span) = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
-            for line in lines {
+            let own = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
+            for (line, span) in halt.cut_lines(own) {
                 // SAFETY: no other chunk has these pixels.
-                unsafe { pool_row(self.tier, self, input.pointer(), output.pointer(), line, span.clone()) }
+                unsafe { pool_row(self.tier, self, input.pointer(), output.pointer(), line, span) }
             }
         });
         Ok(())

@@ -16,6 +16,7 @@ use super::gemm::{Block, Gemm, even_part};
 use super::panels::Panels;
 use super::tiles::{Rows, Strip};
 use super::walk::share;
+use crate::halt::Halt;
 use crate::{Call, Error, Kernel, Machine, Request, Tier};
 use decode::Coded;
 
@@ -117,9 +118,10 @@ impl Product {
         target: Target,
         panels: Range<usize>,
         bound: &Bound<'_>,
+        halt: Halt<'_>,
     ) {
         let (layout, step) = (&self.gemm.panels, even_part(self.rows, self.gemm.block_rows).next_multiple_of(6));
-        for first in panels.clone().step_by(self.group) {
+        for first in halt.cut(panels.clone().step_by(self.group)) {
             let group = first..panels.end.min(first + self.group);
             // Where the whole matrix would start, if the group lay in it.
             let right = room.wrapping_sub(layout.locate(first).0);
@@ -160,7 +162,7 @@ impl Kernel for Product {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (inputs, output, scratch) = (call.inputs, call.outputs[0], call.scratch);
+        let (inputs, output, scratch, halt) = (call.inputs, call.outputs[0], call.scratch, call.halt);
         let (direct, columns, bound) = (self.direct_panels(), self.weights.panels.columns, self.epilogue.bind(inputs));
         if let (Coding::Nibbles { block }, 1..) = (self.weights.coding, direct) {
             let blocks = call.scratch::<f32>().iter_mut().zip(call.input::<f32>(0).chunks_exact(block));
@@ -181,7 +183,7 @@ impl Kernel for Product {
                 if panels.start < split {
                     self.one_row(&coded, (left, scratch.pointer()), target, panels.start..split, &bound);
                 }
-                self.many_rows(&coded, (left, room.cast()), target, split..panels.end, &bound);
+                self.many_rows(&coded, (left, room.cast()), target, split..panels.end, &bound, halt);
             }
         });
         Ok(())

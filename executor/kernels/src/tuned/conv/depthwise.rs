@@ -173,21 +173,14 @@ impl Kernel for Depthwise {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (ranges, epilogue, image) =
-            ([call.inputs[0], call.inputs[1], call.outputs[0]], self.epilogue.bind(call.inputs), &self.image);
+        let ranges = [call.inputs[0], call.inputs[1], call.outputs[0]];
+        let (epilogue, image, halt) = (self.epilogue.bind(call.inputs), &self.image, call.halt);
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            let (lines, span) = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
-            for line in lines {
+            let own = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
+            for (line, span) in halt.cut_lines(own) {
                 // SAFETY: no other chunk has these pixels.
                 unsafe {
-                    (self.row_kernel)(
-                        self.tier,
-                        image,
-                        ranges.map(|range| range.pointer()),
-                        &epilogue,
-                        line,
-                        span.clone(),
-                    )
+                    (self.row_kernel)(self.tier, image, ranges.map(|range| range.pointer()), &epilogue, line, span)
                 }
             }
         });

@@ -309,13 +309,13 @@ impl Kernel for Direct {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (ranges, epilogue) =
-            ([call.inputs[0], call.inputs[1], call.outputs[0], call.scratch], self.epilogue.bind(call.inputs));
+        let ranges = [call.inputs[0], call.inputs[1], call.outputs[0], call.scratch];
+        let (epilogue, halt) = (self.epilogue.bind(call.inputs), call.halt);
         call.crew.parallel_for(self.chunks, |chunk, member| {
             let mut pointers = ranges.map(|range| range.pointer::<f32>());
             pointers[3] =
                 pointers[3].wrapping_add(if self.chunks > 1 { member * (self.areas[0] + self.areas[1]) } else { 0 });
-            for task in share(self.tasks(), chunk, self.chunks) {
+            for task in halt.cut(share(self.tasks(), chunk, self.chunks)) {
                 // SAFETY: these are the call's ranges, and each member has its own scratch space.
                 unsafe { self.run_task(task, pointers, &epilogue) }
             }

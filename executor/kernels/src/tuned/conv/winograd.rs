@@ -353,15 +353,15 @@ impl Kernel for Winograd {
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
         let (input, weights, output, scratch) = (call.inputs[0], call.inputs[1], call.outputs[0], call.scratch);
-        let (epilogue, sizes, total) =
-            (self.epilogue.bind(call.inputs), self.areas(), self.image.batch * self.tiles[0] * self.tiles[1]);
+        let (epilogue, halt) = (self.epilogue.bind(call.inputs), call.halt);
+        let (sizes, total) = (self.areas(), self.image.batch * self.tiles[0] * self.tiles[1]);
         let run_blocks = |crew: Crew<'_>, chunks: usize, area: usize, blocks: Range<usize>| {
             let zeros = scratch.pointer::<f32>().wrapping_add(area * sizes.iter().sum::<usize>());
             let (transformed, products) = (zeros.wrapping_add(sizes[0]), zeros.wrapping_add(sizes[0] + sizes[1]));
             // SAFETY: this area of the scratch space is this thread's.
             unsafe { zeros.write_bytes(0, sizes[0]) };
             let areas = Areas { input: input.pointer(), output: output.pointer(), zeros, transformed, products };
-            for block in blocks {
+            for block in halt.cut(blocks) {
                 let tiles = share_by(total, 6, block, self.blocks);
                 if !tiles.is_empty() {
                     self.run_block(crew, chunks, &areas, weights, &epilogue, tiles);

@@ -149,7 +149,7 @@ impl Kernel for Product {
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
         let (Weights { instructions, panels, depth, columns, unsigned }, areas, row_bytes) =
             (self.weights, self.areas(), self.row_bytes());
-        let (scratch, output, mut right) = (call.scratch, call.outputs[0], call.input::<u8>(1));
+        let (scratch, output, mut right, halt) = (call.scratch, call.outputs[0], call.input::<u8>(1), call.halt);
         let (left, left_zeros, right_zeros) = (call.input::<u8>(0), call.input::<u8>(2), call.input::<u8>(3));
         let (prepared, row_terms) = (scratch.part(0, areas[0]), scratch.part(areas[0], areas[1]));
         let rest = scratch.part(areas[0] + areas[1], areas[2] + areas[3]);
@@ -189,7 +189,7 @@ impl Kernel for Product {
         call.crew.parallel_for(self.grid.count(), |part, _| {
             let rows = share_by(self.rows, 6, part / panel_parts, row_parts);
             let step = even_part(rows.len(), self.block_rows).next_multiple_of(6);
-            for row in rows.clone().step_by(step) {
+            for row in halt.cut(rows.clone().step_by(step)) {
                 let (span, count) =
                     (panels.span(share(panels.count(), part % panel_parts, panel_parts)), step.min(rows.end - row));
                 let block = |span: Range<usize>| {
