@@ -5,6 +5,7 @@ use std::ops::Range;
 use oarlock_ir::geometry::Sweep;
 
 use super::copy::densify;
+use super::walk::share_matrix;
 use crate::sequence::{Port, Sequence};
 use crate::{Kernel, Layout, Machine};
 
@@ -38,6 +39,19 @@ impl Image {
 
     pub fn output_pixels(&self) -> usize {
         self.batch * self.rows.output * self.columns.output
+    }
+
+    /// The lines of the result that a chunk takes, each with a span of its columns. Under a large window a line comes in
+    /// several spans, so that a run can halt between them.
+    #[inline]
+    pub fn pieces(&self, chunk: usize, chunks: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        const TERMS: usize = 1 << 22;
+        let (lines, Range { start, end }) =
+            share_matrix(self.batch * self.rows.output, self.columns.output, chunk, chunks);
+        let terms = self.rows.taps.saturating_mul(self.columns.taps).saturating_mul(self.inputs);
+        // A depthwise convolution takes 8 pixels at a time.
+        let width = TERMS.div_ceil(terms.max(1)).next_multiple_of(8);
+        lines.flat_map(move |line| (start..end).step_by(width).map(move |first| (line, first..end.min(first + width))))
     }
 
     /// The number of a pixel of the result.

@@ -6,7 +6,6 @@ use oarlock_ir::{Pool, PoolKind};
 use super::image::{Image, channels_first, taps_inside};
 use super::math;
 use super::simd::{Simd, tiered};
-use super::walk::share_matrix;
 use crate::{Call, Error, Kernel, Layout, Machine, Request, Tier};
 
 struct Pooling {
@@ -126,8 +125,7 @@ impl Kernel for Pooling {
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
         let (input, output, image, halt) = (call.inputs[0], call.outputs[0], &self.image, call.halt);
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            let own = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
-            for (line, span) in halt.cut_lines(own) {
+            for (line, span) in halt.cut(image.pieces(chunk, self.chunks)) {
                 // SAFETY: no other chunk has these pixels.
                 unsafe { pool_row(self.tier, self, input.pointer(), output.pointer(), line, span) }
             }

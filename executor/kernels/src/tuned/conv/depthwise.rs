@@ -7,7 +7,6 @@ use crate::tuned::chain::Target;
 use crate::tuned::epilogue::{Bound, Epilogue, Finish};
 use crate::tuned::image::{Image, reach, taps_inside};
 use crate::tuned::simd::{Simd, tiered};
-use crate::tuned::walk::share_matrix;
 use crate::{Call, Error, Kernel, Machine, Tier};
 
 /// The pixels of a run.
@@ -176,8 +175,7 @@ impl Kernel for Depthwise {
         let ranges = [call.inputs[0], call.inputs[1], call.outputs[0]];
         let (epilogue, image, halt) = (self.epilogue.bind(call.inputs), &self.image, call.halt);
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            let own = share_matrix(image.batch * image.rows.output, image.columns.output, chunk, self.chunks);
-            for (line, span) in halt.cut_lines(own) {
+            for (line, span) in halt.cut(image.pieces(chunk, self.chunks)) {
                 // SAFETY: no other chunk has these pixels.
                 unsafe {
                     (self.row_kernel)(self.tier, image, ranges.map(|range| range.pointer()), &epilogue, line, span)
