@@ -1,6 +1,6 @@
 //! Tiles of 8-bit products, written once over an instruction that adds a few products into each 32-bit lane.
 //!
-//! Without VNNI both sides are widened to 16 bits, unless the weights are too small to saturate AVX2's 8-bit product.
+//! Without VNNI both sides are widened to 16 bits, unless the weights are too small to saturate x86's 8-bit product.
 
 use crate::Tier;
 use crate::tuned::chain::Target;
@@ -15,6 +15,11 @@ pub enum Instructions {
     /// For weights so small that AVX2's 8-bit product cannot saturate.
     #[cfg(target_arch = "x86_64")]
     Avx2Narrow,
+    /// The same two at twice the width, where AVX-512 comes without VNNI.
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx512Narrow,
     #[cfg(target_arch = "x86_64")]
     Vnni,
     #[cfg(test)]
@@ -41,7 +46,9 @@ impl Instructions {
             #[cfg(target_arch = "x86_64")]
             Tier::Avx512 if is_x86_feature_detected!("avx512vnni") => Self::Vnni,
             #[cfg(target_arch = "x86_64")]
-            Tier::Avx512 | Tier::Avx2 => Self::Avx2,
+            Tier::Avx512 => Self::Avx512,
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx2 => Self::Avx2,
             #[cfg(test)]
             Tier::Emulated => Self::EmulatedVnni,
             _ => Self::Portable,
@@ -54,6 +61,8 @@ impl Instructions {
             // Two products of 255 and 64 add up to 32,640.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Some((Self::Avx2Narrow, 64)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Some((Self::Avx512Narrow, 64)),
             _ => None,
         }
     }
@@ -74,7 +83,7 @@ impl Instructions {
         match self {
             Self::Portable => 2,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => 2,
+            Self::Avx2 | Self::Avx512 => 2,
             #[cfg(any(test, target_arch = "x86_64"))]
             _ => 4,
         }
@@ -91,6 +100,10 @@ impl Instructions {
                 Self::Avx2 => x86::avx2::<false>(strip),
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx2Narrow => x86::avx2::<true>(strip),
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512 => x86::avx512::<false>(strip),
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512Narrow => x86::avx512::<true>(strip),
                 #[cfg(target_arch = "x86_64")]
                 Self::Vnni => x86::vnni(strip),
                 #[cfg(test)]
@@ -206,6 +219,43 @@ mod x86 {
         }
     }
 
+    struct Avx512<const NARROW: bool>;
+
+    impl<const NARROW: bool> Dot for Avx512<NARROW> {
+        type Sums = __m512i;
+        type Weights = __m512i;
+        const GROUP: usize = if NARROW { 4 } else { 2 };
+
+        #[inline(always)]
+        unsafe fn zero() -> __m512i {
+            // SAFETY: passed on to the caller.
+            unsafe { _mm512_setzero_si512() }
+        }
+
+        #[inline(always)]
+        unsafe fn load(weights: *const u8) -> __m512i {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                if NARROW {
+                    _mm512_loadu_si512(weights.cast())
+                } else {
+                    _mm512_cvtepi8_epi16(_mm256_loadu_si256(weights.cast()))
+                }
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn add(sums: __m512i, left: *const u8, weights: __m512i) -> __m512i {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let left = _mm512_set1_epi32(*left.cast());
+                let (a, b) =
+                    if NARROW { (_mm512_maddubs_epi16(left, weights), _mm512_set1_epi16(1)) } else { (left, weights) };
+                _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+            }
+        }
+    }
+
     struct Vnni;
 
     impl Dot for Vnni {
@@ -236,6 +286,12 @@ mod x86 {
     pub unsafe fn avx2<const NARROW: bool>(strip: &Strip) {
         // SAFETY: passed on to the caller.
         unsafe { run_strip::<Avx2<NARROW>, 8, 2>(strip) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
+    pub unsafe fn avx512<const NARROW: bool>(strip: &Strip) {
+        // SAFETY: passed on to the caller.
+        unsafe { run_strip::<Avx512<NARROW>, 16, 4>(strip) }
     }
 
     #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni")]
