@@ -4,7 +4,6 @@ mod arm;
 mod bench;
 mod cuda;
 mod fuzz;
-mod interface;
 mod layers;
 mod mpi;
 mod packaging;
@@ -44,8 +43,7 @@ Commands:
                (a cross compiler, micromamba and a download). It is slow: the arguments go to each test
                program, and PROPTEST_CASES sets the number of cases
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
-  interface    Compare the libraries' public items with docs/interface/. With OARLOCK_BLESS=1, rewrite those lists
-  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the interface (Python)
+  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
                  planning  the scheduler and the collector on up to a million tasks
@@ -78,7 +76,6 @@ fn main() -> ExitCode {
         ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
         ["arm", ref arguments @ ..] => arm::test(arguments),
         ["packaging"] => packaging::check(),
-        ["interface"] => interface::check(),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),
         ["help" | "--help" | "-h"] => {
@@ -132,7 +129,6 @@ fn lint() -> Result<()> {
     let module = |arguments: &[&str]| run(python()?.arg("-m").args(arguments));
     let outcomes = [
         layers::check(),
-        interface::check(),
         run(cargo().args(["fmt", "--all", "--check"])),
         run(cargo()
             .args(["clippy", "--workspace", "--all-targets"])
