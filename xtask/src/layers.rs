@@ -14,13 +14,15 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("gc", "oarlock-gc", &[]),
     ("device", "oarlock-device", &[]),
     ("executor/kernels", "oarlock-kernels", &["ir", "device"]),
-    ("executor", "oarlock-executor", &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels"]),
+    ("executor/hub", "oarlock-hub", &[]),
+    ("executor", "oarlock-executor", EVERY_LIBRARY),
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
     ("executor/python", "oarlock-python", &["ir/import", "executor", "executor/cli"]),
     ("xtask", "xtask", EVERY_LIBRARY),
     ("xtask/fuzz", "oarlock-fuzz", &["ir/import", "executor", "executor/cli"]),
 ];
-const EVERY_LIBRARY: &[&str] = &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor"];
+const EVERY_LIBRARY: &[&str] =
+    &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor/hub", "executor"];
 
 pub fn check() -> Result<()> {
     let faults = faults(&metadata()?);

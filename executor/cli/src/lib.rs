@@ -72,7 +72,7 @@ enum Command {
 pub fn locate(model: &Path) -> Result<PathBuf> {
     match model.to_str().and_then(|name| name.strip_prefix("hf://")) {
         #[cfg(feature = "hub")]
-        Some(address) => hub::fetch(address),
+        Some(address) => hub::fetch(&format!("hf://{address}")),
         #[cfg(not(feature = "hub"))]
         Some(_) => anyhow::bail!("this oarlock was built without the `hub` feature, which hf:// models need"),
         None => Ok(model.into()),
