@@ -1,43 +1,47 @@
 #![doc = include_str!("../README.md")]
 
-mod accelerator;
-#[cfg(feature = "ndarray")]
-mod arrays;
-mod call;
-mod compile;
-mod compiled;
-mod custom;
-mod device_tensor;
-mod error;
-mod evaluate;
-mod executor;
-mod finite;
-mod model;
-mod observe;
-mod options;
-pub mod pipeline;
-mod report;
-mod run;
-mod scope;
-mod signature;
-mod specialize;
-mod tensor;
-mod threads;
-mod variables;
+// The folders are in the order of the path from a file to a result, and each uses only those before it.
 
-pub use custom::CustomKernel;
-pub use device_tensor::{DeviceTensor, Input};
-pub use error::{Error, ErrorKind, Failure};
+// Errors, locks and the pool.
+mod base;
+mod memory;
+
+// Load: a file becomes a program. The types that callers handle are here too.
+mod front;
+
+// Optimise: the program's defaults are bound, and passes fold and fuse it.
+mod optimize;
+
+// Compile: it is cut into segments, and each value that passes between them gets a slot.
+mod compile;
+
+// Its weights are laid out, and then filled.
+mod weights;
+
+// Specialise: a segment and its input shapes become a plan.
+mod specialize;
+
+// Run: a call finds memory for each plan, and replays it.
+mod run;
+
+// An executor takes a program through all those phases, and a pipeline is built on executors.
+mod executor;
+pub mod pipeline;
+
+pub use base::error::{Error, ErrorKind, Failure};
 pub use executor::Executor;
-pub use model::{optimize, read_model};
+pub use front::custom::CustomKernel;
+pub use front::device_tensor::{DeviceTensor, Input};
+pub use front::model::read_model;
+pub use front::observe::{Observer, Profile, Span};
+pub use front::options::{Cancellation, Mode, Options, Precision, RunOptions};
+pub use front::report::{Ceilings, Report, Statistics, Step};
+pub use front::scope::Scope;
+pub use front::signature::Port;
+pub use front::tensor::{Outputs, Tensor, TensorMut, TensorView};
 pub use oarlock_device::{self as device, Place};
 pub use oarlock_ir::{self as ir, DType, Element, Type};
-pub use observe::{Observer, Profile, Span};
-pub use options::{Cancellation, Mode, Options, Precision, RunOptions};
-pub use report::{Ceilings, Report, Statistics, Step};
-pub use scope::Scope;
-pub use signature::Port;
-pub use tensor::{Outputs, Tensor, TensorMut, TensorView};
+pub use optimize::optimize;
 
 /// The workspace's README, so that its example is tested.
 #[cfg(doctest)]

@@ -5,7 +5,7 @@ use oarlock_ir::{Effects, Fact, Instruction, InstructionId, Op, Program, RegionI
 use slotmap::SecondaryMap;
 
 use super::Role;
-use crate::accelerator::{Side, Target};
+use crate::compile::accelerator::{Side, Target};
 
 /// Consecutive instructions that are specialised together, or one `if` or `loop`.
 #[derive(Default)]

@@ -1,9 +1,9 @@
 //! What is worked out once for a program: its segments, its frames' slots, their release lists, and its weights.
 
+pub(crate) mod accelerator;
 mod cut;
 mod segment;
 mod twins;
-mod weights;
 
 use indexmap::{IndexMap, IndexSet};
 use oarlock_gc::{Buffers, Order};
@@ -12,9 +12,8 @@ use slotmap::SecondaryMap;
 
 use cut::{Cutter, Group};
 pub(crate) use segment::{Entering, Node, Role, Segment};
-pub(crate) use weights::{Weights, growth_allowance};
 
-use crate::accelerator::{Side, Target, operand_types};
+use crate::compile::accelerator::{Side, Target, operand_types};
 use crate::{Error, ErrorKind};
 
 /// Where a frame finds a value.

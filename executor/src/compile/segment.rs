@@ -6,7 +6,7 @@ use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
 use super::twins::Twins;
-use crate::accelerator::{Side, Target, can_fail, operand_types};
+use crate::compile::accelerator::{Side, Target, can_fail, operand_types};
 use crate::specialize::Cache;
 
 /// When an instruction is computed.

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::costs::{Costs, Crossing};
-use crate::compile::growth_allowance;
+use crate::weights::growth_allowance;
 
 /// How much slower than its best the slowest stage may be for the sake of a thinner cut, as a divisor.
 const LEEWAY: u64 = 50;

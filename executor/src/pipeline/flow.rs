@@ -13,10 +13,10 @@ use super::runner::{Drive, Flow, guarded};
 use super::splitter::{Given, Named, Split, Splitter, borrowed};
 use super::worker::{Terms, Worker, fetch};
 use super::{Partition, Runner, Task, TaskGraph, Turn, batch};
-use crate::finite::FiniteCheck;
-use crate::scope::Writer;
-use crate::threads::lock;
-use crate::variables::Opened;
+use crate::base::threads::lock;
+use crate::front::scope::Writer;
+use crate::optimize::variables::Opened;
+use crate::run::finite::FiniteCheck;
 use crate::{
     Cancellation, Error, ErrorKind, Failure, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor, TensorView,
 };

@@ -14,8 +14,8 @@ use super::extract::{Piece, Pieces, extract};
 use super::splitter::{Named, Splitter, borrowed};
 use super::worker::Worker;
 use super::{PipelineOptions, batch};
-use crate::model::run_passes;
-use crate::signature::output_ports;
+use crate::front::signature::output_ports;
+use crate::optimize::run_passes;
 use crate::{Error, Port, Report, RunOptions, Scope, TensorView};
 
 /// What one stage of a [`Partition`] takes, for one micro-batch of the sample inputs.

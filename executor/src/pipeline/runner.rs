@@ -7,8 +7,8 @@ use std::thread::ThreadId;
 use std::time::Duration;
 
 use super::graph::{Next, Progress, TaskGraph, TaskId, Wiring};
-use crate::error::catch_panic;
-use crate::threads::{lock, start_pool};
+use crate::base::error::catch_panic;
+use crate::base::threads::{lock, start_pool};
 use crate::{Cancellation, Error, ErrorKind, Failure};
 
 /// One run of one task.

@@ -3,7 +3,9 @@
 use oarlock_ir::{Fact, Op, Type};
 use oarlock_kernels::Machine;
 
-use crate::{Options, TensorView, custom, evaluate};
+use crate::front::custom;
+use crate::optimize::evaluate;
+use crate::{Options, TensorView};
 
 /// An input's type and, if they are few, its elements.
 pub(super) fn fact_of(tensor: &TensorView<'_>) -> Fact {

@@ -11,10 +11,10 @@ use super::rows::{self, Rows};
 use super::shapes::{Shapes, fact_of};
 use super::worker::in_stage;
 use super::{PipelineOptions, batch};
-use crate::model::{detect, prepare};
-use crate::signature::load_default;
-use crate::threads::lock;
-use crate::variables::Variables;
+use crate::base::threads::lock;
+use crate::front::signature::load_default;
+use crate::optimize::variables::Variables;
+use crate::optimize::{detect, prepare};
 use crate::{DeviceTensor, Error, ErrorKind, Executor, Options, Port, Tensor, TensorView};
 
 /// An input as a caller gives it.

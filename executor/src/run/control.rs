@@ -5,10 +5,10 @@ use oarlock_kernels::{Bytes, Sizes};
 
 use super::{Frame, Held, Run};
 use crate::Error;
-use crate::accelerator::Side;
+use crate::compile::accelerator::Side;
 use crate::compile::{Branch, Control, Origin, RegionPlan};
+use crate::front::tensor::check_size;
 use crate::specialize::Shaped;
-use crate::tensor::check_size;
 
 fn only_element(instruction: &Instruction, value: &Held) -> Result<i64, Error> {
     let Shaped { dtype, shape } = &value.shaped;

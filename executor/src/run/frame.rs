@@ -7,9 +7,8 @@ use std::sync::Arc;
 use oarlock_device::{Address, Stream};
 use oarlock_kernels::Bytes;
 
-use super::Block;
-use super::memory::{Fence, Lease};
-use crate::accelerator::Side;
+use crate::compile::accelerator::Side;
+use crate::memory::{Block, Fence, Lease};
 use crate::specialize::Shaped;
 use crate::{DeviceTensor, TensorView};
 

@@ -11,9 +11,9 @@ use oarlock_ir::{InstructionId, Program};
 use oarlock_kernels::{Bytes, Call, Crew, cuda};
 use slotmap::{Key, KeyData};
 
-use crate::accelerator::Accelerator;
+use crate::base::threads::lock;
+use crate::compile::accelerator::Accelerator;
 use crate::specialize::Specialization;
-use crate::threads::lock;
 use crate::{Error, ErrorKind};
 
 type Failure = (InstructionId, oarlock_kernels::Error);

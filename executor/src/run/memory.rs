@@ -3,40 +3,14 @@
 use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Duration;
 
-use oarlock_device::{Buffer, ContextPool, Device, Event, Stream};
-use oarlock_gc::{Allocator, PoolError, PoolOptions};
+use oarlock_device::{ContextPool, Device, Stream};
+use oarlock_gc::{PoolError, PoolOptions};
 
 use super::{Watch, Workspace};
 use crate::Error;
-use crate::accelerator::Side;
-use crate::compile::Weights;
-
-pub(crate) struct OnDevice(Device);
-
-impl Allocator for OnDevice {
-    type Block = Buffer;
-    type Error = oarlock_device::Error;
-
-    fn allocate(&self, bytes: usize) -> Result<Buffer, Self::Error> {
-        self.0.allocate(bytes)
-    }
-}
-
-pub(crate) struct Fence(pub Event);
-
-impl oarlock_gc::Fence for Fence {
-    fn is_reached(&self) -> bool {
-        self.0.is_complete()
-    }
-
-    fn wait(&self) {
-        // Work that has failed has ended too.
-        let _ = self.0.synchronize();
-    }
-}
-
-pub(crate) type Pool = oarlock_gc::Pool<OnDevice, Fence>;
-pub(crate) type Lease = oarlock_gc::Lease<OnDevice, Fence>;
+use crate::compile::accelerator::Side;
+use crate::memory::{Lease, OnDevice, Pool};
+use crate::weights::Weights;
 
 /// Who refused memory.
 #[derive(Clone, Copy, PartialEq)]

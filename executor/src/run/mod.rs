@@ -1,7 +1,8 @@
 //! One call: its frames, and the walk through each region's pieces.
 
-mod block;
+pub(crate) mod compiled;
 mod control;
+pub(crate) mod finite;
 mod frame;
 mod launcher;
 mod memory;
@@ -16,16 +17,15 @@ use oarlock_device::Stream;
 use oarlock_kernels::{Bytes, Crew, Cursors, Team};
 use smallvec::SmallVec;
 
-pub(crate) use block::Block;
 pub(crate) use frame::{Frame, Held};
 pub(crate) use memory::Memory;
 pub(crate) use survey::Survey;
 use survey::Surveyed;
 
-use crate::accelerator::Side;
+use crate::base::error::out_of_memory;
+use crate::compile::accelerator::Side;
 use crate::compile::{Entering, Origin, Piece, RegionPlan, Segment};
-use crate::compiled::Compiled;
-use crate::error::out_of_memory;
+use crate::run::compiled::Compiled;
 use crate::specialize::Shaped;
 use crate::{Cancellation, Error, Observer, Profile};
 
@@ -38,7 +38,7 @@ pub(crate) struct Workspace {
 #[derive(Default)]
 pub(crate) struct Tables {
     /// By side.
-    pub arenas: [Option<memory::Lease>; 2],
+    pub arenas: [Option<crate::memory::Lease>; 2],
     queues: Option<Box<queue::Queues>>,
     /// Kept for error messages, as the inputs' slots are released during the run.
     pub input_shapes: Vec<oarlock_kernels::Sizes>,

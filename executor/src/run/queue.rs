@@ -11,8 +11,8 @@ use oarlock_kernels::Bytes;
 
 use super::launcher::Launcher;
 use super::{Held, Run, Watch};
-use crate::accelerator::Side;
 use crate::compile::Segment;
+use crate::compile::accelerator::Side;
 use crate::specialize::{Command, Queueing, Specialization};
 use crate::{Error, ErrorKind, Tensor};
 

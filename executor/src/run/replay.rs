@@ -10,7 +10,7 @@ use oarlock_ir::Program;
 use oarlock_kernels::{Bytes, Call, Crew};
 
 use super::{Held, Run, Watch};
-use crate::accelerator::Side;
+use crate::compile::accelerator::Side;
 use crate::specialize::{Shaped, Specialization, Step};
 use crate::{Error, TensorView};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use oarlock_ir::{Op, ValueId};
 
-use crate::accelerator::Side;
 use crate::compile::Segment;
-use crate::compiled::Compiled;
+use crate::compile::accelerator::Side;
+use crate::run::compiled::Compiled;
 use crate::specialize::Specialization;
 use crate::{Report, Step};
 

@@ -9,9 +9,10 @@ use oarlock_device::Place;
 use oarlock_ir::{Type, ValueId};
 use oarlock_kernels::Bytes;
 
-use super::{Block, Held, Run, Surveyed};
-use crate::accelerator::Side;
-use crate::error::out_of_memory;
+use super::{Held, Run, Surveyed};
+use crate::base::error::out_of_memory;
+use crate::compile::accelerator::Side;
+use crate::memory::Block;
 use crate::specialize::Shaped;
 use crate::{DeviceTensor, Error, Step, Tensor};
 

@@ -7,10 +7,10 @@ use oarlock_kernels::Sizes;
 
 use super::Specialization;
 use crate::Error;
+use crate::base::threads::lock;
 use crate::compile::Segment;
-use crate::compiled::Compiled;
 use crate::run::Held;
-use crate::threads::lock;
+use crate::run::compiled::Compiled;
 
 /// What one entering value was.
 struct Guard {

@@ -9,12 +9,14 @@ use smallvec::SmallVec;
 
 use super::lowered::{Holder, Lowered, Site};
 use super::{Detail, Shaped, base, views};
-use crate::accelerator::Side;
-use crate::compile::{Node, Role, Segment, Weights};
-use crate::compiled::Compiled;
-use crate::evaluate::{self, HostBytes};
+use crate::Error;
+use crate::compile::accelerator::Side;
+use crate::compile::{Node, Role, Segment};
+use crate::front::custom;
+use crate::optimize::evaluate::{self, HostBytes};
 use crate::run::Held;
-use crate::{Error, custom};
+use crate::run::compiled::Compiled;
+use crate::weights::Weights;
 
 struct State {
     fact: Fact,

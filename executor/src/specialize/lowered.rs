@@ -7,7 +7,7 @@ use oarlock_kernels::{Bytes, Kernel};
 use oarlock_scheduler::Tasks;
 
 use super::{Detail, Shaped, Step, base};
-use crate::evaluate::HostBytes;
+use crate::optimize::evaluate::HostBytes;
 
 /// What holds some bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

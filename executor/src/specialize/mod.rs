@@ -11,17 +11,18 @@ mod views;
 use std::ops::Range;
 use std::sync::Arc;
 
-use oarlock_ir::{DType, InstructionId, Program, Type};
-use oarlock_kernels::{Bytes, Kernel, Sizes, Stretch, Work};
+use oarlock_ir::{InstructionId, Program, Type};
+use oarlock_kernels::{Bytes, Kernel, Stretch, Work};
 
 pub(crate) use cache::Cache;
 pub(crate) use streams::{Command, Queueing};
 
 use crate::Error;
 use crate::compile::Segment;
-use crate::compiled::Compiled;
-use crate::evaluate::HostBytes;
+pub(crate) use crate::front::tensor::Shaped;
+use crate::optimize::evaluate::HostBytes;
 use crate::run::Held;
+use crate::run::compiled::Compiled;
 
 /// What an [`Address`] counts from. A run puts its bases in a table, in this order.
 pub(crate) mod base {
@@ -67,19 +68,6 @@ pub(crate) struct Detail {
     pub shown: Option<Box<[Shaped]>>,
     /// On a device, if producers write the rest of its result: the bytes that it writes itself.
     pub written: Option<Box<[Range<usize>]>>,
-}
-
-/// A dense tensor's element type and shape.
-#[derive(Clone, Debug)]
-pub(crate) struct Shaped {
-    pub dtype: DType,
-    pub shape: Sizes,
-}
-
-impl Shaped {
-    pub fn byte_count(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
 }
 
 /// A segment's plan for one set of entering shapes. It holds offsets, and no memory but a few sizes.

@@ -7,9 +7,9 @@ use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy};
 use super::lowered::{Holder, Lowered, Site};
 use super::stretches::{CHECK_INTERVAL, stretches};
 use super::{Address, Queueing, Specialization, base, streams};
-use crate::accelerator::Side;
 use crate::compile::Segment;
-use crate::compiled::Compiled;
+use crate::compile::accelerator::Side;
+use crate::run::compiled::Compiled;
 use crate::{Error, ErrorKind, Mode};
 
 /// Nanoseconds from the end of a step until another thread can use its results.

@@ -9,7 +9,7 @@ use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
-use crate::threads::lock;
+use crate::base::threads::lock;
 use crate::{Cancellation, Error};
 
 /// MPI counts in 32 bits, so bytes travel in pieces. Small ones also let two transfers of one rank take turns.

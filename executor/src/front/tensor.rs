@@ -9,8 +9,21 @@ use oarlock_device::{Device, Place};
 use oarlock_ir::{Constant, DType, Element, Type, strings};
 use oarlock_kernels::Sizes;
 
-use crate::run::Block;
+use crate::memory::Block;
 use crate::{DeviceTensor, Error};
+
+/// A dense tensor's element type and shape.
+#[derive(Clone, Debug)]
+pub(crate) struct Shaped {
+    pub dtype: DType,
+    pub shape: Sizes,
+}
+
+impl Shaped {
+    pub fn byte_count(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+}
 
 pub(crate) fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<(), Error> {
     let ty = || Type::fixed(dtype, shape);

@@ -1,16 +1,11 @@
-//! A model's inputs and outputs, and the check of what a call gives for them.
-
-#![allow(unsafe_code)]
+//! A model's inputs and outputs.
 
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
-use oarlock_device::{Place, Stream};
 use oarlock_ir::{Constant, Program, Type};
 
-use crate::device_tensor::Given;
-use crate::run::{Frame, Held};
-use crate::{DeviceTensor, Error, Input, Tensor};
+use crate::{Error, Input, Tensor};
 
 /// An input or an output of a model.
 #[derive(Clone, Debug)]
@@ -29,7 +24,7 @@ pub(crate) type Inputs<'list, 'a> = dyn Iterator<Item = Result<(usize, Input<'a>
 
 pub(crate) struct Signature {
     /// Each input's default.
-    defaults: IndexMap<String, Option<Tensor>>,
+    pub defaults: IndexMap<String, Option<Tensor>>,
     /// Inputs whose defaults were compiled in.
     bound: Vec<String>,
     /// The model's own, and then those that stand for variables.
@@ -80,7 +75,7 @@ impl Signature {
         })
     }
 
-    fn input_error(&self, message: String) -> Error {
+    pub fn input_error(&self, message: String) -> Error {
         let ports: Vec<_> = self.inputs[..self.own_inputs]
             .iter()
             .map(|port| format!("{} {}", port.name.escape_debug(), port.ty))
@@ -96,70 +91,5 @@ impl Signature {
             }
             false => format!("the model has no input named {name:?}"),
         })
-    }
-
-    /// # Safety
-    /// The value must be dropped while the input is still borrowed.
-    unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<Held, Error> {
-        let Port { name, ty, .. } = &self.inputs[position];
-        let value = match input.0 {
-            // SAFETY: passed on to the caller.
-            Given::Host(tensor) => unsafe { Held::input(tensor) },
-            Given::Foreign(..) if stream.device().place() == Place::Cpu => {
-                return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
-            }
-            Given::Foreign(shaped, address) => Held::on_device(shaped, address, None, stream),
-            Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
-                Held::device_input(tensor, stream)?
-            }
-            Given::Device(tensor) => {
-                let message = format!("input {name:?} is on another device ({}) than the executor's", tensor.place());
-                return Err(Error::input(message).with_line("download it, or use `Options::shared_device`"));
-            }
-        };
-        let (dtype, shape) = (value.shaped.dtype, &value.shaped.shape);
-        if dtype != ty.dtype() || !ty.admits(shape) {
-            return Err(self.input_error(format!("input {name:?} is {}, but must be {ty}", Type::fixed(dtype, shape))));
-        }
-        Ok(value)
-    }
-
-    /// Checks the inputs and lends them to the root frame's first slots. What the scope holds fills those that are left.
-    ///
-    /// # Safety
-    /// The frame must be cleared while the inputs, `loaded` and the executor are still borrowed.
-    pub unsafe fn admit(
-        &self,
-        inputs: &mut Inputs<'_, '_>,
-        loaded: &[(usize, DeviceTensor)],
-        stream: &Stream,
-        frame: &mut Frame,
-    ) -> Result<(), Error> {
-        for input in inputs {
-            let (position, input) = input?;
-            // SAFETY: passed on to the caller.
-            if frame[position].replace(unsafe { self.hold(position, input, stream) }?).is_some() {
-                return Err(self.input_error(format!("input {:?} is given twice", self.inputs[position].name)));
-            }
-        }
-        for (position, tensor) in loaded {
-            if frame[*position].is_none() {
-                // SAFETY: as above.
-                frame[*position] = Some(unsafe { self.hold(*position, tensor.into(), stream) }?);
-            }
-        }
-        let mut missing = Vec::new();
-        for (slot, (name, default)) in frame.iter_mut().zip(&self.defaults).filter(|(slot, _)| slot.is_none()) {
-            match default {
-                // SAFETY: as above.
-                Some(default) => *slot = Some(unsafe { Held::input(default.view()) }),
-                None => missing.push(format!("{name:?}")),
-            }
-        }
-        match &missing[..] {
-            [] => Ok(()),
-            [name] => Err(self.input_error(format!("input {name} is missing"))),
-            names => Err(self.input_error(format!("inputs {} are missing", names.join(", ")))),
-        }
     }
 }

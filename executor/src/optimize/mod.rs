@@ -1,26 +1,13 @@
-//! From a file to the program that is compiled.
+//! From the program that was read to the program that is compiled: defaults, variables and passes.
 
-use std::path::Path;
+pub(crate) mod evaluate;
+pub(crate) mod variables;
 
 use oarlock_ir::{DType, Program, passes};
 use oarlock_kernels::Machine;
 
-use crate::variables::Variables;
-use crate::{Error, ErrorKind, Options, Place, custom, evaluate};
-
-/// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX.
-/// Weights stay in their file until an executor is made.
-pub fn read_model(path: impl AsRef<Path>, options: &Options) -> Result<Program, Error> {
-    let path = path.as_ref();
-    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("oar")) {
-        return Ok(Program::open(path)?);
-    }
-    let importer = options.kernels.iter().fold(oarlock_import::Options::default(), |importer, (name, kernel)| {
-        let kernel = kernel.clone();
-        importer.custom_operator(name, move |call, operands| custom::guarded(|| kernel.result_types(call, operands)))
-    });
-    oarlock_import::load(path, &importer).map_err(|cause| Error::new(ErrorKind::Model, cause))
-}
+use crate::{Error, Options, Place};
+use variables::Variables;
 
 /// The program that an executor with these options would run.
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use oarlock_ir::{Program, Type};
 
-use crate::scope::{Names, Writer};
+use crate::front::scope::{Names, Writer};
 use crate::{DeviceTensor, Error, Options, Scope};
 
 #[derive(Default)]

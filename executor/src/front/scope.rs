@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use indexmap::{IndexMap, IndexSet};
 
-use crate::threads::lock;
+use crate::base::threads::lock;
 use crate::{DeviceTensor, Error, Tensor};
 
 /// The variables that one run will store.

@@ -6,10 +6,10 @@ use oarlock_ir::{Constant, Fact, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::{Bytes, Machine, Packing};
 use slotmap::SecondaryMap;
 
-use super::{Origin, Piece, RegionPlan, Role};
 use crate::Error;
-use crate::accelerator::Side;
-use crate::error::out_of_memory;
+use crate::base::error::out_of_memory;
+use crate::compile::accelerator::Side;
+use crate::compile::{Origin, Piece, RegionPlan, Role};
 
 /// How much faster layouts may add to weights of this size.
 pub(crate) fn growth_allowance(bytes: usize) -> usize {

@@ -7,9 +7,9 @@ use oarlock_ir::Program;
 use oarlock_kernels::{Machine, cuda};
 
 use crate::Options;
-use crate::accelerator::{Accelerator, Side, Target};
+use crate::base::threads::lock;
+use crate::compile::accelerator::{Accelerator, Side, Target};
 use crate::run::{Memory, Workspace};
-use crate::threads::lock;
 
 pub(crate) struct Compiled {
     /// First, because dropping it waits for the work that uses the rest.

@@ -8,10 +8,10 @@ use oarlock_ir::{Type, passes};
 use oarlock_kernels::Sizes;
 use smallvec::SmallVec;
 
-use crate::accelerator::Side;
-use crate::finite::FiniteCheck;
+use crate::compile::accelerator::Side;
+use crate::front::signature::Inputs;
+use crate::run::finite::FiniteCheck;
 use crate::run::{Frame, Held, Run, Survey, Watch, Workspace};
-use crate::signature::Inputs;
 use crate::{DeviceTensor, Error, ErrorKind, Executor, Observer, RunOptions};
 
 /// What a call gives: the model's outputs, and the values of the variables that it writes.

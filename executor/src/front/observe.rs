@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use oarlock_ir::Instruction;
 
-use crate::threads::lock;
+use crate::base::threads::lock;
 use crate::{Failure, Step, TensorView};
 
 /// Sees each instruction's results, once for each time that it runs.

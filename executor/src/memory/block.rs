@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use oarlock_device::{Buffer, Event, Stream};
 
-use super::memory::{Fence, Lease, Pool};
-use crate::threads::lock;
+use super::{Fence, Lease, Pool};
+use crate::base::threads::lock;
 
 /// A result's buffer is no part of the budget, but is offered back to its pool when it is dropped: fresh pages from the
 /// system cost more than many a small model's run.

@@ -7,9 +7,8 @@ use oarlock_device::{Device, Event, Place, Stream};
 use oarlock_ir::{DType, Type};
 use oarlock_kernels::Sizes;
 
-use crate::run::Block;
-use crate::specialize::Shaped;
-use crate::tensor::check_size;
+use super::tensor::{Shaped, check_size};
+use crate::memory::Block;
 use crate::{Error, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never

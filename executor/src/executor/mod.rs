@@ -1,4 +1,7 @@
-//! The front door: compiling a program, and running it.
+//! The executor, which takes a program through every phase.
+
+mod admit;
+mod call;
 
 use std::fmt;
 use std::path::Path;
@@ -11,14 +14,15 @@ use oarlock_ir::{Op, Program};
 use oarlock_kernels::Team;
 use smallvec::SmallVec;
 
-use crate::accelerator::{Accelerator, Side, Target};
-use crate::compile::{Piece, RegionPlan, Weights};
-use crate::compiled::Compiled;
-use crate::model::{detect, prepare, run_passes};
+use crate::base::threads::{lock, start_pool};
+use crate::compile::accelerator::{Accelerator, Side, Target};
+use crate::compile::{Piece, RegionPlan};
+use crate::front::signature::Signature;
+use crate::optimize::variables::Variables;
+use crate::optimize::{detect, prepare, run_passes};
+use crate::run::compiled::Compiled;
 use crate::run::{Memory, Survey, Tables, Workspace};
-use crate::signature::Signature;
-use crate::threads::{lock, start_pool};
-use crate::variables::Variables;
+use crate::weights::Weights;
 use crate::{
     DeviceTensor, Error, ErrorKind, Input, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView,
     read_model,

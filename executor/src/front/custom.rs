@@ -6,7 +6,7 @@ use oarlock_ir::{Custom, Fact, Type};
 use oarlock_kernels::{self as kernels, Call, Kernel, Layout};
 use smallvec::SmallVec;
 
-use crate::error::catch_panic;
+use crate::base::error::catch_panic;
 use crate::{Failure, TensorMut, TensorView};
 
 /// An operation that the user provides, [registered](crate::Options::kernel) under a name.

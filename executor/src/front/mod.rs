@@ -1,0 +1,15 @@
+//! The front door: reading a model, and the types that callers give to an executor and get from it.
+//!
+//! Every later phase builds on these, so nothing here knows of executors, plans or runs.
+
+#[cfg(feature = "ndarray")]
+mod arrays;
+pub(crate) mod custom;
+pub(crate) mod device_tensor;
+pub(crate) mod model;
+pub(crate) mod observe;
+pub(crate) mod options;
+pub(crate) mod report;
+pub(crate) mod scope;
+pub(crate) mod signature;
+pub(crate) mod tensor;
