@@ -7,7 +7,8 @@ from typing import Any
 import timm
 import torch
 import transformers
-from zoo import CACHE_PARTS
+
+from shared.zoo import CACHE_PARTS
 
 
 class Vit(torch.nn.Module):  # type: ignore[misc]

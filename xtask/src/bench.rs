@@ -19,12 +19,14 @@ pub fn bench(parts: &[&str]) -> Result<()> {
             "plans" | "soak" => run(cargo().args(["bench", "--no-default-features", "--bench", part]))?,
             "pipelines" => match mpi::features() {
                 [] => eprintln!("skipped: the part `pipelines`"),
-                features => {
-                    run(python()?.arg("xtask/python/pipelines.py").env("OARLOCK", release_command_with(features)?))?
-                }
+                features => run(python()?
+                    .arg("xtask/python/benchmarks/pipelines.py")
+                    .env("OARLOCK", release_command_with(features)?))?,
             },
-            "python" => run(wheel::python_with_release()?.arg("xtask/python/calls.py"))?,
-            script => run(python()?.arg(format!("xtask/python/{script}.py")).env("OARLOCK", release_command()?))?,
+            "python" => run(wheel::python_with_release()?.arg("xtask/python/benchmarks/calls.py"))?,
+            script => {
+                run(python()?.arg(format!("xtask/python/benchmarks/{script}.py")).env("OARLOCK", release_command()?))?
+            }
         }
     }
     Ok(())

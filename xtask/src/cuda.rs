@@ -87,7 +87,7 @@ fn gather(dev: bool) -> Result<PathBuf> {
     for (name, program) in programs {
         run(command("strip").arg("--strip-debug").arg(program).arg("-o").arg(folder.join(name)))?;
     }
-    fs::copy(root().join("xtask/python/gpu.py"), folder.join("gpu.py"))?;
+    fs::copy(root().join("xtask/python/benchmarks/gpu.py"), folder.join("gpu.py"))?;
     Ok(folder)
 }
 

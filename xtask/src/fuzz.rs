@@ -25,7 +25,7 @@ pub fn fuzz(arguments: &[&str]) -> Result<()> {
     let (fuzzer, mut findings) = (target()?.join(host.trim()).join("fuzz/oarlock-fuzz"), Vec::new());
     for &name in if targets.is_empty() { &TARGETS[..] } else { &targets } {
         let folder = target()?.join("fuzzing").join(name);
-        run(python()?.arg("xtask/python/seeds.py").arg(name).arg(folder.join("corpus")))?;
+        run(python()?.arg("xtask/python/conformance/seeds.py").arg(name).arg(folder.join("corpus")))?;
         if folder.join("findings").exists() {
             fs::remove_dir_all(folder.join("findings"))?;
         }

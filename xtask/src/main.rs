@@ -104,7 +104,8 @@ fn test() -> Result<()> {
 fn test_against_onnx() -> Result<()> {
     let oarlock = tools::target()?.join(format!("debug/oarlock{}", std::env::consts::EXE_SUFFIX));
     let in_turn = |scripts: &[&str]| {
-        let test = |script| run(python()?.arg(format!("xtask/python/{script}.py")).env("OARLOCK", &oarlock));
+        let test =
+            |script| run(python()?.arg(format!("xtask/python/conformance/{script}.py")).env("OARLOCK", &oarlock));
         scripts.iter().try_for_each(test).map_err(|error| error.to_string())
     };
     // Each script keeps only one core busy.
@@ -116,12 +117,12 @@ fn test_against_onnx() -> Result<()> {
 }
 
 fn test_clients(names: &[&str]) -> Result<()> {
-    run(wheel::python_with_release()?.arg("xtask/python/clients.py").args(names))
+    run(wheel::python_with_release()?.arg("xtask/python/conformance/clients.py").args(names))
 }
 
 fn test_release(script: &str, arguments: &[&str]) -> Result<()> {
     let oarlock = tools::release_command()?;
-    run(python()?.arg(format!("xtask/python/{script}.py")).args(arguments).env("OARLOCK", oarlock))
+    run(python()?.arg(format!("xtask/python/conformance/{script}.py")).args(arguments).env("OARLOCK", oarlock))
 }
 
 /// Every check runs even if an earlier one fails, so that one pass shows all there is to fix.

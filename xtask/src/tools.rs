@@ -71,6 +71,11 @@ pub fn release_command_with(flags: &[&str]) -> Result<PathBuf> {
 /// The Python of a virtual environment under `target/`, which is made or updated as needed. Scripts keep what they
 /// download in `$OARLOCK_CACHE`.
 pub fn python() -> Result<Command> {
+    python_with(&[])
+}
+
+/// The [Python](python) that runs the scripts, looking for modules in these folders first.
+pub fn python_with(folders: &[&Path]) -> Result<Command> {
     let (cache, requirements) = (target()?.join("xtask"), root().join("xtask/python/requirements.txt"));
     let (environment, wanted) = (cache.join("venv"), fs::read(&requirements)?);
     let (system, own) = if cfg!(windows) { ("python", "Scripts/python.exe") } else { ("python3", "bin/python") };
@@ -81,7 +86,13 @@ pub fn python() -> Result<Command> {
         run(command(&interpreter).args(["-m", "pip", "install", "--quiet", "--requirement"]).arg(requirements))?;
         fs::write(installed, wanted)?;
     }
+    let mut module_folders = Vec::from_iter(folders.iter().map(PathBuf::from));
+    module_folders.push(root().join("xtask/python"));
+    if let Some(inherited) = env::var_os("PYTHONPATH") {
+        module_folders.extend(env::split_paths(&inherited));
+    }
     let mut python = command(interpreter);
+    python.env("PYTHONPATH", env::join_paths(module_folders)?);
     python.env("OARLOCK_CACHE", cache).env("PYTHONDONTWRITEBYTECODE", "1").env("PYTHONUNBUFFERED", "1");
     python.env("HF_HUB_DISABLE_TELEMETRY", "1").env("ORT_DISABLE_TELEMETRY", "1");
     Ok(python)

@@ -1,11 +1,10 @@
 //! Builds the Python package: unoptimised for its tests, and as users get it for everything else.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
-use std::path::Path;
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
-use crate::tools::{Result, cargo, python, root, run, target};
+use crate::tools::{Result, cargo, python, python_with, root, run, target};
 use crate::{cuda, mpi};
 
 /// Puts the extension beside the package's sources, and runs pytest there.
@@ -15,7 +14,7 @@ pub fn test(arguments: &[&str]) -> Result<()> {
     let (folder, built) = (root().join("executor/python"), format!("debug/{DLL_PREFIX}oarlock_python{DLL_SUFFIX}"));
     let extension = if cfg!(windows) { "oarlock/_native.pyd" } else { "oarlock/_native.abi3.so" };
     fs::copy(target()?.join(built), folder.join(extension))?;
-    let mut pytest = python_with(&folder)?;
+    let mut pytest = python_with(&[&folder])?;
     pytest.current_dir(&folder).args(["-m", "pytest"]).args(arguments);
     if cfg!(target_os = "linux") {
         cuda::use_stand_in(&mut pytest)?;
@@ -28,15 +27,7 @@ pub fn python_with_release() -> Result<Command> {
     let folder = target()?.join("xtask/package");
     let install = ["-m", "pip", "install", "--no-deps", "--upgrade", "./executor/python", "--target"];
     run(python()?.args(install).arg(&folder))?;
-    let mut python = python_with(&folder)?;
+    let mut python = python_with(&[&folder])?;
     python.env("OARLOCK", folder.join("bin/oarlock"));
-    Ok(python)
-}
-
-/// A Python that looks for modules in this folder first.
-fn python_with(folder: &Path) -> Result<Command> {
-    let (mut python, inherited) = (python()?, env::var_os("PYTHONPATH"));
-    let folders = [folder.into()].into_iter().chain(inherited.iter().flat_map(env::split_paths));
-    python.env("PYTHONPATH", env::join_paths(folders)?);
     Ok(python)
 }

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from onnx import parser
-from peers import ROUNDS, THREADS, median_ms, onnx_runtime, processor, race
-from zoo import EXPORTED, ZOO
 
 import oarlock
 import oarlock.onnxruntime
+from benchmarks.peers import ROUNDS, THREADS, median_ms, onnx_runtime, processor, race
+from shared.zoo import EXPORTED, ZOO
 
 TINY = '<ir_version: 10, opset_import: ["" : 21]> tiny (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }'
 CALLS = 5000

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from common import CheckError, Tensors, run, tally
-from zoo import EXPORTED, ZOO, Model
+
+from shared.common import CheckError, Tensors, run, tally
+from shared.zoo import EXPORTED, ZOO, Model
 
 
 def reference(path: Path, inputs: Tensors) -> Tensors:

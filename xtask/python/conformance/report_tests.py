@@ -11,8 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
-from common import oarlock
 from playwright.sync_api import FloatRect, Locator, Page, sync_playwright
+
+from shared.common import oarlock
 
 MARKUP = ["<script>document.title = 'run'</script>", "</script><img src=x>", "<!-- <script>", "&amp; \"' ${x}"]
 

@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import graph_tests
-import microsoft_tests
 import numpy as np
-import paddle_tests
-from differential import grow
 from onnx import parser
+
+from conformance import graph_tests, microsoft_tests, paddle_tests
+from conformance.differential import grow
 
 LONGEST = 16384
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from common import CACHE, CheckError
 from onnx import TensorProto, helper, numpy_helper
-from peers import processor
+
+from benchmarks.peers import processor
+from shared.common import CACHE, CheckError
 
 ROUNDS = 3
 # A child's peak starts from its parent's size, so the parent is a bare interpreter.

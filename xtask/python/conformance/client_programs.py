@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from zoo import PIPER, PIPER_SETTINGS, hub, minilm
+
+from shared.zoo import PIPER, PIPER_SETTINGS, hub, minilm
 
 Results = dict[str, Any]
 
@@ -68,7 +69,7 @@ def fastembed() -> Results:
 def magika() -> Results:
     from magika import Magika
 
-    root, archive, detector = Path(__file__).parents[2], io.BytesIO(), Magika()
+    root, archive, detector = Path(__file__).parents[3], io.BytesIO(), Magika()
     contents = [(root / name).read_bytes() for name in ("README.md", "Cargo.toml", "xtask/src/tools.rs", ".ci/run")]
     with zipfile.ZipFile(archive, "w") as packed:
         packed.writestr(zipfile.ZipInfo("notes.md"), contents[0])

@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import CheckError, Tensors
-from peers import processor
-from zoo import EXPORTED, ZOO, noise, text
+
+from benchmarks.peers import processor
+from shared.common import CheckError, Tensors
+from shared.zoo import EXPORTED, ZOO, noise, text
 
 ROUNDS = 3
 TWO_STAGES = "--stages 2 --threads 1"

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from common import BOTH_WAYS, CheckError, run, tally
-from models import largest_error, reference
 from onnx import helper, numpy_helper
+
+from conformance.models import largest_error, reference
+from shared.common import BOTH_WAYS, CheckError, run, tally
 
 TOLERANCE = 1e-5
 random = np.random.default_rng(0)

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from common import BOTH_WAYS, CheckError, Tensors, run, tally
-from models import reference
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
+
+from conformance.models import reference
+from shared.common import BOTH_WAYS, CheckError, Tensors, run, tally
 
 Case = tuple[str, dict[str, Any]]
 NEWEST_OPSET = 29

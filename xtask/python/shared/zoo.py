@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from common import CACHE, Tensors, need
 from huggingface_hub import hf_hub_download
+
+from shared.common import CACHE, Tensors, need
 
 MODELS = CACHE / "models"
 
@@ -62,7 +63,8 @@ def exported(name: str) -> Fetch:
         if not path.exists():
             need("timm", "torch==2.16.0", "timm==1.0.32", "transformers==5.27.1", "onnxscript==0.7.2")
             MODELS.mkdir(parents=True, exist_ok=True)
-            subprocess.run([sys.executable, Path(__file__).with_name("export.py"), path], check=True, stdout=sys.stderr)
+            script = Path(__file__).parents[1] / "export.py"
+            subprocess.run([sys.executable, script, path], check=True, stdout=sys.stderr)
         return path
 
     return fetch

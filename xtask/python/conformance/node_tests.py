@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from common import CACHE, oarlock
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+
+from shared.common import CACHE, oarlock
 
 # These expect NumPy's random numbers, one JPEG decoder's bytes, or a pooling divisor that other runtimes reject too.
 UNFAIR = re.compile(

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
-from common import Tensors, need, on_inputs
-from zoo import EXPORTED, ZOO
+
+from shared.common import Tensors, need, on_inputs
+from shared.zoo import EXPORTED, ZOO
 
 ROUNDS = 5
 SECONDS = 0.25

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from common import Tensors
-from peers import THREADS, onnx_runtime, processor
-from zoo import CACHE_PARTS, EXPORTED, ZOO, phonemes, text, tokens
+
+from benchmarks.peers import THREADS, onnx_runtime, processor
+from shared.common import Tensors
+from shared.zoo import CACHE_PARTS, EXPORTED, ZOO, phonemes, text, tokens
 
 ROUNDS = 2
 

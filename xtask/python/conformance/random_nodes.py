@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from random_graph import ANY, FLOATS, INTEGERS, Graph, UnfitError, Value
+
+from conformance.random_graph import ANY, FLOATS, INTEGERS, Graph, UnfitError, Value
 
 Recipe = Callable[[Graph], object]
 RECIPES: list[Recipe] = []

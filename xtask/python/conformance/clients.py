@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from client_programs import PROGRAMS
-from common import CheckError, Tensors, need, tally
-from models import largest_error
+
+from conformance.client_programs import PROGRAMS
+from conformance.models import largest_error
+from shared.common import CheckError, Tensors, need, tally
 
 
 def run(name: str, runtime: str) -> Tensors:

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from common import BOTH_WAYS, CACHE, CheckError, Tensors, need, run, tally
+
+from shared.common import BOTH_WAYS, CACHE, CheckError, Tensors, need, run, tally
 
 if TYPE_CHECKING:
-    from paddle_cases import Case
+    from conformance.paddle_cases import Case
 
 VERSION = "3.3.1"
 TOLERANCE = 1e-4
@@ -117,7 +118,7 @@ def cases() -> Iterator[tuple[str, "Case"]]:
     need("paddle", f"paddlepaddle=={VERSION}", "setuptools")
     os.environ.setdefault("GLOG_minloglevel", "2")
     warnings.simplefilter("ignore")
-    from paddle_cases import FAMILIES
+    from conformance.paddle_cases import FAMILIES
 
     return ((f"{family.__name__}/{case.name}", case) for family in FAMILIES for case in family())
 

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
-from common import CACHE, oarlock
 from onnx import numpy_helper
-from random_graph import Array, Graph, UnfitError, magnitude, tolerance
-from random_nodes import RECIPES
+
+from conformance.random_graph import Array, Graph, UnfitError, magnitude, tolerance
+from conformance.random_nodes import RECIPES
+from shared.common import CACHE, oarlock
 
 ROOT = CACHE / "differential"
 FLAGS = (["--threads", "1"], ["--no-optimize"], ["--threads", "3", "--mode", "parallel"])

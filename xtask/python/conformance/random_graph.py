@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
-from unspecified import is_unspecified
+
+from conformance.unspecified import is_unspecified
 
 Array = NDArray[Any]
 FLOATS = ("float32",) * 8 + ("float64", "float16")

@@ -1,0 +1,1 @@
+"""Measurements of time and memory, most of them beside other runtimes."""
