@@ -178,6 +178,13 @@ named! {
     }
 }
 
+impl PoolKind {
+    /// Whether the result holds positions in the input, rather than values.
+    pub fn gives_positions(self) -> bool {
+        matches!(self, Self::ArgMax | Self::ArgMaxColumnMajor)
+    }
+}
+
 /// A pool over spatial windows.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

@@ -35,7 +35,7 @@ pub use error::{Error, RuleError};
 pub use fact::Fact;
 pub use formula::{Formula, Term};
 pub use half::{bf16, f16};
-pub use op::{BinaryOp, Effects, Op, UnaryOp};
+pub use op::{BinaryOp, Effects, Op, UnaryOp, rows};
 pub use program::{Input, Instruction, InstructionId, Output, Program, Region, RegionId, Source, ValueId};
 pub use rules::infer;
 pub use types::{Dim, Type};

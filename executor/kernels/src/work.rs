@@ -1,6 +1,7 @@
 //! How much an operation has to do, for schedules and profiles.
 
 use oarlock_ir::Op;
+use smallvec::SmallVec;
 
 use crate::{Layout, Request};
 
@@ -32,21 +33,10 @@ impl Work {
     pub fn of(request: &Request<'_>) -> Self {
         let Request { op, operands, results } = *request;
         let count = results.first().map_or(0, Layout::count) as u64;
-        let last = |operand: usize| operands[operand].layout.shape.last().map_or(1, |&size| size as u64);
-        let operations = match op {
-            Op::MatMul { .. } | Op::MatMulInteger { .. } | Op::MatMul4Bit { .. } => count.saturating_mul(2 * last(0)),
-            Op::Attention(_) => {
-                (count / last(2).max(1)).saturating_mul(last(1)).saturating_mul(2 * (last(0) + last(2)))
-            }
-            Op::Conv(conv) => {
-                let visited = if conv.transposition.is_some() { operands[0].layout.count() as u64 } else { count };
-                visited.saturating_mul(2 * operands[1].layout.shape[1..].iter().product::<usize>() as u64)
-            }
-            Op::Pool(pool) => pool.taps.iter().fold(count, |total, &taps| total.saturating_mul(taps as u64)),
-            _ => operands.first().map_or(0, |operand| operand.layout.count() as u64).max(count),
-        };
+        let shapes: SmallVec<[&[usize]; 4]> = operands.iter().map(|operand| &operand.layout.shape[..]).collect();
+        let operations = op.operation_count(&shapes, results.first().map_or(&[0], |result| &result.shape));
         let written: u64 = results.iter().map(bytes_of).fold(0, u64::saturating_add);
-        if matches!(op, Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }) {
+        if op.reads_only_what_it_picks() {
             return Self { bytes: 2 * written, ..Self::default() };
         }
         // A transposed convolution may try every tap on every result, though its stride leaves few that count.

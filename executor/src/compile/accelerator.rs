@@ -77,12 +77,6 @@ impl Target {
 
 /// Whether a kernel that has been prepared can still fail, for the values that it meets.
 pub(crate) fn can_fail(program: &Program, instruction: &Instruction) -> bool {
-    use oarlock_ir::BinaryOp::{Div, Mod, Pow, Rem};
-    match instruction.op() {
-        Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::NonZero => true,
-        Op::ScatterElements { .. } | Op::ScatterNd { .. } | Op::Text(_) | Op::Assert { .. } => true,
-        Op::Binary(Div | Rem | Mod | Pow) => !program.ty(instruction.operands()[0]).dtype().is_float(),
-        Op::Pool(_) => !program.ty(instruction.results()[0]).dtype().is_float(),
-        _ => false,
-    }
+    let first_operand = instruction.operands().first().map(|&value| program.ty(value).dtype());
+    instruction.op().can_fail(first_operand)
 }

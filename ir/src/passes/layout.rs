@@ -5,7 +5,7 @@ use slotmap::SecondaryMap;
 
 use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
-use crate::{DType, Instruction, Op, PoolKind, Program, Reduce, ValueId, geometry};
+use crate::{DType, Instruction, Op, Program, Reduce, ValueId, geometry};
 
 pub struct ChannelsLast {
     /// The old values that lead to a convolution through instructions that can be moved.
@@ -96,9 +96,7 @@ fn plan(program: &Program, op: &Op, operands: &[ValueId], rank: usize) -> Option
         Op::Gather { axis: along } if program.ty(operands[1]).rank() == Some(1) => {
             *along = axis(*along).filter(|&moved| moved + 1 < rank as i64)?;
         }
-        Op::Pool(pool)
-            if !pool.window.channels_last && !matches!(pool.kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor) =>
-        {
+        Op::Pool(pool) if !pool.window.channels_last && !pool.kind.gives_positions() => {
             pool.window.channels_last = true;
         }
         Op::Resize(resize) => {

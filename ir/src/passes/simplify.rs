@@ -6,13 +6,13 @@ use smallvec::{SmallVec, smallvec};
 use super::Evaluator;
 use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
-use crate::{BinaryOp, Constant, Instruction, Op, Program, Scalar, ValueId, geometry};
+use crate::{BinaryOp, Constant, Instruction, Op, Program, Scalar, Type, ValueId, geometry};
 
 /// A folded result may be this large whatever its operands are. Beyond it, folding must not blow the weights up.
 const ALWAYS_FOLDED_BYTES: usize = 1 << 20;
-/// The most terms that a window or an attention may sum when it is folded. Nothing limits the time of compiling, and
-/// theirs is quadratic in their operands.
-const MOST_FOLDED_TERMS: usize = 1 << 28;
+/// The most arithmetic that a window or an attention may do when it is folded: a fraction of a second in a plain kernel.
+/// No deadline covers compiling, and their time is quadratic in their operands.
+const MOST_FOLDED_OPERATIONS: u64 = 1 << 29;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -73,7 +73,7 @@ impl<'a> Simplify<'a> {
                 Some(vec![constants[0].transposed(permutation.as_ref().unwrap_or(&reversed))?])
             }
             _ if total > self.budget => None,
-            _ if terms(op, &constants, program.ty(results[0]).element_count().unwrap_or(0)) > MOST_FOLDED_TERMS => None,
+            _ if is_too_slow(op, &constants, program.ty(results[0])) => None,
             _ if total
                 > ALWAYS_FOLDED_BYTES
                     .max(constants.iter().map(Constant::byte_count).sum::<usize>().saturating_mul(4)) =>
@@ -130,17 +130,11 @@ impl<'a> Simplify<'a> {
     }
 }
 
-/// At most how many terms a window or an attention sums for a result of `count` elements.
-fn terms(op: &Op, operands: &[Constant], count: usize) -> usize {
-    count.saturating_mul(match op {
-        Op::Conv(conv) => {
-            let outputs = operands[1].shape()[usize::from(conv.transposition.is_some())];
-            operands[1].element_count() / outputs.max(1)
-        }
-        Op::Pool(pool) => pool.taps.iter().copied().fold(1, usize::saturating_mul).min(operands[0].element_count()),
-        Op::Attention(_) => operands[1].element_count().max(operands[2].element_count()),
-        _ => 0,
-    })
+/// Whether an operation would take too long to fold. `result` is the type of its first result.
+fn is_too_slow(op: &Op, operands: &[Constant], result: &Type) -> bool {
+    let shapes: Vec<&[usize]> = operands.iter().map(Constant::shape).collect();
+    let result = result.shape().unwrap_or_default();
+    op.may_be_quadratic() && op.operation_count(&shapes, &result) > MOST_FOLDED_OPERATIONS
 }
 
 /// For a size that is picked from the shape of `a · weights + bias`: `a`, if it has that size at the same position.

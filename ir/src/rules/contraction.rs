@@ -177,7 +177,7 @@ pub fn conv(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
 }
 
 pub fn pool(pool: &Pool, x: &Fact) -> Result<Type> {
-    let gives_positions = matches!(pool.kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor);
+    let gives_positions = pool.kind.gives_positions();
     if gives_positions || pool.kind == PoolKind::Max { require_number(x) } else { require_float(x) }?;
     check_window(&pool.window, &[&pool.taps])?;
     if pool.taps.is_empty() || pool.taps.contains(&0) || (gives_positions && pool.window.channels_last) {

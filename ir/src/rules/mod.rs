@@ -11,14 +11,12 @@ mod reduction;
 mod text;
 mod view;
 
-use std::ops::RangeInclusive;
-
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use control::infer_control;
 
 use crate::types::{Dims, dims_text};
-use crate::{DType, Dim, Fact, Op, RuleError, Text, Type};
+use crate::{DType, Dim, Fact, Op, RuleError, Type};
 
 pub(crate) type Facts = SmallVec<[Fact; 1]>;
 type Result<T> = std::result::Result<T, RuleError>;
@@ -44,7 +42,7 @@ pub fn infer(op: &Op, operands: &[&Fact]) -> Result<impl ExactSizeIterator<Item 
 
 pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
     let (own, extra) = operands.split_at(operands.len().saturating_sub(op.epilogue_operands()));
-    if !arity(op).contains(&own.len()) {
+    if !op.properties().operands.contains(&own.len()) {
         return Err(type_error!("{} cannot take {} operands", op.name(), operands.len()));
     }
     let mut results = infer_own(op, own)?;
@@ -61,58 +59,13 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
     Ok(results)
 }
 
-fn arity(op: &Op) -> RangeInclusive<usize> {
-    match op {
-        Op::Constant(_) | Op::Load { .. } => 0..=0,
-        Op::Lookup | Op::Text(Text::Automaton) => 2..=2,
-        Op::Store { .. } | Op::Assert { .. } | Op::BitCast(_) | Op::Text(_) => 1..=1,
-        Op::Unary(_) | Op::Cast(_) | Op::Shape | Op::Flatten { .. } | Op::Transpose { .. } | Op::Random { .. } => 1..=1,
-        Op::ArgReduce { .. } | Op::Softmax { .. } | Op::Normalize(_) | Op::DynamicQuantize | Op::Pool(_) | Op::If => {
-            1..=1
-        }
-        Op::Squeeze | Op::Split { .. } | Op::Reduce(_) => 1..=2,
-        Op::Binary(_) | Op::Reshape { .. } | Op::Unsqueeze | Op::Expand | Op::Tile | Op::NonZero => 2..=2,
-        Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } => 2..=2,
-        Op::CumSum { .. } | Op::TopK { .. } | Op::MatMul { .. } | Op::Conv(_) => 2..=2,
-        Op::Resize(_) => 2..=3,
-        Op::Select | Op::ScatterElements { .. } | Op::ScatterNd { .. } | Op::Range => 3..=3,
-        Op::Pad(_) | Op::Attention(_) => 3..=4,
-        Op::Slice => 3..=5,
-        Op::MatMulInteger { .. } | Op::MatMul4Bit { .. } => 4..=4,
-        Op::Formula(formula) => formula.inputs()..=formula.inputs(),
-        Op::Concat { .. } => 1..=usize::MAX,
-        Op::Loop => 2..=usize::MAX,
-        Op::Custom(_) => 0..=usize::MAX,
-    }
-}
-
 fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
-    if !matches!(op, Op::Range | Op::Resize(_)) {
+    if !op.takes_fractional_sizes() {
         for (_, size) in x.iter().enumerate().filter(|(position, _)| op.reads_as_size(*position)) {
             require_integer(size)?;
         }
     }
-    let only_moves = op.is_view()
-        || matches!(
-            op,
-            Op::Cast(_)
-                | Op::BitCast(_)
-                | Op::Text(_)
-                | Op::Lookup
-                | Op::Select
-                | Op::Shape
-                | Op::Concat { .. }
-                | Op::Tile
-                | Op::Pad(_)
-                | Op::Gather { .. }
-                | Op::GatherElements { .. }
-                | Op::GatherNd { .. }
-                | Op::ScatterElements { reduction: None, .. }
-                | Op::ScatterNd { reduction: None }
-                | Op::Store { .. }
-                | Op::Custom(_)
-        );
-    let has_no_arithmetic = |dtype: &DType| !only_moves && (dtype.is_compact() || *dtype == DType::Char);
+    let has_no_arithmetic = |dtype: &DType| op.does_arithmetic() && (dtype.is_compact() || *dtype == DType::Char);
     if let Some(dtype) = x.iter().map(|operand| operand.dtype()).find(has_no_arithmetic) {
         return Err(type_error!("{dtype} has no arithmetic; cast it to a wider type first"));
     }

@@ -4,37 +4,18 @@
 //! start at any row. For each value the proof says how the second run's tensor relates to the first's.
 
 mod control;
-mod rules;
 
+pub(super) use oarlock_ir::rows::Rows;
+use oarlock_ir::rows::{self as rules, Case, Reason};
 use oarlock_ir::{Effects, Fact, Instruction, InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
 use super::extract::{Reads, is_live};
 use super::shapes::Shapes;
 use crate::{Error, ErrorKind};
-use rules::{Case, Reason};
 
 /// Something of the whole run, and of the micro-batch's.
 type Both<T> = [T; 2];
-
-/// Where a tensor's rows lie: `axis` is `[outer, rows, inner]`, flattened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Rows {
-    pub axis: usize,
-    pub outer: usize,
-    pub inner: usize,
-}
-
-impl Rows {
-    pub fn along(axis: usize) -> Self {
-        Self { axis, outer: 1, inner: 1 }
-    }
-
-    fn fit(axis: usize, length: usize, batch: usize, inner: usize) -> Option<Self> {
-        let span = batch.checked_mul(inner).filter(|&span| span > 0 && length.is_multiple_of(span))?;
-        Some(Self { axis, outer: length / span, inner })
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Relation {
@@ -161,11 +142,8 @@ impl Proof<'_> {
         relations: &[Relation],
         results: &Both<Fact>,
     ) -> Result<Rows, Reason> {
-        if matches!(op, Op::Custom(_)) {
-            return Err(rules::NO_RULE);
-        }
-        if matches!(op, Op::DynamicQuantize) {
-            return Err(rules::misfit(op));
+        if let Some(reason) = rules::always_mixes(op) {
+            return Err(reason);
         }
         let mut rows = Vec::with_capacity(relations.len());
         for (position, relation) in relations.iter().enumerate() {
@@ -185,7 +163,9 @@ impl Proof<'_> {
         let mut differing = (0..whole.len().min(part.len())).filter(|&axis| whole[axis] != part[axis]);
         let axis = differing.next().filter(|_| whole.len() == part.len() && differing.next().is_none());
         let axis = axis.ok_or(rules::misfit(op))?;
-        let found = Case { op, operands, rows: &rows, shape: &whole, axis, batch: self.batch[0] }.rows()?;
+        let case =
+            Case { op, whole: operands[0], part: operands[1], rows: &rows, shape: &whole, axis, batch: self.batch[0] };
+        let found = case.rows()?;
         let lengths = self.batch.map(|rows| rows.checked_mul(found.outer * found.inner));
         if lengths == [Some(whole[axis]), Some(part[axis])] { Ok(found) } else { Err(rules::misfit(op)) }
     }

@@ -2,6 +2,12 @@
 //!
 //! A negative axis counts from the back. An operand that gives axes, sizes or positions may be of any integer type.
 
+mod cost;
+mod functions;
+mod properties;
+pub mod rows;
+
+pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
     Resize, Text, Type,
@@ -43,112 +49,6 @@ macro_rules! named {
     };
 }
 pub(crate) use named;
-
-named! {
-    /// A function of one element. Unless it says otherwise, it takes and gives floats.
-    UnaryOp {
-        /// Any number. Integers wrap.
-        Neg = "neg",
-        /// Any number. Integers wrap.
-        Abs = "abs",
-        /// Any number: -1, 0 or 1, and NaN for NaN.
-        Sign = "sign",
-        /// Logical on `bool`, bitwise on integers.
-        Not = "not",
-        /// Gives `bool`.
-        IsNan = "is_nan",
-        Floor = "floor",
-        Ceil = "ceil",
-        /// Halves go to the even neighbour.
-        Round = "round",
-        Reciprocal = "reciprocal",
-        Sqrt = "sqrt",
-        Exp = "exp",
-        Log = "log",
-        Sin = "sin",
-        Cos = "cos",
-        Tan = "tan",
-        Asin = "asin",
-        Acos = "acos",
-        Atan = "atan",
-        Sinh = "sinh",
-        Cosh = "cosh",
-        Tanh = "tanh",
-        Asinh = "asinh",
-        Acosh = "acosh",
-        Atanh = "atanh",
-        Erf = "erf",
-        Sigmoid = "sigmoid",
-        /// `log(1 + exp(x))`, without overflow.
-        Softplus = "softplus",
-        /// `x * sigmoid(x)`.
-        Silu = "silu",
-        /// `x * clamp(x / 6 + 1/2, 0, 1)`.
-        HardSwish = "hard_swish",
-        /// `x / 2 * (1 + erf(x / sqrt(2)))`.
-        Gelu = "gelu",
-        /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
-        GeluTanh = "gelu_tanh",
-    }
-}
-
-impl UnaryOp {
-    /// Whether it takes a float and gives one.
-    pub(crate) fn maps_floats(self) -> bool {
-        !matches!(self, Self::Not | Self::IsNan)
-    }
-}
-
-named! {
-    /// A function of two elements of one type. Integers wrap, and an integer division by zero is an error.
-    BinaryOp {
-        Add = "add",
-        Sub = "sub",
-        Mul = "mul",
-        /// Integers round towards zero.
-        Div = "div",
-        /// The remainder with the sign of the dividend.
-        Rem = "rem",
-        /// The remainder with the sign of the divisor.
-        Mod = "mod",
-        /// The exponent may be of any number type. The result has the type of the base.
-        Pow = "pow",
-        /// NaN if either is.
-        Min = "min",
-        /// NaN if either is.
-        Max = "max",
-        /// `a * b` where `a < 0`, else `a`.
-        PRelu = "prelu",
-        /// Gives `bool`, and takes it too.
-        Equal = "equal",
-        /// Gives `bool`.
-        Less = "less",
-        /// Gives `bool`.
-        LessOrEqual = "less_or_equal",
-        /// Logical on `bool`, bitwise on integers.
-        And = "and",
-        /// Logical on `bool`, bitwise on integers.
-        Or = "or",
-        /// Logical on `bool`, bitwise on integers.
-        Xor = "xor",
-        /// Integers. A count that is negative or not below the width shifts every bit out.
-        ShiftLeft = "shift_left",
-        /// Integers, keeping the sign. A count that is negative or not below the width shifts every bit out.
-        ShiftRight = "shift_right",
-    }
-}
-
-impl BinaryOp {
-    /// Whether it gives `bool`.
-    pub fn is_comparison(self) -> bool {
-        matches!(self, Self::Equal | Self::Less | Self::LessOrEqual)
-    }
-
-    /// Whether it takes floats and gives one.
-    pub(crate) fn maps_floats(self) -> bool {
-        !self.is_comparison() && !matches!(self, Self::And | Self::Or | Self::Xor | Self::ShiftLeft | Self::ShiftRight)
-    }
-}
 
 /// What an instruction computes.
 ///
@@ -277,105 +177,6 @@ pub enum Op {
 }
 
 impl Op {
-    /// The name in messages and in the text form.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Constant(_) => "constant",
-            Self::Unary(op) => op.name(),
-            Self::Binary(op) => op.name(),
-            Self::Select => "select",
-            Self::Cast(_) => "cast",
-            Self::BitCast(_) => "bit_cast",
-            Self::Formula(_) => "formula",
-            Self::Shape => "shape",
-            Self::Reshape { .. } => "reshape",
-            Self::Flatten { .. } => "flatten",
-            Self::Squeeze => "squeeze",
-            Self::Unsqueeze => "unsqueeze",
-            Self::Transpose { .. } => "transpose",
-            Self::Slice => "slice",
-            Self::Expand => "expand",
-            Self::Split { .. } => "split",
-            Self::Concat { .. } => "concat",
-            Self::Tile => "tile",
-            Self::Pad(_) => "pad",
-            Self::Gather { .. } => "gather",
-            Self::GatherElements { .. } => "gather_elements",
-            Self::GatherNd { .. } => "gather_nd",
-            Self::ScatterElements { .. } => "scatter_elements",
-            Self::ScatterNd { .. } => "scatter_nd",
-            Self::Lookup => "lookup",
-            Self::Range => "range",
-            Self::NonZero => "non_zero",
-            Self::Random { .. } => "random",
-            Self::Reduce(_) => "reduce",
-            Self::ArgReduce { .. } => "arg_reduce",
-            Self::CumSum { .. } => "cum_sum",
-            Self::TopK { .. } => "top_k",
-            Self::Softmax { .. } => "softmax",
-            Self::Normalize(_) => "normalize",
-            Self::MatMul { .. } => "matmul",
-            Self::MatMulInteger { .. } => "matmul_integer",
-            Self::MatMul4Bit { .. } => "matmul_4bit",
-            Self::DynamicQuantize => "dynamic_quantize",
-            Self::Attention(_) => "attention",
-            Self::Conv(_) => "conv",
-            Self::Pool(_) => "pool",
-            Self::Resize(_) => "resize",
-            Self::Text(text) => text.name(),
-            Self::If => "if",
-            Self::Loop => "loop",
-            Self::Load { .. } => "load",
-            Self::Store { .. } => "store",
-            Self::Assert { .. } => "assert",
-            Self::Custom(_) => "custom",
-        }
-    }
-
-    /// The operation's own effects. [`Instruction::effects`](crate::Instruction::effects) adds those of its regions.
-    pub fn effects(&self) -> Effects {
-        match self {
-            Self::Random { .. } => Effects::RANDOM,
-            Self::Load { .. } | Self::Store { .. } | Self::Assert { .. } => Effects::ORDERED,
-            Self::Custom(custom) => custom.effects,
-            _ => Effects::empty(),
-        }
-    }
-
-    /// Whether the results only pick or rearrange the elements of operand 0, and so may share its bytes.
-    pub fn is_view(&self) -> bool {
-        self.keeps_order() || matches!(self, Self::Transpose { .. } | Self::Slice | Self::Expand | Self::Split { .. })
-    }
-
-    /// Whether the result is operand 0 under another shape, in the same row-major order.
-    #[doc(hidden)]
-    pub fn keeps_order(&self) -> bool {
-        matches!(self, Self::Reshape { .. } | Self::Flatten { .. } | Self::Squeeze | Self::Unsqueeze)
-    }
-
-    /// Whether each element of the result depends only on the operands' elements at its own position.
-    pub fn is_elementwise(&self) -> bool {
-        matches!(
-            self,
-            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) | Self::Formula(_)
-        )
-    }
-
-    /// Whether this operand's elements must be known before the results can be sized or the kernel prepared.
-    pub fn reads_as_size(&self, operand: usize) -> bool {
-        match self {
-            Self::Range | Self::Random { .. } => true,
-            Self::Pad(_) => operand == 1 || operand == 3,
-            Self::Tile
-            | Self::NonZero
-            | Self::Reduce(_)
-            | Self::CumSum { .. }
-            | Self::TopK { .. }
-            | Self::Resize(_) => operand > 0,
-            _ => self.is_view() && operand > 0,
-        }
-    }
-
     /// The formula that is applied to the result, if there is one.
     pub fn epilogue(&self) -> Option<&Formula> {
         match self {
@@ -389,7 +190,6 @@ impl Op {
     }
 
     /// The same operation with another epilogue, if it is of a kind that can have one.
-    #[doc(hidden)]
     pub fn with_epilogue(&self, epilogue: Option<Formula>) -> Option<Self> {
         Some(match self {
             Self::MatMul { .. } => Self::MatMul { epilogue },
@@ -402,7 +202,6 @@ impl Op {
     }
 
     /// How many operands, at the end, belong to the epilogue.
-    #[doc(hidden)]
     pub fn epilogue_operands(&self) -> usize {
         self.epilogue().map_or(0, |formula| formula.inputs() - 1)
     }
