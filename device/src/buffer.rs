@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::host::HostMemory;
+use crate::host::{HostMemory, Lifetime};
 use crate::{Device, Error, Place};
 
 enum Storage {
@@ -25,9 +25,10 @@ impl Buffer {
     /// Every buffer's first byte is aligned to this, at least.
     pub const ALIGNMENT: usize = 64;
 
-    pub(crate) fn new(device: &Device, length: usize) -> Result<Self, Error> {
+    pub(crate) fn new(device: &Device, length: usize, lifetime: Lifetime) -> Result<Self, Error> {
         let Some(backend) = device.backend() else {
-            let memory = HostMemory::new(length).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
+            let memory =
+                HostMemory::new(length, lifetime).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
             return Ok(Self(Storage::Host(memory)));
         };
         let address = if length == 0 { Self::ALIGNMENT } else { backend.allocate(length)? };

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::Backend;
 use crate::cuda::{CallersContext, Cuda};
+use crate::host::Lifetime;
 use crate::sim::Simulator;
 use crate::{Buffer, Error, PinnedBuffer, Stream};
 
@@ -111,7 +112,13 @@ impl Device {
 
     /// A buffer that is aligned to [`Buffer::ALIGNMENT`]. On the CPU it holds zeros; elsewhere it is unwritten.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer, Error> {
-        Buffer::new(self, bytes)
+        Buffer::new(self, bytes, Lifetime::Short)
+    }
+
+    /// [Allocates](Self::allocate) a buffer that will be kept and reused, as in a pool. On the CPU, all but small ones
+    /// bypass the heap: the first use is slower, and dropping one really gives its memory back to the system.
+    pub fn allocate_lasting(&self, bytes: usize) -> Result<Buffer, Error> {
+        Buffer::new(self, bytes, Lifetime::Long)
     }
 
     /// Zeros in host memory that this device's streams can copy to and from without blocking the host.

@@ -6,8 +6,28 @@ use memmap2::MmapMut;
 
 use crate::Buffer;
 
-/// From this size on, memory comes straight from the system, in huge pages where it has them.
-const MAPPED_BYTES: usize = 4 << 20;
+/// How long a buffer is expected to live, which decides from what size on its memory is mapped from the system.
+///
+/// A mapping costs a fault for each page, but is sure to go back to the system. The heap has pages at hand, but may
+/// keep what is freed for ever.
+#[derive(Clone, Copy)]
+pub(crate) enum Lifetime {
+    /// It may be made and dropped in every call.
+    Short,
+    /// It is made once and reused, so the faults hardly count.
+    Long,
+}
+
+impl Lifetime {
+    fn least_mapped_bytes(self) -> usize {
+        match self {
+            // Two huge pages, from where faults are few.
+            Self::Short => 4 << 20,
+            // Smaller mappings could reach Linux's limit of 65,530 in a process before memory runs out.
+            Self::Long => 256 << 10,
+        }
+    }
+}
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -20,9 +40,10 @@ pub(crate) enum HostMemory {
 }
 
 impl HostMemory {
-    pub fn new(length: usize) -> Option<Self> {
-        if length < MAPPED_BYTES {
-            let (mut lines, count) = (Vec::new(), length.div_ceil(Buffer::ALIGNMENT));
+    pub fn new(length: usize, lifetime: Lifetime) -> Option<Self> {
+        if length < lifetime.least_mapped_bytes() {
+            let count = length.div_ceil(Buffer::ALIGNMENT);
+            let mut lines = Vec::new();
             lines.try_reserve_exact(count).ok()?;
             lines.resize(count, Line([0; Buffer::ALIGNMENT]));
             return Some(Self::Heap(lines, length));
@@ -30,7 +51,9 @@ impl HostMemory {
         let map = MmapMut::map_anon(length).ok()?;
         // Only advice: it saves page faults and TLB misses, and nothing depends on it.
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        if length >= Lifetime::Short.least_mapped_bytes() {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
         Some(Self::Mapped(map))
     }
 

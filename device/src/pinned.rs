@@ -5,7 +5,7 @@
 use std::fmt;
 
 use crate::backend::End;
-use crate::host::HostMemory;
+use crate::host::{HostMemory, Lifetime};
 use crate::{Buffer, Device, Error, Event, Place, Stream};
 
 /// Page-locked host memory. It remembers its last copy, and waits for that before it shows its bytes or is freed.
@@ -24,7 +24,8 @@ impl PinnedBuffer {
         let (address, ordinary) = match backend.map_or(Ok(None), |backend| backend.allocate_pinned(length))? {
             Some(address) => (address, None),
             None => {
-                let memory = HostMemory::new(length).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
+                let memory = HostMemory::new(length, Lifetime::Short)
+                    .ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
                 (memory.address(), Some(memory))
             }
         };

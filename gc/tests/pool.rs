@@ -193,3 +193,16 @@ fn a_detached_block_can_come_back_if_the_limit_has_room() {
     drop(pool.take(1024).unwrap());
     assert_eq!(pool.statistics().hits, 1);
 }
+
+#[test]
+fn a_block_is_freed_once_it_has_been_idle_for_whole_periods() {
+    let pool = pool(PoolOptions::default());
+    drop([4096, 1024, 64].map(|bytes| pool.take(bytes).unwrap()));
+    let cached_after_a_period = |keep| {
+        drop(pool.take(64).unwrap());
+        pool.end_period(2, keep);
+        pool.allocator().used.load(SeqCst)
+    };
+    assert_eq!([0, 0, 2000, 0, 0].map(cached_after_a_period), [5184, 5184, 1088, 64, 64]);
+    assert_eq!(pool.statistics().misses, 3);
+}

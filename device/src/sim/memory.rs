@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::clock::Clock;
 use super::shadow::{Shadow, Stamp};
 use super::{Fault, Work};
-use crate::host::HostMemory;
+use crate::host::{HostMemory, Lifetime};
 
 /// On a 64-bit host no process can map memory from here on, so using a device address there crashes at once.
 const FIRST_ADDRESS: usize = 1 << (usize::BITS - 2);
@@ -30,7 +30,7 @@ pub struct Heap {
 
 impl Heap {
     pub fn allocate(&mut self, length: usize) -> Option<usize> {
-        let (bytes, address) = (HostMemory::new(length)?, FIRST_ADDRESS + self.used);
+        let (bytes, address) = (HostMemory::new(length, Lifetime::Long)?, FIRST_ADDRESS + self.used);
         self.used = address.checked_add(length.next_multiple_of(GAP) + GAP)? - FIRST_ADDRESS;
         self.allocations.insert(address, Allocation { bytes, shadow: Shadow::default(), last_user: None });
         Some(address)

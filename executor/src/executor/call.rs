@@ -81,6 +81,7 @@ impl Executor {
         tables.input_shapes = shapes;
         tables.return_frame(results);
         tables.return_frame(frame);
+        compiled.end_run(tables, stream);
         let Gathered { outputs, stored } = outcome?;
         if let Some(writer) = scope.writer {
             writer.commit(stored);

@@ -103,7 +103,18 @@ impl Executor {
         let signature = Signature::new(&program, bound, variables.hidden)?;
         program.forget_weights();
         let misses = Mutex::default();
-        let compiled = Compiled { contexts, program, machine, options, target, memories, accelerator, device, misses };
+        let compiled = Compiled {
+            contexts,
+            program,
+            machine,
+            options,
+            target,
+            memories,
+            accelerator,
+            device,
+            runs: Default::default(),
+            misses,
+        };
         Ok(Self { compiled, plan, original, signature, variables, caller: CallersContext::default() })
     }
 
@@ -188,7 +199,7 @@ impl Executor {
     pub fn statistics(&self) -> Statistics {
         let (compiled, mut arenas, mut cached_plans) = (&self.compiled, 0, 0);
         compiled.contexts.for_each_idle(|workspace, _| {
-            arenas += workspace.tables.arenas.iter().flatten().map(|arena| arena.capacity()).sum::<usize>()
+            arenas += workspace.tables.arenas.iter().map(|arena| arena.capacity()).sum::<usize>()
         });
         self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
         let (plan_misses, last_miss) = lock(&self.compiled.misses).clone();

@@ -14,7 +14,7 @@ impl Allocator for OnDevice {
     type Error = oarlock_device::Error;
 
     fn allocate(&self, bytes: usize) -> Result<Buffer, Self::Error> {
-        self.0.allocate(bytes)
+        self.0.allocate_lasting(bytes)
     }
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod evaluate;
 pub(crate) mod variables;
 
+use indexmap::IndexSet;
 use oarlock_ir::{DType, Program, passes};
 use oarlock_kernels::Machine;
 
@@ -11,6 +12,7 @@ use variables::Variables;
 
 /// The program that an executor with these options would run.
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {
+    check_names(program, options)?;
     let bound = bind_defaults(program.clone(), options)?;
     if options.optimize { run_passes(&bound, [options.place]) } else { Ok(bound) }
 }
@@ -21,6 +23,7 @@ pub(crate) fn detect(threads: usize) -> Result<Machine, Error> {
 
 /// The program with its defaults bound and its variables as inputs and outputs, and which those are.
 pub(crate) fn prepare(program: Program, options: &Options) -> Result<(Program, Variables), Error> {
+    check_names(&program, options)?;
     let (program, loaded, stored) = match passes::thread_variables(&program)? {
         Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
         None => (program, Vec::new(), Vec::new()),
@@ -28,6 +31,24 @@ pub(crate) fn prepare(program: Program, options: &Options) -> Result<(Program, V
     let bound = bind_defaults(program, options)?;
     let variables = Variables::new(&bound, loaded, stored, options)?;
     Ok((bound, variables))
+}
+
+/// Refuses options that name an input or an output that the model lacks, since a misspelt name would do nothing.
+fn check_names(program: &Program, options: &Options) -> Result<(), Error> {
+    let inputs: IndexSet<&String> = program.inputs().iter().map(|input| &input.name).collect();
+    let outputs: IndexSet<&String> = program.outputs().iter().map(|output| &output.name).collect();
+    for (output, input) in &options.carried {
+        let lacking = match (outputs.contains(output), inputs.contains(input)) {
+            (false, _) => "output",
+            (_, false) => "input",
+            _ => continue,
+        };
+        return Err(Error::input(format!("cannot carry {output:?} to {input:?}: the model has no such {lacking}")));
+    }
+    match options.overridable.iter().find(|name| !inputs.contains(name)) {
+        Some(name) => Err(Error::input(format!("cannot make {name:?} overridable: the model has no such input"))),
+        None => Ok(()),
+    }
 }
 
 fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> {

@@ -88,8 +88,9 @@ impl Splitter {
         }
         let plain = Options::default().threads(1).optimize(false).overridable(&options.common.overridable);
         let store = program.instructions().find(|instruction| matches!(instruction.op(), Op::Store { .. }));
-        let (door, store) = (Executor::new(door.finish()?, plain)?, store.map(Instruction::describe));
+        let store = store.map(Instruction::describe);
         let (bound, variables) = prepare(program, &options.common)?;
+        let door = Executor::new(door.finish()?, plain)?;
         if let Some(name) = options.batch_axes.keys().find(|&name| door.inputs().iter().all(|port| port.name != *name))
         {
             return Err(Error::input(format!("a batch axis is named for {name:?}, but the model has no such input")));

@@ -43,6 +43,7 @@ impl Worker {
         let threads = |stage| options.of_stage(stage).threads.unwrap_or(share);
         let mut own = options.of_stage(stage).clone().threads(threads(stage)).optimize(false).seed(options.common.seed);
         own.carried.clear();
+        own.overridable.clear();
         let executor = Executor::new(piece.program, own).map_err(|error| in_stage(stage, error))?;
         let leaving: IndexSet<String> = piece.leaving.into_iter().collect();
         let spent = piece.arriving.into_iter().filter(|name| !leaving.contains(name)).collect();

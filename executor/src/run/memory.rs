@@ -6,6 +6,7 @@ use std::time::Duration;
 use oarlock_device::{ContextPool, Device, Stream};
 use oarlock_gc::{PoolError, PoolOptions};
 
+use super::arena::Arena;
 use super::{Watch, Workspace};
 use crate::Error;
 use crate::compile::accelerator::Side;
@@ -78,34 +79,35 @@ impl Claim<'_> {
     }
 
     /// An arena has no fence, since it stays with its context. So it is given up only once its work has ended.
-    fn surrender(self, arena: &mut Option<Lease>) -> Option<Lease> {
-        if arena.is_some() && self.side == Side::Device {
+    fn surrender(self, arena: &mut Arena) -> Option<Lease> {
+        if arena.capacity() > 0 && self.side == Side::Device {
             let _ = self.stream.synchronize();
         }
         arena.take()
     }
 
     /// Makes the arena at least this large. Its contents are lost.
-    pub fn grow(self, arena: &mut Option<Lease>, bytes: usize) -> Result<(), Shortage> {
-        if bytes > arena.as_ref().map_or(0, Lease::capacity) {
+    pub fn grow(self, arena: &mut Arena, bytes: usize) -> Result<(), Shortage> {
+        if bytes > arena.capacity() {
             // An arena that was outgrown would only lie idle in the pool.
             drop(self.surrender(arena).map(Lease::detach));
-            *arena = Some(self.memory.pool.take(bytes)?);
+            arena.set(self.memory.pool.take(bytes)?);
         }
+        arena.note_use(bytes);
         Ok(())
     }
 
-    fn free_idle(self, own_arena: &mut Option<Lease>) {
+    fn free_idle(self, own_arena: &mut Arena) {
         self.surrender(own_arena);
         self.contexts.for_each_idle(|workspace, returned| {
             let _ = returned.synchronize();
-            workspace.tables.arenas[self.side as usize] = None;
+            workspace.tables.arenas[self.side as usize].take();
         });
         self.memory.pool.trim(0);
     }
 
     /// Takes a buffer while the run's arena holds nothing.
-    pub fn take_between_segments(self, bytes: usize, arena: &mut Option<Lease>) -> Result<Lease, Shortage> {
+    pub fn take_between_segments(self, bytes: usize, arena: &mut Arena) -> Result<Lease, Shortage> {
         self.take(bytes).or_else(|_| {
             self.free_idle(arena);
             self.take(bytes)
@@ -117,10 +119,10 @@ impl Claim<'_> {
     /// The caller has checked that it would fit the budget alone.
     pub fn provide(
         self,
-        arena: &mut Option<Lease>,
+        arena: &mut Arena,
         can_wait: bool,
         watch: &Watch<'_>,
-        mut attempt: impl FnMut(&mut Option<Lease>) -> Result<(), Shortage>,
+        mut attempt: impl FnMut(&mut Arena) -> Result<(), Shortage>,
     ) -> Result<Result<(), Shortage>, Error> {
         let pause = || {
             std::thread::sleep(Duration::from_micros(100));

@@ -1,5 +1,6 @@
 //! One call: its frames, and the walk through each region's pieces.
 
+mod arena;
 pub(crate) mod compiled;
 mod control;
 pub(crate) mod finite;
@@ -17,6 +18,7 @@ use oarlock_device::Stream;
 use oarlock_kernels::{Bytes, Crew, Cursors, Team};
 use smallvec::SmallVec;
 
+pub(crate) use arena::RunCounter;
 pub(crate) use frame::{Frame, Held};
 pub(crate) use memory::Memory;
 pub(crate) use survey::Survey;
@@ -38,7 +40,7 @@ pub(crate) struct Workspace {
 #[derive(Default)]
 pub(crate) struct Tables {
     /// By side.
-    pub arenas: [Option<crate::memory::Lease>; 2],
+    pub arenas: [arena::Arena; 2],
     queues: Option<Box<queue::Queues>>,
     /// Kept for error messages, as the inputs' slots are released during the run.
     pub input_shapes: Vec<oarlock_kernels::Sizes>,

@@ -95,8 +95,7 @@ impl Run<'_> {
         let (stream, tables) = (self.stream, &mut *self.tables);
         let queues = tables.queues.as_mut().expect("they were just made");
         queues.unchecked |= segment.can_fail;
-        let (arena, capacity) =
-            tables.arenas[Side::Device as usize].as_ref().map_or((0, 0), |a| (a.address(), a.len()));
+        let (arena, capacity) = tables.arenas[Side::Device as usize].lease().map_or((0, 0), |a| (a.address(), a.len()));
         assert!(capacity >= plan.arena_bytes, "the arena is too small");
         let (held, held_address) = (bytemuck::cast_slice::<_, u8>(&plan.held), arena + queueing.held_offset);
         // SAFETY: the plan has set that much of the arena aside.

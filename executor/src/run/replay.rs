@@ -32,7 +32,7 @@ impl Run<'_> {
     ) -> Result<(), Error> {
         let tables = &mut *self.tables;
         let arena = tables.arenas[Side::Host as usize]
-            .as_mut()
+            .lease()
             .and_then(|arena| arena.host_bytes_mut())
             .map_or(Bytes::EMPTY, Bytes::of_mut);
         assert!(arena.length >= plan.arena_bytes, "the arena is too small");

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use oarlock_executor::ir::{Custom, Instruction, Program};
+use oarlock_executor::pipeline::{Partition, PipelineOptions};
 use oarlock_executor::{CustomKernel, ErrorKind, Executor, Failure, Options, RunOptions, TensorMut, TensorView, Type};
 
 use crate::{Gate, compile, count, floats, y};
@@ -34,6 +35,28 @@ fn a_default_is_compiled_in_unless_it_is_named_as_overridable() {
     assert_eq!(y(&open.run(full.clone()).unwrap()), [2.0]);
     assert!(bound.run(full).unwrap_err().to_string().contains("Options::overridable"));
     assert!(open.run([("x", one.view()), ("x", one.view())]).unwrap_err().to_string().contains("given twice"));
+}
+
+#[test]
+fn options_that_name_what_the_model_lacks_are_refused_by_name() {
+    let text = "oarlock 1\ninput %x: f32[1]\ninput %bias: f32[1] = f32[1] [10]\n%y = add %x, %bias\noutput %y";
+    let program = Program::parse(text).unwrap();
+    for (options, wanted) in [
+        (
+            Options::default().overridable(["bias", "bais"]),
+            r#"cannot make "bais" overridable: the model has no such input"#,
+        ),
+        (Options::default().carry("y", "z"), r#"cannot carry "y" to "z": the model has no such input"#),
+        (Options::default().carry("z", "x"), r#"cannot carry "z" to "x": the model has no such output"#),
+    ] {
+        let no_sample: [(&str, TensorView<'_>); 0] = [];
+        let errors = [
+            Executor::new(program.clone(), options.clone()).unwrap_err(),
+            oarlock_executor::optimize(&program, &options).unwrap_err(),
+            Partition::new(program.clone(), PipelineOptions::new(options), no_sample).unwrap_err(),
+        ];
+        assert_eq!(errors.map(|error| error.to_string()), [wanted; 3]);
+    }
 }
 
 #[test]

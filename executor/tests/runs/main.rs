@@ -16,6 +16,7 @@ mod pipelines;
 mod plans;
 #[cfg(feature = "mpi")]
 mod ranks;
+mod retention;
 mod rows;
 mod scopes;
 mod stored;

@@ -1,33 +1,51 @@
 //! Idle blocks, kept by size class and by age.
+//!
+//! A request is rounded up to its class, and looks only in that class's bin. So taking a block costs the same however
+//! many are cached, and a small request never keeps a large block in use.
 
 use std::collections::VecDeque;
 
 use super::{Fence, StreamId};
 
+/// One cache line. Smaller blocks would save nothing.
 const SMALLEST_CLASS: usize = 64;
 /// Each doubling of size has `2^CLASS_BITS` classes, so a block is at most an eighth larger than its request.
 const CLASS_BITS: u32 = 3;
 /// How many blocks of a class a request looks at from each end, so that a crowd of busy ones cannot slow it down.
 const MOST_PROBES: usize = 32;
 
-/// The index of the class that serves `bytes`, and the size of its blocks.
-fn class(bytes: usize) -> (usize, usize) {
-    let last_byte = bytes.max(SMALLEST_CLASS) - 1;
-    let shift = last_byte.ilog2() - CLASS_BITS;
-    let index = ((shift as usize) << CLASS_BITS) + (last_byte >> shift);
-    (index, (last_byte | ((1 << shift) - 1)).saturating_add(1))
+/// The sizes that share a bin.
+pub(super) struct SizeClass {
+    bin: usize,
+    /// The largest of them, which new blocks are given.
+    pub(super) bytes: usize,
 }
 
-pub(super) fn class_size(bytes: usize) -> usize {
-    class(bytes).1
+impl SizeClass {
+    /// Sizes are classed like floating-point numbers: by their highest bit and the `CLASS_BITS` bits below it.
+    pub(super) fn of(bytes: usize) -> Self {
+        let last_byte = bytes.max(SMALLEST_CLASS) - 1;
+        let dropped_bits = last_byte.ilog2() - CLASS_BITS;
+        Self {
+            bin: ((dropped_bits as usize) << CLASS_BITS) + (last_byte >> dropped_bits),
+            bytes: (last_byte | ((1 << dropped_bits) - 1)).saturating_add(1),
+        }
+    }
+}
+
+/// A stream that may still be using a block.
+struct User<F> {
+    stream: StreamId,
+    /// Where its use ends. Without one, it may use the block for ever.
+    fence: Option<F>,
 }
 
 /// A block, and the streams that may still be using it.
 pub(super) struct Entry<Block, F> {
     pub(super) block: Block,
     pub(super) bytes: usize,
-    /// A stream with no fence may use the block for ever. The list travels with the block to keep its allocation.
-    users: Vec<(StreamId, Option<F>)>,
+    /// The list travels with the block, so that reusing a block allocates nothing.
+    users: Vec<User<F>>,
 }
 
 impl<Block, F: Fence> Entry<Block, F> {
@@ -35,55 +53,72 @@ impl<Block, F: Fence> Entry<Block, F> {
         Self { block, bytes, users: Vec::new() }
     }
 
+    /// Makes `stream` its only user.
     pub(super) fn hand_to(&mut self, stream: Option<StreamId>) {
         self.users.clear();
-        self.users.extend(stream.map(|stream| (stream, None)));
+        if let Some(stream) = stream {
+            self.users.push(User { stream, fence: None });
+        }
     }
 
     pub(super) fn set_fence(&mut self, stream: StreamId, fence: F) {
-        self.users.retain(|(user, _)| *user != stream);
-        self.users.push((stream, Some(fence)));
+        self.users.retain(|user| user.stream != stream);
+        self.users.push(User { stream, fence: Some(fence) });
     }
 
+    /// Waits for its fences, and drops the block.
     pub(super) fn free(self) {
-        self.users.iter().filter_map(|(_, fence)| fence.as_ref()).for_each(F::wait);
+        for fence in self.users.iter().filter_map(|user| user.fence.as_ref()) {
+            fence.wait();
+        }
     }
 
     fn is_usable_on(&self, stream: Option<StreamId>) -> bool {
-        self.users.iter().all(|(user, fence)| Some(*user) == stream || fence.as_ref().is_some_and(F::is_reached))
+        self.users.iter().all(|user| Some(user.stream) == stream || user.fence.as_ref().is_some_and(F::is_reached))
     }
 }
 
-/// The idle blocks of one size class, oldest first, each with the tick at which it came back.
-type Bin<Block, F> = VecDeque<(u64, Entry<Block, F>)>;
+/// A block in the cache, and when it came back.
+struct Idle<Block, F> {
+    entry: Entry<Block, F>,
+    /// How many blocks had come back by then. It orders the blocks of different bins.
+    arrival: u64,
+    period: u64,
+}
 
 pub(super) struct Cache<Block, F> {
-    bins: Vec<Bin<Block, F>>,
+    /// The idle blocks of each size class, oldest first.
+    bins: Vec<VecDeque<Idle<Block, F>>>,
     bytes: usize,
-    tick: u64,
+    arrivals: u64,
+    period: u64,
 }
 
 impl<Block, F: Fence> Cache<Block, F> {
     pub(super) fn new() -> Self {
-        Self { bins: Vec::new(), bytes: 0, tick: 0 }
+        Self { bins: Vec::new(), bytes: 0, arrivals: 0, period: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
+    pub(super) fn end_period(&mut self) {
+        self.period += 1;
+    }
+
     pub(super) fn push(&mut self, entry: Entry<Block, F>, idle_limit: usize) {
-        let (index, _) = class(entry.bytes);
-        if self.bins.len() <= index {
-            self.bins.resize_with(index + 1, VecDeque::new);
+        let bin = SizeClass::of(entry.bytes).bin;
+        if self.bins.len() <= bin {
+            self.bins.resize_with(bin + 1, VecDeque::new);
         }
         self.bytes += entry.bytes;
-        self.tick += 1;
+        self.arrivals += 1;
         if entry.bytes > idle_limit {
             // It can never stay, so it counts as the oldest rather than flushing all the others first.
-            self.bins[index].push_front((0, entry));
+            self.bins[bin].push_front(Idle { entry, arrival: 0, period: 0 });
         } else {
-            self.bins[index].push_back((self.tick, entry));
+            self.bins[bin].push_back(Idle { entry, arrival: self.arrivals, period: self.period });
         }
     }
 
@@ -94,19 +129,24 @@ impl<Block, F: Fence> Cache<Block, F> {
         bytes: usize,
         exact: bool,
     ) -> Option<Entry<Block, F>> {
-        let bin = self.bins.get_mut(class(bytes).0)?;
-        let older = bin.len().saturating_sub(MOST_PROBES);
-        let mut probes = (older..bin.len()).rev().chain(0..older.min(MOST_PROBES));
-        let fits = |size: usize| if exact { size == bytes } else { size >= bytes };
-        let found = probes.find(|&index| fits(bin[index].1.bytes) && bin[index].1.is_usable_on(stream))?;
-        let (_, entry) = bin.remove(found)?;
+        let bin = self.bins.get_mut(SizeClass::of(bytes).bin)?;
+        let first_new = bin.len().saturating_sub(MOST_PROBES);
+        let newest = (first_new..bin.len()).rev();
+        let oldest = 0..first_new.min(MOST_PROBES);
+        let found = newest.chain(oldest).find(|&position| {
+            let entry = &bin[position].entry;
+            let fits = if exact { entry.bytes == bytes } else { entry.bytes >= bytes };
+            fits && entry.is_usable_on(stream)
+        })?;
+        let entry = bin.remove(found)?.entry;
         self.bytes -= entry.bytes;
         Some(entry)
     }
 
-    pub(super) fn pop_oldest(&mut self) -> Option<Entry<Block, F>> {
-        let (_, bin) = self.bins.iter_mut().filter_map(|bin| Some((bin.front()?.0, bin))).min_by_key(|bin| bin.0)?;
-        let (_, entry) = bin.pop_front()?;
+    /// The block that came back first, if at least `periods` periods have ended since.
+    pub(super) fn pop_oldest(&mut self, periods: u64) -> Option<Entry<Block, F>> {
+        let bin = self.bins.iter_mut().filter(|bin| !bin.is_empty()).min_by_key(|bin| bin[0].arrival)?;
+        let entry = bin.pop_front_if(|oldest| self.period - oldest.period >= periods)?.entry;
         self.bytes -= entry.bytes;
         Some(entry)
     }

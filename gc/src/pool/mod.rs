@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cache::{Cache, Entry, class_size};
+use cache::{Cache, Entry, SizeClass};
 pub use lease::Lease;
 
 /// Names a queue of work that runs in order. Never use one id for two streams: an address will not do.
@@ -189,7 +189,7 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
         self.adopt_behind(bytes, block, []);
     }
 
-    /// The same for a block that each of these streams is done with at its fence. Freeing it waits for them.
+    /// [Adopts](Self::adopt) a block that each of these streams is done with at its fence. Freeing it waits for them.
     pub fn adopt_behind(&self, bytes: usize, block: A::Block, fences: impl IntoIterator<Item = (StreamId, F)>) {
         let mut entry = Entry::new(block, bytes);
         fences.into_iter().for_each(|(stream, fence)| entry.set_fence(stream, fence));
@@ -203,13 +203,16 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
 
     /// Frees cached blocks, idle longest first, until at most `keep` bytes are cached. It waits for their fences.
     pub fn trim(&self, keep: usize) {
-        let _evicting = self.evicting();
-        loop {
-            let mut state = self.state();
-            let Some(entry) = (state.cache.bytes() > keep).then(|| state.cache.pop_oldest()).flatten() else { return };
-            drop(state);
-            entry.free();
-        }
+        self.evict(0, keep);
+    }
+
+    /// Ends a period of the caller's choosing, such as a number of runs or of seconds, and frees the cached blocks that
+    /// have been idle through the last `periods` whole periods. It stops early once at most `keep` bytes are cached,
+    /// and waits for the fences of what it frees.
+    pub fn end_period(&self, periods: u64, keep: usize) {
+        self.state().cache.end_period();
+        // The period in which a block came back is not a whole one.
+        self.evict(periods.saturating_add(1), keep);
     }
 
     /// The pool's figures now.
@@ -229,6 +232,20 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
         &self.shared.allocator
     }
 
+    /// Frees blocks that have been idle for the ends of at least `periods` periods, until `keep` bytes are left.
+    fn evict(&self, periods: u64, keep: usize) {
+        let _evicting = self.evicting();
+        loop {
+            let mut state = self.state();
+            if state.cache.bytes() <= keep {
+                return;
+            }
+            let Some(entry) = state.cache.pop_oldest(periods) else { return };
+            drop(state);
+            entry.free();
+        }
+    }
+
     fn lease(&self, stream: Option<StreamId>, bytes: usize) -> Result<Lease<A, F>, PoolError<A::Error>> {
         let exact = self.shared.options.exact;
         let mut state = self.state();
@@ -239,7 +256,7 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
             entry
         } else {
             drop(state);
-            match self.allocate(bytes, if exact { bytes } else { class_size(bytes) }) {
+            match self.allocate(bytes, if exact { bytes } else { SizeClass::of(bytes).bytes }) {
                 Err(PoolError::Allocator { .. }) => {
                     self.trim(0);
                     self.allocate(bytes, bytes)?
@@ -280,9 +297,11 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
                 state.reserved += bytes;
                 return Ok(Reservation { pool: self, bytes });
             }
-            let oldest = state.cache.pop_oldest();
+            let oldest = state.cache.pop_oldest(0);
             drop(state);
-            oldest.into_iter().for_each(Entry::free);
+            if let Some(entry) = oldest {
+                entry.free();
+            }
         }
     }
 
@@ -312,7 +331,7 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
 impl<A: Allocator, F: Fence> Drop for Shared<A, F> {
     fn drop(&mut self) {
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        while let Some(entry) = state.cache.pop_oldest() {
+        while let Some(entry) = state.cache.pop_oldest(0) {
             entry.free();
         }
     }
