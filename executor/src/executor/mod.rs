@@ -83,8 +83,7 @@ impl Executor {
             .map(|input| input.name.clone())
             .collect();
         let ((mut program, variables), mut original) = (prepare(program, &options)?, None);
-        if options.optimize {
-            let optimized = run_passes(&program, [options.place])?;
+        if let Some(optimized) = run_passes(&program, &options, [options.place])? {
             original.insert(std::mem::replace(&mut program, optimized)).forget_weights();
         }
 

@@ -133,7 +133,8 @@ impl Options {
         self
     }
 
-    /// Whether instructions are folded and fused. They are by default.
+    /// Whether instructions are folded and fused. They are by default. Arithmetic on `f16` and `bf16` is done in `f32`
+    /// either way.
     pub fn optimize(self, optimize: bool) -> Self {
         Self { optimize, ..self }
     }

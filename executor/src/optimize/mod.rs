@@ -4,7 +4,7 @@ pub(crate) mod evaluate;
 pub(crate) mod variables;
 
 use indexmap::IndexSet;
-use oarlock_ir::{DType, Program, passes};
+use oarlock_ir::{Constant, DType, Op, Program, ValueId, passes};
 use oarlock_kernels::Machine;
 
 use crate::{Error, Options, Place};
@@ -14,7 +14,7 @@ use variables::Variables;
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {
     check_names(program, options)?;
     let bound = bind_defaults(program.clone(), options)?;
-    if options.optimize { run_passes(&bound, [options.place]) } else { Ok(bound) }
+    Ok(run_passes(&bound, options, [options.place])?.unwrap_or(bound))
 }
 
 pub(crate) fn detect(threads: usize) -> Result<Machine, Error> {
@@ -58,15 +58,33 @@ fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> 
     Ok(passes::bind_defaults(&program, |name| !options.overridable.contains(name))?)
 }
 
-/// Optimises a program for the places that will run it.
-pub(crate) fn run_passes(program: &Program, places: impl IntoIterator<Item = Place>) -> Result<Program, Error> {
+/// The program as the passes leave it for the places that will run it, or `None` if no pass applies.
+///
+/// Arithmetic on 16-bit floats is widened even when optimisation is off. It is a matter of results and not of speed:
+/// models are made for runtimes that widen, and their intermediate values often overflow 16 bits.
+pub(crate) fn run_passes(
+    program: &Program,
+    options: &Options,
+    places: impl IntoIterator<Item = Place>,
+) -> Result<Option<Program>, Error> {
+    if options.optimize {
+        return fold_and_fuse(program, places).map(Some);
+    }
+    let is_half = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::F16 | DType::BF16);
+    if !program.instructions().any(|instruction| instruction.results().iter().any(is_half)) {
+        return Ok(None);
+    }
+    Ok(Some(passes::remove_dead_code(&passes::widen_halves(program)?)?))
+}
+
+fn fold_and_fuse(program: &Program, places: impl IntoIterator<Item = Place>) -> Result<Program, Error> {
     let machine = detect(1)?;
-    let is_bytes = |&value: &_| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
+    let evaluator = |op: &Op, operands: &[Constant]| evaluate::on_constants(&machine, op, operands);
+    let is_bytes = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
+    let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
     // CUDA has no product of integers.
-    let multiplies_integers = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes))
-        && !places.into_iter().any(|place| matches!(place, Place::Cuda(_)));
-    let integers = multiplies_integers.then(|| passes::multiply_integers(program)).transpose()?;
-    Ok(passes::optimize(integers.as_ref().unwrap_or(program), &|op, operands| {
-        evaluate::on_constants(&machine, op, operands)
-    })?)
+    if reads_bytes && !places.into_iter().any(|place| matches!(place, Place::Cuda(_))) {
+        return Ok(passes::optimize(&passes::multiply_integers(program)?, &evaluator)?);
+    }
+    Ok(passes::optimize(program, &evaluator)?)
 }

@@ -65,8 +65,8 @@ impl Partition {
         check(&options, count)?;
         let (splitter, mut program) = Splitter::new(program, options)?;
         let (options, inputs) = (&splitter.options, splitter.sample(sample)?);
-        if options.common.optimize {
-            program = run_passes(&program, options.places())?;
+        if let Some(optimized) = run_passes(&program, &options.common, options.places())? {
+            program = optimized;
         }
         let costs = Costs::new(&program, &splitter.shapes(), inputs);
         if count > costs.units.len() {

@@ -1,6 +1,7 @@
 //! Models whose weights or values are narrower than `f32`.
 
 use oarlock_executor::ir::{BinaryOp, Builder, Constant, Conv, Op, Padding, Program, ValueId, Window};
+use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{DType, Executor, Options, Tensor, Type};
 
 use crate::y;
@@ -116,4 +117,36 @@ fn a_convolution_keeps_its_halves_narrow_and_unscaled() {
     let (program, x) = (builder.finish().unwrap(), Tensor::new(&[1, 32, 5], &numbers(160)).unwrap());
     let ((got, _, weight_bytes), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
     assert_eq!((got, weight_bytes), (wanted, 2 * 4096 + 4 * 64));
+}
+
+/// The squares are past 65,504, the largest `f16`, and the results are not.
+#[test]
+fn halves_do_not_overflow_on_the_way_whether_or_not_they_are_optimised() {
+    let text = "oarlock 1
+        input %x: f32[?]
+        %yes = constant bool[] true
+        %once = constant i64[] 1
+        %half = cast %x to=f16
+        %square = mul %half, %half
+        %root = sqrt %square
+        %again = loop %once, %yes, %root (%trip: i64[], %going: bool[], %carried: f16[?]) {
+          %inner = mul %carried, %carried
+          %next = div %inner, %carried
+          yield %going, %next
+        }
+        %y = cast %again to=f32
+        output %y";
+    let program = Program::parse(text).unwrap();
+    let wanted = [300.0_f32, 1000.0];
+    let x = Tensor::new(&[2], &wanted).unwrap();
+    for optimize in [true, false] {
+        let options = Options::default().optimize(optimize);
+        let executor = Executor::new(program.clone(), options.clone()).unwrap();
+        assert_eq!(y(&executor.run([("x", x.view())]).unwrap()), wanted);
+        for stages in 1..=3 {
+            let options = PipelineOptions::new(options.clone()).stages(stages);
+            let pipeline = Pipeline::new(Partition::new(program.clone(), options, [("x", x.view())]).unwrap()).unwrap();
+            assert_eq!(y(&pipeline.run([("x", x.view())]).unwrap()), wanted, "{stages} stages");
+        }
+    }
 }

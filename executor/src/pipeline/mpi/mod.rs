@@ -142,7 +142,7 @@ impl Job {
         let names = program.inputs().iter().map(|input| input.name.clone());
         options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
         let prepared = prepare(program, &options.common)?.0;
-        let optimized = if options.common.optimize { run_passes(&prepared, options.places())? } else { prepared };
+        let optimized = run_passes(&prepared, &options.common, options.places())?.unwrap_or(prepared);
         if checksum(&optimized.to_string()) != plan.program {
             return differs("model is");
         }
