@@ -1,50 +1,14 @@
 //! Constant tensors. A large one is a reference into a file, with a record of what is still to be done to it.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::{fmt, hash};
 
-use crate::{DType, Element, Error, Fact, Type, download};
+use crate::{DType, Element, Error, Fact, Type, WeightFile};
 
 /// A constant of up to this many bytes is read at once, and compared by value.
 const EAGER_BYTES: usize = 1024;
 /// The most changes that are recorded on a constant before they are applied.
 const MAX_PENDING: usize = 4;
-
-/// An open file that constants refer to. Clones share the handle.
-#[derive(Clone, Debug)]
-pub struct WeightFile {
-    file: Arc<Mutex<File>>,
-    path: Arc<Path>,
-    length: u64,
-}
-
-impl WeightFile {
-    /// Opens a file for reading.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let failed = |cause| Error::File { path: PathBuf::from(path), cause };
-        let file = File::open(path).map_err(failed)?;
-        let length = file.metadata().map_err(failed)?.len();
-        Ok(Self { file: Arc::new(Mutex::new(file)), path: path.into(), length })
-    }
-
-    /// What the file is instead, if a failed download left it.
-    #[doc(hidden)]
-    pub fn impostor(&self) -> Option<&'static str> {
-        let mut start = vec![0; self.length.min(download::TELLING_BYTES as u64) as usize];
-        self.read_at(0, &mut start).ok().and_then(|()| download::impostor(&start))
-    }
-
-    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(offset))
-            .and_then(|_| file.read_exact(bytes))
-            .map_err(|cause| Error::File { path: self.path.to_path_buf(), cause })
-    }
-}
 
 enum Data {
     /// Only the shape is left.
@@ -101,7 +65,8 @@ impl Constant {
 
     /// Copies a constant from its little-endian bytes.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, Error> {
-        let (wanted, given) = (byte_count(dtype, shape)?, bytes.len());
+        let wanted = byte_count(dtype, shape)?;
+        let given = bytes.len();
         if wanted != given {
             return Err(Error::Malformed(format!("{} takes {wanted} bytes, not {given}", Type::fixed(dtype, shape))));
         }
@@ -145,13 +110,13 @@ impl Constant {
     /// A reference to little-endian bytes in a file. Unless they are few, they are read only when needed.
     pub fn from_file(dtype: DType, shape: &[usize], file: &WeightFile, offset: u64) -> Result<Self, Error> {
         let length = byte_count(dtype, shape)?;
-        if offset.checked_add(length as u64).is_none_or(|end| end > file.length) {
+        if offset.checked_add(length as u64).is_none_or(|end| end > file.length()) {
             return Err(Error::Malformed(format!(
-                "{} takes {length} bytes from offset {offset}, but {:?} has only {}: {}",
+                "{} takes {length} bytes from offset {offset}, but {:?} has only {}: it is truncated, or belongs to \
+                another model",
                 Type::fixed(dtype, shape),
-                file.path,
-                file.length,
-                file.impostor().unwrap_or("it is truncated, or belongs to another model")
+                file.path(),
+                file.length(),
             )));
         }
         Self { dtype, shape: shape.into(), data: Arc::new(Data::File { file: file.clone(), offset }) }.settled()
@@ -190,7 +155,7 @@ impl Constant {
         }
     }
 
-    /// The same constant with its bytes in memory.
+    /// This constant with its bytes in memory.
     pub fn load(&self) -> Result<Self, Error> {
         match self.bytes() {
             Some(_) => Ok(self.clone()),
@@ -228,12 +193,14 @@ impl Constant {
             Data::Scaled { base, axis, factors } => {
                 base.read(first, bytes)?;
                 let run: usize = base.shape[axis + 1..].iter().product();
-                let (mut index, mut rest) = (first, bytes.as_chunks_mut::<4>().0);
+                let mut index = first;
+                let mut rest = bytes.as_chunks_mut::<4>().0;
                 while !rest.is_empty() {
                     let (now, later) = rest.split_at_mut((run - index % run).min(rest.len()));
                     let factor = factors[index / run % factors.len()];
                     now.iter_mut().for_each(|word| *word = (f32::from_ne_bytes(*word) * factor).to_ne_bytes());
-                    (index, rest) = (index + now.len(), later);
+                    index += now.len();
+                    rest = later;
                 }
             }
         }
@@ -241,7 +208,6 @@ impl Constant {
     }
 
     /// If this is another constant with its axes still to be reordered: that constant, and the order.
-    #[doc(hidden)]
     pub fn as_transposed(&self) -> Option<(&Self, &[usize])> {
         match &*self.data {
             Data::Transposed { base, permutation }
@@ -254,7 +220,6 @@ impl Constant {
     }
 
     /// Whether reading this takes no reordering, so that it can be read in pieces at no extra cost.
-    #[doc(hidden)]
     pub fn reads_in_order(&self) -> bool {
         match &*self.data {
             Data::Forgotten | Data::Memory(_) | Data::File { .. } => true,
@@ -322,13 +287,17 @@ fn normalize(dtype: DType, bytes: &mut [u8]) {
 }
 
 fn read_transposed(base: &Constant, permutation: &[usize], first: usize, bytes: &mut [u8]) {
-    let (size, source) = (base.dtype.size(), base.bytes().unwrap_or_default());
+    let size = base.dtype.size();
+    let source = base.bytes().unwrap_or_default();
     let axes: Vec<(usize, usize)> =
         permutation.iter().rev().map(|&axis| (base.shape[axis], base.shape[axis + 1..].iter().product())).collect();
     for (index, target) in (first..).zip(bytes.chunks_exact_mut(size)) {
-        let (_, offset) = axes
-            .iter()
-            .fold((index, 0), |(rest, offset), (length, stride)| (rest / length, offset + rest % length * stride));
+        let mut rest = index;
+        let mut offset = 0;
+        for (length, stride) in &axes {
+            offset += rest % length * stride;
+            rest /= length;
+        }
         target.copy_from_slice(&source[offset * size..][..size]);
     }
 }

@@ -4,10 +4,6 @@ mod attributes;
 mod builder;
 mod compact;
 mod constant;
-#[doc(hidden)]
-pub mod download;
-#[doc(hidden)]
-pub mod draft;
 mod element;
 mod error;
 mod fact;
@@ -23,13 +19,14 @@ pub mod strings;
 mod text;
 mod types;
 mod verifier;
+mod weight_file;
 
 pub use attributes::{
     Aspect, Attention, Attribute, Conv, Coordinates, Custom, Distribution, Interpolation, Normalize, PadMode, Padding,
     Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
 };
 pub use builder::Builder;
-pub use constant::{Constant, WeightFile};
+pub use constant::Constant;
 pub use element::{DType, Element, Scalar};
 pub use error::{Error, RuleError};
 pub use fact::Fact;
@@ -40,3 +37,4 @@ pub use program::{Input, Instruction, InstructionId, Output, Program, Region, Re
 pub use rules::infer;
 pub use types::{Dim, Type};
 pub use verifier::{Faults, verify};
+pub use weight_file::WeightFile;

@@ -17,7 +17,7 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("executor/hub", "oarlock-hub", &[]),
     ("executor", "oarlock-executor", EVERY_LIBRARY),
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
-    ("executor/python", "oarlock-python", &["ir/import", "executor", "executor/cli"]),
+    ("executor/python", "oarlock-python", &["executor", "executor/cli"]),
     ("xtask", "xtask", EVERY_LIBRARY),
     ("xtask/fuzz", "oarlock-fuzz", &["ir/import", "executor", "executor/cli"]),
 ];

@@ -9,10 +9,10 @@ use oarlock_executor::{Ceilings, Profile};
 use serde_json::json;
 
 use crate::breakdown::Breakdown;
+use crate::output;
 use crate::pipeline::Transport;
 use crate::session::ModelArgs;
 use crate::units::{milliseconds, parse_seconds};
-use crate::{output, profile};
 
 /// However slow the model, a median takes this many runs.
 const FEWEST_RUNS: usize = 3;
@@ -37,9 +37,9 @@ pub struct Args {
 
 pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     let mut opened = args.model.open(transport)?;
-    opened.offered.default_to_fixed_shapes(&opened.declared);
+    opened.offered.default_to_fixed_shapes(opened.model.interface());
     let session = opened.start(transport)?;
-    let run = |profile: Option<&Profile>| anyhow::Ok(session.run(args.model.execution.run_options(profile))?.1);
+    let run = |profile: Option<&Profile>| anyhow::Ok(session.run(args.model.execution.run_options(profile))?.time);
     let load = milliseconds(session.loading + run(None)?);
     repeat(args.seconds / 5, 1, || run(None))?;
     let mut times = repeat(args.seconds, FEWEST_RUNS, || match args.batches.map(NonZeroU32::get) {
@@ -48,7 +48,9 @@ pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     })?;
     times.sort_unstable();
     let runs = times.len();
-    let [least, median, p90] = [0, runs / 2, (runs * 9).div_ceil(10) - 1].map(|rank| milliseconds(times[rank]));
+    let least = milliseconds(times[0]);
+    let median = milliseconds(times[runs / 2]);
+    let p90 = milliseconds(times[(runs * 9).div_ceil(10) - 1]);
     let mut report = json!({ "load_ms": load, "median_ms": median, "p90_ms": p90, "min_ms": least, "runs": runs });
     let mut text = format!(
         "median {median:.3} ms, 90th percentile {p90:.3} ms, least {least:.3} ms, over {runs} runs\n\
@@ -58,7 +60,7 @@ pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     let profile = Profile::new();
     if let Some(path) = &args.profile {
         run(Some(&profile))?;
-        profile::write_trace(path, &profile.take_spans())?;
+        output::save_trace(path, &profile.take_spans())?;
     }
     if args.by_operation {
         let mut breakdown = Breakdown::default();
@@ -70,8 +72,10 @@ pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
     if args.model.json { output::print_json(&report) } else { output::print(text) }
 }
 
+/// Repeats an action for this long, and at least `fewest` times.
 fn repeat<T>(duration: Duration, fewest: usize, mut action: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
-    let (start, mut results) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut results = Vec::new();
     while results.len() < fewest || start.elapsed() < duration {
         results.push(action()?);
     }

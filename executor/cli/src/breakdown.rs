@@ -7,7 +7,7 @@ use oarlock_executor::{Ceilings, Span};
 use serde_json::{Value, json};
 
 use crate::output;
-use crate::profile::{node_name, result_text};
+use crate::steps::{node_name, result_text};
 use crate::units::milliseconds;
 
 /// How many nodes the text shows. JSON has them all.

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use oarlock_executor::{Executor, Tensor};
-use oarlock_import::onnx::TestData;
-use oarlock_ir::{Constant, DType, download};
+use oarlock_executor::text::escape_line;
+use oarlock_executor::{Executor, Model, Tensor, Value};
+use oarlock_import::files::failed_download;
+use oarlock_import::onnx::{TestData, TestValue};
+use oarlock_ir::{Constant, DType};
 use serde_json::{Map, json};
 
 use crate::execution::ExecutionArgs;
-use crate::inputs::Inputs;
 use crate::output;
 use crate::values::{self, Number};
 
@@ -36,15 +37,18 @@ pub fn execute(args: &Args) -> Result<()> {
         if !args.json {
             let words = reason.iter().flat_map(|reason| reason.split_whitespace());
             let reason = words.fold(String::new(), |line, word| line + " " + word);
-            output::print(output::one_line(&format!("{verdict:<7} {} {reason}", folder.display())).trim_end())?;
+            output::print(escape_line(&format!("{verdict:<7} {} {reason}", folder.display())).trim_end())?;
         }
         cases.push(json!({ "folder": folder.to_string_lossy(), "verdict": verdict, "reason": reason }));
     }
     let count = |verdict| cases.iter().filter(|case| case["verdict"] == verdict).count();
-    let [passed, wrong, refused] = ["passed", "wrong", "refused"].map(count);
-    match args.json {
-        true => output::print_json(&json!({ "passed": passed, "wrong": wrong, "refused": refused, "cases": cases }))?,
-        false => output::print(format!("{passed} passed, {wrong} wrong, {refused} refused"))?,
+    let passed = count("passed");
+    let wrong = count("wrong");
+    let refused = count("refused");
+    if args.json {
+        output::print_json(&json!({ "passed": passed, "wrong": wrong, "refused": refused, "cases": cases }))?;
+    } else {
+        output::print(format!("{passed} passed, {wrong} wrong, {refused} refused"))?;
     }
     ensure!(passed == cases.len(), "{} of {} did not pass", wrong + refused, cases.len());
     Ok(())
@@ -52,7 +56,7 @@ pub fn execute(args: &Args) -> Result<()> {
 
 /// How the model's results first differ from those expected, if they do.
 fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
-    let program = oarlock_executor::read_model(folder.join("model.onnx"), &args.execution.options())?;
+    let model = Model::open(folder.join("model.onnx"), &args.execution.options())?;
     let tolerance = Tolerance::read(folder)?;
     let mut sets = folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
     sets.retain(|name| name.as_encoded_bytes().starts_with(b"test_data_set_"));
@@ -60,13 +64,16 @@ fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
     ensure!(!sets.is_empty(), "{folder:?} holds no test_data_set_N folder");
     for set in sets {
         let data = TestData::load(folder.join("model.onnx"), folder.join(&set))?;
-        let inputs = Inputs(tensors(data.inputs)?.into_iter().collect());
-        let names = inputs.0.iter().map(|(name, _)| name.clone());
-        let executor = Executor::new(program.clone(), args.execution.options().overridable(names))?;
-        let results = executor.run_with(inputs.views(), args.execution.run_options(None))?;
-        for (name, expected) in tensors(data.outputs)? {
-            let got = results.get(name.as_str()).with_context(|| format!("the model has no output {name:?}"))?;
-            if let Some(difference) = tolerance.difference(got, &expected) {
+        let mut inputs = Vec::new();
+        for (name, value) in &data.inputs {
+            inputs.push((name, to_value(value)?));
+        }
+        let options = args.execution.options().overridable(inputs.iter().map(|&(name, _)| name));
+        let executor = Executor::from_model(model.clone(), options)?;
+        let results = executor.run_values(inputs, args.execution.run_options(None))?;
+        for (name, expected) in &data.outputs {
+            let got = results.get(name).with_context(|| format!("the model has no output {name:?}"))?;
+            if let Some(difference) = tolerance.difference_of_values(got, &to_value(expected)?) {
                 return Ok(Some(format!("in {}, output {name:?} {difference}", set.display())));
             }
         }
@@ -74,12 +81,25 @@ fn first_difference(folder: &Path, args: &Args) -> Result<Option<String>> {
     Ok(None)
 }
 
-fn tensors(constants: Vec<(String, Constant)>) -> Result<Vec<(String, Tensor)>> {
-    let read = |(name, constant): (String, Constant)| {
-        let constant = constant.load()?;
-        Ok((name, Tensor::from_bytes(constant.dtype(), constant.shape(), constant.bytes().unwrap_or_default())?))
-    };
-    constants.into_iter().map(read).collect()
+fn to_tensor(constant: &Constant) -> Result<Tensor> {
+    let constant = constant.load()?;
+    Ok(Tensor::from_bytes(constant.dtype(), constant.shape(), constant.bytes().unwrap_or_default())?)
+}
+
+fn to_value(value: &TestValue) -> Result<Value> {
+    Ok(match value {
+        TestValue::Tensor(constant) => Value::Tensor(to_tensor(constant)?),
+        TestValue::Sequence(items) => Value::Sequence(items.iter().map(to_tensor).collect::<Result<_>>()?),
+        TestValue::Absent => Value::Absent,
+    })
+}
+
+fn describe(value: &Value) -> String {
+    match value {
+        Value::Tensor(tensor) => values::type_of(tensor).to_string(),
+        Value::Sequence(items) => format!("a sequence of {}", items.len()),
+        _ => "absent".into(),
+    }
 }
 
 struct Tolerance {
@@ -93,7 +113,7 @@ impl Tolerance {
         let path = folder.join("data.json");
         let read = || {
             let bytes = std::fs::read(&path)?;
-            match download::impostor(&bytes) {
+            match failed_download(&bytes) {
                 Some(instead) => bail!(instead),
                 None => serde_json::from_slice::<Map<_, _>>(&bytes).context("it is not a whole JSON object"),
             }
@@ -105,6 +125,19 @@ impl Tolerance {
             None => Ok(default),
         };
         Ok(Self { relative: number("rtol", 1e-3)?, absolute: number("atol", 1e-7)? })
+    }
+
+    fn difference_of_values(&self, got: &Value, expected: &Value) -> Option<String> {
+        match (got, expected) {
+            (Value::Tensor(got), Value::Tensor(expected)) => self.difference(got, expected),
+            (Value::Sequence(got), Value::Sequence(expected)) if got.len() == expected.len() => (0..got.len())
+                .find_map(|item| {
+                    let difference = self.difference(&got[item], &expected[item])?;
+                    Some(format!("has an item {item} that {difference}"))
+                }),
+            (Value::Absent, Value::Absent) => None,
+            _ => Some(format!("is {}, not {}", describe(got), describe(expected))),
+        }
     }
 
     fn difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {

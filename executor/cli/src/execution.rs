@@ -3,9 +3,10 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use oarlock_executor::text::parse_size;
 use oarlock_executor::{Mode, Options, Place, Precision, Profile, RunOptions};
 
-use crate::units::{parse_seconds, parse_size};
+use crate::units::parse_seconds;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum ModeArg {
@@ -52,15 +53,27 @@ impl ExecutionArgs {
             ModeArg::Trace => Mode::Trace,
             ModeArg::Parallel => Mode::Parallel,
         };
-        let options = Options::default().mode(mode).seed(self.seed).optimize(!self.no_optimize && !self.check_finite);
-        let options = self.threads.map(NonZeroUsize::get).into_iter().fold(options, Options::threads);
-        self.device.apply(self.memory_limit.into_iter().fold(options, Options::memory_limit))
+        // A NaN can be traced to its node only if no node has been fused.
+        let optimizes = !self.no_optimize && !self.check_finite;
+        let mut options = Options::default().mode(mode).seed(self.seed).optimize(optimizes);
+        if let Some(threads) = self.threads {
+            options = options.threads(threads.get());
+        }
+        if let Some(bytes) = self.memory_limit {
+            options = options.memory_limit(bytes);
+        }
+        self.device.apply(options)
     }
 
     pub fn run_options<'a>(&self, profile: Option<&'a Profile>) -> RunOptions<'a> {
-        let options = RunOptions::default().check_finite(self.check_finite);
-        let options = self.timeout.into_iter().fold(options, RunOptions::timeout);
-        profile.into_iter().fold(options, RunOptions::profile)
+        let mut options = RunOptions::default().check_finite(self.check_finite);
+        if let Some(timeout) = self.timeout {
+            options = options.timeout(timeout);
+        }
+        if let Some(profile) = profile {
+            options = options.profile(profile);
+        }
+        options
     }
 }
 

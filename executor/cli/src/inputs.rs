@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use indexmap::IndexMap;
-use oarlock_executor::{Tensor, TensorView};
-use oarlock_ir::{DType, Program, Scalar, Type};
+use oarlock_executor::{Declaration, Interface, Tensor, TensorView, Value, ValueKind};
+use oarlock_ir::{DType, Scalar};
 
+use crate::dimensions::{Sizes, parse_size_of_name};
 use crate::{npy, output, values};
 
 /// The flags that give inputs.
@@ -23,6 +24,9 @@ pub struct InputArgs {
     /// A made-up input of this shape: seeded floats from 0 to 1, or ones for other types
     #[arg(long, value_name = "NAME=1x128", value_parser = parse_shape)]
     shape: Vec<(String, Vec<usize>)>,
+    /// The size of the axes that the model calls NAME; every input that is not given is then made up
+    #[arg(long, value_name = "NAME=SIZE", value_parser = parse_size_of_name)]
+    dim: Vec<(String, usize)>,
 }
 
 fn parse_file(text: &str) -> Result<(String, PathBuf), &'static str> {
@@ -30,26 +34,25 @@ fn parse_file(text: &str) -> Result<(String, PathBuf), &'static str> {
 }
 
 fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
-    let parse = |(name, sizes): (&str, &str)| {
-        Some((name.into(), sizes.split_terminator(['x', ',']).map(|size| size.parse().ok()).collect::<Option<_>>()?))
-    };
-    text.rsplit_once('=').and_then(parse).ok_or("write it as NAME=1x128, or as NAME= for a scalar")
+    const HOW: &str = "write it as NAME=1x128, or as NAME= for a scalar";
+    let (name, sizes) = text.rsplit_once('=').ok_or(HOW)?;
+    let shape: Result<_, _> = sizes.split_terminator(['x', ',']).map(str::parse).collect();
+    Ok((name.into(), shape.map_err(|_| HOW)?))
 }
 
-/// An input or an output as the model declares it.
-pub struct Declared {
-    pub name: String,
-    pub ty: Type,
-    pub has_default: bool,
+/// What the command calls an item of a sequence.
+pub fn item_name(sequence: &str, position: usize) -> String {
+    format!("{sequence}[{position}]")
 }
 
-pub fn declared(program: &Program) -> Vec<Declared> {
-    let declare = |input: &oarlock_ir::Input| Declared {
-        name: input.name.clone(),
-        ty: program.ty(input.value).clone(),
-        has_default: input.default.is_some(),
-    };
-    program.inputs().iter().map(declare).collect()
+/// The name under which an input, or the first item of one that is a sequence, is given.
+pub fn first_name(input: &Declaration) -> String {
+    if input.kind == ValueKind::Sequence { item_name(&input.name, 0) } else { input.name.clone() }
+}
+
+/// The inputs that cannot be left out.
+pub fn required(interface: &Interface) -> impl Iterator<Item = &Declaration> {
+    interface.inputs().filter(|input| !input.has_default && !input.is_optional)
 }
 
 /// What the user gave for one input.
@@ -58,8 +61,27 @@ enum Given {
     Shape(Vec<usize>),
 }
 
+impl Given {
+    fn shape(&self) -> &[usize] {
+        match self {
+            Self::Array(array) => values::shape_of(array),
+            Self::Shape(shape) => shape,
+        }
+    }
+
+    fn to_tensor(&self, name: &str, dtype: DType, random: &mut fastrand::Rng) -> Result<Tensor> {
+        match self {
+            Self::Array(array) => fit_type(name, array, dtype),
+            Self::Shape(shape) => make_up(name, dtype, shape, random),
+        }
+    }
+}
+
 /// What the user gave, before the model is known.
-pub struct Offered(IndexMap<String, Given>);
+pub struct Offered {
+    given: IndexMap<String, Given>,
+    sizes: Sizes,
+}
 
 impl InputArgs {
     /// Reads the files.
@@ -72,70 +94,104 @@ impl InputArgs {
             given.insert(name.clone(), Given::Array(npy::load(path)?));
         }
         given.extend(self.shape.iter().map(|(name, shape)| (name.clone(), Given::Shape(shape.clone()))));
-        Ok(Offered(given))
+        Ok(Offered { given, sizes: Sizes::new(&self.dim) })
     }
 }
 
 impl Offered {
-    pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+    /// Whether an input is given, as a tensor or by its items.
+    pub fn has(&self, input: &Declaration) -> bool {
+        self.given.contains_key(&input.name) || self.given.contains_key(&first_name(input))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.given.is_empty() && self.sizes.is_empty()
     }
 
     /// Asks for made-up values for every input, if none was given and the model fixes all their shapes.
-    pub fn default_to_fixed_shapes(&mut self, declared: &[Declared]) {
-        let fixed = |input: &Declared| {
-            let dims = input.ty.dims()?;
-            let own = &dims[..dims.len().saturating_sub(usize::from(input.ty.dtype() == DType::Char))];
-            Some((input.name.clone(), Given::Shape(own.iter().copied().collect::<Option<_>>()?)))
-        };
-        if self.is_empty() {
-            let all: Option<_> = declared.iter().filter(|input| !input.has_default).map(fixed).collect();
-            self.0 = all.unwrap_or_default();
+    pub fn default_to_fixed_shapes(&mut self, interface: &Interface) {
+        if self.is_empty() && required(interface).all(|input| self.sizes.shape_of(input).is_some()) {
+            self.make_up_the_rest(interface);
         }
+    }
+
+    /// Asks for made-up values for each input that is not given, and whose shape follows from the names of its axes.
+    fn make_up_the_rest(&mut self, interface: &Interface) {
+        for input in interface.inputs() {
+            if let Some(given) = self.given.get(&first_name(input)) {
+                self.sizes.learn(input, given.shape());
+            }
+        }
+        for input in required(interface) {
+            if !self.has(input)
+                && let Some(shape) = self.sizes.shape_of(input)
+            {
+                self.given.insert(first_name(input), Given::Shape(shape));
+            }
+        }
+    }
+
+    /// The names of the items that are given for a sequence, from the first on.
+    fn item_names<'a>(&'a self, input: &'a Declaration) -> impl Iterator<Item = String> {
+        let names = (0..).map(|position| item_name(&input.name, position));
+        names.take_while(|name| input.kind == ValueKind::Sequence && self.given.contains_key(name))
     }
 
     /// The inputs in the types that the model declares. The executor checks their shapes.
-    pub fn fit(mut self, declared: &[Declared], seed: u64) -> Result<Inputs> {
-        self.check_names(declared)?;
-        let (mut tensors, mut random) = (Vec::new(), fastrand::Rng::with_seed(seed));
-        for Declared { name, ty, .. } in declared {
-            let tensor = match self.0.swap_remove(name) {
-                Some(Given::Array(array)) => fit_type(name, array, ty.dtype())?,
-                Some(Given::Shape(shape)) => make_up(name, ty.dtype(), &shape, &mut random)?,
-                None => continue,
-            };
-            tensors.push((name.clone(), tensor));
+    pub fn fit(mut self, interface: &Interface, seed: u64) -> Result<Inputs> {
+        if !self.sizes.is_empty() {
+            self.sizes.check_names(interface)?;
+            self.make_up_the_rest(interface);
         }
-        Ok(Inputs(tensors))
+        self.check_names(interface)?;
+
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut values = Vec::new();
+        for port in interface.input_ports() {
+            if let Some(given) = self.given.get(&port.name) {
+                values.push((&port.name, Value::Tensor(given.to_tensor(&port.name, port.ty.dtype(), &mut random)?)));
+            }
+        }
+        for input in interface.inputs() {
+            let item = |name: String| self.given[&name].to_tensor(&name, input.dtype, &mut random);
+            let items: Vec<Tensor> = self.item_names(input).map(item).collect::<Result<_>>()?;
+            if !items.is_empty() {
+                values.push((&input.name, Value::Sequence(items)));
+            }
+        }
+        Ok(Inputs(interface.split_inputs(values)?))
     }
 
-    fn check_names(&self, declared: &[Declared]) -> Result<()> {
-        let names: HashSet<_> = declared.iter().map(|input| &input.name).collect();
-        let unknown = self.0.keys().filter(|name| !names.contains(name));
+    fn check_names(&self, interface: &Interface) -> Result<()> {
+        let mut known = HashSet::new();
+        for input in interface.inputs() {
+            known.extend(input.tensor_names().chain(self.item_names(input)));
+        }
+        let unknown = self.given.keys().filter(|&name| !known.contains(name));
         let mut faults: Vec<_> = unknown.map(|name| format!("the model has no input {name:?}")).collect();
-        let required = declared.iter().filter(|input| !input.has_default);
-        let missing = required.clone().filter(|input| !self.has(&input.name));
-        faults.extend(missing.map(|input| format!("input {:?} is missing", input.name)));
-        let takes: Vec<_> = required.map(|input| format!("{:?} {}", input.name, input.ty)).collect();
-        ensure!(
-            faults.is_empty(),
-            "{}\n  the model takes: {}\n  give each with --inputs IN.npz, --input NAME=FILE.npy or --shape NAME=1x128",
-            faults.join("; "),
-            if takes.is_empty() { "nothing".into() } else { takes.join(", ") }
-        );
-        Ok(())
+        let missing: Vec<_> = required(interface).filter(|input| !self.has(input)).collect();
+        faults.extend(missing.iter().map(|input| format!("input {:?} is missing", input.name)));
+        if faults.is_empty() {
+            return Ok(());
+        }
+
+        let takes = interface.inputs().filter(|input| !input.has_default);
+        let takes: Vec<_> = takes.map(|input| format!("{:?} {input}", input.name)).collect();
+        let takes = if takes.is_empty() { "nothing".into() } else { takes.join(", ") };
+        let mut advice = "give each with --inputs IN.npz, --input NAME=FILE.npy or --shape NAME=1x128".to_owned();
+        let flags = self.sizes.lacking_flags(missing.into_iter());
+        if !flags.is_empty() {
+            advice += &format!("\n  to have the missing ones made up, add {}", flags.join(" "));
+        }
+        bail!("{}\n  the model takes: {takes}\n  {advice}", faults.join("; "))
     }
 }
 
 /// Converts between integer widths where no value changes. The same goes for narrowing to a type that NumPy lacks.
-fn fit_type(name: &str, array: Tensor, wanted: DType) -> Result<Tensor> {
+fn fit_type(name: &str, array: &Tensor, wanted: DType) -> Result<Tensor> {
     let given = array.dtype();
     if given == wanted {
-        return Ok(array);
+        return Ok(array.clone());
     }
     let carrier = values::in_numpy(wanted);
     if !(given.is_integer() && carrier.is_integer() || given == carrier) {
@@ -144,10 +200,11 @@ fn fit_type(name: &str, array: Tensor, wanted: DType) -> Result<Tensor> {
             "input {name:?} is {given}, but the model takes {wanted}\n  convert it with .astype(\"{numpy}\") before saving"
         );
     }
-    let converted = values::convert(&array, wanted)?;
-    let pairs = values::numbers(&array).zip(values::numbers(&converted));
-    if let Some((value, _)) = { pairs }.find(|(before, after)| before != after && !before.to_f64().is_nan()) {
-        bail!("input {name:?} holds {value}, which does not fit the {wanted} that the model takes");
+    let converted = values::convert(array, wanted)?;
+    for (before, after) in values::numbers(array).zip(values::numbers(&converted)) {
+        if before != after && !before.to_f64().is_nan() {
+            bail!("input {name:?} holds {before}, which does not fit the {wanted} that the model takes");
+        }
     }
     Ok(converted)
 }

@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline};
-use oarlock_executor::{Executor, Place, Report, Step};
+use oarlock_executor::{Declaration, Executor, Interface, Metadata, Place, Port, Report, RunOptions, Step, ValueKind};
 use serde_json::{Value, json};
 
 use crate::html::Page;
-use crate::inputs::{Declared, Inputs};
+use crate::inputs::{self, Inputs};
 use crate::output;
 use crate::pipeline::Transport;
-use crate::profile::{node_name, node_names, result_text};
 use crate::session::ModelArgs;
 use crate::stages::Stages;
+use crate::steps::{node_name, node_names, result_text};
+use crate::summary::shortened;
 use crate::units::bytes_text;
 
 #[derive(clap::Args)]
@@ -31,118 +32,203 @@ pub struct Args {
     model: ModelArgs,
 }
 
+/// What compiling a model shows.
+struct Findings {
+    weight_bytes: usize,
+    /// If the inputs' shapes are known.
+    plan: Option<Report>,
+    /// If it is a pipeline.
+    stages: Option<Stages>,
+}
+
+/// What a model is inspected with.
+struct Inspection<'a> {
+    inputs: Option<&'a Inputs>,
+    page: Option<Page<'a>>,
+    options: RunOptions<'a>,
+}
+
+impl Inspection<'_> {
+    fn of_executor(&self, executor: &Executor) -> Result<Findings> {
+        let plan = self.inputs.map(|inputs| executor.inspect_with(inputs.views(), self.options)).transpose()?;
+        if let Some(page) = self.page {
+            page.save(plan.as_slice(), |profile| {
+                executor.run_with(page.inputs.views(), self.options.profile(profile))
+            })?;
+        }
+        Ok(Findings { weight_bytes: executor.statistics().weight_bytes, plan, stages: None })
+    }
+
+    fn of_partition(&self, partition: Partition) -> Result<Findings> {
+        let plans = match self.inputs {
+            Some(inputs) => partition.inspect(inputs.views(), self.options)?,
+            None => Vec::new(),
+        };
+        let stages = Stages::new(&partition, &plans);
+        if let Some(page) = self.page {
+            let pipeline = Pipeline::new(partition)?;
+            page.save(&plans, |profile| pipeline.run_with(page.inputs.views(), self.options.profile(profile)))?;
+        }
+        Ok(Findings { weight_bytes: stages.weight_bytes(), plan: stages.whole_plan(), stages: Some(stages) })
+    }
+}
+
 pub fn execute(args: &Args) -> Result<()> {
     let mut opened = args.model.open(Transport::Threads)?;
     if args.ir && opened.pipeline.is_none() {
-        return output::print(oarlock_executor::optimize(&opened.program, &opened.options)?.to_string());
+        return output::print(oarlock_executor::optimize(opened.model.program(), &opened.options)?.to_string());
     }
-    let (program, inputs) = (&opened.program, &opened.declared);
-    let outputs = program.outputs().iter().map(|output| Declared {
-        name: output.name.clone(),
-        ty: program.ty(output.value).clone(),
-        has_default: false,
-    });
-    let outputs: Vec<_> = outputs.collect();
-    opened.offered.default_to_fixed_shapes(inputs);
-    let given = if args.html.is_none() && opened.offered.is_empty() && inputs.iter().any(|input| !input.has_default) {
-        output::tell("note: the plan depends on the inputs' shapes; give them with --shape NAME=1x128 or --inputs");
+    let interface = opened.model.interface().clone();
+    opened.offered.default_to_fixed_shapes(&interface);
+    let lacks_shapes = opened.offered.is_empty() && inputs::required(&interface).next().is_some();
+    let given = if lacks_shapes && args.html.is_none() {
+        output::tell(
+            "note: the plan depends on the inputs' shapes; give them with --dim NAME=SIZE, --shape NAME=1x128 or --inputs",
+        );
         None
     } else {
-        Some(opened.offered.fit(inputs, opened.seed)?)
+        Some(opened.offered.fit(&interface, opened.seed)?)
     };
-    let run_options = args.model.execution.run_options(None);
-    let page =
-        args.html.as_deref().zip(given.as_ref()).map(|(path, inputs)| Page { path, model: &args.model.model, inputs });
-    let (weight_bytes, plan, stages) = if let Some(options) = opened.pipeline {
-        let partition = Partition::new(opened.program, options, given.iter().flat_map(Inputs::views))?;
-        if args.ir {
-            let text = |(stage, program)| format!("# stage {stage}\n{program}\n");
-            return output::print(partition.programs().enumerate().map(text).collect::<String>());
+
+    let mut inspection =
+        Inspection { inputs: given.as_ref(), page: None, options: args.model.execution.run_options(None) };
+    if let Some(path) = &args.html {
+        inspection.page = given.as_ref().map(|inputs| Page { path, model: &args.model.model, inputs });
+    }
+    let findings = match opened.pipeline {
+        Some(options) => {
+            let partition = Partition::from_model(opened.model, options, given.iter().flat_map(Inputs::views))?;
+            if args.ir {
+                let text = |(stage, program)| format!("# stage {stage}\n{program}\n");
+                return output::print(partition.programs().enumerate().map(text).collect::<String>());
+            }
+            inspection.of_partition(partition)?
         }
-        let plans = given.as_ref().map(|given| partition.inspect(given.views(), run_options)).transpose()?;
-        let stages = Stages::new(&partition, plans.clone().unwrap_or_default());
-        if let Some((page, plans)) = page.zip(plans) {
-            let pipeline = Pipeline::new(partition)?;
-            page.save(&plans, |profile| pipeline.run_with(page.inputs.views(), run_options.profile(profile)))?;
-        }
-        (stages.weight_bytes(), stages.whole_plan(), Some(stages))
-    } else {
-        let executor = Executor::new(opened.program, opened.options)?;
-        let plan = given.as_ref().map(|given| executor.inspect_with(given.views(), run_options)).transpose()?;
-        if let Some(page) = page {
-            page.save(plan.as_slice(), |profile| executor.run_with(page.inputs.views(), run_options.profile(profile)))?;
-        }
-        (executor.statistics().weight_bytes, plan, None)
+        None => inspection.of_executor(&Executor::from_model(opened.model, opened.options)?)?,
     };
     if args.model.json {
-        let mut report = plan.map_or_else(|| json!({}), |plan| plan_json(&plan, args.steps));
-        report["inputs"] = inputs.iter().map(input_json).collect();
-        report["outputs"] = outputs.iter().map(port_json).collect();
-        report["weight_bytes"] = weight_bytes.into();
-        if let Some(stages) = stages {
+        output::print_json(&findings.to_json(&interface, args.steps))
+    } else {
+        output::print(findings.to_text(&interface, args.steps))
+    }
+}
+
+impl Findings {
+    fn to_text(&self, interface: &Interface, with_steps: bool) -> String {
+        let mut text = format!("Inputs:\n{}", values_text(interface.inputs()));
+        text += &format!("Outputs:\n{}", values_text(interface.outputs()));
+        text += &metadata_text(interface.metadata());
+        text += &format!("Weights: {}\n", bytes_text(self.weight_bytes));
+        if let Some(stages) = &self.stages {
+            text += &stages.to_text();
+        }
+        if let Some(plan) = &self.plan {
+            text += &plan_text(plan);
+            if with_steps {
+                text += &steps_text(&plan.steps);
+            }
+        }
+        text
+    }
+
+    fn to_json(&self, interface: &Interface, with_steps: bool) -> Value {
+        let mut report = self.plan.as_ref().map_or_else(|| json!({}), |plan| plan_json(plan, with_steps));
+        let input = |port: &Port| {
+            let mut entry = port_json(port, interface.input(&port.name));
+            entry["has_default"] = port.has_default.into();
+            entry
+        };
+        let output = |port: &Port| port_json(port, interface.output(&port.name));
+        report["inputs"] = interface.input_ports().iter().map(input).collect();
+        report["outputs"] = interface.output_ports().iter().map(output).collect();
+        report["metadata"] = metadata_json(interface.metadata());
+        report["weight_bytes"] = self.weight_bytes.into();
+        if let Some(stages) = &self.stages {
             report["stages"] = stages.to_json();
         }
-        return output::print_json(&report);
+        report
     }
-    let plan = plan.map(|plan| plan_text(&plan, args.steps)).unwrap_or_default();
-    let (inputs, outputs, weights) = (ports_text(inputs), ports_text(&outputs), bytes_text(weight_bytes));
-    let stages = stages.map(|stages| stages.to_text()).unwrap_or_default();
-    output::print(format!("Inputs:\n{inputs}Outputs:\n{outputs}Weights: {weights}\n{stages}{plan}"))
 }
 
-fn ports_text(ports: &[Declared]) -> String {
-    let row = |port: &Declared| {
-        vec![port.name.clone(), port.ty.to_string(), if port.has_default { "has a default" } else { "" }.into()]
+fn values_text<'a>(values: impl Iterator<Item = &'a Declaration>) -> String {
+    let row = |value: &Declaration| {
+        let remark = if value.has_default { "has a default" } else { "" };
+        vec![value.name.clone(), value.to_string(), remark.into()]
     };
-    output::table(&ports.iter().map(row).collect::<Vec<_>>(), 3)
+    output::table(&Vec::from_iter(values.map(row)), 3)
 }
 
-fn port_json(port: &Declared) -> Value {
-    json!({ "name": port.name, "type": port.ty.dtype().name(), "shape": port.ty.dims() })
+/// `value` is the input or output that has the tensor's name, unless the tensor is a further part of one.
+fn port_json(port: &Port, value: Option<&Declaration>) -> Value {
+    let axis_names = port.ty.rank().map(|rank| Vec::from_iter((0..rank).map(|axis| port.axis_name(axis))));
+    json!({
+        "name": port.name,
+        "type": port.ty.dtype().name(),
+        "shape": port.ty.dims(),
+        "axis_names": axis_names,
+        "is_sequence": value.is_some_and(|value| value.kind == ValueKind::Sequence),
+        "is_optional": value.is_some_and(|value| value.is_optional),
+    })
 }
 
-fn input_json(input: &Declared) -> Value {
-    let mut json = port_json(input);
-    json["has_default"] = input.has_default.into();
-    json
-}
-
-fn plan_text(plan: &Report, with_steps: bool) -> String {
-    let rows = [
-        ("instructions", plan.instructions.to_string()),
-        ("kernels", plan.steps.len().to_string()),
-        ("segments", plan.segments.to_string()),
-        ("lanes", plan.lanes.to_string()),
-        ("arena", bytes_text(plan.arena_bytes)),
-        ("peak of live bytes", bytes_text(plan.lower_bound_bytes)),
-        ("outside the arena", bytes_text(plan.pooled_bytes)),
-    ];
-    let count = |test: fn(&Step) -> bool| plan.steps.iter().filter(|step| test(step)).count().to_string();
-    let split = [
-        ("kernels on the host", count(|step| step.place == Place::Cpu)),
-        ("copies between places", count(|step| matches!(step.operation, "upload" | "download"))),
-    ];
-    let rows =
-        rows.into_iter().chain(split.into_iter().filter(|_| plan.steps.iter().any(|step| step.place != Place::Cpu)));
-    let mut text =
-        format!("Plan:\n{}", output::table(&Vec::from_iter(rows.map(|(title, figure)| vec![title.into(), figure])), 1));
-    if with_steps {
-        let header = ["operation", "result", "node", "place", "lane", "waits for"].map(String::from).to_vec();
-        let rows = plan.steps.iter().map(|step| {
-            let (place, lane, waits) =
-                (step.place.to_string(), step.lane.to_string(), step.waits.iter().map(usize::to_string));
-            vec![
-                step.operation.into(),
-                result_text(step),
-                node_name(step).into(),
-                place,
-                lane,
-                Vec::from_iter(waits).join(", "),
-            ]
-        });
-        text += &format!("Kernels:\n{}", output::table(&Vec::from_iter([header].into_iter().chain(rows)), 3));
+/// The producer, and the start of each property. A whole one may be a vocabulary.
+fn metadata_text(metadata: &Metadata) -> String {
+    let mut rows = Vec::new();
+    if !metadata.producer.is_empty() {
+        rows.push(vec!["producer".into(), shortened(&metadata.producer)]);
     }
-    text
+    for (key, value) in &metadata.properties {
+        rows.push(vec![key.clone(), shortened(value)]);
+    }
+    if rows.is_empty() { String::new() } else { format!("Metadata:\n{}", output::table(&rows, 2)) }
+}
+
+fn metadata_json(metadata: &Metadata) -> Value {
+    json!({
+        "producer": metadata.producer,
+        "domain": metadata.domain,
+        "version": metadata.version,
+        "documentation": metadata.documentation,
+        "graph_name": metadata.graph_name,
+        "graph_documentation": metadata.graph_documentation,
+        "properties": Value::from_iter(metadata.properties.iter().cloned()),
+    })
+}
+
+fn plan_text(plan: &Report) -> String {
+    let row = |title: &str, figure: String| vec![title.into(), figure];
+    let mut rows = vec![
+        row("instructions", plan.instructions.to_string()),
+        row("kernels", plan.steps.len().to_string()),
+        row("segments", plan.segments.to_string()),
+        row("lanes", plan.lanes.to_string()),
+        row("arena", bytes_text(plan.arena_bytes)),
+        row("peak of live bytes", bytes_text(plan.lower_bound_bytes)),
+        row("outside the arena", bytes_text(plan.pooled_bytes)),
+    ];
+    let on_host = plan.steps.iter().filter(|step| step.place == Place::Cpu).count();
+    if on_host < plan.steps.len() {
+        let copies = plan.steps.iter().filter(|step| matches!(step.operation, "upload" | "download")).count();
+        rows.push(row("kernels on the host", on_host.to_string()));
+        rows.push(row("copies between places", copies.to_string()));
+    }
+    format!("Plan:\n{}", output::table(&rows, 1))
+}
+
+fn steps_text(steps: &[Step]) -> String {
+    let mut rows = vec![["operation", "result", "node", "place", "lane", "waits for"].map(String::from).to_vec()];
+    for step in steps {
+        let waits: Vec<String> = step.waits.iter().map(usize::to_string).collect();
+        rows.push(vec![
+            step.operation.into(),
+            result_text(step),
+            node_name(step).into(),
+            step.place.to_string(),
+            step.lane.to_string(),
+            waits.join(", "),
+        ]);
+    }
+    format!("Kernels:\n{}", output::table(&rows, 3))
 }
 
 fn plan_json(plan: &Report, with_steps: bool) -> Value {

@@ -1,13 +1,11 @@
 #![doc = include_str!("../README.md")]
-#![doc(hidden)]
 
 mod bench;
 mod breakdown;
 mod check;
+mod dimensions;
 mod execution;
 mod html;
-#[cfg(feature = "hub")]
-mod hub;
 mod inputs;
 mod inspect;
 #[cfg(test)]
@@ -16,22 +14,17 @@ mod npy;
 mod output;
 mod pack;
 mod pipeline;
-mod profile;
 mod run;
 mod session;
 mod stages;
+mod steps;
+mod summary;
 mod units;
 mod values;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use clap::Parser;
-
-pub use output::escaped;
-pub use profile::write_trace;
-pub use units::parse_size;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,8 +33,9 @@ Examples:
   oarlock run paddle_model/inference.json --shape x=1x3x48x320
   oarlock bench model.onnx --shape image=1x3x224x224 --threads 2 --by-operation
   oarlock run model.onnx --inputs in.npz --stages 2 --micro-batches 8
-  oarlock run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx \\
-      --shape input_ids=1x16 --shape attention_mask=1x16 --shape token_type_ids=1x16
+  oarlock run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=1 --dim sequence_length=16
+
+Set OARLOCK_LOG=info or debug to see what is loaded and planned.
 
 Exit status: 0 on success, 1 on a failure, whose cause is on standard error, and 2 on wrong usage.";
 
@@ -68,19 +62,9 @@ enum Command {
     Pack(pack::Args),
 }
 
-/// The local path of a model, which is fetched first if it is named as `hf://OWNER/REPO/PATH`.
-pub fn locate(model: &Path) -> Result<PathBuf> {
-    match model.to_str().and_then(|name| name.strip_prefix("hf://")) {
-        #[cfg(feature = "hub")]
-        Some(address) => hub::fetch(&format!("hf://{address}")),
-        #[cfg(not(feature = "hub"))]
-        Some(_) => anyhow::bail!("this oarlock was built without the `hub` feature, which hf:// models need"),
-        None => Ok(model.into()),
-    }
-}
-
 /// Runs the command, and gives its exit status. Help and wrong usage end the process.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    oarlock_executor::show_log();
     let outcome = match Command::parse_from(arguments) {
         Command::Run(args) => pipeline::launch(&args.model, |transport| run::execute(&args, transport)),
         Command::Bench(args) => pipeline::launch(&args.model, |transport| bench::execute(&args, transport)),

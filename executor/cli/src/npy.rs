@@ -6,7 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oarlock_executor::Tensor;
-use oarlock_ir::{DType, Type, download};
+use oarlock_import::files::failed_download;
+use oarlock_ir::{DType, Type};
 use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -41,7 +42,7 @@ pub fn type_name(dtype: DType) -> Option<&'static str> {
 fn open(path: &Path) -> Result<BufReader<File>> {
     let mut reader = BufReader::new(File::open(path)?);
     ensure!(!reader.fill_buf()?.is_empty(), "the file is empty");
-    match download::impostor(reader.buffer()) {
+    match failed_download(reader.buffer()) {
         Some(instead) => bail!(instead),
         None => Ok(reader),
     }

@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
+use oarlock_executor::text::parse_size;
 use oarlock_executor::{Options, Place};
 
 use crate::session::ModelArgs;
-use crate::units::parse_size;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum TransportArg {
@@ -48,25 +48,39 @@ pub struct PipelineArgs {
 }
 
 fn parse_axis(text: &str) -> Result<(String, Option<usize>), &'static str> {
-    let parse =
-        |(name, axis): (&str, &str)| Some((name.into(), if axis == "none" { None } else { Some(axis.parse().ok()?) }));
-    text.rsplit_once('=').and_then(parse).ok_or("write it as NAME=1, or as NAME=none")
+    const HOW: &str = "write it as NAME=1, or as NAME=none";
+    let (name, axis) = text.rsplit_once('=').ok_or(HOW)?;
+    if axis == "none" {
+        return Ok((name.into(), None));
+    }
+    Ok((name.into(), Some(axis.parse().map_err(|_| HOW)?)))
 }
 
 fn for_stage<T, E: ToString>(text: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<(usize, T), String> {
-    let pair = text.split_once('=').and_then(|(stage, value)| Some((stage.parse().ok()?, value)));
-    let (stage, value) = pair.ok_or("start it with a stage's number and an equals sign, such as 0=")?;
-    Ok((stage, parse(value).map_err(|cause| cause.to_string())?))
+    const HOW: &str = "start it with a stage's number and an equals sign, such as 0=";
+    let (stage, value) = text.split_once('=').ok_or(HOW)?;
+    Ok((stage.parse().map_err(|_| HOW)?, parse(value).map_err(|cause| cause.to_string())?))
 }
 
 impl PipelineArgs {
     /// `None` if no flag asks for a pipeline.
     pub fn options(&self, common: &Options, transport: Transport<'_>) -> Option<PipelineOptions> {
-        let stages = self.stages.map(NonZeroUsize::get).or(transport.ranks());
-        let mut options = stages.into_iter().fold(PipelineOptions::new(common.clone()), PipelineOptions::stages);
-        options = self.micro_batches.map(NonZeroUsize::get).into_iter().fold(options, PipelineOptions::micro_batches);
-        options = self.credits.map(NonZeroUsize::get).into_iter().fold(options, PipelineOptions::credits);
-        options = self.cut_after.iter().fold(options, PipelineOptions::cut_after);
+        if *self == Self::default() {
+            return None;
+        }
+        let mut options = PipelineOptions::new(common.clone());
+        if let Some(stages) = self.stages.map(NonZeroUsize::get).or(transport.ranks()) {
+            options = options.stages(stages);
+        }
+        if let Some(micro_batches) = self.micro_batches {
+            options = options.micro_batches(micro_batches.get());
+        }
+        if let Some(credits) = self.credits {
+            options = options.credits(credits.get());
+        }
+        for node in &self.cut_after {
+            options = options.cut_after(node);
+        }
         for (name, axis) in &self.batch_axis {
             options = options.batch_axis(name, *axis);
         }
@@ -76,7 +90,7 @@ impl PipelineArgs {
         for &(stage, bytes) in &self.stage_memory_limit {
             options = options.stage(stage, |own| own.memory_limit(bytes));
         }
-        (*self != Self::default()).then_some(options)
+        Some(options)
     }
 }
 
@@ -121,13 +135,14 @@ pub fn launch(model: &ModelArgs, command: impl FnOnce(Transport<'_>) -> Result<(
     #[cfg(feature = "mpi")]
     {
         let serve = |job: &Job| {
-            let (program, options, _) = model.read()?;
+            let options = model.execution.options();
+            let program = oarlock_executor::read_model(&model.model, &options)?;
             let options = model.pipeline.options(&options, Transport::Mpi(job)).unwrap_or_default();
             Ok(job.serve(program, options)?)
         };
         Ok(Job::run(|job| {
             let outcome = if job.rank() == 0 { command(Transport::Mpi(job)) } else { serve(job) };
-            outcome.map_err(|failure| crate::output::escaped(&format!("{failure:#}"), true))
+            outcome.map_err(|failure| oarlock_executor::text::escape_lines(&format!("{failure:#}")))
         })?)
     }
 }

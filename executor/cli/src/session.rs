@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
-use oarlock_executor::{Executor, Options, Outputs, RunOptions};
-use oarlock_ir::Program;
+use oarlock_executor::{Executor, Interface, Model, Options, Outputs, RunOptions};
 
 use crate::execution::ExecutionArgs;
-use crate::inputs::{self, Declared, InputArgs, Inputs, Offered};
+use crate::inputs::{InputArgs, Inputs, Offered};
 use crate::pipeline::{PipelineArgs, Transport};
 
 /// A model, its inputs, and how to run it.
@@ -30,11 +29,10 @@ pub struct ModelArgs {
 
 /// A model that has been read, and what the user offers as its inputs.
 pub struct Opened {
-    pub program: Program,
+    pub model: Model,
     pub options: Options,
     /// If a flag asks for a pipeline.
     pub pipeline: Option<PipelineOptions>,
-    pub declared: Vec<Declared>,
     pub offered: Offered,
     pub seed: u64,
     reading: Duration,
@@ -54,49 +52,58 @@ pub struct Session {
 }
 
 impl ModelArgs {
-    /// The model alone, and how long it took to read.
-    pub fn read(&self) -> Result<(Program, Options, Duration)> {
-        let path = crate::locate(&self.model)?;
-        let (options, start) = (self.execution.options(), Instant::now());
-        let program = oarlock_executor::read_model(path, &options)?;
-        Ok((program, options, start.elapsed()))
-    }
-
     pub fn open(&self, transport: Transport<'_>) -> Result<Opened> {
         let offered = self.inputs.read()?;
-        let (program, options, reading) = self.read()?;
-        let declared = inputs::declared(&program);
-        let overridden = declared.iter().filter(|input| input.has_default && offered.has(&input.name));
+        let path = oarlock_executor::locate(&self.model)?;
+        let options = self.execution.options();
+        let start = Instant::now();
+        let model = Model::open(path, &options)?;
+        let reading = start.elapsed();
+
+        let overridden = model.interface().inputs().filter(|input| input.has_default && offered.has(input));
         let options = options.overridable(overridden.map(|input| &input.name));
         let pipeline = self.pipeline.options(&options, transport);
-        Ok(Opened { program, options, pipeline, declared, offered, seed: self.execution.seed, reading })
+        Ok(Opened { model, options, pipeline, offered, seed: self.execution.seed, reading })
     }
 }
 
 impl Opened {
     /// Fits the inputs first, so that a mistake in them is reported before any weight is read.
     pub fn start(self, transport: Transport<'_>) -> Result<Session> {
-        let inputs = self.offered.fit(&self.declared, self.seed)?;
+        let inputs = self.offered.fit(self.model.interface(), self.seed)?;
         let start = Instant::now();
         let engine = match self.pipeline {
             Some(options) => {
-                Engine::Staged(transport.start(Partition::new(self.program, options, inputs.views())?)?.into())
+                let partition = Partition::from_model(self.model, options, inputs.views())?;
+                Engine::Staged(transport.start(partition)?.into())
             }
-            None => Engine::Whole(Executor::new(self.program, self.options)?.into()),
+            None => Engine::Whole(Executor::from_model(self.model, self.options)?.into()),
         };
         Ok(Session { engine, inputs, loading: self.reading + start.elapsed() })
     }
 }
 
+/// What one run gave.
+pub struct Outcome {
+    pub outputs: Outputs,
+    pub time: Duration,
+}
+
 impl Session {
-    /// One run, and how long it took.
-    pub fn run(&self, options: RunOptions) -> Result<(Outputs, Duration)> {
+    pub fn interface(&self) -> &Interface {
+        match &self.engine {
+            Engine::Whole(executor) => executor.interface(),
+            Engine::Staged(pipeline) => pipeline.interface(),
+        }
+    }
+
+    pub fn run(&self, options: RunOptions) -> Result<Outcome> {
         let start = Instant::now();
         let outputs = match &self.engine {
             Engine::Whole(executor) => executor.run_with(self.inputs.views(), options)?,
             Engine::Staged(pipeline) => pipeline.run_with(self.inputs.views(), options)?,
         };
-        Ok((outputs, start.elapsed()))
+        Ok(Outcome { outputs, time: start.elapsed() })
     }
 
     /// How long it takes to run the inputs `count` times, as fast as they are taken.

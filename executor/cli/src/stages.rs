@@ -7,27 +7,51 @@ use serde_json::{Value, json};
 use crate::output;
 use crate::units::{bytes_text, milliseconds};
 
-/// Each stage's share, and its plan if the inputs' shapes are known.
-pub struct Stages(Vec<(Stage, Option<Report>)>);
+/// One stage, and its plan if the inputs' shapes are known.
+struct Share {
+    stage: Stage,
+    plan: Option<Report>,
+}
 
-impl Stages {
-    pub fn new(partition: &Partition, plans: Vec<Report>) -> Self {
-        let mut plans = plans.into_iter();
-        Self(partition.stages().iter().map(|stage| (stage.clone(), plans.next())).collect())
+impl Share {
+    /// A plan has the exact figure, and a stage only an estimate.
+    fn weight_bytes(&self) -> usize {
+        self.plan.as_ref().map_or(self.stage.weight_bytes, |plan| plan.weight_bytes)
     }
 
-    fn weights(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().map(|(stage, plan)| plan.as_ref().map_or(stage.weight_bytes, |plan| plan.weight_bytes))
+    fn to_json(&self) -> Value {
+        let Self { stage, plan } = self;
+        json!({
+            "instructions": stage.instructions,
+            "cost_ms": milliseconds(stage.cost),
+            "weight_bytes": self.weight_bytes(),
+            "arena_bytes": plan.as_ref().map(|plan| plan.arena_bytes),
+            "received_bytes": stage.received_bytes,
+            "sent_bytes": stage.sent_bytes,
+            "last_node": stage.last_node.as_ref().map(|node| node.name()),
+        })
+    }
+}
+
+/// A pipeline's stages, in order.
+pub struct Stages(Vec<Share>);
+
+impl Stages {
+    /// `plans` has one report for each stage, or none at all.
+    pub fn new(partition: &Partition, plans: &[Report]) -> Self {
+        let mut plans = plans.iter().cloned();
+        Self(partition.stages().iter().map(|stage| Share { stage: stage.clone(), plan: plans.next() }).collect())
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.weights().sum()
+        self.0.iter().map(Share::weight_bytes).sum()
     }
 
     /// The stages' plans as one. They run at once, so their memory adds up.
     pub fn whole_plan(&self) -> Option<Report> {
-        self.0.iter().try_fold(Report::default(), |mut whole, (_, plan)| {
-            let plan = plan.as_ref()?;
+        let mut whole = Report::default();
+        for share in &self.0 {
+            let plan = share.plan.as_ref()?;
             whole.instructions += plan.instructions;
             whole.weight_bytes += plan.weight_bytes;
             whole.arena_bytes += plan.arena_bytes;
@@ -36,36 +60,26 @@ impl Stages {
             whole.segments += plan.segments;
             whole.lanes = whole.lanes.max(plan.lanes);
             whole.steps.extend_from_slice(&plan.steps);
-            Some(whole)
-        })
+        }
+        Some(whole)
     }
 
     pub fn to_json(&self) -> Value {
-        let entry = |((stage, plan), weight_bytes): (&(Stage, Option<Report>), usize)| {
-            json!({
-                "instructions": stage.instructions,
-                "cost_ms": milliseconds(stage.cost),
-                "weight_bytes": weight_bytes,
-                "arena_bytes": plan.as_ref().map(|plan| plan.arena_bytes),
-                "received_bytes": stage.received_bytes,
-                "sent_bytes": stage.sent_bytes,
-                "last_node": stage.last_node.as_ref().map(|node| node.name()),
-            })
-        };
-        self.0.iter().zip(self.weights()).map(entry).collect()
+        self.0.iter().map(Share::to_json).collect()
     }
 
     pub fn to_text(&self) -> String {
-        let total: f64 = self.0.iter().map(|(stage, _)| stage.cost.as_secs_f64()).sum();
+        let total: f64 = self.0.iter().map(|share| share.stage.cost.as_secs_f64()).sum();
         let header = ["stage", "ends after", "instructions", "cost", "weights", "arena", "receives", "sends"];
         let mut rows = vec![header.map(String::from).to_vec()];
-        for (number, ((stage, plan), weight_bytes)) in self.0.iter().zip(self.weights()).enumerate() {
+        for (number, share) in self.0.iter().enumerate() {
+            let Share { stage, plan } = share;
             rows.push(vec![
                 number.to_string(),
                 stage.last_node.as_ref().map_or("", |node| node.name()).into(),
                 stage.instructions.to_string(),
                 format!("{:.1}%", 100.0 * stage.cost.as_secs_f64() / total.max(f64::MIN_POSITIVE)),
-                bytes_text(weight_bytes),
+                bytes_text(share.weight_bytes()),
                 plan.as_ref().map(|plan| bytes_text(plan.arena_bytes)).unwrap_or_default(),
                 bytes_text(stage.received_bytes),
                 bytes_text(stage.sent_bytes),

@@ -7,25 +7,6 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("write it as a number of seconds, such as 0.5")
 }
 
-pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    const HOW: &str = "write it as a number with a unit: B, KiB, MiB, GiB, TiB, KB, MB, GB or TB";
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit: u64 = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "kib" => 1 << 10,
-        "mib" => 1 << 20,
-        "gib" => 1 << 30,
-        "tib" => 1 << 40,
-        "kb" => 1_000,
-        "mb" => 1_000_000,
-        "gb" => 1_000_000_000,
-        "tb" => 1_000_000_000_000,
-        _ => return Err(HOW),
-    };
-    let number = number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0).ok_or(HOW)?;
-    Ok((number * unit as f64) as usize)
-}
-
 pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e3
 }

@@ -5,6 +5,8 @@ mod models;
 #[path = "command/pipelines.rs"]
 mod pipelines;
 mod snapshot;
+#[path = "command/values.rs"]
+mod values;
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -273,7 +275,11 @@ fn bench_counts_runs_and_attributes_kernels_to_nodes() {
 fn inspect_shows_the_plan_once_shapes_are_known() {
     let folder = Folder::new();
     let vague = folder.json("inspect model.onnx");
-    assert_eq!(vague["inputs"], json!([{ "name": "ids", "type": "i32", "shape": [null], "has_default": false }]));
+    let ids = json!({
+        "name": "ids", "type": "i32", "shape": [null], "axis_names": [null],
+        "has_default": false, "is_sequence": false, "is_optional": false,
+    });
+    assert_eq!(vague["inputs"], json!([ids]));
     assert!(vague["weight_bytes"].as_u64() >= Some(24) && vague["arena_bytes"].is_null());
     let exact = folder.json("inspect model.onnx --shape ids=5");
     assert_eq!(exact["stages"], json!([{ "instructions": 1 }]));

@@ -21,10 +21,9 @@ from oarlock._errors import (
     TimeLimitError,
 )
 from oarlock._executor import Executor
-from oarlock._model import Metadata, Options, Statistics
+from oarlock._model import Metadata, Options, Port, Statistics
 from oarlock._native import Cancellation, Profile, Scope, Span, Tensor
 from oarlock._pipeline import Pipeline, Stage
-from oarlock._signature import Port
 
 __version__ = _native.VERSION
 

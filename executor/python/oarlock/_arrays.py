@@ -51,17 +51,17 @@ def plain(what: str, value: Any, declared: str | None) -> Array:
         rows = np.array([_utf_8(what, item) for item in array.ravel().tolist()], bytes)
         return rows.view(CHAR).reshape(*array.shape, rows.itemsize)
     if declared is not None and array.dtype.kind in "biuf":
+        given = array
         with np.errstate(invalid="ignore"):
-            array, given = array.astype(dtype_named(declared)), array
+            array = given.astype(dtype_named(declared))
         if "float" not in declared and (changed := given[array != given]).size:
             raise InputError(f"{what} holds {changed[0]}, which does not fit the {declared} that the model takes")
     return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
 
 
-def readable(array: Array) -> Array:
-    """Strings as an array of `str` objects, and anything else as it is."""
-    if array.dtype.type is not np.void:
-        return array
-    (*shape, width), content = array.shape, array.tobytes()
+def decode_strings(array: Array) -> Array:
+    """An array of `str` objects, from one of `CHAR`."""
+    *shape, width = array.shape
+    content = array.tobytes()
     rows = (content[row * width : (row + 1) * width] for row in range(math.prod(shape)))
     return np.array([row.rstrip(b"\0").decode(errors="replace") for row in rows], object).reshape(shape)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from oarlock import _native
 from oarlock._model import Model, Options, Source, Statistics
-from oarlock._native import Cancellation, Profile, Scope, Tensor, Terms
+from oarlock._native import Cancellation, Profile, RunOptions, Scope, Tensor
 
 
 class Executor(Model):
@@ -51,8 +51,8 @@ class Executor(Model):
             stream: A CUDA stream of PyTorch or CuPy, or the handle of one, on which the run takes its turn. It must
                 outlive the results. Unstable, as are inputs on a GPU.
         """
-        terms = Terms(scope, timeout, seed, cancellation, profile, check_finite, stream)
-        return self._named(outputs, self._run(inputs, outputs, terms))
+        options = RunOptions(scope, timeout, seed, cancellation, profile, check_finite, stream)
+        return self._named(outputs, self._run(inputs, outputs, options))
 
     def queue(
         self,
@@ -72,14 +72,12 @@ class Executor(Model):
         An input on the GPU must not be changed before that work ends, other than by later work on `stream`. A sequence
         or an optional value comes back as the plain tensors that it is made of. On a GPU, this is unstable.
         """
-        return self._queue(inputs, outputs, Terms(scope, timeout, seed, cancellation, profile, check_finite, stream))
+        options = RunOptions(scope, timeout, seed, cancellation, profile, check_finite, stream)
+        return self._queue(inputs, outputs, options)
 
     def statistics(self) -> Statistics:
         """Its memory and caches now."""
         return Statistics(**self._engine().statistics()[0])
 
-    def _queue(self, inputs: Mapping[str, Any], names: Sequence[str] | None, terms: Terms) -> dict[str, Tensor]:
-        signature = self._signature
-        names = signature.output_names if names is None else names
-        tensors = self._engine().queue(signature.pack(inputs), signature.positions(names), terms)
-        return dict(zip(signature.tensor_names(names), tensors, strict=True))
+    def _queue(self, inputs: Mapping[str, Any], names: Sequence[str] | None, options: RunOptions) -> dict[str, Tensor]:
+        return self._engine().queue(self._as_dict(inputs), names, options)

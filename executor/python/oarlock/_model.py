@@ -5,13 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from oarlock import _native
-from oarlock._signature import Port, Signature
+from oarlock._errors import InputError
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | _native.Files
+NativeSource = str | bytes | _native.Files
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +46,23 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Port:
+    """An input or an output of a model."""
+
+    name: str
+    dtype: str
+    """NumPy's name for the element type, such as `float32`. It is `str` for strings."""
+    shape: tuple[int | str | None, ...] | None
+    """Each axis's length if it is fixed, or else its name if it has one. `None` if even the rank may vary."""
+    is_sequence: bool = False
+    """Whether it is a list of such tensors."""
+    is_optional: bool = False
+    """Whether it may be `None`."""
+    has_default: bool = False
+    """Whether it is an input that may be left out."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Metadata:
     """What an ONNX file says about itself. Other formats leave it empty."""
 
@@ -75,36 +92,44 @@ class Statistics:
     """Why, the last time that no cached plan fitted."""
 
 
-def pin(model: Source) -> tuple[str | bytes, str | bytes]:
-    """The model as it was named, for messages, and in a form that a later change of folder does not affect."""
+def native_source(model: Source) -> NativeSource:
+    """A model in one of the forms that the native module takes."""
+    if isinstance(model, _native.Files):
+        return model
     if isinstance(model, bytes | bytearray | memoryview):
-        return (content := bytes(model)), content
+        return bytes(model)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model is a path, an hf:// address or bytes, and not {type(model).__name__}")
-    name = os.fsdecode(model)
-    return name, name if name.startswith("hf://") else str(Path(name).absolute())
+    return os.fsdecode(model)
 
 
 class Model:
     """A compiled model."""
 
-    def __init__(self, model: Source, load: Callable[[str | bytes], _native.Engine]) -> None:
-        named, self._source = pin(model)
-        engine = load(named)
-        self._load, self._signature, self._metadata = load, Signature(engine), Metadata(**engine.metadata)
+    def __init__(self, model: Source, load: Callable[[NativeSource], _native.Engine]) -> None:
+        engine = load(native_source(model))
+        self._load = load
+        # Whatever compiles the model again starts from these, and never from its name.
+        self._files = engine.files
+        self._inputs = tuple(Port(**fields) for fields in engine.inputs)
+        self._outputs = tuple(Port(**fields) for fields in engine.outputs)
+        self._output_names = [port.name for port in self._outputs]
+        self._metadata = Metadata(**engine.metadata)
+        # A fork moves the engine from `_ready` to `_inherited`, since the child has none of its threads.
         self._ready: _native.Engine | None = engine
-        self._inherited: tuple[_native.Engine | None, threading.Lock] = (None, threading.Lock())
+        self._inherited: _native.Engine | None = None
+        self._restarting = threading.Lock()
         _ALIVE.add(self)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
         """The inputs, in the model's order. One that has a default can be given only if it is `overridable`."""
-        return self._signature.inputs
+        return self._inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
         """The outputs, in the model's order."""
-        return self._signature.outputs
+        return self._outputs
 
     @property
     def metadata(self) -> Metadata:
@@ -112,31 +137,40 @@ class Model:
         return self._metadata
 
     def __repr__(self) -> str:
-        inputs = [port.name for port in self.inputs if not port.has_default]
-        return f"<oarlock.{type(self).__name__} from {inputs} to {self._signature.output_names}>"
+        return f"<oarlock.{type(self).__name__} from {self._required_names()} to {self._output_names}>"
 
-    def _run(self, inputs: Mapping[str, Any], names: Sequence[str] | None, terms: _native.Terms) -> list[Any]:
-        engine, signature = self._ready or self._engine(), self._signature
-        if signature.is_plain and type(inputs) is dict:
-            return engine.run(inputs, None if names is None else signature.positions(names), terms)
-        names = signature.output_names if names is None else names
-        return signature.unpack(names, engine.run(signature.pack(inputs), signature.positions(names), terms))
+    def _required_names(self) -> list[str]:
+        return [port.name for port in self.inputs if not port.has_default]
+
+    def _as_dict(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if type(inputs) is dict:
+            return inputs
+        if not hasattr(inputs, "keys"):
+            raise InputError(f"give the inputs by name, as a dict with the keys {self._required_names()}")
+        return dict(inputs)
+
+    def _run(self, inputs: Mapping[str, Any], names: Sequence[str] | None, options: _native.RunOptions) -> list[Any]:
+        return (self._ready or self._engine()).run(self._as_dict(inputs), names, options)
 
     def _named(self, names: Sequence[str] | None, values: list[Any]) -> dict[str, Any]:
-        return dict(zip(self._signature.output_names if names is None else names, values))  # noqa: B905
+        return dict(zip(self._output_names if names is None else names, values))  # noqa: B905
 
     def _engine(self) -> _native.Engine:
-        """In a forked child, the first use starts new threads or, where that cannot be done, loads the model again."""
-        inherited, lock = self._inherited
-        with lock:
+        """In a forked child, the first use starts new threads or, where that cannot be done, compiles again."""
+        with self._restarting:
             if self._ready is None:
-                self._ready = inherited if inherited and inherited.restart() else self._load(self._source)
+                if self._inherited is not None and self._inherited.restart():
+                    self._ready = self._inherited
+                else:
+                    self._ready = self._load(self._files)
             return self._ready
 
     def _note_fork(self) -> None:
         if self._ready is not None:
             self._ready.inherit()
-        self._ready, self._inherited = None, (self._ready or self._inherited[0], threading.Lock())
+            self._inherited = self._ready
+            self._ready = None
+        self._restarting = threading.Lock()
 
 
 _ALIVE: weakref.WeakSet[Model] = weakref.WeakSet()

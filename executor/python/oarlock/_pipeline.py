@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from oarlock import _native
 from oarlock._errors import InputError
 from oarlock._model import Model, Options, Source, Statistics
-from oarlock._native import Cancellation, Profile, Scope, Terms
+from oarlock._native import Cancellation, Profile, RunOptions, Scope
 
 _OF_THE_WHOLE_MODEL = frozenset({"carry", "optimize", "overridable", "seed"})
 
@@ -60,7 +60,9 @@ class Pipeline(Model):
             if shared := sorted(_OF_THE_WHOLE_MODEL.intersection(changes)):
                 raise InputError(f"{shared[0]} is an option of the whole model, and cannot differ for one stage")
         own = {stage: _native.Options(**(options | changes)) for stage, changes in (stage_options or {}).items()}
-        common, axes, inputs = _native.Options(**options), dict(batch_axes or {}), dict(sample or {})
+        common = _native.Options(**options)
+        axes = dict(batch_axes or {})
+        inputs = dict(sample or {})
         staging = _native.Staging(common, stages, micro_batches, credits, cut_after, axes, own)
         super().__init__(model, lambda source: _native.Engine.staged(source, staging, inputs))
         self._streaming_threads: set[int] = set()
@@ -84,8 +86,8 @@ class Pipeline(Model):
     ) -> dict[str, Any]:
         """Runs one batch, as `Executor.run` does. The inputs must be on the host."""
         self._check_free()
-        terms = Terms(scope, timeout, seed, cancellation, profile, check_finite)
-        return self._named(outputs, self._run(inputs, outputs, terms))
+        options = RunOptions(scope, timeout, seed, cancellation, profile, check_finite)
+        return self._named(outputs, self._run(inputs, outputs, options))
 
     def stream(
         self,
@@ -105,17 +107,17 @@ class Pipeline(Model):
         itself. The pipeline is taken until the generator ends or is closed.
         """
         self._check_free()
-        signature, process, consumer = self._signature, os.getpid(), threading.get_ident()
-        names = signature.output_names if outputs is None else outputs
-        positions, source = signature.positions(names), iter(batches)
-        flow = self._engine().stream(Terms(scope, timeout, seed, cancellation, profile, check_finite))
+        process = os.getpid()
+        consumer = threading.get_ident()
+        source = iter(batches)
+        flow = self._engine().stream(outputs, RunOptions(scope, timeout, seed, cancellation, profile, check_finite))
         failures: list[BaseException] = []
 
         def feed() -> None:
             self._streaming_threads.add(threading.get_ident())
             try:
                 for batch in source:
-                    if not flow.feed(signature.pack(batch)):
+                    if not flow.feed(self._as_dict(batch)):
                         break
             except BaseException as failure:
                 failures.append(failure)
@@ -126,8 +128,8 @@ class Pipeline(Model):
         try:
             self._streaming_threads.add(consumer)
             threading.Thread(target=feed, name="oarlock-feed", daemon=True).start()
-            while (tensors := flow.take(positions)) is not None:
-                yield self._named(names, signature.unpack(names, tensors))
+            while (values := flow.take()) is not None:
+                yield self._named(outputs, values)
             if failures:
                 raise failures.pop()
         finally:

@@ -28,7 +28,7 @@ impl<'py> Plain<'py> {
         Some(Self { dtype: dtypes::from_numpy(&descriptor).filter(|_| in_place)?, array: array.clone() })
     }
 
-    /// The same bytes as another type of that size.
+    /// These bytes as elements of another type of that size.
     pub fn with_dtype(self, dtype: DType) -> Self {
         assert_eq!(dtype.size(), self.dtype.size());
         Self { dtype, ..self }
@@ -55,7 +55,8 @@ struct Owner(#[expect(dead_code, reason = "it is only dropped")] Box<dyn Send + 
 /// Every element must be valid to read for as long as `owner` lives, and to write if it is `writable`.
 pub unsafe fn over<'py>(
     descriptor: Bound<'py, PyArrayDescr>,
-    (shape, strides): (&[usize], Option<&[isize]>),
+    shape: &[usize],
+    strides: Option<&[isize]>,
     data: *mut u8,
     writable: bool,
     owner: Box<dyn Send + Sync>,
@@ -85,17 +86,20 @@ pub unsafe fn over<'py>(
 }
 
 /// A writable array that takes the tensor's memory over. A tensor that is shared, as with a scope, is copied.
-pub fn from_tensor(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+fn from_tensor(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     let Some(data) = tensor.bytes_mut().map(<[u8]>::as_mut_ptr) else {
         return from_tensor(py, tensor.view().to_tensor().map_err(raise)?);
     };
-    let (descriptor, shape) =
-        (dtypes::to_numpy(py, tensor.dtype())?, smallvec::SmallVec::<[_; 8]>::from(tensor.shape()));
+    let descriptor = dtypes::to_numpy(py, tensor.dtype())?;
+    let shape = smallvec::SmallVec::<[_; 8]>::from(tensor.shape());
     // SAFETY: the tensor alone has these elements, which do not move with it, and it is never used again.
-    unsafe { over(descriptor, (&shape, None), data, true, Box::new(tensor)) }
+    unsafe { over(descriptor, &shape, None, data, true, Box::new(tensor)) }
 }
 
-/// The same, with strings as Python's.
+/// A writable array of the tensor's elements, which takes its memory over where it can. Strings become `str` objects.
 pub fn readable(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
-    py.import("oarlock._arrays")?.call_method1("readable", (from_tensor(py, tensor)?,))
+    if tensor.dtype() != DType::Char {
+        return from_tensor(py, tensor);
+    }
+    py.import("oarlock._arrays")?.call_method1("decode_strings", (from_tensor(py, tensor)?,))
 }

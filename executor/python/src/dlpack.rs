@@ -82,9 +82,10 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
         let strides: Option<Vec<_>> = tensor.strides().map(|strides| strides.iter().map(in_bytes).collect());
         let carrier = [DType::U8, DType::U16, DType::U32, DType::U64][dtype.size().ilog2() as usize];
         let descriptor = dtypes::to_numpy(value.py(), carrier)?;
-        let (layout, writable) = ((&shape[..], strides.as_deref()), !managed.flags().contains(DlpackFlags::READ_ONLY));
+        let writable = !managed.flags().contains(DlpackFlags::READ_ONLY);
+        let owner = Box::new(managed.into_deleter());
         // SAFETY: DLPack keeps the elements valid until the deleter runs.
-        let array = unsafe { array::over(descriptor, layout, data, writable, Box::new(managed.into_deleter())) }?;
+        let array = unsafe { array::over(descriptor, &shape, strides.as_deref(), data, writable, owner) }?;
         return Ok(Imported::Host(array, dtype));
     }
     if Some(device) != gpu {
@@ -102,14 +103,21 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
     // SAFETY: it is dense and on the stream's GPU, its producer has ordered the stream after its own, and the caller
     // keeps the deleter until the work has ended.
     let input = unsafe { Input::from_device_address(dtype, &shape, data.addr()) }.map_err(raise)?;
-    let (gpu, address, dtype) = (device.device_id, data.addr(), dtypes::name(dtype));
-    Ok(Imported::Device(input, Borrowed { gpu, address, dtype, shape, _deleter: managed.into_deleter() }))
+    let memory = Borrowed {
+        gpu: device.device_id,
+        address: data.addr(),
+        dtype: dtypes::name(dtype),
+        shape,
+        _deleter: managed.into_deleter(),
+    };
+    Ok(Imported::Device(input, memory))
 }
 
 /// Shares another library's tensor once it is ready: as an array or, on a GPU, as [`Borrowed`] memory.
 #[pyfunction]
 pub fn adopt<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, device) = (value.py(), ImportRequest::new(value.as_borrowed())?.device().ok());
+    let py = value.py();
+    let device = ImportRequest::new(value.as_borrowed())?.device().ok();
     let gpu = device.filter(|device| device.device_type == DLDeviceType::CUDA);
     let open = |gpu: DLDevice| Device::open(Place::Cuda(gpu.device_id.cast_unsigned()))?.create_stream();
     let stream = gpu.map(open).transpose().map_err(raise)?;
@@ -132,19 +140,28 @@ impl Drop for Exported {
     }
 }
 
-/// # Safety
-/// The elements must lie densely at `address` for as long as `owner` lives.
-unsafe fn describe<M: ManagedTensorBase>(
-    (dtype, shape): (DType, &[usize]),
-    (device, address): (DLDevice, usize),
-    owner: Box<impl Send>,
-) -> PyResult<Managed<M>> {
-    let ty = dtypes::to_dlpack(dtype).ok_or_else(|| PyBufferError::new_err(format!("DLPack cannot carry {dtype}")))?;
-    let described = Dynamic::compact(shape.to_vec()).initialize_as::<M>(owner);
-    let mut described = described.map_err(|cause| PyBufferError::new_err(cause.to_string()))?;
-    described.set_data(std::ptr::with_exposed_provenance_mut(address)).set_device(device).set_dtype(ty);
-    // SAFETY: passed on to the caller.
-    Ok(unsafe { described.finish() })
+/// Elements that lie densely, in row-major order, at an address of a device.
+#[derive(Clone, Copy)]
+struct Dense<'a> {
+    dtype: DType,
+    shape: &'a [usize],
+    device: DLDevice,
+    address: usize,
+}
+
+impl Dense<'_> {
+    /// # Safety
+    /// The elements must stay at their address for as long as `owner` lives.
+    unsafe fn describe<M: ManagedTensorBase>(self, owner: Box<impl Send>) -> PyResult<Managed<M>> {
+        let Self { dtype, shape, device, address } = self;
+        let ty =
+            dtypes::to_dlpack(dtype).ok_or_else(|| PyBufferError::new_err(format!("DLPack cannot carry {dtype}")))?;
+        let described = Dynamic::compact(shape.to_vec()).initialize_as::<M>(owner);
+        let mut described = described.map_err(|cause| PyBufferError::new_err(cause.to_string()))?;
+        described.set_data(std::ptr::with_exposed_provenance_mut(address)).set_device(device).set_dtype(ty);
+        // SAFETY: every field is set, and the description holds `owner`, which keeps the elements at that address.
+        Ok(unsafe { described.finish() })
+    }
 }
 
 /// A capsule that shares the memory of a tensor of `device`.
@@ -169,17 +186,17 @@ pub fn export<'py>(
         }
         place => return Err(PyBufferError::new_err(format!("no other library can read {place}; call `.numpy()`"))),
     };
-    let (ty, at) =
-        ((tensor.dtype(), tensor.shape()), (device_at(tensor.place()), tensor.address_on(&stream).map_err(raise)?));
+    let address = tensor.address_on(&stream).map_err(raise)?;
+    let dense = Dense { dtype: tensor.dtype(), shape: tensor.shape(), device: device_at(tensor.place()), address };
     let owner = || Box::new(Exported(tensor.clone(), stream.clone()));
-    // SAFETY: the owner holds the tensor.
+    // SAFETY: the owner holds a clone of the tensor, so its memory is not freed or reused while the capsule lives.
     unsafe {
         request.export_zero_copy(
             py,
-            at.0,
+            dense.device,
             DlpackFlags::empty(),
-            || describe(ty, at, owner()),
-            || describe(ty, at, owner()),
+            || dense.describe(owner()),
+            || dense.describe(owner()),
         )
     }
 }
@@ -188,6 +205,7 @@ pub fn export<'py>(
 #[pyfunction]
 pub fn borrow_memory(gpu: u32, address: usize, dtype: &str, shape: Vec<usize>) -> PyResult<dlpark::versioned::Dlpack> {
     let dtype = dtypes::from_name(dtype).ok_or_else(|| bad_input(format!("there is no element type {dtype:?}")))?;
+    let dense = Dense { dtype, shape: &shape, device: device_at(Place::Cuda(gpu)), address };
     // SAFETY: as in ONNX Runtime, whoever binds an address vouches for it.
-    unsafe { describe((dtype, &shape), (device_at(Place::Cuda(gpu)), address), Box::new(())) }
+    unsafe { dense.describe(Box::new(())) }
 }

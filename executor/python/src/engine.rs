@@ -3,21 +3,22 @@
 use std::sync::Arc;
 
 use oarlock_executor::pipeline::{Partition, Pipeline, Stage};
-use oarlock_executor::{self as executor, Executor, Port, Statistics};
-use oarlock_import::onnx::Description;
+use oarlock_executor::{Executor, Interface, Model, ModelFiles, Statistics};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
 use crate::error::{bad_input, raise};
 use crate::flow::Flow;
 use crate::inputs::{Inputs, Reader};
-use crate::options::{Options, Staging, Terms};
+use crate::interface::{metadata_fields, port_fields};
+use crate::model::{self, Files};
+use crate::options::{Options, RunOptions, Staging};
+use crate::outputs::Wanted;
 use crate::signals::{interruptible, while_listening};
 use crate::tensor::Tensor;
 use crate::whole::Whole;
-use crate::{array, model};
 
-/// Those of `oarlock.Stage`.
+/// The fields of `oarlock.Stage`.
 #[derive(IntoPyObject)]
 struct StageFields {
     instructions: usize,
@@ -28,7 +29,7 @@ struct StageFields {
     last_node: Option<String>,
 }
 
-/// Those of `oarlock.Statistics`.
+/// The fields of `oarlock.Statistics`.
 #[derive(IntoPyObject)]
 struct StatisticsFields {
     weight_bytes: usize,
@@ -44,39 +45,22 @@ enum Kind {
     Staged(Arc<Pipeline>, Vec<Stage>),
 }
 
-/// What `oarlock.Executor` and `oarlock.Pipeline` run on. Results are lists, of the outputs at `positions` or of all.
+/// What `oarlock.Executor` and `oarlock.Pipeline` run on.
 #[pyclass(module = "oarlock._native")]
 pub struct Engine {
     kind: Kind,
-    /// With those whose defaults were compiled in.
-    #[pyo3(get)]
-    inputs: Vec<model::Port>,
-    description: Description,
+    files: ModelFiles,
 }
 
-fn pick<T: Clone>(all: Vec<T>, positions: Option<&[usize]>) -> PyResult<Vec<T>> {
-    let Some(positions) = positions else { return Ok(all) };
-    positions
-        .iter()
-        .map(|&position| all.get(position).cloned().ok_or_else(|| bad_input("there is no such output")))
-        .collect()
-}
-
-pub fn arrays<'py>(
-    py: Python<'py>,
-    all: Vec<executor::Tensor>,
-    positions: Option<&[usize]>,
-) -> PyResult<Bound<'py, PyList>> {
-    let list = PyList::empty(py);
-    pick(all, positions)?.into_iter().try_for_each(|tensor| list.append(array::from_tensor(py, tensor)?))?;
-    Ok(list)
+fn files_of(model: &Model) -> ModelFiles {
+    model.files().expect("a model that was read has files").clone()
 }
 
 impl Engine {
-    fn output_ports(&self) -> &[Port] {
+    fn interface(&self) -> &Interface {
         match &self.kind {
-            Kind::Whole(whole) => whole.executor.outputs(),
-            Kind::Staged(pipeline, _) => pipeline.outputs(),
+            Kind::Whole(whole) => whole.executor.interface(),
+            Kind::Staged(pipeline, _) => pipeline.interface(),
         }
     }
 }
@@ -85,40 +69,45 @@ impl Engine {
 impl Engine {
     #[staticmethod]
     fn whole(source: &Bound<'_, PyAny>, options: &Options) -> PyResult<Self> {
-        let (program, description) = model::read(source)?;
-        let inputs = model::inputs(&program);
-        let executor = source.py().detach(|| Executor::new(program, options.0.clone())).map_err(raise)?;
-        Ok(Self { kind: Kind::Whole(Whole::new(executor)?.into()), inputs, description })
+        let model = model::read(source)?;
+        let files = files_of(&model);
+        let executor = source.py().detach(|| Executor::from_model(model, options.0.clone())).map_err(raise)?;
+        Ok(Self { kind: Kind::Whole(Whole::new(executor)?.into()), files })
     }
 
     #[staticmethod]
     fn staged(source: &Bound<'_, PyAny>, options: &Staging, sample: &Bound<'_, PyDict>) -> PyResult<Self> {
-        let (program, description) = model::read(source)?;
-        let inputs = model::inputs(&program);
-        let sample = Inputs::new(sample, &inputs, Reader::default())?;
+        let model = model::read(source)?;
+        let files = files_of(&model);
+        let sample = Inputs::new(sample, model.interface(), Reader::default())?;
         let sample = sample.views()?;
         let build = || {
-            let partition = Partition::new(program, options.0.clone(), sample)?;
+            let partition = Partition::from_model(model, options.0.clone(), sample)?;
             let stages = partition.stages().to_vec();
             Pipeline::new(partition).map(|pipeline| Kind::Staged(pipeline.into(), stages))
         };
-        Ok(Self { kind: source.py().detach(build).map_err(raise)?, inputs, description })
+        Ok(Self { kind: source.py().detach(build).map_err(raise)?, files })
     }
 
     #[getter]
-    fn outputs(&self) -> Vec<model::Port> {
-        self.output_ports().iter().map(|port| model::port(&port.name, &port.ty, false)).collect()
+    fn files(&self) -> Files {
+        Files(self.files.clone())
     }
 
-    /// The inputs and the outputs, as the file declares them.
     #[getter]
-    fn declared(&self) -> (Vec<model::Declared>, Vec<model::Declared>) {
-        (model::declared(&self.description.inputs), model::declared(&self.description.outputs))
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.interface().inputs().map(|input| port_fields(py, input)).collect()
+    }
+
+    #[getter]
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let outputs: Vec<_> = self.interface().outputs().collect();
+        self.interface().output_order().iter().map(|&position| port_fields(py, outputs[position])).collect()
     }
 
     #[getter]
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        model::metadata(py, &self.description)
+        metadata_fields(py, self.interface().metadata())
     }
 
     #[getter]
@@ -148,37 +137,50 @@ impl Engine {
         all.into_iter().map(fields).collect()
     }
 
+    /// Gives the outputs with these names, or all of them.
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyDict>,
-        positions: Option<Vec<usize>>,
-        terms: &Terms,
+        names: Option<&Bound<'py, PyAny>>,
+        options: &RunOptions,
     ) -> PyResult<Bound<'py, PyList>> {
-        let results = match &self.kind {
-            Kind::Whole(whole) => whole.run(inputs, &self.inputs, terms)?,
+        let wanted = Wanted::new(self.interface(), names)?;
+        let outputs = match &self.kind {
+            Kind::Whole(whole) => whole.run(inputs, options)?,
             Kind::Staged(pipeline, _) => {
-                let given = Inputs::new(inputs, &self.inputs, Reader::default())?;
-                let (views, options) = (given.views()?, terms.options());
+                let given = Inputs::new(inputs, pipeline.interface(), Reader::default())?;
+                let views = given.views()?;
+                let common = options.common();
                 let run =
-                    |signal: &_| while_listening(signal, || pipeline.run_with(views, options.cancellation(signal)));
-                interruptible(inputs.py(), terms.cancellation.clone(), run)?.into_tensors()
+                    |signal: &_| while_listening(signal, || pipeline.run_with(views, common.cancellation(signal)));
+                interruptible(inputs.py(), options.cancellation.clone(), run)?
             }
         };
-        arrays(inputs.py(), results, positions.as_deref())
+        wanted.pick(inputs.py(), self.interface(), outputs)
     }
 
-    fn queue(&self, inputs: &Bound<'_, PyDict>, positions: Option<Vec<usize>>, terms: &Terms) -> PyResult<Vec<Tensor>> {
+    /// Gives the tensors that those outputs are made of, by name. They stay on the executor's device.
+    fn queue<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        names: Option<&Bound<'py, PyAny>>,
+        options: &RunOptions,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let Kind::Whole(whole) = &self.kind else { return Err(bad_input("a pipeline's runs cannot be queued")) };
-        let stream = whole.callers_stream(terms)?;
-        let given = Inputs::new(inputs, &self.inputs, whole.reader(stream.as_ref()))?;
-        let results = whole.queue(inputs.py(), given, stream.as_ref(), terms)?;
-        let tensor = |elements| Tensor { elements, device: whole.executor.device().clone() };
-        Ok(pick(results, positions.as_deref())?.into_iter().map(tensor).collect())
+        let wanted = Wanted::new(self.interface(), names)?;
+        let results = whole.queue(inputs, options)?;
+        let outputs: Vec<_> = self.interface().outputs().collect();
+        let tensors = PyDict::new(inputs.py());
+        for name in wanted.0.iter().flat_map(|&position| outputs[position].tensor_names()) {
+            let tensor = Tensor { elements: results[&name].clone(), device: whole.executor.device().clone() };
+            tensors.set_item(name, tensor)?;
+        }
+        Ok(tensors)
     }
 
-    fn stream(&self, terms: Py<Terms>) -> PyResult<Flow> {
+    fn stream(&self, names: Option<&Bound<'_, PyAny>>, options: Py<RunOptions>) -> PyResult<Flow> {
         let Kind::Staged(pipeline, _) = &self.kind else { return Err(bad_input("only a pipeline streams batches")) };
-        Flow::start(pipeline.clone(), self.inputs.clone(), terms)
+        Flow::start(pipeline.clone(), Wanted::new(pipeline.interface(), names)?, options)
     }
 
     /// In a forked child, keeps it from ever being dropped, which would wait on the parent's threads.

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use oarlock_cli::escaped;
+use oarlock_executor::text::escape_lines;
 use oarlock_executor::{Error, ErrorKind};
 use pyo3::prelude::*;
 
@@ -27,14 +27,9 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
         ErrorKind::Cancelled => CancelledError::new_err,
         _ => TaskError::new_err,
     };
-    new(escaped(&error.to_string(), true))
+    new(escape_lines(&error.to_string()))
 }
 
 pub fn bad_input(message: impl Display) -> PyErr {
     InputError::new_err(message.to_string())
-}
-
-/// With its causes, as the command prints them.
-pub fn bad_model(cause: impl Display) -> PyErr {
-    ModelError::new_err(escaped(&format!("{cause:#}"), true))
 }

@@ -5,15 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use oarlock_executor::pipeline::Pipeline;
-use oarlock_executor::{Cancellation, Error, Outputs, Tensor};
+use oarlock_executor::{Cancellation, Error, Interface, Outputs, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
-use crate::engine::arrays;
 use crate::error::{CancelledError, raise};
 use crate::inputs::{Inputs, Reader};
-use crate::model;
-use crate::options::Terms;
+use crate::options::RunOptions;
+use crate::outputs::Wanted;
 use crate::signals::NAP;
 
 type Batch = Vec<(String, Tensor)>;
@@ -21,7 +20,8 @@ type Batch = Vec<(String, Tensor)>;
 /// One thread feeds it, and another takes its results. Both wait for the stages.
 #[pyclass(frozen, module = "oarlock._native")]
 pub struct Flow {
-    inputs: Vec<model::Port>,
+    interface: Interface,
+    wanted: Wanted,
     batches: Mutex<Option<SyncSender<Batch>>>,
     /// Closes once the pipeline is free.
     results: Mutex<Receiver<Result<Outputs, Error>>>,
@@ -33,9 +33,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Flow {
-    pub fn start(pipeline: Arc<Pipeline>, inputs: Vec<model::Port>, terms: Py<Terms>) -> PyResult<Self> {
-        let ((feed, batches), (deliver, results)) = (sync_channel(0), sync_channel(0));
-        let callers = terms.get().cancellation.clone();
+    pub fn start(pipeline: Arc<Pipeline>, wanted: Wanted, options: Py<RunOptions>) -> PyResult<Self> {
+        let interface = pipeline.interface().clone();
+        let (feed, batches) = sync_channel(0);
+        let (deliver, results) = sync_channel(0);
+        let callers = options.get().cancellation.clone();
         let stop = Cancellation::when(move || callers.as_ref().is_some_and(Cancellation::is_cancelled));
         let signal = stop.clone();
         thread::Builder::new().name("oarlock-stream".into()).spawn(move || {
@@ -52,13 +54,13 @@ impl Flow {
                 }
             });
             let consumer = move |outputs| consumers.send(Ok(outputs)).map_err(|_| "nobody takes them".into());
-            let outcome = pipeline.stream(source, terms.get().options().cancellation(&signal), consumer);
+            let outcome = pipeline.stream(source, options.get().common().cancellation(&signal), consumer);
             if let Err(error) = outcome {
                 // Only a flow that was dropped does not take it.
                 let _ = deliver.send(Err(error));
             }
         })?;
-        Ok(Self { inputs, batches: Some(feed).into(), results: results.into(), stop })
+        Ok(Self { interface, wanted, batches: Some(feed).into(), results: results.into(), stop })
     }
 }
 
@@ -66,8 +68,8 @@ impl Flow {
 impl Flow {
     /// Copies a batch and waits until there is room for it. Says whether the stream still runs.
     fn feed(&self, batch: &Bound<'_, PyDict>) -> PyResult<bool> {
-        let (tensors, sender) =
-            (Inputs::new(batch, &self.inputs, Reader::default())?.to_tensors()?, lock(&self.batches).clone());
+        let tensors = Inputs::new(batch, &self.interface, Reader::default())?.to_tensors()?;
+        let sender = lock(&self.batches).clone();
         Ok(batch.py().detach(|| sender.is_some_and(|sender| sender.send(tensors).is_ok())))
     }
 
@@ -77,10 +79,10 @@ impl Flow {
     }
 
     /// Waits for the next batch's results. There are none after the last.
-    fn take<'py>(&self, py: Python<'py>, positions: Vec<usize>) -> PyResult<Option<Bound<'py, PyList>>> {
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyList>>> {
         loop {
             match py.detach(|| lock(&self.results).recv_timeout(NAP)) {
-                Ok(outputs) => return arrays(py, outputs.map_err(raise)?.into_tensors(), Some(&positions)).map(Some),
+                Ok(outputs) => return self.wanted.pick(py, &self.interface, outputs.map_err(raise)?).map(Some),
                 // One that was cancelled while it was idle must not seem to have reached its end.
                 Err(RecvTimeoutError::Disconnected) if self.stop.is_cancelled() => {
                     return Err(CancelledError::new_err("the run was cancelled"));

@@ -2,15 +2,15 @@
 
 use numpy::PyUntypedArray;
 use oarlock_executor::device::{Device, Stream};
-use oarlock_executor::{DeviceTensor, Input, Place, Tensor, TensorView};
+use oarlock_executor::{Declaration, DeviceTensor, Input, Interface, Place, Tensor, TensorView, Value, ValueKind};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::array::Plain;
 use crate::dlpack::{self, Borrowed, Imported};
 use crate::error::{bad_input, raise};
-use crate::{model, tensor};
+use crate::{dtypes, tensor};
 
 /// The device on which values may stay, and the stream that will read those of other libraries there.
 #[derive(Clone, Copy, Default)]
@@ -19,11 +19,18 @@ pub struct Reader<'a> {
     pub gpu_stream: Option<&'a Stream>,
 }
 
+/// A tensor that a run may read, and whatever keeps its memory alive.
 pub enum Lent<'py> {
     Array(Plain<'py>),
     Host(Tensor),
     Device(DeviceTensor),
     Foreign(Input<'static>, Borrowed),
+}
+
+impl From<Tensor> for Lent<'_> {
+    fn from(tensor: Tensor) -> Self {
+        Self::Host(tensor)
+    }
 }
 
 /// Copies a value into a plain array. Only Python's own numbers and lists take the `declared` type.
@@ -93,26 +100,56 @@ impl<'py> Lent<'py> {
 
 pub type Named<'a, T> = SmallVec<[(&'a str, T); 4]>;
 
-/// A call's inputs. One that is `None` counts as not given.
+/// Borrows the tensor that is given for an input.
+fn lend<'py>(name: &str, value: &Bound<'py, PyAny>, interface: &Interface, reader: Reader<'_>) -> PyResult<Lent<'py>> {
+    // The usual case makes no text and looks nothing up.
+    if let Some(array) = Plain::new(value) {
+        return Ok(Lent::Array(array));
+    }
+    let declared = interface.input(name).map(|input| dtypes::name(input.dtype));
+    Lent::new(&format!("input {name:?}"), value, declared, reader)
+}
+
+/// Copies the items that are given for a sequence.
+fn copy_items(input: &Declaration, value: &Bound<'_, PyAny>) -> PyResult<Vec<Tensor>> {
+    if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() {
+        return Err(bad_input(format!("input {:?} is a sequence, so it must be a list of arrays", input.name)));
+    }
+    let what = format!("an item of input {:?}", input.name);
+    let mut items = Vec::new();
+    for item in value.try_iter()? {
+        items.push(Lent::new(&what, &item?, Some(dtypes::name(input.dtype)), Reader::default())?.to_tensor()?);
+    }
+    Ok(items)
+}
+
+/// The tensors that a call's inputs are made of. An input that is `None` counts as not given.
 pub struct Inputs<'py>(SmallVec<[(Bound<'py, PyString>, Lent<'py>); 4]>);
 
 impl<'py> Inputs<'py> {
-    pub fn new(given: &Bound<'py, PyDict>, ports: &[model::Port], reader: Reader<'_>) -> PyResult<Self> {
-        let mut inputs = SmallVec::new();
+    pub fn new(given: &Bound<'py, PyDict>, interface: &Interface, reader: Reader<'_>) -> PyResult<Self> {
+        let mut tensors = SmallVec::new();
+        let mut values = Vec::new();
         for (key, value) in given.iter().filter(|(_, value)| !value.is_none()) {
-            let name = key.cast_into::<PyString>().map_err(|_| bad_input("the names of inputs must be strings"))?;
-            // The usual case makes no text and looks nothing up.
-            let lent = match Plain::new(&value) {
-                Some(array) => Lent::Array(array),
-                None => {
-                    let name = name.to_str()?;
-                    let declared = ports.iter().find(|port| port.0 == name).map(|port| port.1);
-                    Lent::new(&format!("input {name:?}"), &value, declared, reader)?
-                }
+            let key = key.cast_into::<PyString>().map_err(|_| bad_input("the names of inputs must be strings"))?;
+            let name = key.to_str()?;
+            if interface.is_plain() {
+                let lent = lend(name, &value, interface, reader)?;
+                tensors.push((key, lent));
+                continue;
+            }
+            let value = match interface.input(name) {
+                Some(input) if input.kind == ValueKind::Sequence => Value::Sequence(copy_items(input, &value)?),
+                _ => Value::Tensor(lend(name, &value, interface, reader)?),
             };
-            inputs.push((name, lent));
+            values.push((name.to_owned(), value));
         }
-        Ok(Self(inputs))
+        if !interface.is_plain() {
+            for (name, lent) in interface.split_inputs(values).map_err(raise)? {
+                tensors.push((PyString::new(given.py(), &name), lent));
+            }
+        }
+        Ok(Self(tensors))
     }
 
     fn named<'a, T>(&'a self, take: impl Fn(&'a Lent<'py>) -> PyResult<T>) -> PyResult<Named<'a, T>> {

@@ -8,8 +8,10 @@ mod engine;
 mod error;
 mod flow;
 mod inputs;
+mod interface;
 mod model;
 mod options;
+mod outputs;
 mod profile;
 mod scope;
 mod signals;
@@ -30,7 +32,8 @@ mod native {
         dlpack::{Borrowed, adopt, borrow_memory},
         engine::Engine,
         flow::Flow,
-        options::{Options, Staging, Terms},
+        model::Files,
+        options::{Options, RunOptions, Staging},
         profile::{Profile, Span},
         scope::Scope,
         signals::Cancellation,
@@ -39,6 +42,12 @@ mod native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn initialize(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        oarlock_executor::show_log();
+        Ok(())
+    }
 
     /// Runs the `oarlock` command, and gives its exit status.
     #[pyfunction]

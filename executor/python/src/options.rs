@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use oarlock_executor::pipeline::PipelineOptions;
-use oarlock_executor::{self as executor, Mode, Precision, RunOptions};
+use oarlock_executor::{self as executor, Mode, Precision};
 use pyo3::prelude::*;
 
 use crate::error::bad_input;
@@ -17,11 +17,11 @@ use crate::signals::Cancellation;
 pub struct Options(pub executor::Options);
 
 fn choose<T: Copy>(option: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
-    let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>();
-    let chosen = choices.iter().find(|choice| choice.0 == given);
-    chosen
-        .map(|choice| choice.1)
-        .ok_or_else(|| bad_input(format!("{option} is {given:?}, but must be one of {:?}", names())))
+    if let Some(&(_, chosen)) = choices.iter().find(|(name, _)| *name == given) {
+        return Ok(chosen);
+    }
+    let names: Vec<&str> = choices.iter().map(|&(name, _)| name).collect();
+    Err(bad_input(format!("{option} is {given:?}, but must be one of {names:?}")))
 }
 
 fn seed_of(given: &Bound<'_, PyAny>) -> PyResult<u64> {
@@ -69,12 +69,15 @@ impl Options {
             .overridable(overridable.unwrap_or_default());
         if let Some(limit) = memory_limit {
             let refuse = |how| bad_input(format!("memory_limit is {limit:?}: {how}"));
-            options = options.memory_limit(oarlock_cli::parse_size(limit.str()?.to_str()?).map_err(refuse)?);
+            options = options.memory_limit(executor::text::parse_size(limit.str()?.to_str()?).map_err(refuse)?);
         }
         if let Some(plans) = cache_capacity {
             options = options.cache_capacity(count("cache_capacity", plans)?);
         }
-        Ok(Self(carry.into_iter().flatten().fold(options, |options, (output, input)| options.carry(output, input))))
+        for (output, input) in carry.unwrap_or_default() {
+            options = options.carry(output, input);
+        }
+        Ok(Self(options))
     }
 }
 
@@ -100,7 +103,9 @@ impl Staging {
         if let Some(stages) = stages {
             options = options.stages(count("stages", stages)?);
         }
-        options = cut_after.into_iter().fold(options, PipelineOptions::cut_after);
+        for node in cut_after {
+            options = options.cut_after(node);
+        }
         for (input, axis) in batch_axes {
             options = options.batch_axis(input, axis.map(|axis| count("a batch axis", axis)).transpose()?);
         }
@@ -113,7 +118,7 @@ impl Staging {
 
 /// How one run goes. `oarlock.Executor.run` describes the arguments.
 #[pyclass(frozen, module = "oarlock._native")]
-pub struct Terms {
+pub struct RunOptions {
     scope: Option<executor::Scope>,
     timeout: Option<Duration>,
     seed: Option<u64>,
@@ -138,7 +143,7 @@ fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
 }
 
 #[pymethods]
-impl Terms {
+impl RunOptions {
     #[new]
     #[pyo3(signature = (
         scope = None, timeout = None, seed = None, cancellation = None, profile = None, check_finite = false,
@@ -169,13 +174,22 @@ impl Terms {
     }
 }
 
-impl Terms {
-    /// All but the cancellation and the stream.
-    pub fn options(&self) -> RunOptions<'_> {
-        let options = RunOptions::default().check_finite(self.check_finite);
-        let options = self.scope.iter().fold(options, RunOptions::scope);
-        let options = self.timeout.into_iter().fold(options, RunOptions::timeout);
-        let options = self.seed.into_iter().fold(options, RunOptions::seed);
-        self.profile.iter().map(|profile| &profile.get().collector).fold(options, RunOptions::profile)
+impl RunOptions {
+    /// The executor's options for all but the cancellation and the stream, which depend on how the run is made.
+    pub fn common(&self) -> executor::RunOptions<'_> {
+        let mut options = executor::RunOptions::default().check_finite(self.check_finite);
+        if let Some(scope) = &self.scope {
+            options = options.scope(scope);
+        }
+        if let Some(timeout) = self.timeout {
+            options = options.timeout(timeout);
+        }
+        if let Some(seed) = self.seed {
+            options = options.seed(seed);
+        }
+        if let Some(profile) = &self.profile {
+            options = options.profile(&profile.get().collector);
+        }
+        options
     }
 }

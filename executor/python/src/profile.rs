@@ -77,7 +77,7 @@ impl Profile {
 
     /// Writes them as a JSON trace that Perfetto opens.
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| oarlock_cli::write_trace(&path, &self.collected()))
-            .map_err(|cause| PyOSError::new_err(format!("{cause:#}")))
+        py.detach(|| executor::save_trace(&path, &self.collected()))
+            .map_err(|cause| PyOSError::new_err(format!("cannot write {path:?}: {cause}")))
     }
 }

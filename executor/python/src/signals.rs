@@ -75,8 +75,12 @@ pub fn interruptible<T: Send>(
     callers: Option<executor::Cancellation>,
     run: impl FnOnce(&executor::Cancellation) -> Result<T, Error> + Send,
 ) -> PyResult<T> {
-    let (caller, due) = (thread::current().id(), MILLISECONDS_BETWEEN_ASKING.into());
-    let listener = Arc::new(Listener { caller, start: Instant::now(), due, raised: OnceLock::new() });
+    let listener = Arc::new(Listener {
+        caller: thread::current().id(),
+        start: Instant::now(),
+        due: MILLISECONDS_BETWEEN_ASKING.into(),
+        raised: OnceLock::new(),
+    });
     let asked = listener.clone();
     let signal = executor::Cancellation::when(move || {
         asked.has_heard() || callers.as_ref().is_some_and(executor::Cancellation::is_cancelled)

@@ -86,7 +86,8 @@ impl Tensor {
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
         let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
-        let (own, host) = (dlpack::device_at(self.elements.place()), dlpack::device_at(Place::Cpu));
+        let own = dlpack::device_at(self.elements.place());
+        let host = dlpack::device_at(Place::Cpu);
         if request.device().unwrap_or(own) == host && copy.unwrap_or(own != host) {
             let arguments = [("max_version", max_version)].into_py_dict(py)?;
             return Ok(self.numpy(py)?.call_method("__dlpack__", (), Some(&arguments))?.unbind());
@@ -138,7 +139,8 @@ pub fn upload(value: &Bound<'_, PyAny>, place: &str) -> PyResult<Tensor> {
 /// Copies dense memory of a GPU that is ready to the host, for ONNX Runtime's binding of raw addresses.
 #[pyfunction]
 pub fn copy_from_gpu(py: Python<'_>, gpu: u32, address: usize, target: &Bound<'_, PyByteArray>) -> PyResult<()> {
-    let (host, length) = (target.data().expose_provenance(), target.len());
+    let host = target.data().expose_provenance();
+    let length = target.len();
     let copy = || {
         let stream = Device::open(Place::Cuda(gpu))?.create_stream()?;
         // SAFETY: whoever binds the source vouches for it, and only our own caller has the target.

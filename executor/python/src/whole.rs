@@ -3,15 +3,14 @@
 use std::sync::{Mutex, PoisonError};
 
 use oarlock_executor::device::{Event, Stream};
-use oarlock_executor::{self as executor, DeviceTensor, Executor, Outputs, Place, RunOptions};
+use oarlock_executor::{DeviceTensor, Executor, Outputs, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::dlpack::Borrowed;
 use crate::error::{bad_input, raise};
 use crate::inputs::{Inputs, Reader};
-use crate::model;
-use crate::options::Terms;
+use crate::options::RunOptions;
 use crate::signals::interruptible;
 
 /// Other libraries' device memory that queued work may still read.
@@ -42,9 +41,9 @@ impl Whole {
     }
 
     #[allow(unsafe_code)]
-    pub fn callers_stream(&self, terms: &Terms) -> PyResult<Option<Stream>> {
+    fn callers_stream(&self, options: &RunOptions) -> PyResult<Option<Stream>> {
         let device = self.executor.device();
-        match terms.stream {
+        match options.stream {
             Some(_) if self.gpu_stream.is_none() => {
                 Err(bad_input(format!("a CUDA stream was given, but the executor runs on {}", device.place())))
             }
@@ -53,48 +52,60 @@ impl Whole {
         }
     }
 
-    pub fn reader<'a>(&'a self, stream: Option<&'a Stream>) -> Reader<'a> {
+    fn reader<'a>(&'a self, stream: Option<&'a Stream>) -> Reader<'a> {
         Reader { device: Some(self.executor.device()), gpu_stream: stream.or(self.gpu_stream.as_ref()) }
     }
 
-    pub fn run(
-        &self,
-        given: &Bound<'_, PyDict>,
-        ports: &[model::Port],
-        terms: &Terms,
-    ) -> PyResult<Vec<executor::Tensor>> {
-        let (py, stream) = (given.py(), self.callers_stream(terms)?);
-        let inputs = Inputs::new(given, ports, self.reader(stream.as_ref()))?;
+    /// Runs the model, and gives its outputs on the host.
+    pub fn run(&self, given: &Bound<'_, PyDict>, options: &RunOptions) -> PyResult<Outputs> {
+        let py = given.py();
+        let stream = self.callers_stream(options)?;
+        let inputs = Inputs::new(given, self.executor.interface(), self.reader(stream.as_ref()))?;
         if !inputs.are_on_host() {
-            let queued = self.queue(py, inputs, stream.as_ref(), terms)?;
-            let downloaded = py.detach(|| queued.iter().map(DeviceTensor::download).collect::<Result<_, _>>());
+            let queued = self.queue_inputs(py, inputs, stream.as_ref(), options)?;
+            let downloaded = py.detach(|| queued.download());
             self.settle_loans(None);
             return downloaded.map_err(raise);
         }
-        let (views, options) = (inputs.views()?, stream.iter().fold(terms.options(), RunOptions::stream));
-        let run = |signal: &_| self.executor.run_with(views, options.cancellation(signal));
-        interruptible(py, terms.cancellation.clone(), run).map(Outputs::into_tensors)
+        let views = inputs.views()?;
+        let mut common = options.common();
+        if let Some(stream) = &stream {
+            common = common.stream(stream);
+        }
+        let run = |signal: &_| self.executor.run_with(views, common.cancellation(signal));
+        interruptible(py, options.cancellation.clone(), run)
     }
 
-    pub fn queue(
+    /// Queues a run, whose outputs stay on the executor's device.
+    pub fn queue(&self, given: &Bound<'_, PyDict>, options: &RunOptions) -> PyResult<Outputs<DeviceTensor>> {
+        let stream = self.callers_stream(options)?;
+        let inputs = Inputs::new(given, self.executor.interface(), self.reader(stream.as_ref()))?;
+        self.queue_inputs(given.py(), inputs, stream.as_ref(), options)
+    }
+
+    fn queue_inputs(
         &self,
         py: Python<'_>,
         inputs: Inputs<'_>,
         stream: Option<&Stream>,
-        terms: &Terms,
-    ) -> PyResult<Vec<DeviceTensor>> {
-        let reading = stream.or(self.gpu_stream.as_ref()).filter(|_| inputs.has_foreign());
-        let (given, options) =
-            (inputs.anywhere()?, stream.or(reading).into_iter().fold(terms.options(), RunOptions::stream));
-        let outcome = interruptible(py, terms.cancellation.clone(), |signal| {
-            self.executor.queue(given, options.cancellation(signal))
-        });
+        options: &RunOptions,
+    ) -> PyResult<Outputs<DeviceTensor>> {
+        // The stream that reads other libraries' memory, if any is read.
+        let reading = if inputs.has_foreign() { stream.or(self.gpu_stream.as_ref()) } else { None };
+        let given = inputs.anywhere()?;
+        let mut common = options.common();
+        if let Some(stream) = stream.or(reading) {
+            common = common.stream(stream);
+        }
+        let queue = |signal: &_| self.executor.queue(given, common.cancellation(signal));
+        let outcome = interruptible(py, options.cancellation.clone(), queue);
         // A run that failed may have queued work too.
         let ends = reading.map(Stream::record).transpose().map_err(raise)?;
         self.settle_loans(ends.map(|ends| Loan { ends, _memory: inputs.into_borrowed() }));
-        outcome.map(Outputs::into_tensors)
+        outcome
     }
 
+    /// Adds a loan, and gives back the memory of those whose work has ended.
     fn settle_loans(&self, new: Option<Loan>) {
         let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);
         loans.extend(new);

@@ -56,7 +56,8 @@ def test_a_hub_address_is_found_in_the_hubs_cache(tmp_path):
     """
     printed = python(program, env=os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
     assert (
-        printed.startswith('[3.]\ncannot fetch "\\u{1b}.onnx" of owner/name from the cache') and "\x1b" not in printed
+        printed.startswith('[3.]\ncannot fetch "\\u{1b}.onnx" of owner/name: it is not in the cache')
+        and "\x1b" not in printed
     )
 
 

@@ -14,7 +14,7 @@ impl Signature {
     /// # Safety
     /// The value must be dropped while the input is still borrowed.
     unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<Held, Error> {
-        let Port { name, ty, .. } = &self.inputs[position];
+        let port @ Port { name, ty, .. } = &self.inputs[position];
         let value = match input.0 {
             // SAFETY: passed on to the caller.
             Given::Host(tensor) => unsafe { Held::input(tensor) },
@@ -32,7 +32,9 @@ impl Signature {
         };
         let (dtype, shape) = (value.shaped.dtype, &value.shaped.shape);
         if dtype != ty.dtype() || !ty.admits(shape) {
-            return Err(self.input_error(format!("input {name:?} is {}, but must be {ty}", Type::fixed(dtype, shape))));
+            return Err(
+                self.input_error(format!("input {name:?} is {}, but must be {port}", Type::fixed(dtype, shape)))
+            );
         }
         Ok(value)
     }

@@ -2,9 +2,9 @@
 
 mod admit;
 mod call;
+mod values;
 
 use std::fmt;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use indexmap::IndexSet;
@@ -25,7 +25,6 @@ use crate::run::{Memory, Survey, Tables, Workspace};
 use crate::weights::Weights;
 use crate::{
     DeviceTensor, Error, ErrorKind, Input, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView,
-    read_model,
 };
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
@@ -52,13 +51,8 @@ fn new_contexts(threads: usize) -> Result<ContextPool<Workspace>, Error> {
 }
 
 impl Executor {
-    /// Reads and compiles a model, as [`read_model`](crate::read_model) takes it. Its files are not used afterwards.
-    pub fn load(path: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
-        Self::new(read_model(path, &options)?, options)
-    }
-
-    /// Compiles a program.
-    pub fn new(program: Program, options: Options) -> Result<Self, Error> {
+    /// Takes a program through every phase before the run.
+    fn compile(program: Program, options: Options) -> Result<Self, Error> {
         let unregistered: IndexSet<&str> = (program.instructions())
             .filter_map(
                 |instruction| if let Op::Custom(call) = instruction.op() { Some(call.name.as_str()) } else { None },

@@ -6,6 +6,8 @@
 mod arrays;
 pub(crate) mod custom;
 pub(crate) mod device_tensor;
+pub(crate) mod interface;
+pub(crate) mod log;
 pub(crate) mod model;
 pub(crate) mod observe;
 pub(crate) mod options;
@@ -13,3 +15,6 @@ pub(crate) mod report;
 pub(crate) mod scope;
 pub(crate) mod signature;
 pub(crate) mod tensor;
+pub mod text;
+pub(crate) mod trace;
+pub(crate) mod value;

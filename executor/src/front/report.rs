@@ -81,8 +81,7 @@ pub struct Statistics {
     pub last_miss: Option<String>,
 }
 
-/// What one core of this processor can do at best, for the command's profile.
-#[doc(hidden)]
+/// What one core of this processor can do at best, to hold the rates of a profile's kernels against.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Ceilings {

@@ -1,13 +1,16 @@
-//! A model's inputs and outputs.
+//! The tensors that a compiled program takes and gives, and the checks on a call's names.
 
+use std::fmt;
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use oarlock_ir::{Constant, Program, Type};
 
-use crate::{Error, Input, Tensor};
+use crate::{Error, Input, Interface, Tensor};
 
-/// An input or an output of a model.
+/// A tensor that a model takes or gives. It is displayed as its type, such as `f32[batch_size, 3]`.
+///
+/// A sequence or an optional value is made of several. The [`Interface`] has those values whole.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Port {
@@ -17,6 +20,30 @@ pub struct Port {
     pub ty: Type,
     /// Whether it is an input that may be left out.
     pub has_default: bool,
+    pub(super) axis_names: Vec<Option<String>>,
+}
+
+impl Port {
+    fn unnamed(name: &str, ty: &Type, has_default: bool) -> Self {
+        Self { name: name.into(), ty: ty.clone(), has_default, axis_names: Vec::new() }
+    }
+
+    /// What the model calls an axis whose length may vary, such as `batch_size`.
+    pub fn axis_name(&self, axis: usize) -> Option<&str> {
+        self.axis_names.get(axis)?.as_deref()
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(sizes) = self.ty.dims() else { return self.ty.fmt(f) };
+        let describe = |(axis, size): (usize, &Option<usize>)| match size {
+            Some(size) => size.to_string(),
+            None => self.axis_name(axis).unwrap_or("?").escape_debug().to_string(),
+        };
+        let axes: Vec<String> = sizes.iter().enumerate().map(describe).collect();
+        write!(f, "{}[{}]", self.ty.dtype(), axes.join(", "))
+    }
 }
 
 /// A call's inputs, by position.
@@ -32,6 +59,7 @@ pub(crate) struct Signature {
     pub own_inputs: usize,
     pub outputs: Vec<Port>,
     pub output_names: Arc<IndexSet<String>>,
+    pub interface: Arc<Interface>,
 }
 
 pub(crate) fn load_default(input: &oarlock_ir::Input) -> Result<Option<Tensor>, Error> {
@@ -39,12 +67,15 @@ pub(crate) fn load_default(input: &oarlock_ir::Input) -> Result<Option<Tensor>, 
     Tensor::from_bytes(default.dtype(), default.shape(), default.bytes().unwrap_or_default()).map(Some)
 }
 
+pub(super) fn input_ports(program: &Program) -> Vec<Port> {
+    let port = |input: &oarlock_ir::Input| Port::unnamed(&input.name, program.ty(input.value), input.default.is_some());
+    program.inputs().iter().map(port).collect()
+}
+
 /// All outputs but the last `hidden`, which stand for variables.
 pub(crate) fn output_ports(program: &Program, hidden: usize) -> Vec<Port> {
-    let shown = program.outputs()[..program.outputs().len() - hidden].iter();
-    shown
-        .map(|output| Port { name: output.name.clone(), ty: program.ty(output.value).clone(), has_default: false })
-        .collect()
+    let shown = &program.outputs()[..program.outputs().len() - hidden];
+    shown.iter().map(|output| Port::unnamed(&output.name, program.ty(output.value), false)).collect()
 }
 
 impl Signature {
@@ -54,14 +85,22 @@ impl Signature {
         for input in program.inputs() {
             defaults.insert(input.name.clone(), load_default(input)?);
         }
-        let port = |input: &oarlock_ir::Input| Port {
-            name: input.name.clone(),
-            ty: program.ty(input.value).clone(),
-            has_default: input.default.is_some(),
-        };
-        let (inputs, outputs) = (program.inputs().iter().map(port).collect(), output_ports(program, hidden.1));
-        let output_names = Arc::new(outputs.iter().map(|port| port.name.clone()).collect());
-        Ok(Self { defaults, bound, inputs, own_inputs: program.inputs().len() - hidden.0, outputs, output_names })
+        let outputs = output_ports(program, hidden.1);
+        Ok(Self {
+            defaults,
+            bound,
+            inputs: input_ports(program),
+            own_inputs: program.inputs().len() - hidden.0,
+            output_names: Arc::new(outputs.iter().map(|port| port.name.clone()).collect()),
+            outputs,
+            interface: Arc::default(),
+        })
+    }
+
+    /// Takes on the model's own account of its values, from which the tensors get the names of their axes.
+    pub fn adopt(&mut self, interface: Interface) {
+        interface.name_axes(&mut self.inputs[..self.own_inputs]);
+        self.interface = Arc::new(interface.with_outputs(&mut self.outputs));
     }
 
     /// Replaces each input's name by its position, so that the rest of a call is not generic.
@@ -76,20 +115,17 @@ impl Signature {
     }
 
     pub fn input_error(&self, message: String) -> Error {
-        let ports: Vec<_> = self.inputs[..self.own_inputs]
-            .iter()
-            .map(|port| format!("{} {}", port.name.escape_debug(), port.ty))
-            .collect();
+        let ports: Vec<_> =
+            self.inputs[..self.own_inputs].iter().map(|port| format!("{} {port}", port.name.escape_debug())).collect();
         let ports = if ports.is_empty() { "no inputs".into() } else { ports.join(", ") };
         Error::input(message).with_line(format!("the model takes: {ports}"))
     }
 
     fn unknown_input(&self, name: &str) -> Error {
-        self.input_error(match self.bound.iter().any(|bound| bound == name) {
-            true => {
-                format!("input {name:?} was compiled in with its default; name it in `Options::overridable` to give it")
-            }
-            false => format!("the model has no input named {name:?}"),
-        })
+        if self.bound.iter().any(|bound| bound == name) {
+            let advice = "name it in `Options::overridable` to give it";
+            return self.input_error(format!("input {name:?} was compiled in with its default; {advice}"));
+        }
+        self.input_error(format!("the model has no input named {name:?}"))
     }
 }

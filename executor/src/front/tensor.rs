@@ -269,6 +269,14 @@ impl<T> Outputs<T> {
     }
 }
 
+impl Outputs<DeviceTensor> {
+    /// Waits for the outputs of a queued run, and brings them to the host.
+    pub fn download(&self) -> Result<Outputs, Error> {
+        let tensors = self.tensors.iter().map(DeviceTensor::download).collect::<Result<_, _>>()?;
+        Ok(Outputs { names: self.names.clone(), tensors })
+    }
+}
+
 impl<T> Index<&str> for Outputs<T> {
     type Output = T;
 

@@ -18,7 +18,8 @@ use crate::front::scope::Writer;
 use crate::optimize::variables::Opened;
 use crate::run::finite::FiniteCheck;
 use crate::{
-    Cancellation, Error, ErrorKind, Failure, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor, TensorView,
+    Cancellation, Error, ErrorKind, Failure, Interface, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor,
+    TensorView, Value,
 };
 
 /// The stages that run in other processes, all of them after those of this one.
@@ -46,6 +47,7 @@ pub struct Pipeline {
     /// The name in a micro-batch's scope of each output, and then of each variable that is stored.
     results: Vec<String>,
     outputs: Vec<Port>,
+    interface: Interface,
     output_names: Arc<IndexSet<String>>,
 }
 
@@ -112,7 +114,7 @@ impl Pipeline {
     }
 
     pub(super) fn with_remote(partition: Partition, remote: Option<Box<dyn Remote>>) -> Result<Self, Error> {
-        let Partition { splitter, pieces, outputs, whole, .. } = partition;
+        let Partition { splitter, pieces, outputs, interface, whole, .. } = partition;
         drop(whole);
         let (options, far) = (&splitter.options, remote.as_ref().map_or(0, |remote| remote.stages()));
         let (wanted, near) = (pieces.stages[0].arriving.iter().cloned().collect(), pieces.stages.len() - far);
@@ -141,6 +143,7 @@ impl Pipeline {
             wanted,
             results: pieces.results,
             outputs,
+            interface,
             output_names,
         })
     }
@@ -153,6 +156,20 @@ impl Pipeline {
     /// The outputs, in the model's order.
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
+    }
+
+    /// What the model takes and gives in its own terms, and what it says about itself.
+    pub fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    /// Runs one batch of values, which may be sequences or absent as well as tensors.
+    pub fn run_values(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
+        options: RunOptions<'_>,
+    ) -> Result<Outputs<Value>, Error> {
+        self.interface.run_values(inputs, |tensors| self.run_with(tensors, options))
     }
 
     /// The memory and caches of each stage in this process.

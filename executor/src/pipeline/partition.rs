@@ -16,7 +16,7 @@ use super::worker::Worker;
 use super::{PipelineOptions, batch};
 use crate::front::signature::output_ports;
 use crate::optimize::run_passes;
-use crate::{Error, Port, Report, RunOptions, Scope, TensorView};
+use crate::{Error, Interface, Model, Port, Report, RunOptions, Scope, TensorView};
 
 /// What one stage of a [`Partition`] takes, for one micro-batch of the sample inputs.
 #[derive(Clone, Debug)]
@@ -41,6 +41,7 @@ pub struct Partition {
     pub(super) splitter: Splitter,
     pub(super) pieces: Pieces,
     pub(super) outputs: Vec<Port>,
+    pub(super) interface: Interface,
     /// The optimised program, and the stage of each instruction of its root region.
     pub(super) whole: Program,
     #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
@@ -57,13 +58,23 @@ impl Partition {
         options: PipelineOptions,
         sample: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
     ) -> Result<Self, Error> {
-        Self::cut(program, options, borrowed(sample))
+        Self::from_model(program.into(), options, sample)
     }
 
-    fn cut(program: Program, options: PipelineOptions, sample: Named<'_>) -> Result<Self, Error> {
+    /// Cuts a model as [`new`](Self::new) cuts a program, and keeps its [interface](Model::interface).
+    pub fn from_model<'a>(
+        model: Model,
+        options: PipelineOptions,
+        sample: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
+    ) -> Result<Self, Error> {
+        Self::cut(model, options, borrowed(sample))
+    }
+
+    fn cut(model: Model, options: PipelineOptions, sample: Named<'_>) -> Result<Self, Error> {
         let count = options.stage_count();
         check(&options, count)?;
-        let (splitter, mut program) = Splitter::new(program, options)?;
+        let (program, interface) = model.into_parts();
+        let (splitter, mut program) = Splitter::new(program, &interface, options)?;
         let (options, inputs) = (&splitter.options, splitter.sample(sample)?);
         if let Some(optimized) = run_passes(&program, &options.common, options.places())? {
             program = optimized;
@@ -87,8 +98,10 @@ impl Partition {
         let pieces = extract(&program, &homes, count)?;
         let describe = |(units, piece): (Range<usize>, &Piece)| describe(&program, &costs, units, &piece.program);
         let stages = ranges.into_iter().zip(&pieces.stages).map(describe).collect();
+        let mut outputs = output_ports(&program, splitter.variables.hidden.1);
         Ok(Self {
-            outputs: output_ports(&program, splitter.variables.hidden.1),
+            interface: interface.with_outputs(&mut outputs),
+            outputs,
             whole: program,
             splitter,
             pieces,

@@ -15,7 +15,7 @@ use crate::base::threads::lock;
 use crate::front::signature::load_default;
 use crate::optimize::variables::Variables;
 use crate::optimize::{detect, prepare};
-use crate::{DeviceTensor, Error, ErrorKind, Executor, Options, Port, Tensor, TensorView};
+use crate::{DeviceTensor, Error, ErrorKind, Executor, Interface, Options, Port, Tensor, TensorView};
 
 /// An input as a caller gives it.
 #[derive(Clone)]
@@ -77,7 +77,7 @@ pub(super) struct Splitter {
 
 impl Splitter {
     /// Also returns the [prepared](prepare) program.
-    pub fn new(program: Program, options: PipelineOptions) -> Result<(Self, Program), Error> {
+    pub fn new(program: Program, interface: &Interface, options: PipelineOptions) -> Result<(Self, Program), Error> {
         let mut door = Builder::new();
         for input in program.inputs() {
             let (name, ty) = (input.name.clone(), program.ty(input.value).clone());
@@ -90,7 +90,8 @@ impl Splitter {
         let store = program.instructions().find(|instruction| matches!(instruction.op(), Op::Store { .. }));
         let store = store.map(Instruction::describe);
         let (bound, variables) = prepare(program, &options.common)?;
-        let door = Executor::new(door.finish()?, plain)?;
+        let mut door = Executor::new(door.finish()?, plain)?;
+        interface.name_axes(&mut door.signature.inputs);
         if let Some(name) = options.batch_axes.keys().find(|&name| door.inputs().iter().all(|port| port.name != *name))
         {
             return Err(Error::input(format!("a batch axis is named for {name:?}, but the model has no such input")));

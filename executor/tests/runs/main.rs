@@ -21,6 +21,7 @@ mod rows;
 mod scopes;
 mod stored;
 mod tasks;
+mod values;
 
 use oarlock_executor::ir::{Custom, Program};
 use oarlock_executor::{CustomKernel, Executor, Failure, Options, Outputs, Tensor, TensorMut, TensorView, Type};

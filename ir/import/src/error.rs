@@ -8,13 +8,19 @@ pub(crate) type Result<T, E = ErrorKind> = std::result::Result<T, E>;
 /// A failure to import, with the file that it concerns.
 #[derive(Debug)]
 pub struct Error {
+    /// What could not be done to the file.
+    action: &'static str,
     path: Option<PathBuf>,
     kind: ErrorKind,
 }
 
 impl Error {
     pub(crate) fn new(path: Option<&Path>, kind: ErrorKind) -> Self {
-        Self { path: path.map(PathBuf::from), kind }
+        Self { action: "load", path: path.map(PathBuf::from), kind }
+    }
+
+    pub(crate) fn writing(path: &Path, kind: ErrorKind) -> Self {
+        Self { action: "write", path: Some(path.into()), kind }
     }
 
     /// What went wrong.
@@ -26,8 +32,8 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.path {
-            Some(path) => write!(f, "cannot load {path:?}: {}", self.kind),
-            None => write!(f, "cannot load the model: {}", self.kind),
+            Some(path) => write!(f, "cannot {} {path:?}: {}", self.action, self.kind),
+            None => write!(f, "cannot {} the model: {}", self.action, self.kind),
         }
     }
 }

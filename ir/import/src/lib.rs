@@ -3,11 +3,11 @@
 mod accepted;
 mod emit;
 mod error;
-mod mapping;
+pub mod files;
+mod oar;
 pub mod onnx;
 mod options;
-#[doc(hidden)]
-pub mod paddle;
+mod paddle;
 #[cfg(test)]
 mod page;
 mod storage;
@@ -15,23 +15,19 @@ mod storage;
 use std::path::Path;
 
 pub use error::{Error, ErrorKind};
+pub use files::{Imported, ModelFiles};
 use oarlock_ir::Program;
 pub use options::Options;
-use storage::Storage;
 
-/// Reads a Paddle model from its `.json` file or from the folder that holds it, and any other file as ONNX.
+/// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX.
 ///
-/// Large weights are not read: the program refers to their file, which must not change meanwhile.
+/// Large weights are not read: the program refers to their file, which it holds open. If that file is overwritten in
+/// place, reading them is an error.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Program, Error> {
-    let path = path.as_ref();
-    if paddle::claims(path) {
-        paddle::load(path)
-    } else {
-        Storage::with_file(path, |storage| onnx::import(storage, options))
-    }
+    Ok(ModelFiles::open(path)?.import(options)?.program)
 }
 
-/// Reads an ONNX model from memory, copying its weights. It has no folder, so it cannot have external data.
+/// Reads a copy of an ONNX model in memory. It has no folder, so it cannot have external data.
 pub fn load_bytes(bytes: &[u8], options: &Options) -> Result<Program, Error> {
-    onnx::import(&Storage::in_memory(bytes), options).map_err(|kind| Error::new(None, kind))
+    Ok(ModelFiles::from_bytes(bytes.to_vec()).import(options)?.program)
 }

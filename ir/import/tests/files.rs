@@ -6,7 +6,7 @@ mod paddle;
 use std::path::{Path, PathBuf};
 
 use models::*;
-use oarlock_import::{Error, Options, load, load_bytes, onnx};
+use oarlock_import::{Error, ModelFiles, Options, load, load_bytes, onnx};
 use oarlock_ir::Constant;
 
 /// A model whose output is the tensor `w`.
@@ -45,11 +45,11 @@ fn large_weights_stay_in_the_file() {
 #[test]
 fn narrow_elements_are_read_from_their_wider_fields() {
     let folder = tempfile::tempdir().unwrap();
-    let read = |tensor| onnx::load_tensor(save(folder.path(), "tensor.pb", tensor)).unwrap();
+    let read = |tensor| weight(save(folder.path(), "model.onnx", holding(tensor))).unwrap();
     let int8 = 3;
-    assert_eq!(read(tensor("", int8, &[2]).numbers(5, &[-3, 4])).to_vec::<i8>().unwrap(), [-3, 4]);
-    assert_eq!(read(tensor("", FLOAT16, &[]).number(5, 0x3c00)).bytes().unwrap(), [0, 0x3c]);
-    assert_eq!(read(tensor("", BOOL, &[2]).numbers(5, &[0, 1])).to_vec::<bool>().unwrap(), [false, true]);
+    assert_eq!(read(tensor("w", int8, &[2]).numbers(5, &[-3, 4])).to_vec::<i8>().unwrap(), [-3, 4]);
+    assert_eq!(read(tensor("w", FLOAT16, &[]).number(5, 0x3c00)).bytes().unwrap(), [0, 0x3c]);
+    assert_eq!(read(tensor("w", BOOL, &[2]).numbers(5, &[0, 1])).to_vec::<bool>().unwrap(), [false, true]);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn external_data_is_read_at_its_offset_and_checked_for_length() {
     assert_eq!(weight(with("offset", "4")).unwrap().to_vec::<f32>().unwrap(), [2.0, 3.0]);
     assert!(weight(with("offset", "8")).unwrap_err().to_string().contains("has only 12"));
     assert!(weight(with("length", "4")).unwrap_err().to_string().contains("holds 4 bytes"));
-    assert_eq!(onnx::external_files(with("offset", "0")).unwrap(), ["data/weights.bin"]);
+    assert_eq!(ModelFiles::open(with("offset", "0")).unwrap().weight_locations().unwrap(), ["data/weights.bin"]);
     assert!(load_bytes(&external("data/weights.bin").0, &Options::default()).is_err());
 }
 
@@ -93,7 +93,7 @@ fn external_data_cannot_be_named_outside_the_folder() {
     let outside = save(folder.path(), "outside.bin", [0; 8]);
     for location in ["../outside.bin", outside.to_str().unwrap()] {
         let model = save(folder.path(), "inner/model.onnx", external(location));
-        assert!(onnx::external_files(&model).is_err());
+        assert!(ModelFiles::open(&model).unwrap().weight_locations().is_err());
         assert!(weight(model).unwrap_err().to_string().contains("must be inside the model's folder"));
     }
 }
@@ -103,12 +103,114 @@ fn external_data_cannot_be_named_outside_the_folder() {
 fn a_link_may_leave_the_folder_only_for_the_hub_caches_blobs() {
     let folder = tempfile::tempdir().unwrap();
     let model = save(folder.path(), "repository/snapshots/revision/onnx/model.onnx", external("weights.bin"));
-    for (target, allowed) in [("repository/blobs/1234", true), ("other/blobs/1234", false), ("secret", false)] {
+    let targets = [
+        ("repository/blobs/1234", true),
+        ("blobs/12/1234", true),
+        ("blobs/99/1234", false),
+        ("other/blobs/1234", false),
+        ("secret", false),
+    ];
+    for (target, allowed) in targets {
         let link = model.with_file_name("weights.bin");
         std::os::unix::fs::symlink(save(folder.path(), target, [0; 8]), &link).unwrap();
         assert_eq!(weight(model.clone()).is_ok(), allowed, "{target}");
         std::fs::remove_file(link).unwrap();
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn data_may_lie_beside_the_file_that_the_models_link_leads_to() {
+    use std::os::unix::fs::symlink;
+
+    let folder = tempfile::tempdir().unwrap();
+    let stored = save(folder.path(), "store/model.onnx", external("weights.bin"));
+    let data = save(folder.path(), "store/weights.bin", float_bytes(&[1.0, 2.0]));
+    let view = save(folder.path(), "view/notes", "").with_file_name("model.onnx");
+    symlink(stored, &view).unwrap();
+    assert_eq!(weight(view.clone()).unwrap().to_vec::<f32>().unwrap(), [1.0, 2.0]);
+
+    let link = view.with_file_name("weights.bin");
+    symlink(data, &link).unwrap();
+    assert!(weight(view.clone()).is_ok());
+    std::fs::remove_file(&link).unwrap();
+    symlink(save(folder.path(), "private/weights.bin", [0; 8]), &link).unwrap();
+    assert!(weight(view).unwrap_err().to_string().contains("leads out of the model's folder"));
+}
+
+/// More floats than are copied to memory when a model is opened.
+const MANY: usize = 5 << 18;
+
+/// Saves `model.onnx`, whose output is `count` times `value`, in the model's file or in `data` beside it.
+fn save_constant(folder: &Path, count: usize, value: f32, is_external: bool) -> PathBuf {
+    let bytes = value.to_le_bytes().repeat(count);
+    let weight = tensor("w", FLOAT, &[count as i64]);
+    if !is_external {
+        return save(folder, "model.onnx", holding(weight.field(9, bytes)));
+    }
+    save(folder, "data", bytes);
+    save(folder, "model.onnx", holding(weight.external("location", "data")))
+}
+
+fn last_element(files: &mut ModelFiles) -> Result<f32, String> {
+    let program = files.import(&Options::default()).map_err(|error| error.to_string())?.program;
+    let constant = program.constant(program.outputs()[0].value).unwrap();
+    Ok(*constant.to_vec().map_err(|error| error.to_string())?.last().unwrap())
+}
+
+#[test]
+fn open_files_stay_the_same_model_when_they_are_removed_and_replaced() {
+    for is_external in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut files = ModelFiles::open(save_constant(folder.path(), MANY, 1.0, is_external)).unwrap();
+        assert_eq!(last_element(&mut files), Ok(1.0));
+        std::fs::remove_dir_all(folder.path()).unwrap();
+        save_constant(folder.path(), MANY, 2.0, is_external);
+        assert_eq!(last_element(&mut files), Ok(1.0));
+    }
+}
+
+#[test]
+fn overwriting_in_place_is_an_error_unless_there_is_a_copy() {
+    for is_external in [false, true] {
+        for count in [1000, MANY] {
+            let folder = tempfile::tempdir().unwrap();
+            let mut files = ModelFiles::open(save_constant(folder.path(), count, 1.0, is_external)).unwrap();
+            files.import(&Options::default()).unwrap();
+            let mut snapshot = files.snapshot().unwrap();
+            save_constant(folder.path(), count, 2.0, is_external);
+            assert_eq!(last_element(&mut snapshot), Ok(1.0));
+            match last_element(&mut files) {
+                Ok(element) => assert!(element == 1.0 && count < MANY),
+                Err(message) => assert!(message.contains("overwritten") && count == MANY, "{message}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_model_that_was_replaced_does_not_take_its_successors_weights() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = save_constant(folder.path(), 1000, 1.0, true);
+    let mut files = ModelFiles::open(&path).unwrap();
+    std::fs::remove_file(path).unwrap();
+    save_constant(folder.path(), 100_000, 2.0, true);
+    assert!(last_element(&mut files).unwrap_err().contains("replaced"));
+}
+
+#[test]
+fn a_copy_has_its_weights_and_leaves_its_neighbours_alone() {
+    let source = tempfile::tempdir().unwrap();
+    let target = tempfile::tempdir().unwrap();
+    let neighbour = save_constant(target.path(), 1000, 2.0, true);
+    let mut files = ModelFiles::open(save_constant(source.path(), 1000, 1.0, true)).unwrap();
+    files.import(&Options::default()).unwrap();
+    assert!(files.copy_to(source.path().join("data")).unwrap_err().to_string().contains("holds the weights"));
+    let copy = target.path().join("copy.onnx");
+    files.copy_to(&copy).unwrap();
+    drop(source);
+    assert_eq!(last_element(&mut ModelFiles::open(copy).unwrap()), Ok(1.0));
+    assert_eq!(last_element(&mut ModelFiles::open(neighbour).unwrap()), Ok(2.0));
 }
 
 #[test]
@@ -149,7 +251,7 @@ fn a_model_describes_itself_even_in_text_that_is_not_utf_8() {
 
     let folder = tempfile::tempdir().unwrap();
     let description = onnx::describe(save(folder.path(), "model.onnx", &model)).unwrap();
-    assert_eq!(description, onnx::describe_bytes(&model.0).unwrap());
+    assert_eq!(description, ModelFiles::from_bytes(model.0).import(&Options::default()).unwrap().description);
     assert_eq!([description.graph_name, description.documentation], ["main", "caf\u{fffd}"]);
     assert_eq!(description.metadata, [("labels".into(), "cat dog".into())]);
     let axes = description.inputs[0].axes.iter().flatten().map(|axis| (axis.size, axis.name.as_deref()));

@@ -5,31 +5,41 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
+use atomic_write_file::AtomicWriteFile;
 use indexmap::IndexMap;
 
+use super::parser::Origin;
 use super::scanner::{Result, Scanner};
 use super::{parser, printer};
-use crate::draft::write_whole;
-use crate::{Constant, Error, Program, WeightFile, download};
+use crate::{Constant, Error, Program, WeightFile};
 
 impl Program {
     /// Reads an `.oar` file, which must have an output. Its weights stay in their file until they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = fs::read_to_string(path).map_err(failed(path))?;
-        if let Some(instead) = download::impostor(text.as_bytes()) {
-            return Err(Error::Malformed(format!("cannot read {path:?}: {instead}")));
-        }
-        parser::parse(&text, Some(path)).map_err(|mut error| {
+        let text = read_text(path)?;
+        let weights = Self::weights_named_by(&text).map(|name| open_weights(path, &name)).transpose()?;
+        Self::parse_file(&text, weights)
+    }
+
+    /// The name of the weights file that the text of an `.oar` file refers to, if it has one.
+    pub fn weights_named_by(text: &str) -> Option<String> {
+        let (_, name) = parser::header(&mut Scanner::new(text)).ok()??;
+        Some(name)
+    }
+
+    /// Reads the text of an `.oar` file, for a caller that has opened the [weights file](Self::weights_named_by) itself.
+    pub fn parse_file(text: &str, weights: Option<WeightFile>) -> Result<Self> {
+        parser::parse(text, Origin::File(weights)).map_err(|mut error| {
             let has_outputs = text.lines().any(|line| line.trim_start().starts_with("output "));
             if let Error::Parse { line, message, .. } = &mut error
                 && *line >= text.lines().count()
                 && !has_outputs
             {
-                *message += &format!("; {path:?} ends before any output, so it may be truncated");
+                *message += "; the file ends before any output, so it may be truncated";
             }
             error
         })
@@ -39,25 +49,42 @@ impl Program {
     ///
     /// A file that this replaces has its weights file removed. That may be the file that the program was opened from.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, offsets) = (path.as_ref(), printer::offsets(self));
+        let path = path.as_ref();
+        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+            return Err(failed(path)(io::Error::other("it is a folder, a pipe or a device, where a file is needed")));
+        }
+        let offsets = printer::offsets(self);
         let replaced = own_weights(path);
         let weights = if offsets.is_empty() { None } else { Some(weights_name(path, hash(&offsets)?)) };
         let text = std::fmt::from_fn(|f| printer::write_program(self, &offsets, weights.as_deref(), f));
-        // Neither file gets its name until both are written.
-        let written = write_whole(path, failed(path), |file| {
-            write!(file, "{text}").and_then(|()| file.flush()).map_err(failed(path))?;
-            let Some(name) = &weights else { return Ok(()) };
-            write_whole(&path.with_file_name(name), failed(path), |file| {
-                each_chunk(&offsets, |chunk| file.write_all(chunk).map_err(failed(path)))
-            })
-        });
-        let (kept, unused) = if written.is_ok() { (&weights, &replaced) } else { (&replaced, &weights) };
-        if let Some(unused) = unused.as_ref().filter(|_| unused != kept) {
+        let write = || {
+            let mut text_draft = BufWriter::new(AtomicWriteFile::open(path).map_err(failed(path))?);
+            write!(text_draft, "{text}").map_err(failed(path))?;
+            let text_draft = text_draft.into_inner().map_err(|cause| failed(path)(cause.into_error()))?;
+            if let Some(name) = &weights {
+                let mut draft = AtomicWriteFile::open(path.with_file_name(name)).map_err(failed(path))?;
+                each_chunk(&offsets, |chunk| draft.write_all(chunk).map_err(failed(path)))?;
+                draft.commit().map_err(failed(path))?;
+            }
+            text_draft.commit().map_err(failed(path))
+        };
+        let written = write();
+        let unused = if written.is_ok() { &replaced } else { &weights };
+        if weights != replaced
+            && let Some(unused) = unused
+        {
             // What is at `path` is whole either way, and a file left behind only takes room.
             fs::remove_file(path.with_file_name(unused)).ok();
         }
         written
     }
+}
+
+/// A plain file is read as weights are, so that one that is overwritten meanwhile is an error.
+fn read_text(path: &Path) -> Result<String> {
+    let bytes =
+        if path.is_file() { WeightFile::open(path)?.to_vec()? } else { fs::read(path).map_err(failed(path))? };
+    String::from_utf8(bytes).map_err(|cause| failed(path)(io::Error::new(io::ErrorKind::InvalidData, cause)))
 }
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
@@ -74,9 +101,9 @@ fn weights_name(path: &Path, hash: u64) -> String {
 
 /// The weights file of the program at `path`, if it is one that `save` made for that very path.
 fn own_weights(path: &Path) -> Option<String> {
-    let lines = BufReader::new(File::open(path).ok().filter(|_| path.is_file())?.take(1 << 16)).lines();
+    let lines = BufReader::new(File::open(path).ok()?.take(1 << 16)).lines();
     let start = lines.map_while(io::Result::ok).collect::<Vec<_>>().join("\n");
-    let (_, name) = parser::header(&mut Scanner::new(&start)).ok()??;
+    let name = Program::weights_named_by(&start)?;
     let hash = u64::from_str_radix(name.rsplit('.').nth(1)?, 16).ok()?;
     (name == weights_name(path, hash)).then_some(name)
 }
@@ -84,7 +111,8 @@ fn own_weights(path: &Path) -> Option<String> {
 /// Goes through the bytes of the weights file, in order.
 fn each_chunk(offsets: &IndexMap<&Constant, u64>, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     const CHUNK_BYTES: usize = 1 << 20;
-    let (mut buffer, mut end) = (vec![0; CHUNK_BYTES], 0);
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let mut end = 0;
     for (&constant, &offset) in offsets {
         visit(&vec![0; (offset - end) as usize])?;
         let constant = if constant.reads_in_order() { constant.clone() } else { constant.load()? };
@@ -109,21 +137,17 @@ fn hash(offsets: &IndexMap<&Constant, u64>) -> Result<u64> {
 }
 
 /// Opens the weights file that the program at `path` names, which must be a plain file in the same folder.
-pub fn open_weights(path: &Path, name: &str) -> Result<WeightFile> {
+fn open_weights(path: &Path, name: &str) -> Result<WeightFile> {
     let outside = || Error::Malformed(format!("the weights must be a file in the program's own folder, not {name:?}"));
     if Path::new(name).file_name() != Some(name.as_ref()) {
         return Err(outside());
     }
     let resolve = |path: &Path| fs::canonicalize(path).map_err(failed(path));
     let weights = resolve(&path.with_file_name(name))?;
-    // In a download cache both files are links into one other folder.
+    // Both files may be links into one other folder.
     let is_beside = folder(&weights) == resolve(folder(path))? || folder(&weights) == folder(&resolve(path)?);
     if !is_beside || !weights.is_file() {
         return Err(outside());
     }
-    let file = WeightFile::open(weights)?;
-    match file.impostor() {
-        Some(instead) => Err(Error::Malformed(format!("the weights should be in {name:?}, but {instead}"))),
-        None => Ok(file),
-    }
+    WeightFile::open(weights)
 }

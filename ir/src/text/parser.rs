@@ -1,13 +1,12 @@
 //! Reads a program from text, through a [`Builder`], so that what is read obeys every rule.
 
-use std::path::Path;
 use std::str::FromStr;
 
 use indexmap::{IndexMap, IndexSet};
 
 use super::literal::{Literal, read_elements};
 use super::scanner::{Result, Scanner};
-use super::{VERSION, attributes, file};
+use super::{VERSION, attributes};
 use crate::rules::check_limits;
 use crate::{Builder, Constant, Error, Formula, Op, Program, RegionId, Source, Type, ValueId, WeightFile};
 
@@ -26,7 +25,7 @@ impl Program {
     /// # Ok::<(), oarlock_ir::Error>(())
     /// ```
     pub fn parse(text: &str) -> Result<Self> {
-        parse(text, None)
+        parse(text, Origin::Text)
     }
 }
 
@@ -58,13 +57,20 @@ pub fn header<'a>(scanner: &mut Scanner<'a>) -> Result<Option<(Scanner<'a>, Stri
     scanner.end_line().map(|()| Some(named))
 }
 
-/// `path` is where the text came from, if it came from a file.
-pub fn parse(text: &str, path: Option<&Path>) -> Result<Program> {
+/// Where a text came from.
+pub enum Origin {
+    Text,
+    /// A file, and the weights file that it names.
+    File(Option<WeightFile>),
+}
+
+pub fn parse(text: &str, origin: Origin) -> Result<Program> {
     let mut scanner = Scanner::new(text);
-    let weights = match (header(&mut scanner)?, path) {
+    let is_file = matches!(origin, Origin::File(_));
+    let weights = match (header(&mut scanner)?, origin) {
         (None, _) => None,
-        (Some((place, name)), Some(path)) => Some(file::open_weights(path, &name).map_err(|cause| place.error(cause))?),
-        (Some((place, _)), None) => return Err(place.error("a program with a weights file must be opened by its path")),
+        (Some(_), Origin::File(Some(weights))) => Some(weights),
+        (Some((place, _)), _) => return Err(place.error("a program with a weights file must be opened by its path")),
     };
     let (builder, blanks) = (Builder::new(), attributes::blanks());
     let mut parser = Parser { scanner, builder, blanks, weights, values: IndexMap::new(), stored: IndexMap::new() };
@@ -82,7 +88,7 @@ pub fn parse(text: &str, path: Option<&Path>) -> Result<Program> {
         parser.scanner.end_line()?;
     }
     // Outputs come last, so a file that was cut short between two lines has none.
-    if path.is_some() && outputs.is_empty() {
+    if is_file && outputs.is_empty() {
         return Err(parser.scanner.expected("an `output` line"));
     }
     parser.builder.finish()

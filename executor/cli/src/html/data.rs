@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use indexmap::{IndexMap, IndexSet};
+use oarlock_executor::text::escape_line;
 use oarlock_executor::{Place, Report, Span};
 use serde_json::{Value, json};
 
 use super::arena::{Arena, Block};
 use super::{Run, waits};
-use crate::output::one_line;
-use crate::profile::result_text;
+use crate::steps::result_text;
 
 /// A long loop's later kernels are counted, and not drawn.
 const MOST_DRAWN: usize = 100_000;
@@ -31,7 +31,7 @@ fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
     }
     let describe = |spans: &Vec<&Span>| {
         let Span { step, stage, .. } = spans.iter().max_by_key(|span| span.duration).expect("a group has a span");
-        let nodes = step.sources.iter().map(|source| [one_line(source.name()), one_line(source.operator())]);
+        let nodes = step.sources.iter().map(|source| [escape_line(source.name()), escape_line(source.operator())]);
         json!({
             "operation": step.operation,
             "nodes": Vec::from_iter(nodes),

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use oarlock_executor::text::escape_line;
 use oarlock_executor::{Error, Outputs, Profile, Report, Span};
 
 use crate::inputs::Inputs;
@@ -55,8 +56,8 @@ impl Page<'_> {
             runs += 1;
         }
         let mut data = data::describe(plans, &fastest);
-        let input = |(name, tensor): &(String, _)| format!("{} {}", output::one_line(name), values::type_of(tensor));
-        data["model"] = output::one_line(&self.model.to_string_lossy()).into();
+        let input = |(name, tensor): &(String, _)| format!("{} {}", escape_line(name), values::type_of(tensor));
+        data["model"] = escape_line(&self.model.to_string_lossy()).into();
         data["inputs"] = self.inputs.0.iter().map(input).collect();
         data["runs"] = runs.into();
         // Inside a script element, only `<` can start markup.

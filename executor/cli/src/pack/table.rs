@@ -104,7 +104,7 @@ fn find_header(file: &[u8]) -> Result<(Row, u8)> {
 }
 
 pub fn read_buffers(file: &[u8]) -> Result<Vec<Buffer>> {
-    if let Some(instead) = oarlock_ir::download::impostor(file) {
+    if let Some(instead) = oarlock_import::files::failed_download(file) {
         bail!(instead);
     }
     let (header, delimiter) = find_header(file)?;

@@ -52,7 +52,7 @@ class SessionOptions:
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
     optimized_model_filepath: str = ""
-    """Gets a copy of the model as it is, since Oarlock optimises at each load."""
+    """Where to write a copy of the model with all its weights. It is not optimised: Oarlock does that at each load."""
 
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL

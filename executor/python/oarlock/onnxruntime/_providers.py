@@ -49,7 +49,7 @@ def choose(providers: Providers | None, provider_options: Sequence[Mapping[str, 
             break
         if name == CUDA and _has_gpu():
             return {CUDA: {"device_id": "0"} | {key: str(value) for key, value in options.items()}, CPU: {}}
-        warnings.warn(f"{name} is not available; Oarlock has {', '.join(get_available_providers())}", stacklevel=4)
+        warnings.warn(f"{name} is not available; Oarlock has {', '.join(get_available_providers())}", stacklevel=3)
     return {CPU: {}}
 
 

@@ -1,23 +1,21 @@
 """`InferenceSession`."""
 
+import contextlib
 import itertools
-import os
-import shutil
 import threading
 import time
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import oarlock
-from oarlock._model import Source, pin
-from oarlock._native import Terms
+from oarlock import _native
+from oarlock._model import Source, native_source
 from oarlock.onnxruntime import _providers
 from oarlock.onnxruntime._binding import IOBinding
 from oarlock.onnxruntime._environment import DEFAULTS
-from oarlock.onnxruntime._errors import InvalidArgument, NoSuchFile, translate
+from oarlock.onnxruntime._errors import Fail, InvalidArgument, NoSuchFile, translate
 from oarlock.onnxruntime._options import GraphOptimizationLevel, RunOptions, SessionOptions
 from oarlock.onnxruntime._types import type_text
 from oarlock.onnxruntime._value import OrtValue
@@ -67,7 +65,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        named, self._source = pin(path_or_bytes)
+        named = native_source(path_or_bytes)
         if isinstance(named, str) and not named.startswith("hf://") and not Path(named).exists():
             raise NoSuchFile(f'cannot load "{named}": there is no such file')
         # Libraries such as Optimum read these three.
@@ -81,23 +79,33 @@ class InferenceSession:
         }
         self._allows_host = options._entries.get("session.disable_cpu_ep_fallback") != "1"
         self._sizes = dict(options._sizes)
-        self._overridden: frozenset[str] = frozenset()
         self._loading = threading.Lock()
         # As in ONNX Runtime, each run draws new random values.
         self._seeds = itertools.count(DEFAULTS.seed % 2**31 << 32)
         self._profile = oarlock.Profile() if options.enable_profiling else None
         self._profile_start = time.time_ns() if options.enable_profiling else 0
-        self._choose_providers(providers, provider_options)
+
+        settings = _providers.choose(providers, provider_options)
+        self._compile(named, settings, frozenset())
+        self._use_providers(settings)
+        self._files = self._executor._files
+        if self._compiled_in:
+            # A later run may have to compile it again. Without room for a copy, the files that it holds open must do.
+            with contextlib.suppress(oarlock.ModelError):
+                self._files = self._files.snapshot()
         if options.optimized_model_filepath:
-            self._save(options.optimized_model_filepath)
+            try:
+                self._files.copy_to(options.optimized_model_filepath)
+            except oarlock.Error as error:
+                raise Fail(str(error)) from None
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """Gives the named outputs, or all of them, as arrays. Inputs may be arrays, lists or `OrtValue`s."""
-        executor, inputs, terms = self._prepare(input_feed, run_options)
+        inputs = self._prepare(input_feed)
         try:
-            return executor._run(inputs, output_names or None, terms)
+            return self._executor._run(inputs, output_names or None, self._native_options(run_options))
         except oarlock.Error as error:
             raise translate(error) from None
 
@@ -107,7 +115,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        """The same as `run`, with each output as an `OrtValue`."""
+        """Runs as `run` does, and gives each output as an `OrtValue`."""
         return [OrtValue(value) for value in self.run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
@@ -142,9 +150,9 @@ class InferenceSession:
         if _providers.CUDA not in self._provider_options or not iobinding._wants_gpu():
             iobinding._store(self.run(names, iobinding._inputs, run_options))
             return
-        executor, inputs, terms = self._prepare(iobinding._inputs, run_options)
+        inputs = self._prepare(iobinding._inputs)
         try:
-            tensors = executor._queue(inputs, names, terms)
+            tensors = self._executor._queue(inputs, names, self._native_options(run_options))
         except oarlock.Error as error:
             raise translate(error) from None
         if list(tensors) != names:
@@ -156,7 +164,7 @@ class InferenceSession:
         return [self._describe(port) for port in self._executor.inputs if not port.has_default]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have one. The first run that gives one compiles the model again."""
+        """The inputs that have a default. The first run that gives one compiles the model again."""
         return [self._describe(port) for port in self._executor.inputs if port.has_default]
 
     def get_outputs(self) -> list[NodeArg]:
@@ -177,7 +185,7 @@ class InferenceSession:
         )
 
     def get_session_options(self) -> SessionOptions:
-        """Those that it was made with."""
+        """The options that the session was made with."""
         return self._sess_options
 
     def get_providers(self) -> list[str]:
@@ -185,14 +193,18 @@ class InferenceSession:
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """The options that each of those was given."""
+        """The options that each provider in use was given."""
         return {name: dict(options) for name, options in self._provider_options.items()}
 
     def set_providers(
         self, providers: _providers.Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        """Compiles the model again, for other providers."""
-        self._choose_providers(providers, provider_options)
+        """Compiles the model again, if these providers or their options mean another device."""
+        settings = _providers.choose(providers, provider_options)
+        with self._loading:
+            if self._device_options(settings) != self._device_options(self._provider_options):
+                self._compile(self._files, settings, self._overridden)
+            self._use_providers(settings)
 
     def disable_fallback(self) -> None:
         """Does nothing: a run that fails is never tried on another device."""
@@ -202,7 +214,8 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Writes the profile as a trace that Perfetto opens, and gives the file's name if profiling was on."""
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if profile is None:
             return ""
         began = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._profile_start // 10**9))
@@ -214,27 +227,28 @@ class InferenceSession:
         """When profiling began, in nanoseconds since 1970."""
         return self._profile_start
 
-    def _choose_providers(
-        self, providers: _providers.Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
-    ) -> None:
-        settings = _providers.choose(providers, provider_options)
-        self._load(settings, self._overridden)
+    def _use_providers(self, settings: _providers.Settings) -> None:
         # Libraries such as InsightFace read these two.
-        self._providers, self._provider_options = list(settings), settings
+        self._providers = list(settings)
+        self._provider_options = settings
         self._stream = _providers.stream(settings)
 
-    def _load(self, settings: _providers.Settings, overridden: frozenset[str]) -> None:
-        options = self._options | _providers.device_options(settings, self._allows_host)
+    def _device_options(self, settings: _providers.Settings) -> oarlock.Options:
+        return _providers.device_options(settings, self._allows_host)
+
+    def _compile(self, source: Source, settings: _providers.Settings, overridden: frozenset[str]) -> None:
+        options = self._options | self._device_options(settings)
         options["overridable"] = list(overridden)
         try:
-            self._executor, self._overridden = oarlock.Executor(self._source, **options), overridden
+            self._executor = oarlock.Executor(source, **options)
         except oarlock.Error as error:
             raise translate(error) from None
+        self._overridden = overridden
+        # This comes last: a run that finds its inputs are not among these must find the new executor.
         self._compiled_in = frozenset(port.name for port in self._executor.inputs if port.has_default) - overridden
 
-    def _prepare(
-        self, feed: Mapping[str, Any], run_options: RunOptions | None
-    ) -> tuple[oarlock.Executor, dict[str, Any], Terms]:
+    def _prepare(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs as an executor takes them. If one overrides a compiled-in initialiser, this compiles again."""
         inputs = dict(feed)
         for name, value in feed.items():
             if type(value) is OrtValue:
@@ -242,27 +256,14 @@ class InferenceSession:
         if self._compiled_in and not self._compiled_in.isdisjoint(inputs):
             with self._loading:
                 if given := self._compiled_in.intersection(inputs):
-                    self._load(self._provider_options, self._overridden | given)
+                    self._compile(self._files, self._provider_options, self._overridden | given)
+        return inputs
+
+    def _native_options(self, run_options: RunOptions | None) -> _native.RunOptions:
         cancellation = run_options._cancellation if run_options else None
-        return (
-            self._executor,
-            inputs,
-            Terms(None, None, next(self._seeds), cancellation, self._profile, False, self._stream),
-        )
+        return _native.RunOptions(None, None, next(self._seeds), cancellation, self._profile, False, self._stream)
 
     def _describe(self, port: oarlock.Port) -> NodeArg:
         shape = [self._sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in port.shape or ()]
         kind = type_text(port.dtype, port.is_sequence, port.is_optional)
         return NodeArg(name=port.name, type=kind, shape=[] if port.is_sequence else shape)
-
-    def _save(self, path: str | os.PathLike[str]) -> None:
-        target = Path(path)
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
-            if isinstance(self._source, bytes):
-                draft.write_bytes(self._source)
-            else:
-                shutil.copyfile(self._source, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 //! ONNX files. [`load`](crate::load) reads a model; this module tells what its file says about itself.
 
+mod copy;
 mod description;
 mod graph;
 mod model;
@@ -7,77 +8,68 @@ mod node;
 mod operators;
 mod order;
 mod proto;
+mod skeleton;
 mod survey;
 pub(crate) mod table;
 mod tensor;
 mod test_data;
 mod value;
+mod wire;
 
 use std::path::Path;
 
+use bytes::Bytes;
 use indexmap::IndexSet;
-use oarlock_ir::{Constant, Program};
 use prost::Message;
 
+pub(crate) use self::copy::copy;
 pub use self::description::{Axis, Declaration, Description};
-#[doc(hidden)]
-pub use self::test_data::TestData;
+pub use self::test_data::{TestData, TestValue};
+pub use self::value::{PRESENT, SHAPES};
 use crate::error::{Result, invalid};
-use crate::storage::{Storage, check_location};
-use crate::{Error, Options};
-
-/// Reads a file that holds one `TensorProto`, such as the `.pb` files of ONNX's test data.
-#[doc(hidden)]
-pub fn load_tensor(path: impl AsRef<Path>) -> Result<Constant, Error> {
-    Storage::with_file(path.as_ref(), |storage| tensor::dense(&decode(storage, "tensor")?, storage))
-}
-
-/// The files that hold a model's external data, relative to its folder. They need not exist yet.
-#[doc(hidden)]
-pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>, Error> {
-    Storage::with_file(path.as_ref(), |storage| {
-        let model = decode(storage, "model")?;
-        let tensors = survey::tensors(&model).into_iter().filter(|tensor| tensor.is_external);
-        let locations: IndexSet<_> = tensors.filter_map(|tensor| tensor::external_entry(tensor, "location")).collect();
-        locations.into_iter().map(|location| check_location(location).map(|()| location.into())).collect()
-    })
-}
+use crate::files::check_location;
+use crate::storage::Storage;
+use crate::{Error, Imported, ModelFiles, Options};
 
 /// What a model's file says about itself: its metadata, and the names of its axes. Other formats than ONNX say nothing.
 pub fn describe(path: impl AsRef<Path>) -> Result<Description, Error> {
-    let path = path.as_ref();
-    if crate::paddle::claims(path) || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("oar")) {
+    let files = ModelFiles::open(path)?;
+    if !files.is_onnx() {
         return Ok(Description::default());
     }
-    Storage::with_file(path, |storage| Ok(decode::<description::ModelProto>(storage, "model")?.describe()))
+    files.read(|storage| Ok(decode::<description::ModelProto>(read_skeleton(storage)?, "model")?.describe()))
 }
 
-/// The same, for an ONNX model in memory.
-pub fn describe_bytes(bytes: &[u8]) -> Result<Description, Error> {
-    let damaged = |cause| Error::new(None, invalid!("it is not an ONNX model, or it is damaged ({cause})"));
-    Ok(description::ModelProto::decode(bytes).map_err(damaged)?.describe())
+pub(crate) fn weight_locations(storage: &Storage) -> Result<Vec<String>> {
+    let model = decode(read_skeleton(storage)?, "model")?;
+    let mut locations = IndexSet::new();
+    for tensor in survey::tensors(&model).into_iter().filter(|tensor| tensor.is_external) {
+        if let Some(location) = tensor::external_entry(tensor, "location") {
+            check_location(location.as_ref())?;
+            locations.insert(location);
+        }
+    }
+    Ok(locations.into_iter().map(String::from).collect())
 }
 
-pub(crate) fn import(storage: &Storage, options: &Options) -> Result<Program> {
-    let proto = decode(storage, "model")?;
+pub(crate) fn import(storage: &Storage, options: &Options) -> Result<Imported> {
+    let skeleton = read_skeleton(storage)?;
+    let description = decode::<description::ModelProto>(skeleton.clone(), "model")?.describe();
+    let proto = decode(skeleton, "model")?;
     let model = model::Model::new(&proto, storage, options)?;
     survey::check(&model)?;
     let builder = graph::import(&model)?;
+    // The decoded nodes go before the program is finished, which lowers the peak of a very long model.
     drop(model);
     drop(proto);
-    Ok(builder.finish()?)
+    Ok(Imported { program: builder.finish()?, description })
 }
 
-fn decode<M: Message + Default>(storage: &Storage, what: &str) -> Result<M> {
-    if let Some(instead) = storage.impostor() {
-        return Err(invalid!("{instead}"));
-    }
-    M::decode(storage.bytes().clone()).map_err(|cause| {
-        // Writers put the fields in order, so a model starts with the tag of its IR version.
-        if storage.bytes().starts_with(&[0x08]) && cause.to_string().contains("buffer underflow") {
-            invalid!("the file is truncated after {} bytes; download or copy it again", storage.bytes().len())
-        } else {
-            invalid!("it is not an ONNX {what}, or it is damaged ({cause})")
-        }
-    })
+fn read_skeleton(storage: &Storage) -> Result<Bytes> {
+    storage.check_kind_of_file()?;
+    skeleton::read(storage.main())
+}
+
+fn decode<M: Message + Default>(bytes: Bytes, what: &str) -> Result<M> {
+    M::decode(bytes).map_err(|cause| invalid!("it is not an ONNX {what}, or it is damaged ({cause})"))
 }

@@ -68,7 +68,8 @@ impl<'a> Model<'a> {
 
     /// What a node calls, where ONNX's own operators have version `opset`.
     pub fn callee(&self, node: &'a NodeProto, opset: Option<i64>) -> Result<Callee<'a>> {
-        let (domain, name) = (domain(&node.domain), node.op_type.escape_debug());
+        let domain = domain(&node.domain);
+        let name = node.op_type.escape_debug();
         let standard = if domain == STANDARD_DOMAIN { Operator::find(&node.op_type) } else { None };
         if let Some(operator) = standard {
             return match opset {

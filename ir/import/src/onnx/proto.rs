@@ -153,6 +153,20 @@ pub struct TensorProto {
     /// `data_location`, whose two values are `DEFAULT` and `EXTERNAL`.
     #[prost(bool, tag = "14")]
     pub is_external: bool,
+    /// Not ONNX's: `skeleton` puts this, under the highest tag there is, in place of elements that it leaves unread.
+    #[prost(message, optional, tag = "536870911")]
+    pub stored: Option<StoredProto>,
+}
+
+/// The bytes of the model's file that hold the content of a tensor's field with this tag.
+#[derive(Clone, PartialEq, Message)]
+pub struct StoredProto {
+    #[prost(uint32, tag = "1")]
+    pub tag: u32,
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint64, tag = "3")]
+    pub end: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,8 +1,11 @@
 //! ONNX's element types, declared types and tensors, as the IR's.
 
-use oarlock_ir::{Constant, DType, Type, geometry};
+use std::ops::Range;
+
+use oarlock_ir::{Constant, DType, Type, WeightFile, geometry};
 
 use super::proto::{SparseTensorProto, TensorProto, TypeProto};
+use super::skeleton::{DOUBLE_DATA, FLOAT_DATA, RAW_DATA};
 use crate::error::{Result, invalid, unsupported};
 use crate::storage::Storage;
 
@@ -77,7 +80,8 @@ pub fn dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
 }
 
 fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
-    let (dtype, shape) = (dtype(tensor.data_type.into())?, shape(&tensor.dims)?);
+    let dtype = dtype(tensor.data_type.into())?;
+    let shape = shape(&tensor.dims)?;
     if dtype == DType::Char {
         let texts = tensor.string_data.iter().map(|bytes| str::from_utf8(bytes).ok()).collect::<Option<Vec<_>>>();
         return strings(&shape, &texts.ok_or_else(|| unsupported!("strings that are not UTF-8"))?, storage);
@@ -88,8 +92,7 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
         return read_elements(tensor, dtype, &shape, storage);
     }
     let bits = dtype.bits() as usize;
-    let length = Type::fixed(dtype, &shape).element_count().and_then(|count| count.checked_mul(bits));
-    let length = length.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?.div_ceil(8);
+    let length = packed_length(dtype, &shape)?;
     let packed = read_elements(tensor, DType::U8, &[length], storage)?.load()?;
     let packed = packed.bytes().unwrap_or_default();
     storage.allow(length.saturating_mul(8) / bits)?;
@@ -100,6 +103,13 @@ fn read_dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
         }
         Ok(())
     })?)
+}
+
+/// How many bytes these elements take as raw data, in which narrow types are packed.
+fn packed_length(dtype: DType, shape: &[usize]) -> Result<usize> {
+    let bits = if dtype.bits() < 8 { dtype.bits() as usize } else { 8 * dtype.size() };
+    let length = Type::fixed(dtype, shape).element_count().and_then(|count| count.checked_mul(bits));
+    Ok(length.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?.div_ceil(8))
 }
 
 /// Strings as a constant, in which each takes as many bytes as the longest.
@@ -114,6 +124,11 @@ fn read_elements(tensor: &TensorProto, dtype: DType, shape: &[usize], storage: &
     if tensor.is_external {
         return external(tensor, dtype, shape, storage);
     }
+    if let Some(stored) = &tensor.stored
+        && matches!((stored.tag, dtype), (RAW_DATA, _) | (FLOAT_DATA, DType::F32) | (DOUBLE_DATA, DType::F64))
+    {
+        return storage.stored_constant(dtype, shape, stored.start..stored.end);
+    }
     if !tensor.raw_data.is_empty() {
         return storage.constant(dtype, shape, &tensor.raw_data);
     }
@@ -121,13 +136,8 @@ fn read_elements(tensor: &TensorProto, dtype: DType, shape: &[usize], storage: &
         words.flat_map(|word| word.into_iter().take(dtype.size())).collect()
     };
     let bytes = match dtype {
-        DType::F32 | DType::F64 => {
-            let chunks = if dtype == DType::F32 { &tensor.float_data } else { &tensor.double_data };
-            match &chunks[..] {
-                [whole] => return storage.constant(dtype, shape, whole),
-                chunks => chunks.concat(),
-            }
-        }
+        DType::F32 => tensor.float_data.concat(),
+        DType::F64 => tensor.double_data.concat(),
         DType::I64 => narrow(&mut tensor.int64_data.iter().map(|word| word.to_le_bytes())),
         DType::U32 | DType::U64 => narrow(&mut tensor.uint64_data.iter().map(|word| word.to_le_bytes())),
         _ => narrow(&mut tensor.int32_data.iter().map(|&word| i64::from(word).to_le_bytes())),
@@ -139,14 +149,31 @@ pub fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str>
     tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
 }
 
-fn external(tensor: &TensorProto, dtype: DType, shape: &[usize], storage: &Storage) -> Result<Constant> {
+fn external_number(tensor: &TensorProto, key: &str) -> Result<Option<u64>> {
+    let parse = |text: &str| text.parse::<u64>().map_err(|_| invalid!("its data has the {key} {text:?}"));
+    external_entry(tensor, key).map(parse).transpose()
+}
+
+/// The file that holds an external tensor's raw data, and where in it that starts.
+fn external_start(tensor: &TensorProto, storage: &Storage) -> Result<(WeightFile, u64)> {
     let location = external_entry(tensor, "location").ok_or_else(|| invalid!("its external data has no location"))?;
-    let number = |key| {
-        let parse = |text: &str| text.parse::<u64>().map_err(|_| invalid!("its data has the {key} {text:?}"));
-        external_entry(tensor, key).map(parse).transpose()
-    };
-    let constant = Constant::from_file(dtype, shape, &storage.neighbour(location)?, number("offset")?.unwrap_or(0))?;
-    match number("length")? {
+    Ok((storage.neighbour(location)?, external_number(tensor, "offset")?.unwrap_or(0)))
+}
+
+/// The file that holds an external tensor's raw data, and which of its bytes that is.
+pub fn external_range(tensor: &TensorProto, storage: &Storage) -> Result<(WeightFile, Range<u64>)> {
+    let (file, start) = external_start(tensor, storage)?;
+    let length = packed_length(dtype(tensor.data_type.into())?, &shape(&tensor.dims)?)?;
+    match start.checked_add(length as u64) {
+        Some(end) if end <= file.length() => Ok((file, start..end)),
+        _ => Err(invalid!("the data of tensor {:?} goes past the end of {:?}", tensor.name, file.path())),
+    }
+}
+
+fn external(tensor: &TensorProto, dtype: DType, shape: &[usize], storage: &Storage) -> Result<Constant> {
+    let (file, start) = external_start(tensor, storage)?;
+    let constant = Constant::from_file(dtype, shape, &file, start)?;
+    match external_number(tensor, "length")? {
         Some(length) if length != constant.byte_count() as u64 => {
             Err(invalid!("it is declared as {}, but holds {length} bytes", constant.ty()))
         }
@@ -160,8 +187,10 @@ pub fn sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant>
 }
 
 fn read_sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant> {
-    let (values, shape) = (read_dense(&tensor.values, storage)?.load()?, shape(&tensor.dims)?);
-    let (dtype, indices) = (values.dtype(), read_dense(&tensor.indices, storage)?);
+    let values = read_dense(&tensor.values, storage)?.load()?;
+    let shape = shape(&tensor.dims)?;
+    let dtype = values.dtype();
+    let indices = read_dense(&tensor.indices, storage)?;
     if dtype == DType::Char {
         return Err(unsupported!("sparse tensors of strings"));
     }

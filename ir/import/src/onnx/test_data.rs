@@ -1,45 +1,55 @@
 //! Reads the inputs and expected outputs in a folder of ONNX's test data.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
-use oarlock_ir::{Constant, DType};
+use oarlock_ir::Constant;
+use prost::Message;
 
 use super::proto::{ModelProto, OptionalProto, SequenceProto, TensorProto, ValueInfoProto};
-use super::value::{Declared, PRESENT, SHAPES};
-use super::{decode, tensor};
-use crate::Error;
-use crate::error::{Result, invalid, unsupported};
+use super::value::Declared;
+use super::{decode, read_skeleton, tensor, wire};
+use crate::error::{Result, invalid};
+use crate::files::Reader;
 use crate::storage::Storage;
+use crate::{Error, ModelFiles};
 
-/// One `test_data_set_N` folder, as tensors under the names that the model's program has for them.
+/// One `test_data_set_N` folder, as values under the model's names.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct TestData {
     /// What to run the model on.
-    pub inputs: Vec<(String, Constant)>,
-    /// What to expect. Nothing is expected of the content of an optional output that is absent.
-    pub outputs: Vec<(String, Constant)>,
+    pub inputs: Vec<(String, TestValue)>,
+    /// What to expect.
+    pub outputs: Vec<(String, TestValue)>,
+}
+
+/// What one file of test data holds.
+#[derive(Debug)]
+pub enum TestValue {
+    /// One tensor.
+    Tensor(Constant),
+    /// A sequence of tensors.
+    Sequence(Vec<Constant>),
+    /// An optional value that is not there.
+    Absent,
 }
 
 impl TestData {
     /// Reads `input_N.pb` and `output_N.pb` in a folder, which take their names and kinds from the model.
     pub fn load(model: impl AsRef<Path>, folder: impl AsRef<Path>) -> Result<Self, Error> {
         let folder = folder.as_ref();
-        let [input_files, output_files] = ["input", "output"].map(|kind| {
-            let paths = (0..).map(|number: usize| folder.join(format!("{kind}_{number}.pb")));
-            Vec::from_iter(paths.take_while(|path| path.exists()))
-        });
-        let (inputs, outputs) = Storage::with_file(model.as_ref(), |storage| {
-            let model: ModelProto = decode(storage, "model")?;
+        let input_files = numbered_files(folder, "input");
+        let output_files = numbered_files(folder, "output");
+        let graph = ModelFiles::open(model)?.read(|storage| {
+            let model: ModelProto = decode(read_skeleton(storage)?, "model")?;
             let mut graph = model.graph.unwrap_or_default();
             let sparse = graph.sparse_initializer.iter().map(|sparse| &sparse.values);
-            let defaults: std::collections::HashSet<_> =
-                graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name).collect();
+            let defaults: HashSet<_> = graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name).collect();
             let is_required = |input: &ValueInfoProto| !defaults.contains(&input.name);
             // The files have no reliable names. They skip the inputs that have defaults, unless there are too many for that.
-            if model.ir_version < 4
-                || input_files.len() <= graph.input.iter().filter(|input| is_required(input)).count()
-            {
+            let required = graph.input.iter().filter(|input| is_required(input)).count();
+            if model.ir_version < 4 || input_files.len() <= required {
                 graph.input.retain(is_required);
             }
             if input_files.len() > graph.input.len() {
@@ -52,59 +62,48 @@ impl TestData {
             if output_files.len() != graph.output.len() {
                 return Err(invalid!("{folder:?} has {} outputs, not {}", output_files.len(), graph.output.len()));
             }
-            Ok((graph.input, graph.output))
+            Ok(graph)
         })?;
-        let mut data = Self { inputs: Vec::new(), outputs: Vec::new() };
-        for (path, info) in input_files.iter().zip(&inputs) {
-            data.inputs.extend(Storage::with_file(path, |storage| parts(storage, info, true))?);
-        }
-        for (path, info) in output_files.iter().zip(&outputs) {
-            data.outputs.extend(Storage::with_file(path, |storage| parts(storage, info, false))?);
-        }
-        Ok(data)
+        Ok(Self { inputs: read_all(&input_files, &graph.input)?, outputs: read_all(&output_files, &graph.output)? })
     }
 }
 
-fn parts(storage: &Storage, info: &ValueInfoProto, is_input: bool) -> Result<Vec<(String, Constant)>> {
-    let part = |suffix, constant| (format!("{}{suffix}", info.name), constant);
+fn numbered_files(folder: &Path, kind: &str) -> Vec<PathBuf> {
+    (0..).map(|number: usize| folder.join(format!("{kind}_{number}.pb"))).take_while(|path| path.exists()).collect()
+}
+
+fn read_all(paths: &[PathBuf], values: &[ValueInfoProto]) -> Result<Vec<(String, TestValue)>, Error> {
+    let mut named = Vec::new();
+    for (path, info) in paths.iter().zip(values) {
+        named.push((info.name.clone(), ModelFiles::open(path)?.read(|storage| read_value(storage, info))?));
+    }
+    Ok(named)
+}
+
+fn read_value(storage: &Storage, info: &ValueInfoProto) -> Result<TestValue> {
+    let one = |proto: TensorProto| tensor::dense(&proto, storage).map(TestValue::Tensor);
+    let many = |proto: SequenceProto| {
+        let tensors = proto.tensor_values.iter().map(|item| tensor::dense(item, storage));
+        tensors.collect::<Result<_>>().map(TestValue::Sequence)
+    };
     let composite = info.r#type.as_ref().filter(|ty| ty.sequence_type.is_some() || ty.optional_type.is_some());
     let Some(declared) = composite.map(Declared::new).transpose()? else {
-        return Ok(vec![part("", tensor::dense(&decode(storage, "tensor")?, storage)?)]);
+        return one(decode_file(storage, "tensor")?);
     };
-    let tensors = match (declared.optional, declared.sequence) {
-        (false, _) => Some(decode::<SequenceProto>(storage, "sequence")?.tensor_values),
-        (true, true) => decode::<OptionalProto>(storage, "optional")?.sequence_value.map(|all| all.tensor_values),
-        (true, false) => decode::<OptionalProto>(storage, "optional")?.tensor_value.map(|only| vec![only]),
-    };
-    let mut parts = Vec::from_iter(declared.optional.then(|| part(PRESENT, Constant::scalar(tensors.is_some()))));
-    match tensors.or(is_input.then(Vec::new)).as_deref() {
-        // Equal sequences of strings may be filled up to different widths.
-        Some(_) if declared.sequence && !is_input && declared.tensor.dtype() == DType::Char => {
-            return Err(unsupported!("a sequence of strings as an expected output"));
-        }
-        Some(tensors) if declared.sequence => {
-            let [elements, shapes] = pack(tensors, &declared, storage)?;
-            parts.extend([part("", elements), part(SHAPES, shapes)]);
-        }
-        Some([only]) => parts.push(part("", tensor::dense(only, storage)?)),
-        Some(_) => parts.push(part("", declared.placeholder()?)),
-        None => {}
+    if !declared.optional {
+        return many(decode_file(storage, "sequence")?);
     }
-    Ok(parts)
+    let optional: OptionalProto = decode_file(storage, "optional")?;
+    let content = if declared.sequence { optional.sequence_value.map(many) } else { optional.tensor_value.map(one) };
+    content.unwrap_or(Ok(TestValue::Absent))
 }
 
-fn pack(tensors: &[TensorProto], declared: &Declared, storage: &Storage) -> Result<[Constant; 2]> {
-    let (dtype, mut bytes, mut shapes) = (declared.tensor.dtype(), Vec::new(), Vec::new());
-    for tensor in tensors {
-        let constant = tensor::dense(tensor, storage)?.load()?;
-        if constant.dtype() != dtype {
-            return Err(invalid!("a sequence of {dtype} cannot hold {}", constant.ty()));
-        }
-        bytes.extend(constant.bytes().unwrap_or_default());
-        shapes.push(Vec::from_iter(constant.shape().iter().map(|&size| size as i64)));
-    }
-    let width = shapes.iter().map(Vec::len).max().unwrap_or(0);
-    let rows = shapes.into_iter().flat_map(|shape| shape.into_iter().chain(std::iter::repeat(-1)).take(width));
-    let shapes = Constant::new(&[tensors.len(), width], &Vec::from_iter(rows))?;
-    Ok([Constant::from_bytes(dtype, &[bytes.len() / dtype.size()], &bytes)?, shapes])
+fn decode_file<M: Message + Default>(storage: &Storage, what: &str) -> Result<M> {
+    storage.check_kind_of_file()?;
+    let file = storage.main();
+    // Stepping through the fields tells a truncated file from a damaged one.
+    let mut reader = Reader::new(file);
+    let mut rest = 0..file.length();
+    while wire::take_field(&mut reader, &mut rest)?.is_some() {}
+    decode(file.to_vec()?.into(), what)
 }

@@ -9,8 +9,9 @@ use crate::emit::Emitter;
 use crate::emit::sequence::{Packed, Ranks, Sequence};
 use crate::error::{Result, invalid, unsupported};
 
-/// What is added to the name of a model's input or output for its other parts.
+/// What is added to the name of a sequence for the tensor that holds the shapes of its items.
 pub const SHAPES: &str = ".shapes";
+/// What is added to the name of an optional value for the `bool` that says whether it is there.
 pub const PRESENT: &str = ".present";
 
 #[derive(Clone)]

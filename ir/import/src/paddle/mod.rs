@@ -1,5 +1,4 @@
-//! Paddle 3's saved models: a graph in `NAME.json`, and its weights in `NAME.pdiparams`. [`load`](crate::load) reads
-//! them; this module has what else the format needs.
+//! Paddle 3's saved models: a graph in `NAME.json`, and its weights in `NAME.pdiparams`.
 
 mod files;
 mod graph;
@@ -11,29 +10,24 @@ pub(crate) mod table;
 mod variables;
 mod weights;
 
-use std::path::{Path, PathBuf};
-
 use oarlock_ir::Program;
 
-pub(crate) use files::claims;
+pub use files::{claims, graph_of};
 
-use crate::Error;
+use crate::error::Result;
 use crate::storage::Storage;
 
-/// The file beside a graph that holds its weights, unless it has none. That file need not exist yet.
-pub fn weights_file(graph: impl AsRef<Path>) -> Result<Option<PathBuf>, Error> {
-    let graph = graph.as_ref();
-    let block = Storage::with_file(graph, schema::parse)?;
-    Ok((!weights::parameters(&block).is_empty()).then(|| files::weights_of(graph)))
+pub fn weight_locations(storage: &Storage) -> Result<Vec<String>> {
+    if weights::parameters(&schema::parse(storage)?).is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(vec![weights::location(storage).display().to_string()])
 }
 
-pub(crate) fn load(path: &Path) -> Result<Program, Error> {
-    let path = files::graph_of(path).map_err(|kind| Error::new(Some(path), kind))?;
-    Storage::with_file(&path, |storage| {
-        let mut block = schema::parse(storage)?;
-        survey::check(&block)?;
-        let weights = weights::read(&path, &block)?;
-        variables::resolve(&mut block);
-        Ok(graph::import(&block, &weights)?.finish()?)
-    })
+pub fn import(storage: &Storage) -> Result<Program> {
+    let mut block = schema::parse(storage)?;
+    survey::check(&block)?;
+    let weights = weights::read(storage, &block)?;
+    variables::resolve(&mut block);
+    Ok(graph::import(&block, &weights)?.finish()?)
 }

@@ -82,11 +82,10 @@ impl Operation {
 }
 
 pub fn parse(storage: &Storage) -> Result<Block> {
-    if let Some(instead) = storage.impostor() {
-        return Err(invalid!("{instead}"));
-    }
-    let file: Value = serde_json::from_slice(storage.bytes()).map_err(|cause| match cause.is_eof() {
-        true => invalid!("the file is truncated after {} bytes; download or copy it again", storage.bytes().len()),
+    storage.check_kind_of_file()?;
+    let bytes = storage.main().to_vec()?;
+    let file: Value = serde_json::from_slice(&bytes).map_err(|cause| match cause.is_eof() {
+        true => invalid!("the file is truncated after {} bytes; download or copy it again", bytes.len()),
         false => invalid!("it is not a Paddle model, or it is damaged ({cause})"),
     })?;
     if file["base_code"]["magic"] != "pir" {

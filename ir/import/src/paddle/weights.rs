@@ -1,7 +1,8 @@
 //! The `.pdiparams` file: a bare run of records without names, in the order of the parameters' sorted names.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use oarlock_ir::{Constant, DType, Type};
 use prost::Message;
@@ -9,6 +10,7 @@ use prost::Message;
 use super::schema::{Block, Declared, PARAMETER};
 use crate::ErrorKind;
 use crate::error::{Result, invalid};
+use crate::files::Reader;
 use crate::storage::Storage;
 
 pub type Weights = HashMap<String, Constant>;
@@ -32,27 +34,25 @@ pub fn parameters(graph: &Block) -> BTreeMap<&str, &Declared> {
     operations.filter_map(|one| Some((one.text("parameter_name")?, &one.results.first()?.declared))).collect()
 }
 
+/// The name of the file that holds the weights of this graph.
+pub fn location(storage: &Storage) -> PathBuf {
+    super::files::weights_of(Path::new(storage.main().path().file_name().unwrap_or_default()))
+}
+
 /// The graph's weights. Large ones are not read.
-pub fn read(graph_path: &Path, graph: &Block) -> Result<Weights> {
-    let (parameters, path) = (parameters(graph), &super::files::weights_of(graph_path));
+pub fn read(storage: &Storage, graph: &Block) -> Result<Weights> {
+    let parameters = parameters(graph);
     if parameters.is_empty() {
         return Ok(Weights::new());
     }
-    let storage = Storage::open(path).map_err(|cause| {
-        invalid!("its weights must be beside it in {path:?}, which cannot be opened: {cause}\n  copy or download that file too")
-    })?;
-    // In a download cache both files are links into one other folder.
-    let (stored, folder) = (path.canonicalize()?, std::path::absolute(path)?.with_file_name("").canonicalize()?);
-    if !stored.starts_with(folder) && stored.parent() != graph_path.canonicalize()?.parent() {
-        return Err(invalid!("its weights are in {path:?}, a link that leads out of the model's folder"));
+    let path = location(storage);
+    let file = storage.neighbour(&path)?;
+    let mut records = Records { path: &path, reader: Reader::new(&file), position: 0 };
+    let mut weights = Weights::new();
+    for (&name, declared) in &parameters {
+        weights.insert(name.into(), records.next(name, declared)?);
     }
-    if let Some(instead) = storage.impostor() {
-        return Err(invalid!("its weights must be in {path:?}, but {instead}"));
-    }
-    let mut records = Records { path, storage: &storage, rest: storage.bytes() };
-    let weights = parameters.iter().map(|(&name, declared)| Ok((name.into(), records.next(name, declared)?)));
-    let weights = weights.collect::<Result<_>>()?;
-    match records.rest.len() {
+    match file.length() - records.position {
         0 => Ok(weights),
         surplus => Err(records.mismatch(format!("{surplus} bytes follow the graph's {} parameters", parameters.len()))),
     }
@@ -60,11 +60,11 @@ pub fn read(graph_path: &Path, graph: &Block) -> Result<Weights> {
 
 struct Records<'a> {
     path: &'a Path,
-    storage: &'a Storage,
-    rest: &'a [u8],
+    reader: Reader<'a>,
+    position: u64,
 }
 
-impl<'a> Records<'a> {
+impl Records<'_> {
     fn mismatch(&self, how: String) -> ErrorKind {
         invalid!(
             "{:?} does not hold this graph's weights: {how}\n  use the two files that were saved together",
@@ -72,14 +72,23 @@ impl<'a> Records<'a> {
         )
     }
 
-    fn take(&mut self, count: u64, name: &str) -> Result<&'a [u8]> {
-        usize::try_from(count).ok().and_then(|count| self.rest.split_off(..count)).ok_or_else(|| {
-            let (path, length) = (self.path, self.storage.bytes().len());
-            invalid!(
-                "{path:?} ends after {length} bytes, before the end of the parameter {name:?}\n  it is truncated, or \
-                belongs to another graph; download or copy it again"
-            )
-        })
+    /// Steps over so many bytes of the record of `name`, and gives their place.
+    fn skip(&mut self, count: u64, name: &str) -> Result<Range<u64>> {
+        let length = self.reader.file.length();
+        if count > length - self.position {
+            return Err(invalid!(
+                "{:?} ends after {length} bytes, before the end of the parameter {name:?}\n  it is truncated, or \
+                belongs to another graph; download or copy it again",
+                self.path
+            ));
+        }
+        self.position += count;
+        Ok(self.position - count..self.position)
+    }
+
+    fn take(&mut self, count: u64, name: &str) -> Result<&[u8]> {
+        let range = self.skip(count, name)?;
+        self.reader.bytes(range)
     }
 
     /// A little-endian number of so many bytes.
@@ -99,7 +108,7 @@ impl<'a> Records<'a> {
         // The offsets of ragged sequences, which no supported operation reads.
         for _ in 0..self.number(8, name)? {
             let length = self.number(8, name)?;
-            self.take(length, name)?;
+            self.skip(length, name)?;
         }
         self.version(name)?;
         let length = self.number(4, name)?;
@@ -116,6 +125,7 @@ impl<'a> Records<'a> {
             return Err(self.mismatch(format!("the parameter {name:?} is {wanted}, but its record is {ty}")));
         }
         let length = ty.element_count().and_then(|count| count.checked_mul(dtype.size())).unwrap_or(usize::MAX);
-        self.storage.constant(dtype, &shape, self.take(length as u64, name)?)
+        let elements = self.skip(length as u64, name)?;
+        Ok(Constant::from_file(dtype, &shape, self.reader.file, elements.start)?)
     }
 }

@@ -133,6 +133,27 @@ fn opset(domain: &str, version: i64) -> Message {
     Message::default().field(1, domain).number(2, version)
 }
 
+/// The type of a tensor whose axes are numbers or names, such as `batch,3`.
+pub fn tensor_type(element_type: i64, axes: &str) -> Message {
+    let mut shape = Message::default();
+    for axis in axes.split_terminator(',') {
+        let dimension = match axis.parse() {
+            Ok(size) => Message::default().number(1, size),
+            Err(_) => Message::default().field(2, axis),
+        };
+        shape = shape.field(1, dimension);
+    }
+    Message::default().field(1, Message::default().number(1, element_type).field(2, shape))
+}
+
+pub fn sequence_of(item: Message) -> Message {
+    Message::default().field(4, Message::default().field(1, item))
+}
+
+pub fn optional(content: Message) -> Message {
+    Message::default().field(9, Message::default().field(1, content))
+}
+
 /// Graphs.
 impl Message {
     fn typed_input(self, name: &str, tensor_type: Self) -> Self {
@@ -146,6 +167,11 @@ impl Message {
 
     pub fn unranked_input(self, name: &str, element_type: i64) -> Self {
         self.typed_input(name, Self::default().number(1, element_type))
+    }
+
+    /// An input of a type such as [`tensor_type`] makes.
+    pub fn declared_input(self, name: &str, ty: Self) -> Self {
+        self.field(11, Self::default().field(1, name).field(2, ty))
     }
 
     pub fn initializer(self, tensor: Self) -> Self {

@@ -5,7 +5,7 @@ mod writer;
 use std::fs;
 use std::path::Path;
 
-use oarlock_import::{ErrorKind, Options, load, paddle};
+use oarlock_import::{ErrorKind, ModelFiles, Options, load};
 use serde_json::json;
 use writer::*;
 
@@ -50,10 +50,10 @@ fn records_follow_the_sorted_names_and_large_ones_stay_in_the_file() {
 fn a_graph_tells_whether_it_needs_a_file_of_weights() {
     let folder = tempfile::tempdir().unwrap();
     let path = save(folder.path(), &two_parameters(), &[]);
-    assert_eq!(paddle::weights_file(&path).unwrap(), Some(folder.path().join("model.pdiparams")));
+    assert_eq!(ModelFiles::open(&path).unwrap().weight_locations().unwrap(), ["model.pdiparams"]);
     assert_refused(&path, "model.pdiparams\", which cannot be opened");
     save(folder.path(), &[data(1, "x", &[-1]), fetch(1, 0)], &[]);
-    assert_eq!(paddle::weights_file(&path).unwrap(), None);
+    assert!(ModelFiles::open(&path).unwrap().weight_locations().unwrap().is_empty());
     load(folder.path(), &Options::default()).unwrap();
 }
 

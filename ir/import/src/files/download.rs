@@ -1,10 +1,14 @@
-//! Recognises what a failed download leaves in a file's place, for every reader of files.
+//! Recognises what a failed download leaves in a file's place.
 
-/// How much of a file tells.
-pub const TELLING_BYTES: usize = 256;
+use oarlock_ir::WeightFile;
 
-/// What a file that starts with these bytes is instead, and what to do about it.
-pub fn impostor(start: &[u8]) -> Option<&'static str> {
+use crate::error::Result;
+
+/// How much of a file's start is looked at.
+const TELLING_BYTES: usize = 256;
+
+/// If a file that starts with these bytes is a Git LFS pointer or a server's page: that fact, and what to do about it.
+pub fn failed_download(start: &[u8]) -> Option<&'static str> {
     let start = &start[..start.len().min(TELLING_BYTES)];
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start().to_ascii_lowercase();
     if text.starts_with(b"version https://git-lfs") {
@@ -16,4 +20,11 @@ pub fn impostor(start: &[u8]) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// As much of a file's start as [`failed_download`] looks at.
+pub fn start_of(file: &WeightFile) -> Result<Vec<u8>> {
+    let mut start = vec![0; file.length().min(TELLING_BYTES as u64) as usize];
+    file.read_at(0, &mut start)?;
+    Ok(start)
 }

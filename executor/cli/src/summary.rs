@@ -1,0 +1,117 @@
+//! What `oarlock run` says of the outputs: each tensor's type, range and first elements.
+
+use std::ops::RangeInclusive;
+
+use oarlock_executor::text::escape_line;
+use oarlock_executor::{Outputs, Tensor, Value};
+use serde_json::json;
+
+use crate::inputs::item_name;
+use crate::values::{self, Number};
+
+/// How many elements of a tensor, and items of a sequence, are shown.
+const SHOWN: usize = 10;
+
+pub fn to_text(values: &Outputs<Value>) -> String {
+    let mut text = String::new();
+    for (name, value) in values.iter() {
+        if let Some(tensor) = value.as_tensor() {
+            text += &Summary::new(name, tensor).to_text();
+        } else if let Some(items) = value.as_sequence() {
+            text += &format!("{}: a sequence of {}\n", escape_line(name), items.len());
+            for (position, item) in items.iter().enumerate().take(SHOWN) {
+                text += &Summary::new(&item_name(name, position), item).to_text();
+            }
+        } else {
+            text += &format!("{}: absent\n", escape_line(name));
+        }
+    }
+    text
+}
+
+/// An entry for each tensor, as a saved file has them. That of a sequence has an entry for each of its `items` too.
+pub fn to_json(tensors: &Outputs, values: &Outputs<Value>) -> serde_json::Value {
+    let mut entries = Vec::new();
+    for (name, tensor) in tensors.iter() {
+        let mut entry = Summary::new(name, tensor).to_json();
+        if let Some(items) = values.get(name).and_then(Value::as_sequence) {
+            let summarise = |(position, item)| Summary::new(&item_name(name, position), item).to_json();
+            entry["items"] = items.iter().enumerate().map(summarise).collect();
+        }
+        entries.push(entry);
+    }
+    entries.into()
+}
+
+/// The start of a string, in quotes.
+pub fn shortened(string: &str) -> String {
+    let start = format!("{string:.60}");
+    format!("{start:?}{}", if start.len() < string.len() { "..." } else { "" })
+}
+
+struct Summary<'a> {
+    name: &'a str,
+    tensor: &'a Tensor,
+    /// The least and the greatest element that is a number.
+    range: Option<RangeInclusive<Number>>,
+    nans: usize,
+    /// The first strings, if that is what it holds.
+    strings: Option<Vec<&'a str>>,
+}
+
+impl<'a> Summary<'a> {
+    fn new(name: &'a str, tensor: &'a Tensor) -> Self {
+        let strings = tensor.strings().ok().map(|strings| strings.take(SHOWN).collect());
+        let mut summary = Self { name, tensor, range: None, nans: 0, strings };
+        if summary.strings.is_some() {
+            return summary;
+        }
+        for number in values::numbers(tensor) {
+            if number.to_f64().is_nan() {
+                summary.nans += 1;
+                continue;
+            }
+            let range = summary.range.get_or_insert(number..=number);
+            if number < *range.start() {
+                *range = number..=*range.end();
+            } else if number > *range.end() {
+                *range = *range.start()..=number;
+            }
+        }
+        summary
+    }
+
+    fn to_text(&self) -> String {
+        let count = values::shape_of(self.tensor).iter().product::<usize>();
+        let mut text = format!("{}: {}", escape_line(self.name), values::type_of(self.tensor));
+        if count > 1
+            && let Some(range) = &self.range
+        {
+            text += &format!(", from {} to {}", range.start(), range.end());
+        }
+        if self.nans > 0 {
+            text += &format!(", {} NaN", self.nans);
+        }
+        let mut first: Vec<_> = match &self.strings {
+            Some(strings) => strings.iter().map(|string| shortened(string)).collect(),
+            None => values::numbers(self.tensor).take(SHOWN).map(|number| number.to_string()).collect(),
+        };
+        if count > SHOWN {
+            first.push("...".into());
+        }
+        format!("{text}\n  [{}]\n", first.join(", "))
+    }
+
+    fn to_json(&self) -> serde_json::Value {
+        let numbers = || values::numbers(self.tensor).take(SHOWN).map(Number::to_json).collect();
+        json!({
+            "name": self.name,
+            "type": self.tensor.dtype().name(),
+            "shape": self.tensor.shape(),
+            "min": self.range.as_ref().map(|range| range.start().to_json()),
+            "max": self.range.as_ref().map(|range| range.end().to_json()),
+            "nans": self.nans,
+            "first": self.strings.as_ref().map_or_else(numbers, |strings| json!(strings)),
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! Gives the results of a run to Python: an array for a tensor, a list for a sequence, and `None` for what is absent.
+
+use oarlock_executor::{Interface, Outputs, Value};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+use smallvec::SmallVec;
+
+use crate::array;
+use crate::error::raise;
+
+/// The positions among a model's outputs of those that a caller has asked for, in the caller's order.
+pub struct Wanted(pub SmallVec<[usize; 4]>);
+
+impl Wanted {
+    /// Without `names`, all are wanted.
+    pub fn new(interface: &Interface, names: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        let Some(names) = names else { return Ok(Self(interface.output_order().into())) };
+        // The names are read again for the results, which an iterator would not survive.
+        let iterator = names.try_iter()?;
+        if names.is_instance_of::<PyString>() || iterator.is(names) {
+            return Err(PyTypeError::new_err("give the names of outputs as a list"));
+        }
+        let mut positions = SmallVec::new();
+        for name in iterator {
+            positions.push(interface.output_position(name?.str()?.to_str()?).map_err(raise)?);
+        }
+        Ok(Self(positions))
+    }
+
+    pub fn pick<'py>(&self, py: Python<'py>, interface: &Interface, outputs: Outputs) -> PyResult<Bound<'py, PyList>> {
+        let all = interface.join_outputs(outputs).map_err(raise)?.into_tensors();
+        let picked: SmallVec<[Value; 4]> = self.0.iter().map(|&position| all[position].clone()).collect();
+        // An array can take over only memory that nothing else shares.
+        drop(all);
+        let list = PyList::empty(py);
+        for value in picked {
+            list.append(to_python(py, value)?)?;
+        }
+        Ok(list)
+    }
+}
+
+fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
+    match value {
+        Value::Tensor(tensor) => array::readable(py, tensor),
+        Value::Sequence(items) => {
+            let arrays: Vec<_> = items.into_iter().map(|item| array::readable(py, item)).collect::<PyResult<_>>()?;
+            Ok(PyList::new(py, arrays)?.into_any())
+        }
+        _ => Ok(py.None().into_bound(py)),
+    }
+}

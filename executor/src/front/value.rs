@@ -1,0 +1,217 @@
+//! A model's values, and the way between them and the tensors that its program takes and gives.
+//!
+//! A sequence `x` is two tensors: `x` has the elements of one item after another, and `x.shapes` has a row for each
+//! item, which is its shape filled up with -1. An optional value has the `bool` `x.present` as well. If that is false,
+//! its other tensors are placeholders.
+
+use indexmap::IndexMap;
+use oarlock_import::onnx::{PRESENT, SHAPES};
+use oarlock_ir::DType;
+
+use crate::{Declaration, Error, Interface, Outputs, Tensor, TensorView, ValueKind};
+
+/// An input or an output of a model.
+///
+/// `T` is for bindings to other languages, which have their own way to lend a tensor without copying it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Value<T = Tensor> {
+    /// One tensor.
+    Tensor(T),
+    /// Tensors of one element type, whose shapes may differ.
+    Sequence(Vec<Tensor>),
+    /// An optional value that is not there. As an input, it is the same as leaving that input out.
+    Absent,
+}
+
+impl<T> Value<T> {
+    /// The tensor, if it is one.
+    pub fn as_tensor(&self) -> Option<&T> {
+        match self {
+            Self::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// The items, if it is a sequence.
+    pub fn as_sequence(&self) -> Option<&[Tensor]> {
+        match self {
+            Self::Sequence(items) => Some(items),
+            _ => None,
+        }
+    }
+
+    /// Whether it is an optional value that is not there.
+    pub fn is_absent(&self) -> bool {
+        matches!(self, Self::Absent)
+    }
+}
+
+impl From<Tensor> for Value {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl From<Vec<Tensor>> for Value {
+    fn from(items: Vec<Tensor>) -> Self {
+        Self::Sequence(items)
+    }
+}
+
+impl<V: Into<Self>> From<Option<V>> for Value {
+    fn from(optional: Option<V>) -> Self {
+        optional.map_or(Self::Absent, Into::into)
+    }
+}
+
+impl Interface {
+    /// Takes inputs apart into the named tensors that a run is given. Optional ones that are left out become absent.
+    ///
+    /// Tensors are passed on as they are, and the run checks their names and types. So is a value that is given as its
+    /// [tensors](Declaration::tensor_names) already.
+    pub fn split_inputs<T: From<Tensor>>(
+        &self,
+        values: impl IntoIterator<Item = (impl AsRef<str>, Value<T>)>,
+    ) -> Result<Vec<(String, T)>, Error> {
+        let mut given = IndexMap::new();
+        for (name, value) in values {
+            let name = name.as_ref();
+            if !value.is_absent() && given.insert(name.to_owned(), value).is_some() {
+                return Err(Error::input(format!("input {name:?} is given twice")));
+            }
+        }
+        let mut tensors = Vec::new();
+        for input in self.inputs().filter(|input| !input.is_plain()) {
+            let is_split_already = input.tensor_names().skip(1).any(|part| given.contains_key(&part));
+            if !is_split_already {
+                split(input, given.shift_remove(&input.name).unwrap_or(Value::Absent), &mut tensors)?;
+            }
+        }
+        for (name, value) in given {
+            match (value, self.input(&name)) {
+                (Value::Tensor(tensor), _) => tensors.push((name, tensor)),
+                (_, Some(input)) => return Err(wrong_kind(input, "a sequence")),
+                (_, None) => return Err(Error::input(format!("the model has no input named {name:?}"))),
+            }
+        }
+        Ok(tensors)
+    }
+
+    /// Calls `run` with the tensors that these inputs are made of, and puts its results together.
+    pub(crate) fn run_values(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
+        run: impl FnOnce(Vec<(&str, TensorView<'_>)>) -> Result<Outputs, Error>,
+    ) -> Result<Outputs<Value>, Error> {
+        let tensors = self.split_inputs(inputs.into_iter().map(|(name, value)| (name, value.into())))?;
+        self.join_outputs(run(tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.view())).collect())?)
+    }
+
+    /// Puts the tensors that a run of this model gave together into its outputs.
+    pub fn join_outputs(&self, tensors: Outputs) -> Result<Outputs<Value>, Error> {
+        let mut tensors = tensors.into_tensors().into_iter();
+        let mut next = || tensors.next().ok_or_else(foreign_outputs);
+        let mut values = Vec::with_capacity(self.outputs.len());
+        for output in &self.outputs {
+            let first = next()?;
+            let shapes = if output.kind == ValueKind::Sequence { Some(next()?) } else { None };
+            let is_present = !output.is_optional || next()?.as_slice::<bool>()? == [true];
+            values.push(match shapes {
+                _ if !is_present => Value::Absent,
+                Some(shapes) => Value::Sequence(unpack(&first, &shapes)?),
+                None => Value::Tensor(first),
+            });
+        }
+        Ok(Outputs { names: self.output_names.clone(), tensors: values })
+    }
+}
+
+fn wrong_kind(input: &Declaration, given: &str) -> Error {
+    Error::input(format!("input {:?} is {given}, but must be {input}", input.name))
+}
+
+fn foreign_outputs() -> Error {
+    Error::input("the tensors are not the outputs of this model")
+}
+
+/// Adds the tensors of one input that is a sequence, optional or both.
+fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Vec<(String, T)>) -> Result<(), Error> {
+    let name = &input.name;
+    if input.is_optional {
+        tensors.push((format!("{name}{PRESENT}"), Tensor::new(&[], &[!value.is_absent()])?.into()));
+    }
+    let items = match (input.kind, value) {
+        (_, Value::Absent) if !input.is_optional => {
+            return Err(Error::input(format!("input {name:?} is missing, and must be {input}")));
+        }
+        (ValueKind::Tensor, Value::Sequence(_)) => return Err(wrong_kind(input, "a sequence")),
+        (ValueKind::Sequence, Value::Tensor(_)) => return Err(wrong_kind(input, "a tensor")),
+        (ValueKind::Tensor, Value::Tensor(tensor)) => {
+            tensors.push((name.clone(), tensor));
+            return Ok(());
+        }
+        (ValueKind::Tensor, Value::Absent) => {
+            let rank = input.tensor_rank().unwrap_or(1);
+            let placeholder = Tensor::filled(input.dtype, &vec![0; rank], |bytes| bytes.fill(0))?;
+            tensors.push((name.clone(), placeholder.into()));
+            return Ok(());
+        }
+        (ValueKind::Sequence, Value::Sequence(items)) => items,
+        (ValueKind::Sequence, Value::Absent) => Vec::new(),
+    };
+    check_items(input, &items)?;
+    tensors.push((name.clone(), pack_elements(input.dtype, &items)?.into()));
+    tensors.push((format!("{name}{SHAPES}"), pack_shapes(&items)?.into()));
+    Ok(())
+}
+
+/// Items must have the declared element type and rank. As in ONNX Runtime, their sizes may be any.
+fn check_items(input: &Declaration, items: &[Tensor]) -> Result<(), Error> {
+    let rank = input.tensor_rank();
+    for (position, item) in items.iter().enumerate() {
+        if item.dtype() != input.dtype || rank.is_some_and(|rank| rank != item.shape().len()) {
+            let ty = oarlock_ir::Type::fixed(item.dtype(), item.shape());
+            return Err(Error::input(format!(
+                "item {position} of input {:?} is {ty}, but the input must be {input}",
+                input.name
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn pack_elements(dtype: DType, items: &[Tensor]) -> Result<Tensor, Error> {
+    let bytes: usize = items.iter().map(|item| item.bytes().len()).sum();
+    Tensor::filled(dtype, &[bytes / dtype.size()], |target| {
+        let mut start = 0;
+        for bytes in items.iter().map(Tensor::bytes) {
+            target[start..][..bytes.len()].copy_from_slice(bytes);
+            start += bytes.len();
+        }
+    })
+}
+
+fn pack_shapes(items: &[Tensor]) -> Result<Tensor, Error> {
+    let highest_rank = items.iter().map(|item| item.shape().len()).max().unwrap_or(0);
+    let mut rows = Vec::with_capacity(items.len() * highest_rank);
+    for item in items {
+        rows.extend(item.shape().iter().map(|&size| size as i64).chain(std::iter::repeat(-1)).take(highest_rank));
+    }
+    Tensor::new(&[items.len(), highest_rank], &rows)
+}
+
+fn unpack(elements: &Tensor, shapes: &Tensor) -> Result<Vec<Tensor>, Error> {
+    let &[count, highest_rank] = shapes.shape() else { return Err(foreign_outputs()) };
+    let rows = shapes.as_slice::<i64>()?;
+    let mut rest = elements.bytes();
+    let mut items = Vec::new();
+    for item in 0..count {
+        let row = &rows[item * highest_rank..][..highest_rank];
+        let shape: Vec<usize> = row.iter().filter_map(|&size| size.try_into().ok()).collect();
+        let length = shape.iter().fold(elements.dtype().size(), |length, &size| length.saturating_mul(size));
+        let bytes = rest.split_off(..length).ok_or_else(foreign_outputs)?;
+        items.push(Tensor::from_bytes(elements.dtype(), &shape, bytes)?);
+    }
+    Ok(items)
+}
