@@ -32,8 +32,10 @@ pub fn use_stand_in(command: &mut Command) -> Result<&mut Command> {
 
 /// Builds the stand-in afresh, and gives the folders that the loader needs.
 fn stand_in() -> Result<[PathBuf; 2]> {
-    let (wheel, folder) = (target()?.join("xtask").join(NVRTC.replace("==", "-")), target()?.join("xtask/stand-in"));
-    let (real, sources) = (wheel.join("nvidia/cu13/lib"), root().join("executor/kernels/tests/stand_in"));
+    let wheel = target()?.join("xtask").join(NVRTC.replace("==", "-"));
+    let folder = target()?.join("xtask/stand-in");
+    let real = wheel.join("nvidia/cu13/lib");
+    let sources = root().join("executor/kernels/tests/stand_in");
     if !real.join("libnvrtc.so.13").exists() {
         run(python()?.args(["-m", "pip", "install", "--quiet", "--no-deps", NVRTC, "--target"]).arg(wheel))?;
     }
@@ -62,7 +64,8 @@ pub fn run_on_gpu(arguments: &[&str]) -> Result<()> {
 
 /// Packs them for a machine with no network or Rust toolchain. A `dev` bundle only tries out the packing.
 pub fn bundle(dev: bool) -> Result<()> {
-    let (folder, target) = (gather(dev)?, target()?);
+    let folder = gather(dev)?;
+    let target = target()?;
     let archive = folder.with_extension("tar.gz");
     run(command("tar").arg("-czf").arg(&archive).arg("-C").arg(&target).arg(folder.strip_prefix(&target)?))?;
     let bytes = fs::metadata(&archive)?.len();

@@ -22,7 +22,8 @@ pub fn fuzz(arguments: &[&str]) -> Result<()> {
     let host = String::from_utf8(command("rustc").arg("--print=host-tuple").output()?.stdout)?;
     let build = ["build", "--package", "oarlock-fuzz", "--features", "libfuzzer", "--profile", "fuzz"];
     run(cargo().args(build).args(["--target", host.trim()]).env("RUSTFLAGS", COVERAGE))?;
-    let (fuzzer, mut findings) = (target()?.join(host.trim()).join("fuzz/oarlock-fuzz"), Vec::new());
+    let fuzzer = target()?.join(host.trim()).join("fuzz/oarlock-fuzz");
+    let mut findings = Vec::new();
     for &name in if targets.is_empty() { &TARGETS[..] } else { &targets } {
         let folder = target()?.join("fuzzing").join(name);
         run(python()?.arg("xtask/python/conformance/seeds.py").arg(name).arg(folder.join("corpus")))?;

@@ -34,7 +34,8 @@ fn faults(metadata: &Value) -> Vec<String> {
     fn text(value: &Value) -> &str {
         value.as_str().unwrap_or_default()
     }
-    let (root, mut faults) = (Path::new(text(&metadata["workspace_root"])), Vec::new());
+    let root = Path::new(text(&metadata["workspace_root"]));
+    let mut faults = Vec::new();
     for package in metadata["packages"].as_array().into_iter().flatten() {
         let name = text(&package["name"]);
         let Some(&(folder, _, allowed)) = LAYERS.iter().find(|layer| layer.1 == name) else {

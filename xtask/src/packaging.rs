@@ -55,7 +55,8 @@ impl Outside {
 
     /// Installs the command, and runs a model with it.
     fn install(&self) -> Result<()> {
-        let (folder, digits) = (self.folder.path(), self.clone.join("executor/examples/digits"));
+        let folder = self.folder.path();
+        let digits = self.clone.join("executor/examples/digits");
         let source = ["--git", &self.url, "oarlock-cli"];
         run(self.cargo(folder).args(["install", "--debug", "--locked", "--root"]).arg(folder).args(source))?;
         let mut oarlock = Command::new(folder.join(format!("bin/oarlock{EXE_SUFFIX}")));
@@ -65,7 +66,8 @@ impl Outside {
 
     /// Makes a crate that depends on one of ours alone, and runs the first example of that one's README.
     fn depend(&self, name: &str) -> Result<()> {
-        let (folder, package) = (self.folder.path().join(format!("uses-{name}")), format!("oarlock-{name}"));
+        let folder = self.folder.path().join(format!("uses-{name}"));
+        let package = format!("oarlock-{name}");
         run(self.cargo(self.folder.path()).args(["new", "--vcs=none"]).arg(&folder))?;
         run(self.cargo(&folder).args(["add", &package, "--git", &self.url]))?;
         let readme = fs::read_to_string(self.clone.join(name).join("README.md"))?;

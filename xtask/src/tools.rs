@@ -76,10 +76,13 @@ pub fn python() -> Result<Command> {
 
 /// The [Python](python) that runs the scripts, looking for modules in these folders first.
 pub fn python_with(folders: &[&Path]) -> Result<Command> {
-    let (cache, requirements) = (target()?.join("xtask"), root().join("xtask/python/requirements.txt"));
-    let (environment, wanted) = (cache.join("venv"), fs::read(&requirements)?);
+    let cache = target()?.join("xtask");
+    let requirements = root().join("xtask/python/requirements.txt");
+    let environment = cache.join("venv");
+    let wanted = fs::read(&requirements)?;
     let (system, own) = if cfg!(windows) { ("python", "Scripts/python.exe") } else { ("python3", "bin/python") };
-    let (interpreter, installed) = (environment.join(own), environment.join("requirements.txt"));
+    let interpreter = environment.join(own);
+    let installed = environment.join("requirements.txt");
     if fs::read(&installed).ok().as_ref() != Some(&wanted) {
         run(command(system).args(["-m", "venv"]).arg(&environment))
             .map_err(|cause| format!("{cause}\n  this needs Python 3.11 or newer, with its venv module"))?;

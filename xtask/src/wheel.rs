@@ -11,7 +11,8 @@ use crate::{cuda, mpi};
 pub fn test(arguments: &[&str]) -> Result<()> {
     // With the features of `cargo xtask test`, so that nothing is built again.
     run(cargo().args(["build", "--workspace", "--lib"]).args(mpi::features()))?;
-    let (folder, built) = (root().join("executor/python"), format!("debug/{DLL_PREFIX}oarlock_python{DLL_SUFFIX}"));
+    let folder = root().join("executor/python");
+    let built = format!("debug/{DLL_PREFIX}oarlock_python{DLL_SUFFIX}");
     let extension = if cfg!(windows) { "oarlock/_native.pyd" } else { "oarlock/_native.abi3.so" };
     fs::copy(target()?.join(built), folder.join(extension))?;
     let mut pytest = python_with(&[&folder])?;

@@ -35,19 +35,34 @@ pub struct Request<'a> {
     pub results: &'a [Layout],
 }
 
+/// An operation without its epilogue.
+pub struct Bare {
+    /// The operation.
+    pub op: Op,
+    /// What is known of its result.
+    pub fact: Fact,
+    /// The dense layout of its result, which the epilogue may have enlarged or converted.
+    pub layout: Layout,
+}
+
 impl<'a> Request<'a> {
-    /// The operation's own operands, and those that only its epilogue reads.
-    pub(crate) fn split_operands(&self) -> (&'a [Operand<'a>], &'a [Operand<'a>]) {
-        self.operands.split_at(self.operands.len() - self.op.epilogue_operands())
+    /// The operands that the operation itself reads.
+    pub fn own_operands(&self) -> &'a [Operand<'a>] {
+        &self.operands[..self.operands.len() - self.op.epilogue_operands()]
     }
 
-    /// For an operation that has an epilogue: the one without, and that one's result.
-    pub(crate) fn without_epilogue(&self) -> Result<(Op, Fact, Layout), Error> {
+    /// The operands that only the epilogue reads.
+    pub fn epilogue_operands(&self) -> &'a [Operand<'a>] {
+        &self.operands[self.own_operands().len()..]
+    }
+
+    /// Takes the epilogue off an operation that has one.
+    pub fn without_epilogue(&self) -> Result<Bare, Error> {
         let op = self.op.with_epilogue(None).expect("the operation has an epilogue");
-        let facts: SmallVec<[&Fact; 4]> = self.split_operands().0.iter().map(|operand| operand.fact).collect();
+        let facts: SmallVec<[&Fact; 4]> = self.own_operands().iter().map(|operand| operand.fact).collect();
         let fact = oarlock_ir::infer(&op, &facts)?.next().expect("it has a result");
         let layout = Layout::of(fact.ty()).expect("the operands' shapes are known");
-        Ok((op, fact, layout))
+        Ok(Bare { op, fact, layout })
     }
 }
 
@@ -82,7 +97,7 @@ pub struct Bytes {
 
 // SAFETY: this is only an address. Whoever makes a `Call` of it vouches for access.
 unsafe impl Send for Bytes {}
-// SAFETY: as above.
+// SAFETY: sharing an address reads nothing. Whoever dereferences it vouches for access.
 unsafe impl Sync for Bytes {}
 
 impl Bytes {
@@ -103,6 +118,25 @@ impl Bytes {
     pub fn part(self, offset: usize, length: usize) -> Self {
         assert!(offset + length <= self.length, "a part lies outside its range");
         Self { start: self.start.wrapping_add(offset), length }
+    }
+
+    /// Consecutive parts of these lengths, from the start of the range on.
+    #[inline]
+    pub(crate) fn split<const N: usize>(self, lengths: [usize; N]) -> [Self; N] {
+        let mut offset = 0;
+        lengths.map(|length| {
+            offset += length;
+            self.part(offset - length, length)
+        })
+    }
+
+    /// The elements of the range.
+    ///
+    /// # Safety
+    /// The range must be initialised memory that nothing else uses during `'a`.
+    pub(crate) unsafe fn as_slice_mut<'a, T: Pod>(self) -> &'a mut [T] {
+        // SAFETY: the caller vouches for the range, `elements` checks its alignment, and any bits are a valid `T`.
+        unsafe { &mut *self.elements() }
     }
 
     /// The first element. A closure that calls this captures the whole range, which is `Sync`.

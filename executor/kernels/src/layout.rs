@@ -18,7 +18,8 @@ pub struct Layout {
 impl Layout {
     /// Row-major order with no gaps.
     pub fn dense(dtype: DType, shape: &[usize]) -> Self {
-        let (mut strides, mut stride) = (Sizes::from(shape), 1);
+        let mut strides = Sizes::from(shape);
+        let mut stride = 1;
         for size in strides.iter_mut().rev() {
             stride *= std::mem::replace(size, stride);
         }
@@ -79,7 +80,8 @@ impl Layout {
         }
         let mut old = self.axes().rev().filter(|&(size, _)| size != 1);
         // What is left of the run of old axes that new ones are being cut from.
-        let (mut left, mut step) = (1, 1);
+        let mut left = 1;
+        let mut step = 1;
         for (&size, stride) in shape.iter().zip(&mut result.strides).rev() {
             while left % size != 0 {
                 let (more, next) = old.next()?;

@@ -4,14 +4,61 @@ use std::fmt;
 
 use crate::Error;
 
-/// An instruction set that the tuned kernels are built for, from the least to the most capable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// The environment variable that hides some of the processor's features.
+const ISA_VARIABLE: &str = "OARLOCK_ISA";
+
+bitflags::bitflags! {
+    /// Instructions that a processor may have. Each kind of kernel chooses among them by itself.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Features: u32 {
+        /// AVX2, together with FMA and F16C.
+        const AVX2 = 1;
+        /// AVX-512 F, VL, BW and DQ, together with all of `AVX2`.
+        const AVX512 = 1 << 1;
+        /// AVX-512's dot products of bytes.
+        const AVX512_VNNI = 1 << 2;
+    }
+}
+
+impl Features {
+    /// The features of this processor.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn detect() -> Self {
+        use std::arch::is_x86_feature_detected as has;
+        let avx2 = has!("avx2") && has!("fma") && has!("f16c");
+        let avx512 = avx2 && has!("avx512f") && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
+        let mut features = Self::empty();
+        features.set(Self::AVX2, avx2);
+        features.set(Self::AVX512, avx512);
+        features.set(Self::AVX512_VNNI, avx512 && has!("avx512vnni"));
+        features
+    }
+
+    /// The features of this processor.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub(crate) fn detect() -> Self {
+        Self::empty()
+    }
+
+    /// The features that a value of [`ISA_VARIABLE`] leaves in use.
+    fn allowed_by(setting: &str) -> Result<Self, Error> {
+        match setting.trim().to_ascii_lowercase().as_str() {
+            "portable" => Ok(Self::empty()),
+            "avx2" => Ok(Self::AVX2),
+            "avx512" | "" => Ok(Self::all()),
+            _ => Err(Error(format!("{ISA_VARIABLE} is {setting:?}; use portable, avx2 or avx512"))),
+        }
+    }
+}
+
+/// The vectors of `f32` that kernels use. Code that is generic over vectors is compiled once for each tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tier {
-    /// 128-bit vectors: SSE2 on x86-64, NEON on Arm.
+    /// 128 bits: SSE2 on x86-64, NEON on Arm.
     Portable,
-    /// AVX2 with FMA.
+    /// 256 bits.
     Avx2,
-    /// AVX-512 F, VL, BW and DQ, and VNNI where the processor has it.
+    /// 512 bits.
     Avx512,
     /// The AVX-512 tier's widths and tiles on portable instructions, so that any processor tests them.
     #[cfg(test)]
@@ -19,31 +66,14 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// The environment variable that caps the tier.
-    pub const VARIABLE: &str = "OARLOCK_ISA";
-
-    /// The tiers that this processor can run, in rising order.
-    pub fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
-        let vector = {
-            use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
-            [avx2, avx2 && has!("avx512f") && has!("avx512vl") && has!("avx512bw") && has!("avx512dq")]
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let vector = [false, false];
-        let present = [(Self::Portable, true), (Self::Avx2, vector[0]), (Self::Avx512, vector[1])];
-        present.into_iter().filter_map(|(tier, present)| present.then_some(tier)).collect()
-    }
-
-    fn capped(cap: &str) -> Result<Self, Error> {
-        let cap = match cap.trim().to_ascii_lowercase().as_str() {
-            "portable" => Self::Portable,
-            "avx2" => Self::Avx2,
-            "avx512" | "" => Self::Avx512,
-            _ => return Err(Error(format!("{} is {cap:?}; use portable, avx2 or avx512", Self::VARIABLE))),
-        };
-        Ok(Self::available().into_iter().rfind(|&tier| tier <= cap).unwrap_or(Self::Portable))
+    fn widest(features: Features) -> Self {
+        if features.contains(Features::AVX512) {
+            Self::Avx512
+        } else if features.contains(Features::AVX2) {
+            Self::Avx2
+        } else {
+            Self::Portable
+        }
     }
 }
 
@@ -53,24 +83,63 @@ impl fmt::Display for Tier {
     }
 }
 
-/// The processor that kernels are prepared for.
+/// The bytes of each core's data caches, by level.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Caches {
+    pub first: usize,
+    pub second: usize,
+}
+
+impl Caches {
+    /// What is assumed where the processor does not tell. Few of the last ten years' cores have less.
+    const USUAL: Self = Self { first: 32 << 10, second: 512 << 10 };
+
+    #[cfg(target_arch = "x86_64")]
+    fn detect() -> Self {
+        let mut caches = Self::USUAL;
+        for cache in raw_cpuid::CpuId::new().get_cache_parameters().into_iter().flatten() {
+            let lines = cache.associativity() * cache.physical_line_partitions() * cache.sets();
+            // A virtual machine may report anything.
+            let bytes = (lines * cache.coherency_line_size()).clamp(16 << 10, 4 << 20);
+            match (cache.level(), cache.cache_type()) {
+                (_, raw_cpuid::CacheType::Instruction) => {}
+                (1, _) => caches.first = bytes,
+                (2, _) => caches.second = bytes,
+                _ => {}
+            }
+        }
+        caches
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn detect() -> Self {
+        Self::USUAL
+    }
+}
+
+/// The processor that kernels are prepared for. Its fields are private, because kernels rely on them being true.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// Private, because kernels rely on the processor having it.
+    pub(crate) features: Features,
     pub(crate) tier: Tier,
     pub(crate) threads: usize,
-    /// The bytes of each core's first and second level data caches.
-    pub(crate) caches: [usize; 2],
+    pub(crate) caches: Caches,
 }
 
 impl Machine {
-    /// This processor, used with up to `threads` threads, at its best tier that [`Tier::VARIABLE`] allows.
+    /// This processor, used with up to `threads` threads and with the features that `OARLOCK_ISA` allows.
     pub fn detect(threads: usize) -> Result<Self, Error> {
-        let cap = std::env::var_os(Tier::VARIABLE).unwrap_or_default();
-        Ok(Self { tier: Tier::capped(&cap.to_string_lossy())?, threads: threads.max(1), caches: cache_sizes() })
+        let setting = std::env::var_os(ISA_VARIABLE).unwrap_or_default();
+        Ok(Self::new(Features::allowed_by(&setting.to_string_lossy())?, threads, Caches::detect()))
     }
 
-    /// The instruction set in use.
+    /// This processor, with those of its features that are `allowed`.
+    pub(crate) fn new(allowed: Features, threads: usize, caches: Caches) -> Self {
+        let features = Features::detect() & allowed;
+        Self { features, tier: Tier::widest(features), threads: threads.max(1), caches }
+    }
+
+    /// The vectors in use.
     pub fn tier(&self) -> Tier {
         self.tier
     }
@@ -80,39 +149,37 @@ impl Machine {
         self.threads
     }
 
-    /// Into how many chunks to split `units` equal pieces that take about `nanoseconds` together.
+    /// Into how many chunks to split `units` equal pieces of work that take about `nanoseconds` together.
     pub(crate) fn chunks(&self, units: usize, nanoseconds: usize) -> usize {
         /// Less than this is not worth the cache lines that handing it over moves.
         const LEAST_NANOSECONDS: usize = 3000;
-        let each = (nanoseconds / (LEAST_NANOSECONDS * self.threads)).min(4);
-        let wanted = if each > 0 { each * self.threads } else { nanoseconds / LEAST_NANOSECONDS };
-        if self.threads == 1 { 1 } else { wanted.min(units).max(1) }
-    }
-}
-
-fn cache_sizes() -> [usize; 2] {
-    #[allow(unused_mut)]
-    let mut sizes = [32 << 10, 512 << 10];
-    #[cfg(target_arch = "x86_64")]
-    for cache in raw_cpuid::CpuId::new().get_cache_parameters().into_iter().flatten() {
-        if let (1..=2, false) = (cache.level(), cache.cache_type() == raw_cpuid::CacheType::Instruction) {
-            let bytes =
-                cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets();
-            sizes[usize::from(cache.level()) - 1] = bytes.clamp(16 << 10, 4 << 20);
+        /// With a few chunks each, the others make up for a thread that starts late or runs slowly.
+        const MOST_CHUNKS_A_THREAD: usize = 4;
+        if self.threads == 1 {
+            return 1;
         }
+        let worthwhile = nanoseconds / LEAST_NANOSECONDS;
+        let each = (worthwhile / self.threads).min(MOST_CHUNKS_A_THREAD);
+        let wanted = if each > 0 { each * self.threads } else { worthwhile };
+        wanted.min(units).max(1)
     }
-    sizes
+
+    /// How many members of a team may take part in a loop of so many chunks.
+    pub(crate) fn members(&self, chunks: usize) -> usize {
+        if chunks > 1 { self.threads } else { 1 }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Tier;
+    use super::{Caches, Features, Machine, Tier};
 
     #[test]
-    fn the_cap_lowers_the_tier_and_never_raises_it() {
-        assert_eq!(Tier::capped(" Portable").unwrap(), Tier::Portable);
-        assert!(Tier::capped("avx2").unwrap() <= Tier::Avx2);
-        assert_eq!(Tier::capped("avx512").ok(), Tier::available().pop());
-        assert!(Tier::capped("sse9").unwrap_err().0.contains("use portable, avx2 or avx512"));
+    fn the_setting_hides_features_and_never_adds_one() {
+        let machine = |setting| Machine::new(Features::allowed_by(setting).unwrap(), 1, Caches::USUAL);
+        assert_eq!(machine(" Portable").tier, Tier::Portable);
+        assert_eq!(machine("avx2").features, Features::detect() & Features::AVX2);
+        assert_eq!(machine("avx512").features, Features::detect());
+        assert!(Features::allowed_by("sse9").unwrap_err().0.contains("use portable, avx2 or avx512"));
     }
 }

@@ -54,7 +54,8 @@ impl Kernel for Sequence {
         };
         self.stages.iter().try_for_each(|(kernel, inputs, output)| {
             let inputs: SmallVec<[Bytes; 12]> = inputs.iter().map(resolve).collect();
-            let (outputs, scratch) = ([resolve(output)], call.scratch.part(self.temporaries, kernel.scratch()));
+            let outputs = [resolve(output)];
+            let scratch = call.scratch.part(self.temporaries, kernel.scratch());
             // SAFETY: the ports are the caller's ranges, or disjoint parts of its scratch space.
             kernel.run(&unsafe { call.on(&inputs, &outputs, scratch) })
         })

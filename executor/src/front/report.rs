@@ -100,7 +100,7 @@ impl Ceilings {
         let memory = Device::open(Place::Cpu).and_then(|host| host.allocate(256 << 20));
         let mut memory = memory.map_err(|cause| Error::new(ErrorKind::Memory, cause))?;
         let floats = bytemuck::cast_slice_mut(memory.host_bytes_mut().unwrap_or_default());
-        let (gigaflops, gigabytes) = oarlock_kernels::measure_ceilings(&machine, floats);
+        let oarlock_kernels::Ceilings { gigaflops, gigabytes } = oarlock_kernels::measure_ceilings(&machine, floats);
         Ok(Self { instruction_set: machine.tier().to_string(), gigaflops, gigabytes })
     }
 }

@@ -135,7 +135,8 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
 
     // In true `f32`, one algorithm serves at any address. Tensor cores need 16 bytes, which only a view that starts in
     // the middle of its buffer can lack, so such a view gets the same algorithm on every run too.
-    let (layouts, mut algorithms) = ([first, second, result], Vec::new());
+    let layouts = [first, second, result];
+    let mut algorithms = Vec::new();
     let advisers = plan.gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
     for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
         algorithms
@@ -148,7 +149,8 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     let bytes = algorithms.iter().map(|(_, algorithm)| algorithm.workspaceSize).max().unwrap_or(0);
     let room = plan.temporary(DType::U8, &[workspace_room(bytes)])?.address;
     let spare_bias = plan.temporary(DType::F32, &[addends.bias.map_or(0, |_| y.shape[2])])?;
-    let (description, addresses) = (Mutex::new(description), [b.address, a.address, y.address]);
+    let description = Mutex::new(description);
+    let addresses = [b.address, a.address, y.address];
     plan.push(Product { description, layouts, addresses, addends: *addends, spare_bias, algorithms, room });
     Ok(true)
 }
@@ -211,7 +213,8 @@ impl Product {
         use cudarc::driver::sys;
         let bias = self.addends.bias.map(|bias| bias.in_call(call));
         let Some(from) = bias.filter(|bias| !bias.is_multiple_of(BIAS_ALIGNMENT)) else { return Ok(bias) };
-        let (to, bytes) = (self.spare_bias.address.in_call(call), self.spare_bias.extent());
+        let to = self.spare_bias.address.in_call(call);
+        let bytes = self.spare_bias.extent();
         // SAFETY: both have an element for each column, and our caller vouches for them.
         unsafe { call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, pointer(launch.stream))) }?;
         Ok(Some(to))
@@ -224,7 +227,9 @@ impl Step for Product {
         // SAFETY: passed on to the caller.
         let bias = unsafe { self.aligned_bias(call, launch) }?;
         let residual = self.addends.residual.map(|residual| residual.in_call(call));
-        let (c, alpha, beta) = (residual.unwrap_or(d), 1.0_f32, f32::from(residual.is_some()));
+        let c = residual.unwrap_or(d);
+        let alpha = 1.0_f32;
+        let beta = f32::from(residual.is_some());
         let all = a | b | c | d;
         let Some((_, chosen)) = self.algorithms.iter().find(|&&(alignment, _)| all % alignment == 0) else {
             return Err(Error("a matrix is not aligned for its elements".into()));

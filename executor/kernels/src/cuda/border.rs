@@ -33,7 +33,8 @@ pub fn pad(
     let pads = geometry::pads(&ints(1).unwrap_or_default(), ints(3).as_deref(), x.rank())?;
     let (changed, mut margins): (Vec<_>, _) = ((0..x.rank()).filter(|&axis| pads[axis] != [0, 0]).collect(), vec![]);
     for &axis in &changed {
-        let ([start, end], stride) = (pads[axis].map(|pad| pad.min(0).unsigned_abs() as usize), x.strides[axis]);
+        let [start, end] = pads[axis].map(|pad| pad.min(0).unsigned_abs() as usize);
+        let stride = x.strides[axis];
         let kept = x.shape[axis].saturating_sub(start).saturating_sub(end);
         margins.push([pads[axis][0].max(0) as u64, kept as u64, stride as u64]);
         x = x.skip(start.wrapping_mul(stride));
@@ -61,7 +62,8 @@ pub fn resize(
     let radius = if resize.interpolation == Interpolation::Cubic { 2.0 } else { 1.0 };
     let axes = changed.iter().zip(&stretches).map(|(&axis, stretch)| {
         let narrowing = if resize.antialias { stretch.scale.min(1.0) } else { 1.0 };
-        let ([start, end], taps) = (stretch.region, ((radius / narrowing).ceil() as u64).saturating_mul(2));
+        let [start, end] = stretch.region;
+        let taps = ((radius / narrowing).ceil() as u64).saturating_mul(2);
         let floats = [stretch.input as f64, stretch.output as f64, stretch.scale, start, end, narrowing];
         let [input, output, scale, start, end, narrowing] = floats.map(f64::to_bits);
         [input, output, scale, start, end, narrowing, taps, x.strides[axis] as u64]

@@ -32,7 +32,9 @@ impl Module {
     /// The context must be current, and `words` must be the kernel's arguments, with addresses that it may use.
     pub unsafe fn launch(&self, [blocks, threads]: [u32; 2], words: &mut [u64], stream: usize) -> Result<(), Error> {
         use std::ptr::with_exposed_provenance_mut as pointer;
-        let (function, stream, mut arguments) = (pointer(self.function), pointer(stream), words.as_mut_ptr().cast());
+        let function = pointer(self.function);
+        let stream = pointer(stream);
+        let mut arguments = words.as_mut_ptr().cast();
         // SAFETY: passed on to the caller. The driver copies the arguments before it returns.
         unsafe {
             call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut arguments, null_mut()))
@@ -58,7 +60,9 @@ pub struct Compiler {
 impl Compiler {
     /// The device's context must be current.
     pub fn new(device: &Device) -> Result<Self, Error> {
-        let (mut number, mut major, mut minor) = (0, 0, 0);
+        let mut number = 0;
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the driver is loaded, since the device is open. Each pointer is to a local.
         unsafe {
             call!(cuCtxGetDevice(&mut number))?;
@@ -86,7 +90,9 @@ impl Compiler {
         if let Some(module) = modules().get(&text) {
             return Ok(module.clone());
         }
-        let (image, name, mut function) = (self.image(&text)?, c_string(&text.entry()), null_mut());
+        let image = self.image(&text)?;
+        let name = c_string(&text.entry());
+        let mut function = null_mut();
         // SAFETY: the image is whole, as NVRTC made it. Asking for the function loads it now, rather than at a launch.
         let module = unsafe {
             let module = Owned::new(|new| call!(cuModuleLoadData(new, image.as_ptr().cast())), sys::cuModuleUnload)?;
@@ -157,7 +163,8 @@ fn nvrtc_version() -> Result<[i32; 2], Error> {
     if !is_installed {
         return Err(not_installed("NVRTC", "libnvrtc"));
     }
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: it is loaded, and the pointers are to locals.
     unsafe { call!(nvrtcVersion(&mut major, &mut minor)) }?;
     match major {
@@ -168,7 +175,8 @@ fn nvrtc_version() -> Result<[i32; 2], Error> {
 
 fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
     use cudarc::nvrtc::sys;
-    let (source, options) = (c_string(source), options.each_ref().map(|option| c_string(option)));
+    let source = c_string(source);
+    let options = options.each_ref().map(|option| c_string(option));
     let (options, mut size): ([*const c_char; 3], _) = (options.each_ref().map(|option| option.as_ptr()), 0);
     // SAFETY: NVRTC is loaded, the strings outlive the calls, and each buffer has the size that NVRTC asked for.
     unsafe {

@@ -40,6 +40,18 @@ fn with_way_out(cause: Error) -> Error {
     Error(format!("{cause}; set OARLOCK_CUDNN=0 to do without cuDNN"))
 }
 
+/// Winograd's algorithms and the Fourier ones mix all inputs of a tile, so NaN or a no-data value would leave its windows.
+fn sums_each_window_alone(algorithm: sys::cudnnConvolutionFwdAlgo_t) -> bool {
+    use sys::cudnnConvolutionFwdAlgo_t::*;
+    matches!(
+        algorithm,
+        CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM
+            | CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
+            | CUDNN_CONVOLUTION_FWD_ALGO_GEMM
+            | CUDNN_CONVOLUTION_FWD_ALGO_DIRECT
+    )
+}
+
 pub struct Handle(Owned<sys::cudnnContext, cudnnStatus_t>);
 
 impl Handle {
@@ -92,9 +104,11 @@ impl Convolution {
     }
 
     fn describe([input, filter, result]: [[i32; 4]; 3], window: [[i32; 2]; 3], groups: i32) -> Result<Self, Error> {
-        let ([[top, left], [down, across], [tall, wide]], [outputs, inputs, height, width]) = (window, filter);
-        let (format, float, mode) =
-            (CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION);
+        let [[top, left], [down, across], [tall, wide]] = window;
+        let [outputs, inputs, height, width] = filter;
+        let format = CUDNN_TENSOR_NCHW;
+        let float = CUDNN_DATA_FLOAT;
+        let mode = cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
         // SAFETY: each descriptor is made with the function that destroys it, and is live when it is set.
         unsafe {
             let tensor = |[batch, channels, height, width]: [i32; 4]| {
@@ -117,17 +131,23 @@ impl Convolution {
         use cudnnMathType_t::{CUDNN_DEFAULT_MATH, CUDNN_FMA_MATH};
         let advisers = gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(handle) = advisers.dnn.as_ref().map(Handle::raw) else { return Ok(None) };
-        let (x, filter, window, y) = (self.input.0, self.filter.0, self.window.0, self.result.0);
+        let x = self.input.0;
+        let filter = self.filter.0;
+        let window = self.window.0;
+        let y = self.result.0;
         // SAFETY: every descriptor is live, the handle is locked, and a choice may be all zeros.
         unsafe {
             // The default allows TF32. The descriptor keeps this setting, whatever the heuristic would prefer.
             call!(cudnnSetConvolutionMathType(window, if gpu.tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH }))?;
             let (mut choices, mut found): ([sys::cudnnConvolutionFwdAlgoPerf_t; 16], _) = (std::mem::zeroed(), 0);
-            let (room, list) = (choices.len() as i32, choices.as_mut_ptr());
+            let room = choices.len() as i32;
+            let list = choices.as_mut_ptr();
             call!(cudnnGetConvolutionForwardAlgorithm_v7(handle, x, filter, window, y, room, &mut found, list))?;
             for choice in choices.iter().take(found as usize) {
-                let (algorithm, size) = (choice.algo, &raw mut self.workspace);
+                let algorithm = choice.algo;
+                let size = &raw mut self.workspace;
                 if choice.status.result().is_ok()
+                    && sums_each_window_alone(algorithm)
                     && choice.determinism == cudnnDeterminism_t::CUDNN_DETERMINISTIC
                     && call!(cudnnGetConvolutionForwardWorkspaceSize(handle, x, filter, window, y, algorithm, size))
                         .is_ok()
@@ -160,7 +180,9 @@ impl Step for Forward {
             return Err(Error("the library handles were made without cuDNN".into()));
         };
         let [x, weights, y] = self.addresses.map(|address| pointer::<c_void>(address.in_call(call)));
-        let (own, alpha, beta) = (&self.convolution, 1.0_f32, 0.0_f32);
+        let own = &self.convolution;
+        let alpha = 1.0_f32;
+        let beta = 0.0_f32;
         // SAFETY: our caller vouches for the memory, and that no other thread has the handle.
         unsafe {
             call!(cudnnSetStream(handle, pointer(launch.stream)))?;

@@ -60,7 +60,7 @@ pub fn with_epilogue(
     prepare: impl FnOnce(&mut Plan<'_>, Option<Epilogue<'_>>, &Tensor) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let Some(epilogue) = epilogue else { return prepare(plan, None, y) };
-    let (.., layout) = request.without_epilogue()?;
+    let layout = request.without_epilogue()?.layout;
     if layout.shape == y.shape {
         return prepare(plan, Some(epilogue), y);
     }

@@ -27,7 +27,8 @@ fn whole(data: &Tensor, axes: Range<usize>) -> impl Iterator<Item = [usize; 3]> 
 }
 
 pub fn gather(plan: &mut Plan<'_>, axis: i64, inputs: &[Tensor], y: &Tensor) -> Result<(), Error> {
-    let (data, indices) = (&inputs[0], &inputs[1]);
+    let data = &inputs[0];
+    let indices = &inputs[1];
     let axis = geometry::axis(axis, data.rank())?;
     let axes = whole(data, 0..axis).chain([[indices.count(), 0, 1]]).chain(whole(data, axis + 1..data.rank()));
     Lookup { data, indices, indexed: axis..axis + 1, axes: axes.collect(), outer: axis + 1 }.gather(plan, y)
@@ -36,7 +37,8 @@ pub fn gather(plan: &mut Plan<'_>, axis: i64, inputs: &[Tensor], y: &Tensor) -> 
 impl<'a> Lookup<'a> {
     /// Each index replaces its own coordinate along `axis`.
     pub fn elements(inputs: &'a [Tensor], axis: i64) -> Result<Self, Error> {
-        let (data, indices) = (&inputs[0], &inputs[1]);
+        let data = &inputs[0];
+        let indices = &inputs[1];
         let axis = geometry::axis(axis, data.rank())?;
         let in_data = |own: usize| if own == axis { 0 } else { data.strides[own] };
         let axes = indices.axes().enumerate().map(|(own, (length, stride))| [length, in_data(own), stride]).collect();
@@ -45,7 +47,9 @@ impl<'a> Lookup<'a> {
 
     /// The last axis of the indices holds coordinates along the axes that follow the batch's.
     pub fn slices(inputs: &'a [Tensor], batch_axes: usize) -> Self {
-        let (data, indices, outer) = (&inputs[0], &inputs[1], inputs[1].rank() - 1);
+        let data = &inputs[0];
+        let indices = &inputs[1];
+        let outer = inputs[1].rank() - 1;
         let end = batch_axes + indices.shape[outer];
         let in_data = |own: usize| if own < batch_axes { data.strides[own] } else { 0 };
         let axes = indices.axes().take(outer).enumerate().map(|(own, (length, stride))| [length, in_data(own), stride]);

@@ -97,17 +97,23 @@ KERNEL softmax(const A& a) {
 KERNEL normalize(const A& a) {
     using T = typename A::T;
     Lane lane = own_lane(a);
-    T mean = 0, squares = 0;
+    // The mean of the distances from a first estimate corrects its rounding, which leaves exactly 0 in a flat lane.
+    f64 estimate = 0, correction = 0, squares = 0;
     if (a.center) {
-        EACH_OWN(index, lane.length) mean += a.x[lane[index]];
-        mean = a.team.sum(mean) / T(a.length);
+        EACH_OWN(index, lane.length) estimate += a.x[lane[index]];
+        estimate = a.team.sum(estimate) / a.length;
     }
     EACH_OWN(index, lane.length) {
-        T distance = a.x[lane[index]] - mean;
+        f64 distance = a.x[lane[index]] - estimate;
+        correction += distance;
         squares = fma(distance, distance, squares);
     }
-    T factor = 1 / sqrt(a.team.sum(squares) / T(a.length) + T(a.epsilon));
-    EACH_OWN(index, lane.length) a.y[lane[index]] = a.finish((a.x[lane[index]] - mean) * factor, lane[index]);
+    correction = a.center ? a.team.sum(correction) / a.length : 0;
+    f64 variance = a.team.sum(squares) / a.length - correction * correction;
+    f64 factor = 1 / sqrt((variance < 0 ? 0 : variance) + f64(a.epsilon));
+    EACH_OWN(index, lane.length) {
+        a.y[lane[index]] = a.finish(T((a.x[lane[index]] - estimate - correction) * factor), lane[index]);
+    }
 }
 
 // Each member takes a stretch of the lane.

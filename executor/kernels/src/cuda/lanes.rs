@@ -40,7 +40,8 @@ fn each_lane(
     y: &Tensor,
     [length, inner]: [usize; 2],
 ) -> Result<(), Error> {
-    let (source, lanes) = (source.reads("x", x).writes("y", y), x.count() / length.max(1));
+    let source = source.reads("x", x).writes("y", y);
+    let lanes = x.count() / length.max(1);
     Team::new(lanes, length, inner == 1).launch(plan, lanes, source.size("length", length).size("inner", inner))
 }
 
@@ -74,8 +75,11 @@ pub fn reduce(
     let part = |reduced: bool| {
         x.along(x.axes().enumerate().filter(|(axis, _)| axes.contains(axis) == reduced).map(|(_, axis)| axis))
     };
-    let (kept, reduced, reduction) = (part(false), part(true), reduce.reduction);
-    let (outputs, length) = (kept.count(), reduced.count());
+    let kept = part(false);
+    let reduced = part(true);
+    let reduction = reduce.reduction;
+    let outputs = kept.count();
+    let length = reduced.count();
     let divisor = if reduction == Reduction::Mean { length } else { 1 };
 
     // A few long lanes would leave most of the GPU idle, so they are reduced in parts first.
@@ -164,7 +168,8 @@ pub fn arg_reduce(
 }
 
 pub fn top_k(plan: &mut Plan<'_>, axis: i64, largest: bool, x: &Tensor, y: &Tensor) -> Result<(), Error> {
-    let ([length, inner], [kept, _]) = (along(x, axis)?, along(y, axis)?);
+    let [length, inner] = along(x, axis)?;
+    let [kept, _] = along(y, axis)?;
     let places = Tensor::new(Port::Output(1), &Layout::dense(DType::I64, &y.shape));
     let source = Source::new(File::Lanes, "top_k").reads("x", x).writes("y", y).writes("places", &places);
     let source = source.size("length", length).size("inner", inner).size("kept", kept).truth("largest", largest);

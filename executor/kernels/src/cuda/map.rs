@@ -17,7 +17,8 @@ pub fn with_operands<'a>(
     operands: impl IntoIterator<Item = &'a Tensor>,
     y: &Layout,
 ) -> (Source, String) {
-    let (mut strides, mut loads) = (SmallVec::<[Sizes; 4]>::from_elem(y.strides.clone(), 1), String::new());
+    let mut strides = SmallVec::<[Sizes; 4]>::from_elem(y.strides.clone(), 1);
+    let mut loads = String::new();
     for (number, operand) in (1..).zip(operands) {
         source = source.reads(format_args!("in{number}"), operand);
         strides.push(operand.broadcast_strides(y.rank()));

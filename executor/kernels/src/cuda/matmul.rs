@@ -19,9 +19,12 @@ pub fn prepare(
 ) -> Result<(), Error> {
     let a = if a.rank() == 1 { a.along([(1, 0)].into_iter().chain(a.axes())) } else { a.clone() };
     let b = if b.rank() == 1 { b.along(b.axes().chain([(1, 0)])) } else { b.clone() };
-    let (rows, depth, columns) = (a.shape[a.rank() - 2], a.shape[a.rank() - 1], b.shape[b.rank() - 1]);
+    let rows = a.shape[a.rank() - 2];
+    let depth = a.shape[a.rank() - 1];
+    let columns = b.shape[b.rank() - 1];
     let batch = &y.shape[..a.rank().max(b.rank()) - 2];
-    let (mut count, mut height) = (batch.iter().product::<usize>(), rows);
+    let mut count = batch.iter().product::<usize>();
+    let mut height = rows;
     let mut b = b.broadcast(&[batch, &[depth, columns]].concat());
     if b.strides[..batch.len()].iter().all(|&stride| stride == 0) {
         // Every product has the same right side, so the left sides are the rows of one.

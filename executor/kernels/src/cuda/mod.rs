@@ -77,7 +77,8 @@ fn make_current(device: &Device) -> Result<(), Error> {
 impl Handles {
     fn new(device: &Device, has_cudnn: bool) -> Result<Self, Error> {
         make_current(device)?;
-        let (blas, dnn) = (blas::Handle::new()?, has_cudnn.then(dnn::Handle::new).transpose()?);
+        let blas = blas::Handle::new()?;
+        let dnn = has_cudnn.then(dnn::Handle::new).transpose()?;
         Ok(Self { blas, dnn, device: device.clone() })
     }
 }
@@ -118,8 +119,10 @@ impl Gpu {
         if !supports(op, &inputs.iter().map(|input| input.dtype).collect::<Vec<_>>()) {
             return Err(missing());
         }
-        let (mut plan, y) = (Plan::new(self)?, Tensor::new(Port::Output(0), &request.results[0]));
-        let (p, x) = (&mut plan, inputs.first().ok_or_else(missing)?);
+        let mut plan = Plan::new(self)?;
+        let y = Tensor::new(Port::Output(0), &request.results[0]);
+        let p = &mut plan;
+        let x = inputs.first().ok_or_else(missing)?;
         let epilogue = op
             .epilogue()
             .map(|formula| Epilogue { formula, operands: &inputs[inputs.len() - op.epilogue_operands()..] });

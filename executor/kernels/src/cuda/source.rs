@@ -49,7 +49,8 @@ impl fmt::Display for Text {
         [include_str!("prelude.cu"), include_str!("functions.cu"), own]
             .iter()
             .try_for_each(|text| f.write_str(text))?;
-        let (Self { kernel, members, .. }, entry) = (self, self.entry());
+        let Self { kernel, members, .. } = self;
+        let entry = self.entry();
         writeln!(f, "struct Arguments {{\n{members}}};")?;
         writeln!(f, "extern \"C\" __global__ void {entry}(const __grid_constant__ Arguments a) {{ {kernel}(a); }}")
     }

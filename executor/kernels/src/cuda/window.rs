@@ -118,8 +118,11 @@ pub fn conv(
 ) -> Result<(), Error> {
     let images =
         Images::new(&conv.window, x, y, |axis, size| Sweep::of_conv(conv, axis, size, weights.shape[2 + axis]))?;
-    let (batch, channels, taps) = (images.x.shape[0], [images.x.shape[1], images.y.shape[1]], images.taps());
-    let ([inputs, outputs], transposed) = (channels.map(|count| count / conv.groups), conv.transposition.is_some());
+    let batch = images.x.shape[0];
+    let channels = [images.x.shape[1], images.y.shape[1]];
+    let taps = images.taps();
+    let [inputs, outputs] = channels.map(|count| count / conv.groups);
+    let transposed = conv.transposition.is_some();
 
     // A depthwise convolution is bound by memory, so the direct kernel, which has its epilogue in it, does best.
     if x.dtype == DType::F32 && x.count() > 0 && (conv.groups == 1 || inputs > 1) {
@@ -158,8 +161,11 @@ fn unfold_and_multiply(
     epilogue: Option<Epilogue<'_>>,
     y: &Tensor,
 ) -> Result<(), Error> {
-    let (x, outputs, axes) = (&images.x, images.y.shape[1], images.sweeps.len());
-    let (pixels, depth) = (y.count() / outputs, x.shape[1] * images.taps());
+    let x = &images.x;
+    let outputs = images.y.shape[1];
+    let axes = images.sweeps.len();
+    let pixels = y.count() / outputs;
+    let depth = x.shape[1] * images.taps();
     let weights = weights.along([(1, 0), (depth, 1), (outputs, depth)]);
     let is_pointwise = images.sweeps.iter().all(|sweep| sweep.taps == 1 && sweep.before + sweep.after == 0);
     let band = if is_pointwise { pixels } else { (MOST_LOWERED / depth).clamp(1, pixels) };
@@ -176,7 +182,8 @@ fn unfold_and_multiply(
         shape.extend(images.sweeps.iter().map(|sweep| sweep.taps));
         let room = plan.temporary(DType::F32, &[band, depth])?;
         for first in (0..pixels).step_by(band) {
-            let (rows, counted) = (band.min(pixels - first), [1 + axes].into_iter().chain(1..1 + axes));
+            let rows = band.min(pixels - first);
+            let counted = [1 + axes].into_iter().chain(1..1 + axes);
             let source = images.source("unfold", x, &shape, counted.chain(2 + axes..shape.len()));
             plan.for_each(rows * depth, source.writes("y", &room).size("first", first * depth))?;
             let part = bare.along([(rows, outputs), (outputs, 1)]).skip(first * outputs);
@@ -195,7 +202,9 @@ fn multiply_and_fold(
     epilogue: Option<Epilogue<'_>>,
     y: &Tensor,
 ) -> Result<(), Error> {
-    let (x, inputs, outputs) = (channels_last(&images.x), images.x.shape[1], images.y.shape[1]);
+    let x = channels_last(&images.x);
+    let inputs = images.x.shape[1];
+    let outputs = images.y.shape[1];
     let rows = matrices(plan, &x, [1, x.count() / inputs, inputs])?;
     let weights = weights.reshaped(&[1, inputs, outputs * images.taps()]).expect("the weights are dense");
     let shares = plan.temporary(DType::F32, &[&x.shape[..x.rank() - 1], &[outputs, images.taps()]].concat())?;

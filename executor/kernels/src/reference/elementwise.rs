@@ -82,9 +82,12 @@ pub(crate) fn binary(op: BinaryOp, a: f64, b: f64) -> f64 {
 
 /// A kernel that widens its operand a block at a time, and lets `change` turn that into the result.
 fn map<W: Wide>(request: &Request<'_>, change: impl Fn(&mut [W]) + Send + Sync + 'static) -> Prepared {
-    let (from, to) = (request.operands[0].layout.dtype, request.results[0].dtype);
+    let from = request.operands[0].layout.dtype;
+    let to = request.results[0].dtype;
     kernel(0, move |call| {
-        let (source, mut target, mut block) = (Source::new(call, 0, from), Target::new(call, 0, to), [W::ZERO; BLOCK]);
+        let source = Source::new(call, 0, from);
+        let mut target = Target::new(call, 0, to);
+        let mut block = [W::ZERO; BLOCK];
         for (start, length) in blocks(source.count()) {
             source.load(start, 1, &mut block[..length]);
             change(&mut block[..length]);
@@ -129,15 +132,22 @@ fn zip<W: Wide>(
     request: &Request<'_>,
     combine: impl Fn(&mut [W], &[W]) -> Result<(), Error> + Send + Sync + 'static,
 ) -> Prepared {
-    let (layouts, result) = ([0, 1].map(|operand| request.operands[operand].layout), &request.results[0]);
-    let (walk, dtypes, to) = (Walk::broadcast(&result.shape, layouts), layouts.map(|x| x.dtype), result.dtype);
+    let layouts = [0, 1].map(|operand| request.operands[operand].layout);
+    let result = &request.results[0];
+    let walk = Walk::broadcast(&result.shape, layouts);
+    let dtypes = layouts.map(|x| x.dtype);
+    let to = result.dtype;
     kernel(0, move |call| {
         let [left, right] = [0, 1].map(|operand| Source::new(call, operand, dtypes[operand]));
-        let (mut target, mut written) = (Target::new(call, 0, to), 0);
-        let (mut a, mut b) = ([W::ZERO; BLOCK], [W::ZERO; BLOCK]);
+        let mut target = Target::new(call, 0, to);
+        let mut written = 0;
+        let mut a = [W::ZERO; BLOCK];
+        let mut b = [W::ZERO; BLOCK];
         for row in walk.rows() {
             for (start, length) in blocks(walk.length) {
-                let (a, b, offsets) = (&mut a[..length], &mut b[..length], walk.along(row, start));
+                let a = &mut a[..length];
+                let b = &mut b[..length];
+                let offsets = walk.along(row, start);
                 left.load(offsets[0], walk.steps[0], a);
                 right.load(offsets[1], walk.steps[1], b);
                 combine(a, b)?;

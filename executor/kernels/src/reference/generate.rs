@@ -16,9 +16,11 @@ pub fn shape(request: &Request<'_>) -> Prepared {
 
 pub fn range(request: &Request<'_>) -> Prepared {
     fn counted<W: Wide>(request: &Request<'_>, element: impl Fn(usize) -> W + Send + Sync + 'static) -> Prepared {
-        let (dtype, count) = (request.results[0].dtype, request.results[0].count());
+        let dtype = request.results[0].dtype;
+        let count = request.results[0].count();
         kernel(0, move |call| {
-            let (mut target, mut block) = (Target::new(call, 0, dtype), [W::ZERO; BLOCK]);
+            let mut target = Target::new(call, 0, dtype);
+            let mut block = [W::ZERO; BLOCK];
             for (start, length) in blocks(count) {
                 block[..length].iter_mut().zip(start..).for_each(|(value, index)| *value = element(index));
                 target.store(start, 1, &block[..length]);
@@ -37,10 +39,15 @@ pub fn range(request: &Request<'_>) -> Prepared {
 
 pub fn non_zero(request: &Request<'_>) -> Prepared {
     let x = request.operands[0].layout;
-    let (dtype, shape, count) = (x.dtype, x.shape.clone(), request.results[0].shape[1]);
+    let dtype = x.dtype;
+    let shape = x.shape.clone();
+    let count = request.results[0].shape[1];
     kernel(0, move |call| {
-        let (source, target) = (Source::new(call, 0, dtype), call.output::<i64>(0));
-        let (mut block, mut position, mut found) = ([0.0_f64; BLOCK], [0; Type::MAX_RANK], 0);
+        let source = Source::new(call, 0, dtype);
+        let target = call.output::<i64>(0);
+        let mut block = [0.0_f64; BLOCK];
+        let mut position = [0; Type::MAX_RANK];
+        let mut found = 0;
         let position = &mut position[..shape.len()];
         for (start, length) in blocks(source.count()) {
             source.load(start, 1, &mut block[..length]);

@@ -31,7 +31,8 @@ pub struct Lookup {
 impl Lookup {
     /// Each index replaces its own coordinate along `axis`.
     pub fn elements(request: &Request<'_>, axis: i64) -> Result<Self, Error> {
-        let (data, indices) = (request.operands[0].layout, request.operands[1].layout);
+        let data = request.operands[0].layout;
+        let indices = request.operands[1].layout;
         let axis = geometry::axis(axis, data.rank())?;
         let base = |other: usize| (indices.shape[other], [if other == axis { 0 } else { data.strides[other] }]);
         Ok(Self {
@@ -45,7 +46,8 @@ impl Lookup {
 
     /// The last axis of the indices holds coordinates along the axes that follow the batch's.
     pub fn slices(request: &Request<'_>, batch_axes: usize) -> Self {
-        let (data, indices) = (request.operands[0].layout, request.operands[1].layout);
+        let data = request.operands[0].layout;
+        let indices = request.operands[1].layout;
         let outer = &indices.shape[..indices.rank() - 1];
         let end = batch_axes + indices.shape[outer.len()];
         let stride = |axis: usize| data.shape[axis + 1..end].iter().product();
@@ -66,7 +68,9 @@ impl Lookup {
         for (part, row) in positions.chunks_exact_mut(self.bases.length.max(1)).zip(self.bases.rows()) {
             part.iter_mut().enumerate().for_each(|(index, position)| [*position] = self.bases.along(row, index));
         }
-        let (indices, depth, mut block) = (Source::new(call, 1, self.dtype), self.coordinates.len(), [0_i64; BLOCK]);
+        let indices = Source::new(call, 1, self.dtype);
+        let depth = self.coordinates.len();
+        let mut block = [0_i64; BLOCK];
         for (coordinate, indexed) in self.coordinates.iter().enumerate() {
             for (start, length) in blocks(self.count) {
                 indices.load(start * depth + coordinate, depth, &mut block[..length]);
@@ -92,14 +96,18 @@ pub fn out_of_range(dtype: DType, index: i64, axis: usize, length: usize) -> Err
 }
 
 pub fn gather(request: &Request<'_>, axis: i64) -> Prepared {
-    let (data, indices) = (request.operands[0].layout, request.operands[1].layout);
+    let data = request.operands[0].layout;
+    let indices = request.operands[1].layout;
     let axis = geometry::axis(axis, data.rank())?;
-    let (Lanes { outer, length, inner }, count) = (Lanes::new(&data.shape, axis), indices.count());
+    let Lanes { outer, length, inner } = Lanes::new(&data.shape, axis);
+    let count = indices.count();
     let coordinates = smallvec![Indexed { axis, length, stride: 1 }];
     let lookup = Lookup { dtype: indices.dtype, coordinates, bases: Walk::new([(count, [0])]), count, run: inner };
     let run = inner * data.dtype.size();
     kernel(count, move |call| {
-        let (positions, source, target) = (lookup.positions(call)?, call.input::<u8>(0), call.output::<u8>(0));
+        let positions = lookup.positions(call)?;
+        let source = call.input::<u8>(0);
+        let target = call.output::<u8>(0);
         for outer in 0..outer {
             let part = &mut target[outer * count * run..][..count * run];
             pick(part, &source[outer * length * run..], run, positions.iter().copied());
@@ -119,7 +127,8 @@ pub fn gather_by(request: &Request<'_>, lookup: Lookup) -> Prepared {
 /// A binary search for each row.
 pub fn lookup(request: &Request<'_>) -> Prepared {
     fn search(entries: usize, compare: impl Fn(usize) -> std::cmp::Ordering) -> i64 {
-        let (mut low, mut high) = (0, entries);
+        let mut low = 0;
+        let mut high = entries;
         while low < high {
             let middle = low.midpoint(high);
             match compare(middle) {
@@ -131,11 +140,14 @@ pub fn lookup(request: &Request<'_>) -> Prepared {
         -1
     }
     let table = request.operands[1].layout;
-    let (dtype, entries, width) = (table.dtype, table.shape[0], table.shape[1]);
+    let dtype = table.dtype;
+    let entries = table.shape[0];
+    let width = table.shape[1];
     kernel(0, move |call| {
         let positions = call.output::<i64>(0);
         if dtype == DType::Char {
-            let (rows, table) = (strings::rows(call.input(0), positions.len()), call.input::<u8>(1));
+            let rows = strings::rows(call.input(0), positions.len());
+            let table = call.input::<u8>(1);
             for (position, row) in positions.iter_mut().zip(rows) {
                 *position = search(entries, |entry| strings::trimmed(&table[entry * width..][..width]).cmp(row));
             }
@@ -152,7 +164,8 @@ pub fn lookup(request: &Request<'_>) -> Prepared {
 pub fn scatter_by(request: &Request<'_>, lookup: Lookup, reduction: Option<Reduction>) -> Prepared {
     let dtype = request.results[0].dtype;
     kernel(lookup.count, move |call| {
-        let (positions, updates) = (lookup.positions(call)?, Source::new(call, 2, dtype));
+        let positions = lookup.positions(call)?;
+        let updates = Source::new(call, 2, dtype);
         let mut target = Target::new(call, 0, dtype);
         target.bytes.copy_from_slice(call.input(0));
         match reduction {
@@ -181,10 +194,12 @@ fn place(target: &mut [u8], updates: &[u8], positions: &[usize], run: usize) {
 }
 
 fn merge<W: Wide>(target: &mut Target<'_>, updates: Source<'_>, positions: &[usize], run: usize, how: Reduction) {
-    let (mut old, mut new) = ([W::ZERO; BLOCK], [W::ZERO; BLOCK]);
+    let mut old = [W::ZERO; BLOCK];
+    let mut new = [W::ZERO; BLOCK];
     for (update, position) in positions.iter().enumerate() {
         for (start, length) in blocks(run) {
-            let (old, new) = (&mut old[..length], &mut new[..length]);
+            let old = &mut old[..length];
+            let new = &mut new[..length];
             target.as_source().load(position * run + start, 1, old);
             updates.load(update * run + start, 1, new);
             old.iter_mut().zip(new).for_each(|(old, new)| *old = old.combine(how, *new));

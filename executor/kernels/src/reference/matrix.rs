@@ -22,18 +22,22 @@ fn as_column(layout: &Layout) -> Layout {
 
 pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
     let [a, weights, _, zeros] = [0, 1, 2, 3].map(|operand| request.operands[operand].layout);
-    let (depth, columns, block) = (a.shape[a.rank() - 1], weights.shape[0], 2 * weights.shape[2]);
-    let (column_bytes, zero_stride) = (weights.strides[0], usize::from(zeros.rank() > 0));
+    let depth = a.shape[a.rank() - 1];
+    let columns = weights.shape[0];
+    let block = 2 * weights.shape[2];
+    let column_bytes = weights.strides[0];
+    let zero_stride = usize::from(zeros.rank() > 0);
     kernel(0, move |call| {
-        let (a, weights, scales, zeros) =
-            (call.input::<f32>(0), call.input::<u8>(1), call.input::<f32>(2), call.input::<f32>(3));
+        let a = call.input::<f32>(0);
+        let weights = call.input::<u8>(1);
+        let scales = call.input::<f32>(2);
+        let zeros = call.input::<f32>(3);
         for (index, result) in call.halt.cut(call.output::<f32>(0).iter_mut().enumerate()) {
-            let (row, column) = (index / columns, index % columns);
+            let row = index / columns;
+            let column = index % columns;
             let term = |step: usize| {
-                let (nibble, at) = (
-                    weights[column * column_bytes + step / 2] >> (4 * (step % 2)) & 0xf,
-                    step / block * columns + column,
-                );
+                let nibble = weights[column * column_bytes + step / 2] >> (4 * (step % 2)) & 0xf;
+                let at = step / block * columns + column;
                 f64::from(a[row * depth + step]) * f64::from((f32::from(nibble) - zeros[at * zero_stride]) * scales[at])
             };
             *result = (0..depth).map(term).fold(0.0, |sum, term| sum + term) as f32;
@@ -45,16 +49,21 @@ pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
 /// `matmul`, or `matmul_integer` if there are zero points.
 pub fn multiply<W: Wide>(request: &Request<'_>) -> Prepared {
     let operand = |index: usize| request.operands[index].layout;
-    let (a, b, result) = (operand(0), as_column(operand(1)), &request.results[0]);
+    let a = operand(0);
+    let b = as_column(operand(1));
+    let result = &request.results[0];
     let has_zeros = matches!(request.op, oarlock_ir::Op::MatMulInteger { .. });
     let (a_zero, b_zero) = if has_zeros { (as_column(operand(2)), operand(3)) } else { (a.clone(), &b) };
     let rows = a.rank().checked_sub(2).map_or(1, |axis| a.shape[axis]);
-    let (depth, columns) = (b.shape[b.rank() - 2], b.shape[b.rank() - 1]);
+    let depth = b.shape[b.rank() - 2];
+    let columns = b.shape[b.rank() - 1];
     let (walk, strides) = batch_walk(&result.shape[..a.rank().max(b.rank()) - 2], [a, &b, &a_zero, b_zero]);
-    let (dtypes, to) = ([a.dtype, b.dtype], result.dtype);
+    let dtypes = [a.dtype, b.dtype];
+    let to = result.dtype;
     kernel(3 * columns, move |call| {
         let source = |operand: usize| Source::new(call, operand, dtypes[operand % 2]);
-        let (mut target, mut written) = (Target::new(call, 0, to), 0);
+        let mut target = Target::new(call, 0, to);
+        let mut written = 0;
         let (sums, rest) = call.scratch::<W>()[..3 * columns].split_at_mut(columns);
         let (b_row, b_zeros) = rest.split_at_mut(columns);
         b_zeros.fill(W::ZERO);
@@ -86,11 +95,14 @@ pub fn attention(request: &Request<'_>, attention: Attention) -> Prepared {
     let from_back = |shape: &Sizes, axis: usize| shape[shape.len() - axis];
     let shape = &request.results[0].shape;
     // A mask may broadcast the scores, so their sizes come from the result and the values.
-    let (rows, width) = (from_back(shape, 2), from_back(shape, 1));
-    let (depth, positions) = (from_back(&layouts[0].shape, 1), from_back(&layouts[2].shape, 2));
+    let rows = from_back(shape, 2);
+    let width = from_back(shape, 1);
+    let depth = from_back(&layouts[0].shape, 1);
+    let positions = from_back(&layouts[2].shape, 2);
     let (walk, strides) = batch_walk(&shape[..shape.len() - 2], layouts);
     kernel(positions, move |call| {
-        let (weights, mut target) = (&mut call.scratch::<f64>()[..positions], call.output::<f32>(0).iter_mut());
+        let weights = &mut call.scratch::<f64>()[..positions];
+        let mut target = call.output::<f32>(0).iter_mut();
         for offsets in call.halt.cut(walk.elements()) {
             let at = |operand: usize, row: usize, column: usize| {
                 let [down, across] = strides[operand];

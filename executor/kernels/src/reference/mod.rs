@@ -19,7 +19,7 @@ use oarlock_ir::{Op, RuleError};
 pub(crate) use elementwise::{binary, unary};
 pub(crate) use indexing::out_of_range;
 use number::widest;
-pub(crate) use reduction::quantization;
+pub(crate) use reduction::Quantization;
 
 use crate::{Call, Error, Kernel, Request};
 

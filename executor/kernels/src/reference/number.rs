@@ -163,7 +163,8 @@ macro_rules! conversions {
         const ONE: Self = 1 as Self;
 
         fn load(source: Source<'_>, start: usize, step: usize, values: &mut [Self]) {
-            let (bytes, at) = (source.bytes, [start, step]);
+            let bytes = source.bytes;
+            let at = [start, step];
             match source.dtype {
                 $(DType::$dtype => read(bytes, at, values, |bits| <$native>::from_ne_bytes(bits) as Self),)*
                 DType::F16 => read(bytes, at, values, |bits| f16::from_ne_bytes(bits).to_f32() as Self),
@@ -177,14 +178,16 @@ macro_rules! conversions {
         }
 
         fn store(target: &mut Target<'_>, start: usize, step: usize, values: &[Self]) {
-            let (bytes, at) = (&mut *target.bytes, [start, step]);
+            let bytes = &mut *target.bytes;
+            let at = [start, step];
             match target.dtype {
                 $(DType::$dtype => write(bytes, at, values, |value| (value as $native).to_ne_bytes()),)*
                 DType::F16 => write(bytes, at, values, |value| f16::from_f32(to_odd(value as f64)).to_ne_bytes()),
                 DType::BF16 => write(bytes, at, values, |value| bf16::from_f32(to_odd(value as f64)).to_ne_bytes()),
                 DType::Bool => write(bytes, at, values, |value| [u8::from(value != Self::ZERO)]),
                 compact => write(bytes, at, values, |value| {
-                    let (mut code, wraps) = ([0], !compact.has_fractions() && 0.5 as Self == Self::ZERO);
+                    let mut code = [0];
+                    let wraps = !compact.has_fractions() && 0.5 as Self == Self::ZERO;
                     compact.write(if wraps { Scalar::Int(value as i64) } else { Scalar::Float(value as f64) }, &mut code);
                     code
                 }),

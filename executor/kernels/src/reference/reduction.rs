@@ -9,21 +9,26 @@ use super::{Prepared, ints, kernel};
 use crate::{Error, Layout, Request};
 
 pub fn reduce<W: Wide>(request: &Request<'_>, reduce: &Reduce) -> Prepared {
-    let (x, reduction) = (request.operands[0].layout, reduce.reduction);
-    let (mut kept, mut combined) = (x.shape.clone(), 1);
+    let x = request.operands[0].layout;
+    let reduction = reduce.reduction;
+    let mut kept = x.shape.clone();
+    let mut combined = 1;
     for axis in geometry::reduced_axes(reduce, ints(request, 1).as_deref(), x.rank())? {
         combined *= std::mem::replace(&mut kept[axis], 1);
     }
-    let (dtype, count) = (x.dtype, request.results[0].count());
-    let (walk, identity) =
-        (Walk::broadcast(&x.shape, [x, &Layout::dense(dtype, &kept)]), W::identity(reduction, dtype));
+    let dtype = x.dtype;
+    let count = request.results[0].count();
+    let walk = Walk::broadcast(&x.shape, [x, &Layout::dense(dtype, &kept)]);
+    let identity = W::identity(reduction, dtype);
     kernel(count, move |call| {
-        let (source, totals, mut block) =
-            (Source::new(call, 0, dtype), &mut call.scratch::<W>()[..count], [W::ZERO; BLOCK]);
+        let source = Source::new(call, 0, dtype);
+        let totals = &mut call.scratch::<W>()[..count];
+        let mut block = [W::ZERO; BLOCK];
         totals.fill(identity);
         for row in walk.rows() {
             for (start, length) in blocks(walk.length) {
-                let ([from, to], block) = (walk.along(row, start), &mut block[..length]);
+                let [from, to] = walk.along(row, start);
+                let block = &mut block[..length];
                 source.load(from, 1, block);
                 if walk.steps[1] == 0 {
                     totals[to] = block.iter().fold(totals[to], |total, &value| total.combine(reduction, value));
@@ -49,7 +54,8 @@ fn lanes(request: &Request<'_>, axis: i64) -> Result<Lanes, Error> {
 /// A kernel that widens one lane at a time, and lets `change` turn it into the result's.
 fn map_lanes<W: Wide>(dtype: DType, lanes: Lanes, change: impl Fn(&mut [W]) + Send + Sync + 'static) -> Prepared {
     kernel(lanes.length, move |call| {
-        let (source, mut target) = (Source::new(call, 0, dtype), Target::new(call, 0, dtype));
+        let source = Source::new(call, 0, dtype);
+        let mut target = Target::new(call, 0, dtype);
         let lane = &mut call.scratch::<W>()[..lanes.length];
         for start in lanes.starts() {
             source.load(start, lanes.inner, lane);
@@ -89,13 +95,17 @@ pub fn softmax(request: &Request<'_>, axis: i64, log: bool) -> Prepared {
 }
 
 pub fn normalize(request: &Request<'_>, normalize: &Normalize) -> Prepared {
-    let (Lanes { outer, length, inner }, &Normalize { center, epsilon, .. }) =
-        (lanes(request, normalize.axis)?, normalize);
+    let Lanes { outer, length, inner } = lanes(request, normalize.axis)?;
+    let Normalize { center, epsilon, .. } = *normalize;
     map_lanes(request.results[0].dtype, Lanes { outer, length: length * inner, inner: 1 }, move |lane: &mut [f64]| {
-        let mean = if center { lane.iter().sum::<f64>().mean(lane.len()) } else { 0.0 };
-        let variance = lane.iter().map(|value| (value - mean) * (value - mean)).sum::<f64>().mean(lane.len());
+        // The second round takes out the rounding error of the first one's mean, so that a flat lane becomes exactly 0.
+        for _ in 0..if center { 2 } else { 0 } {
+            let mean = lane.iter().sum::<f64>().mean(lane.len());
+            lane.iter_mut().for_each(|value| *value -= mean);
+        }
+        let variance = lane.iter().map(|value| value * value).sum::<f64>().mean(lane.len());
         let deviation = (variance + f64::from(epsilon)).sqrt();
-        lane.iter_mut().for_each(|value| *value = (*value - mean) / deviation);
+        lane.iter_mut().for_each(|value| *value /= deviation);
     })
 }
 
@@ -119,9 +129,11 @@ fn load_keys(source: Source<'_>, start: usize, step: usize, keys: &mut [u64], de
 }
 
 pub fn arg_reduce(request: &Request<'_>, axis: i64, largest: bool, last: bool) -> Prepared {
-    let (lanes, dtype) = (lanes(request, axis)?, request.operands[0].layout.dtype);
+    let lanes = lanes(request, axis)?;
+    let dtype = request.operands[0].layout.dtype;
     kernel(0, move |call| {
-        let (source, mut keys) = (Source::new(call, 0, dtype), [0; BLOCK]);
+        let source = Source::new(call, 0, dtype);
+        let mut keys = [0; BLOCK];
         for (position, lane) in call.output::<i64>(0).iter_mut().zip(lanes.starts()) {
             let mut best = (u64::MAX, 0);
             for (start, length) in blocks(lanes.length) {
@@ -139,12 +151,17 @@ pub fn arg_reduce(request: &Request<'_>, axis: i64, largest: bool, last: bool) -
 }
 
 pub fn top_k(request: &Request<'_>, axis: i64, largest: bool) -> Prepared {
-    let (lanes, dtype) = (lanes(request, axis)?, request.operands[0].layout.dtype);
+    let lanes = lanes(request, axis)?;
+    let dtype = request.operands[0].layout.dtype;
     let shape = &request.results[0].shape;
-    let (kept, width) = (Lanes::new(shape, geometry::axis(axis, shape.len())?), dtype.size());
-    let (nan, length) = (if largest { u64::MIN } else { u64::MAX }, lanes.length);
+    let kept = Lanes::new(shape, geometry::axis(axis, shape.len())?);
+    let width = dtype.size();
+    let nan = if largest { u64::MIN } else { u64::MAX };
+    let length = lanes.length;
     kernel(3 * length, move |call| {
-        let (source, values, positions) = (Source::new(call, 0, dtype), call.output::<u8>(0), call.output::<i64>(1));
+        let source = Source::new(call, 0, dtype);
+        let values = call.output::<u8>(0);
+        let positions = call.output::<i64>(1);
         let (keys, entries) = call.scratch::<u64>()[..3 * length].split_at_mut(length);
         let entries = entries.as_chunks_mut::<2>().0;
         for (from, to) in lanes.starts().zip(kept.starts()) {
@@ -153,7 +170,8 @@ pub fn top_k(request: &Request<'_>, axis: i64, largest: bool) -> Prepared {
             entries.select_nth_unstable(kept.length - 1);
             entries[..kept.length].sort_unstable();
             for (place, &[_, index]) in entries[..kept.length].iter().enumerate() {
-                let (from, to) = (from + index as usize * lanes.inner, to + place * lanes.inner);
+                let from = from + index as usize * lanes.inner;
+                let to = to + place * lanes.inner;
                 pick(&mut values[to * width..][..width], source.bytes, width, std::iter::once(from));
                 positions[to] = index as i64;
             }
@@ -166,8 +184,7 @@ pub fn top_k(request: &Request<'_>, axis: i64, largest: bool) -> Prepared {
 pub fn dynamic_quantize() -> Prepared {
     kernel(0, |call| {
         let x = call.input::<f32>(0);
-        let (low, high) = x.iter().fold((0.0_f32, 0.0_f32), |(low, high), &value| (low.min(value), high.max(value)));
-        let (scale, zero) = quantization(low, high);
+        let Quantization { scale, zero } = Quantization::covering(x);
         for (level, value) in call.output::<u8>(0).iter_mut().zip(x) {
             *level = ((value / scale).round_ties_even() + f32::from(zero)) as u8;
         }
@@ -177,8 +194,19 @@ pub fn dynamic_quantize() -> Prepared {
     })
 }
 
-/// The scale and the zero point for a range that holds 0.
-pub fn quantization(low: f32, high: f32) -> (f32, u8) {
-    let scale = if low == high { 1.0 } else { (high - low) / 255.0 };
-    (scale, (-low / scale).round_ties_even() as u8)
+/// A level stands for `(level - zero) * scale`.
+#[derive(Clone, Copy)]
+pub struct Quantization {
+    pub scale: f32,
+    pub zero: u8,
+}
+
+impl Quantization {
+    /// Spreads the 256 levels over these numbers and 0.
+    pub fn covering(numbers: &[f32]) -> Self {
+        let low = numbers.iter().copied().fold(0.0, f32::min);
+        let high = numbers.iter().copied().fold(0.0, f32::max);
+        let scale = if low == high { 1.0 } else { (high - low) / 255.0 };
+        Self { scale, zero: (-low / scale).round_ties_even() as u8 }
+    }
 }

@@ -16,12 +16,15 @@ fn define(constants: &str) -> (String, Vec<String>) {
 
 /// Runs an operation, such as `softmax axis=0`, on constants.
 fn run(operation: &str, operands: &str, results: usize, seed: u64) -> Result<Vec<Constant>, Error> {
-    let ((lines, names), (name, attributes)) = (define(operands), operation.split_once(' ').unwrap_or((operation, "")));
+    let (lines, names) = define(operands);
+    let (name, attributes) = operation.split_once(' ').unwrap_or((operation, ""));
     let results = Vec::from_iter((0..results).map(|result| format!("%result{result}"))).join(", ");
     let program = parse(&format!("{lines}{results} = {name} {} {attributes}", names.join(", ")));
     let instruction = program.instructions().last().unwrap();
     let layouts = |values: &[_]| Vec::from_iter(values.iter().map(|&value| Layout::of(program.ty(value)).unwrap()));
-    let (op, given, results) = (instruction.op(), layouts(instruction.operands()), layouts(instruction.results()));
+    let op = instruction.op();
+    let given = layouts(instruction.operands());
+    let results = layouts(instruction.results());
     let facts: Vec<&Fact> = instruction.operands().iter().map(|&value| program.fact(value)).collect();
     let operands = Vec::from_iter(given.iter().zip(facts).map(|(layout, fact)| Operand { layout, fact }));
     let kernel = super::prepare(&Request { op, operands: &operands, results: &results })?;
@@ -32,7 +35,8 @@ fn run(operation: &str, operands: &str, results: usize, seed: u64) -> Result<Vec
     };
     let inputs = Vec::from_iter(instruction.operands().iter().enumerate().map(input));
     let dirty = |bytes: usize| vec![0x5555_5555_5555_5555_u64; bytes.div_ceil(8)];
-    let (mut scratch, mut words) = (dirty(kernel.scratch()), Vec::from_iter(results.iter().map(|x| dirty(x.extent()))));
+    let mut scratch = dirty(kernel.scratch());
+    let mut words = Vec::from_iter(results.iter().map(|x| dirty(x.extent())));
     let outputs = Vec::from_iter(words.iter_mut().zip(&results).map(|(all, x)| Bytes::of_mut(all).part(0, x.extent())));
     // SAFETY: the ranges are separate allocations of words, of the sizes that the layouts and the kernel ask for.
     kernel.run(&unsafe { Call::new(&inputs, &outputs, Bytes::of_mut(&mut scratch), Crew::ALONE, seed) })?;

@@ -11,7 +11,8 @@ use crate::{Call, Error, Request};
 #[deny(clippy::wildcard_enum_match_arm)]
 pub fn prepare(request: &Request<'_>, text: &Text) -> Prepared {
     let x = request.operands[0].layout;
-    let (count, width) = (strings::count(&x.shape), request.results[0].shape.last().copied().unwrap_or(1));
+    let count = strings::count(&x.shape);
+    let width = request.results[0].shape.last().copied().unwrap_or(1);
     match text {
         Text::Lower => change_case(count, width, strings::lower),
         Text::Upper => change_case(count, width, strings::upper),
@@ -100,7 +101,8 @@ fn split(count: usize, width: usize, delimiter: String, most_splits: Option<usiz
         starts.fill(0);
         lengths.fill(0);
         for (position, (text, parts)) in texts(call, count).zip(counts).enumerate() {
-            let (text, mut found) = (text?, 0);
+            let text = text?;
+            let mut found = 0;
             let mut rest =
                 if delimiter.is_empty() { Some(text.trim()).filter(|all| !all.is_empty()) } else { Some(text) };
             while let Some(all) = rest {

@@ -48,7 +48,8 @@ impl<const N: usize> Walk<N> {
     /// The offsets at which each row starts.
     pub fn rows(&self) -> impl Iterator<Item = [usize; N]> {
         // Most walks have a single row, and need not clear any counters.
-        let (mut counters, mut offsets) = (None, [0_usize; N]);
+        let mut counters = None;
+        let mut offsets = [0_usize; N];
         (0..self.rows).map(move |row| {
             if row > 0 {
                 let counters = counters.get_or_insert([0; MOST_AXES]);

@@ -86,16 +86,24 @@ fn each_tap(
 }
 
 pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
-    let (x, weights) = (request.operands[0].layout, request.operands[1].layout);
-    let (from, to) = (Images::new(x, &conv.window), Images::new(&request.results[0], &conv.window));
+    let x = request.operands[0].layout;
+    let weights = request.operands[1].layout;
+    let from = Images::new(x, &conv.window);
+    let to = Images::new(&request.results[0], &conv.window);
     let sweep = |(axis, &size): (usize, &usize)| Sweep::of_conv(conv, axis, size, weights.shape[axis + 2]);
     let sweeps = from.spatial.iter().enumerate().map(sweep).collect::<Result<Vec<_>, _>>()?;
-    let (dtype, transposed, weight_count) = (x.dtype, conv.transposition.is_some(), weights.count());
-    let (inputs, outputs, taps) = (from.channels / conv.groups, to.channels / conv.groups, weights.strides[1]);
+    let dtype = x.dtype;
+    let transposed = conv.transposition.is_some();
+    let weight_count = weights.count();
+    let inputs = from.channels / conv.groups;
+    let outputs = to.channels / conv.groups;
+    let taps = weights.strides[1];
     let (input_stride, output_stride) = if transposed { (outputs * taps, taps) } else { (taps, inputs * taps) };
-    let (groups, weight_type) = (conv.groups, weights.dtype);
+    let groups = conv.groups;
+    let weight_type = weights.dtype;
     kernel(weight_count + from.channels + to.channels, move |call| {
-        let (source, mut target) = (Source::new(call, 0, dtype), Target::new(call, 0, dtype));
+        let source = Source::new(call, 0, dtype);
+        let mut target = Target::new(call, 0, dtype);
         let (weights, rest) = call.scratch::<f64>().split_at_mut(weight_count);
         let (values, sums) = rest[..from.channels + to.channels].split_at_mut(from.channels);
         Source::new(call, 1, weight_type).load(0, 1, weights);
@@ -123,10 +131,13 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
 
 pub fn pool<W: Wide>(request: &Request<'_>, pool: &Pool) -> Prepared {
     let x = request.operands[0].layout;
-    let (from, to) = (Images::new(x, &pool.window), Images::new(&request.results[0], &pool.window));
+    let from = Images::new(x, &pool.window);
+    let to = Images::new(&request.results[0], &pool.window);
     let sweep = |(axis, &size): (usize, &usize)| Sweep::of_pool(pool, axis, size);
     let sweeps = from.spatial.iter().enumerate().map(sweep).collect::<Result<Vec<_>, _>>()?;
-    let (dtype, kind, channels) = (x.dtype, pool.kind, from.channels);
+    let dtype = x.dtype;
+    let kind = pool.kind;
+    let channels = from.channels;
     let reduction = match kind {
         PoolKind::Max => Reduction::Max,
         PoolKind::Average | PoolKind::PaddedAverage => Reduction::Mean,
@@ -135,7 +146,8 @@ pub fn pool<W: Wide>(request: &Request<'_>, pool: &Pool) -> Prepared {
     };
     let identity = W::identity(reduction, dtype);
     kernel(2 * channels, move |call| {
-        let (source, mut target) = (Source::new(call, 0, dtype), Target::new(call, 0, dtype));
+        let source = Source::new(call, 0, dtype);
+        let mut target = Target::new(call, 0, dtype);
         let (values, totals) = call.scratch::<W>()[..2 * channels].split_at_mut(channels);
         to.each_pixel(call.halt, |image, offset, position| {
             let mut count = 0;
@@ -163,10 +175,12 @@ pub fn pool<W: Wide>(request: &Request<'_>, pool: &Pool) -> Prepared {
 fn positions<W: Wide>(request: &Request<'_>, kind: PoolKind, [from, to]: [Images; 2], sweeps: Vec<Sweep>) -> Prepared {
     let dtype = request.operands[0].layout.dtype;
     kernel(0, move |call| {
-        let (source, target) = (Source::new(call, 0, dtype), call.output::<i64>(0));
+        let source = Source::new(call, 0, dtype);
+        let target = call.output::<i64>(0);
         to.each_pixel(call.halt, |image, offset, position| {
             for channel in 0..from.channels {
-                let (plane, mut best) = (from.offset(image, 0) + channel * from.pixels, None);
+                let plane = from.offset(image, 0) + channel * from.pixels;
+                let mut best = None;
                 each_tap(&sweeps, position, false, [0, 0], &mut |pixel, _| {
                     let value: W = source.get(plane + pixel);
                     if best.is_none_or(|(largest, _): (W, _)| value > largest || (value.is_nan() && !largest.is_nan()))

@@ -77,7 +77,8 @@ impl Team {
             body: UnsafeCell::default(),
             panic: Mutex::new(None),
         };
-        let (jobs, recruited) = ((0..=size).map(job).collect(), (0..size).map(|_| AtomicBool::new(false)).collect());
+        let jobs = (0..=size).map(job).collect();
+        let recruited = (0..size).map(|_| AtomicBool::new(false)).collect();
         Self { shared: Arc::new(Shared { jobs, recruited, running: AtomicBool::new(false) }), pool }
     }
 
@@ -106,7 +107,8 @@ impl Team {
 
     fn serve(&self, member: usize) {
         let crew = Crew { team: Some(self), member, alone: false, local: std::marker::PhantomData };
-        let (lanes, mut idle) = (&self.shared.jobs[self.shared.recruited.len()], Idle::default());
+        let lanes = &self.shared.jobs[self.shared.recruited.len()];
+        let mut idle = Idle::default();
         while self.shared.running.load(Relaxed) && !idle.is_long() {
             if lanes.work(false, crew) || crew.help() { idle = Idle::default() } else { idle.pause() }
         }

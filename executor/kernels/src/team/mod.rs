@@ -37,7 +37,8 @@ mod tests {
 
     #[test]
     fn the_caller_finishes_alone_when_no_worker_can_start() {
-        let (pool, (release, held)) = (pool(1), channel::<()>());
+        let pool = pool(1);
+        let (release, held) = channel::<()>();
         pool.spawn(move || _ = held.recv());
         assert_each_chunk_runs_once(&mut Team::new(Some(pool)));
         drop(release);
@@ -45,7 +46,8 @@ mod tests {
 
     #[test]
     fn a_worker_joins_in_and_its_panic_reaches_the_caller_and_then_it_leaves() {
-        let (pool, joined) = (pool(1), AtomicBool::new(false));
+        let pool = pool(1);
+        let joined = AtomicBool::new(false);
         let mut team = Team::new(Some(pool.clone()));
         let body = |_, member| {
             if member == 1 {

@@ -1,223 +1,265 @@
 //! Attention, a block of queries at a time: only that block's scores are ever stored.
+//!
+//! A head's keys and values are packed once. Each block of its queries is then multiplied by the keys, put through the
+//! softmax in place, and multiplied by the values. One or two queries would not repay the packing, and read both in place.
+
+use std::ops::Range;
 
 use oarlock_ir::Attention;
+use smallvec::SmallVec;
 
-use super::chain::{Source, Target};
-use super::gemm::{Block, Gemm, even_part};
-use super::matmul::split_matrix;
-use super::panels::Panels;
-use super::rows::{Softening, fold_row, soften};
-use super::simd::{Simd, tiered};
-use super::tiles::Rows;
-use super::walk::{Axes, share, share_by};
+use super::matrix::{Matrix, MatrixMut};
+use super::product::floats::matmul::Matrices;
+use super::product::floats::{FloatOperands, Floats, TILE_ROWS};
+use super::product::{Block, MEMORY_BOUND_ROWS, MicroKernel, Panels, Strides, nanoseconds};
+use super::rooms::Rooms;
+use super::rows::fold_row;
+use super::simd::{LINE_FLOATS, Simd, tiered};
+use super::softmax::{Softmax, softmax_rows};
+use super::walk::{Axes, even_part, share, share_by};
 use crate::halt::Halt;
-use crate::{Call, Error, Kernel, Machine, Request, Tier};
+use crate::{Bytes, Call, Error, Kernel, Machine, Request, Tier};
+
+/// The most queries that read keys and values in place.
+const MOST_UNPACKED_QUERIES: usize = 2;
+/// Each part of a head packs all its keys and values, which fewer queries would not repay.
+const LEAST_PART_QUERIES: usize = 4 * TILE_ROWS;
+/// The softmax of one score takes about as long as this many multiply-adds.
+const SOFTMAX_COST: usize = 16;
+
+/// Something for each operand.
+#[derive(Clone, Copy)]
+struct Operands<T> {
+    queries: T,
+    /// The keys, as columns.
+    keys: T,
+    values: T,
+    mask: T,
+}
+
+impl<T> Operands<T> {
+    fn from_fn(of_operand: impl FnMut(usize) -> T) -> Self {
+        let [queries, keys, values, mask] = std::array::from_fn(of_operand);
+        Self { queries, keys, values, mask }
+    }
+}
 
 struct Fused {
     tier: Tier,
     attention: Attention,
-    /// The strides of the queries, the keys, the values and the mask.
+    /// The batch and the heads, with each operand's strides.
     heads: Axes<4>,
-    /// Down and across each of those matrices.
-    strides: [[usize; 2]; 4],
+    /// The strides within one head. They are 0 along an axis that is broadcast.
+    strides: Operands<Strides>,
     queries: usize,
-    scores: Gemm,
-    mix: Gemm,
-    /// Whether keys and values are read in place, as there are too few queries to repay packing them.
-    direct: bool,
+    by_keys: Floats,
+    by_values: Floats,
+    is_packed: bool,
     block_rows: usize,
     /// The parts into which each head's queries are split.
     parts: usize,
     chunks: usize,
-    threads: usize,
+    /// Each thread's packed keys, packed values and scores.
+    rooms: Rooms<3>,
+}
+
+/// Half of the first-level cache holds a block's scores, within bounds that keep the products' tiles whole and few.
+fn block_rows(machine: &Machine, keys: usize) -> usize {
+    let fitting = machine.caches.first / 2 / size_of::<f32>() / keys.max(1);
+    fitting.clamp(2 * TILE_ROWS, 8 * TILE_ROWS) / TILE_ROWS * TILE_ROWS
 }
 
 pub fn prepare(machine: &Machine, request: &Request<'_>, attention: Attention) -> Box<dyn Kernel> {
-    let (batch, [(queries, _), _]) = split_matrix(&request.results[0], true);
-    let matrices: smallvec::SmallVec<[_; 4]> =
-        request.operands.iter().map(|operand| split_matrix(operand.layout, true)).collect();
-    let batch_strides: smallvec::SmallVec<[_; 4]> =
-        matrices.iter().map(|(own, _)| own.broadcast_strides(batch.rank())).collect();
-    let heads = Axes::over(
-        &batch.shape,
-        &batch_strides.iter().map(|strides| &strides[..]).collect::<smallvec::SmallVec<[_; 4]>>(),
-    );
-    let stride = |(length, stride): (usize, usize)| if length == 1 { 0 } else { stride };
-    let strides: [[usize; 2]; 4] =
-        std::array::from_fn(|index| matrices.get(index).map_or([0; 2], |(_, axes)| axes.map(stride)));
-    let (depth, [(keys, _), (width, _)]) = (matrices[0].1[1].0, matrices[2].1);
+    let result = Matrices::new(&request.results[0]);
+    let operands: SmallVec<[_; 4]> = request.operands.iter().map(|operand| Matrices::new(operand.layout)).collect();
+    let batch_strides: SmallVec<[_; 4]> =
+        operands.iter().map(|operand| operand.batch.broadcast_strides(result.batch.rank())).collect();
+    let heads = Axes::over(&result.batch.shape, &batch_strides);
+    let strides = Operands::from_fn(|index| match operands.get(index) {
+        Some(Matrices { rows, columns, strides, .. }) => Strides {
+            row: if *rows == 1 { 0 } else { strides.row },
+            column: if *columns == 1 { 0 } else { strides.column },
+        },
+        None => Strides { row: 0, column: 0 },
+    });
+    let queries = result.rows;
+    let key_panels = Panels::new(machine.tier, operands[0].columns, operands[2].rows);
+    let value_panels = Panels::new(machine.tier, operands[2].rows, operands[2].columns);
+    let keys = key_panels.columns;
 
-    let block_rows = (machine.caches[0] / 8 / keys.max(1)).clamp(12, 48) / 6 * 6;
-    let wanted = machine.chunks(
-        usize::MAX,
-        (heads.count() * queries.max(8)).saturating_mul(keys.saturating_mul(depth + width + 16)) / 50,
-    );
+    let query_cost = keys.saturating_mul(key_panels.depth + value_panels.columns + SOFTMAX_COST);
+    let cost = (heads.count() * queries.max(MEMORY_BOUND_ROWS)).saturating_mul(query_cost);
+    let wanted = machine.chunks(usize::MAX, nanoseconds(cost));
+    let has_enough_heads = heads.count() >= 2 * machine.threads;
     let parts =
-        if heads.count() >= 2 * machine.threads { 1 } else { wanted.div_ceil(heads.count()).min(queries.div_ceil(24)) };
+        if has_enough_heads { 1 } else { wanted.div_ceil(heads.count()).min(queries.div_ceil(LEAST_PART_QUERIES)) };
+    let chunks = wanted.min(heads.count() * parts);
+
+    let is_packed = queries > MOST_UNPACKED_QUERIES || strides.keys.row != 1 || strides.values.column != 1;
+    let packed_size = |panels: Panels| if is_packed { panels.size() } else { 0 };
+    let block_rows = block_rows(machine, keys);
+    let scores = block_rows.min(queries) * keys.next_multiple_of(LINE_FLOATS);
     Box::new(Fused {
         tier: machine.tier,
         attention,
-        chunks: wanted.min(heads.count() * parts),
         heads,
         strides,
         queries,
-        scores: Gemm::plain(machine, Panels::new(machine.tier, depth, keys), block_rows),
-        mix: Gemm::plain(machine, Panels::new(machine.tier, keys, width), block_rows),
-        direct: queries <= 2 && strides[1][0] == 1 && strides[2][1] == 1,
+        by_keys: Floats::contiguous(machine, key_panels, block_rows),
+        by_values: Floats::contiguous(machine, value_panels, block_rows),
+        is_packed,
         block_rows,
         parts,
-        threads: machine.threads,
+        chunks,
+        rooms: Rooms::new(machine, chunks, [packed_size(key_panels), packed_size(value_panels), scores]),
     })
 }
 
 tiered!(
-    /// One query's products with keys that are each contiguous.
-    unsafe fn score_keys(s: S, query: *const f32, keys: Source, depth: usize, scores: *mut f32, count: usize) {
-        for key in 0..count {
-            // SAFETY: the caller gives a query and `count` keys of `depth` elements, and room for the scores.
-            unsafe {
+    /// Each query's product with each key, where both are rows of `depth` elements.
+    ///
+    /// # Safety
+    /// There must be a readable query for each row of the scores, and a readable key for each column.
+    unsafe fn score_keys(s: S, queries: Matrix, keys: Matrix, depth: usize, scores: MatrixMut) {
+        for row in 0..scores.rows {
+            let query = queries.at(row, 0).start;
+            for column in 0..scores.columns {
+                let key = keys.at(column, 0).start;
                 let products = fold_row(
                     s,
                     depth,
                     0.0,
+                    // SAFETY: `fold_row` stays within the depth.
                     #[inline(always)]
-                    |column, count| {
-                        s.mul(s.load_some(query.add(column), count), s.load_some(keys.from(key, column).start, count))
-                    },
+                    |at, count| unsafe { s.mul(s.load_some(query.add(at), count), s.load_some(key.add(at), count)) },
                     #[inline(always)]
                     |a, b| s.add(a, b),
                 );
-                *scores.add(key) = s.sum(products);
+                // SAFETY: this is one of the scores.
+                unsafe { *scores.element(row, column) = s.sum(products) };
             }
         }
     }
 );
 
 tiered!(
-    /// The sum of values that are each contiguous, by their weights.
-    unsafe fn mix_values(s: S, weights: *const f32, values: Source, count: usize, result: *mut f32, width: usize) {
-        let wide = width / (4 * S::LANES) * (4 * S::LANES);
-        // SAFETY: the caller gives `count` weights and values of `width` elements, and room for the result.
-        unsafe {
+    /// The sums of the values, which are rows, by each row of weights.
+    ///
+    /// # Safety
+    /// There must be a row of weights for each of the result's, and a value as wide as the result for each of their columns.
+    unsafe fn mix_values(s: S, weights: MatrixMut, values: Matrix, result: MatrixMut) {
+        let wide = result.columns / (4 * S::LANES) * (4 * S::LANES);
+        for row in 0..result.rows {
+            // SAFETY: this is one row of the weights, which nothing writes meanwhile.
+            let weights = unsafe { std::slice::from_raw_parts(weights.element(row, 0), weights.columns) };
             for column in (0..wide).step_by(4 * S::LANES) {
-                mix_vectors::<S, 4>(s, weights, values.from(0, column), count, result.add(column), S::LANES);
+                // SAFETY: four whole vectors are left of the values and of the result.
+                unsafe { mix_vectors::<S, 4>(s, weights, values.at(0, column), result.element(row, column), S::LANES) };
             }
-            for column in (wide..width).step_by(S::LANES) {
-                mix_vectors::<S, 1>(
-                    s,
-                    weights,
-                    values.from(0, column),
-                    count,
-                    result.add(column),
-                    S::LANES.min(width - column),
-                );
+            for column in (wide..result.columns).step_by(S::LANES) {
+                let lanes = S::LANES.min(result.columns - column);
+                // SAFETY: so many lanes are left of the values and of the result.
+                unsafe { mix_vectors::<S, 1>(s, weights, values.at(0, column), result.element(row, column), lanes) };
             }
         }
     }
 );
 
+/// # Safety
+/// The result, and a value for each weight, must have `VECTORS` vectors of so many lanes.
 #[inline(always)]
 unsafe fn mix_vectors<S: Simd, const VECTORS: usize>(
     s: S,
-    weights: *const f32,
-    values: Source,
-    count: usize,
+    weights: &[f32],
+    values: Matrix,
     result: *mut f32,
     lanes: usize,
 ) {
     let mut sums = [s.splat(0.0); VECTORS];
-    // SAFETY: as in `mix_values`.
-    unsafe {
-        for index in 0..count {
-            let (weight, value) = (s.splat(*weights.add(index)), values.from(index, 0).start);
-            for (vector, sum) in sums.iter_mut().enumerate() {
-                *sum = s.mul_add(weight, s.load_some(value.add(vector * S::LANES), lanes), *sum);
-            }
+    for (index, &weight) in weights.iter().enumerate() {
+        let value = values.at(index, 0).start;
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            // SAFETY: this is one of the value's vectors.
+            *sum = s.mul_add(s.splat(weight), unsafe { s.load_some(value.add(vector * S::LANES), lanes) }, *sum);
         }
-        for (vector, &sum) in sums.iter().enumerate() {
-            s.store_some(result.add(vector * S::LANES), lanes, sum);
-        }
+    }
+    for (vector, &sum) in sums.iter().enumerate() {
+        // SAFETY: this is one of the result's vectors.
+        unsafe { s.store_some(result.add(vector * S::LANES), lanes, sum) };
     }
 }
 
-impl Fused {
-    /// The elements of one thread's packed keys, packed values and scores.
-    fn areas(&self) -> [usize; 3] {
-        let packed = |gemm: &Gemm| if self.direct { 0 } else { gemm.panels.size() };
-        let scores = self.block_rows.min(self.queries) * self.scores.panels.columns.next_multiple_of(16);
-        [packed(&self.scores), packed(&self.mix), scores].map(|size| size.min(usize::MAX >> 8).next_multiple_of(16))
-    }
+/// Packs a whole matrix.
+///
+/// # Safety
+/// The matrix must be readable, and `to` must be this thread's and have room for all panels.
+unsafe fn pack(panels: &Panels, from: *const f32, strides: Strides, to: Bytes) {
+    // SAFETY: these are all rows and panels, for which the caller vouches.
+    unsafe { panels.pack(from, strides, 0..panels.depth, 0..panels.count(), to.pointer()) }
+}
 
+/// Multiplies by a whole packed matrix.
+///
+/// # Safety
+/// `left` must have a readable row for each of the target's, `right` must be packed, and the target this thread's.
+unsafe fn multiply(floats: &Floats, left: Matrix, right: Bytes, target: MatrixMut) {
+    let block = Block { panels: 0..floats.panels().count(), target, epilogue: None };
+    // SAFETY: the block is all of the target, for which the caller vouches.
+    unsafe { block.multiply(floats, &FloatOperands::strided(left.start, left.row_stride, right.pointer())) }
+}
+
+impl Fused {
+    /// Computes some rows of one head's result, which starts at `output`.
+    ///
     /// # Safety
-    /// The operands must be one head's matrices, `scratch` this thread's, and these rows of `output` this thread's.
+    /// The operands must be that head's, and the room and those rows this thread's.
     unsafe fn attend(
         &self,
-        [queries, keys, values, mask]: [*const f32; 4],
-        rows: std::ops::Range<usize>,
-        scratch: *mut f32,
+        head: Operands<*const f32>,
+        rows: Range<usize>,
+        room: [Bytes; 3],
         output: *mut f32,
         halt: Halt<'_>,
     ) {
-        let (areas, [query_strides, key_strides, value_strides, mask_strides]) = (self.areas(), self.strides);
-        let (Panels { depth, columns: count, .. }, width) = (self.scores.panels, self.mix.panels.columns);
-        let (step, row_stride) =
-            (even_part(rows.len(), self.block_rows).next_multiple_of(6), count.next_multiple_of(16));
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let (packed_keys, packed_values, start) =
-                (scratch, scratch.add(areas[0]), scratch.add(areas[0] + areas[1]));
-            if !self.direct {
-                self.scores.panels.pack(keys, key_strides, 0..depth, 0..self.scores.panels.count(), packed_keys);
-                self.mix.panels.pack(values, value_strides, 0..count, 0..self.mix.panels.count(), packed_values);
+        let [packed_keys, packed_values, scores] = room;
+        let strides = self.strides;
+        let Panels { depth, columns: keys, .. } = *self.by_keys.panels();
+        let width = self.by_values.panels().columns;
+        if self.is_packed {
+            // SAFETY: the caller vouches for the head, and the room has an area of each one's packed size.
+            unsafe {
+                pack(self.by_keys.panels(), head.keys, strides.keys, packed_keys);
+                pack(self.by_values.panels(), head.values, strides.values, packed_values);
             }
-            for row in halt.cut(rows.clone().step_by(step)) {
-                let scores = Target { start, row_stride, rows: step.min(rows.end - row), columns: count };
-                let result =
-                    Target { start: output.add(row * width), row_stride: width, rows: scores.rows, columns: width };
-                let queries = queries.wrapping_add(row * query_strides[0]);
-                let multiply = |gemm: &Gemm, left, stride, right, target| {
-                    gemm.multiply(&Block {
-                        left,
-                        rows: Rows::Strided(stride),
-                        right,
-                        panels: 0..gemm.panels.count(),
-                        target,
-                        epilogue: None,
-                    });
-                };
-                let matrix = |start, row_stride| Source { start, row_stride, repeats: false };
-                if self.direct {
-                    for index in 0..scores.rows {
-                        let query = queries.wrapping_add(index * query_strides[0]);
-                        score_keys(
-                            self.tier,
-                            query,
-                            matrix(keys, key_strides[1]),
-                            depth,
-                            start.add(index * row_stride),
-                            count,
-                        );
-                    }
+        }
+        let step = even_part(rows.len(), self.block_rows).next_multiple_of(TILE_ROWS);
+        for row in halt.cut(rows.clone().step_by(step)) {
+            let count = step.min(rows.end - row);
+            let queries = Matrix::new(head.queries, strides.queries.row).at(row, 0);
+            let scores =
+                MatrixMut::dense(scores.pointer(), count, keys.next_multiple_of(LINE_FLOATS)).only_columns(0..keys);
+            // SAFETY: the head has these queries and all keys, and the room has scores for a whole block.
+            unsafe {
+                if self.is_packed {
+                    multiply(&self.by_keys, queries, packed_keys, scores);
                 } else {
-                    multiply(&self.scores, queries, query_strides[0], packed_keys, scores);
+                    score_keys(self.tier, queries, Matrix::new(head.keys, strides.keys.column), depth, scores);
                 }
-                let mask =
-                    Source { start: mask, row_stride: mask_strides[0], repeats: mask_strides[1] == 0 }.from(row, 0);
-                let Attention { scale, zero_nan, .. } = self.attention;
-                soften(self.tier, scores.as_source(), &Softening { scale, mask, log: false, zero_nan }, scores);
-                if self.direct {
-                    for index in 0..scores.rows {
-                        mix_values(
-                            self.tier,
-                            start.add(index * row_stride),
-                            matrix(values, value_strides[0]),
-                            count,
-                            result.start.add(index * width),
-                            width,
-                        );
-                    }
+            }
+
+            let mask = Matrix { start: head.mask, row_stride: strides.mask.row, repeats: strides.mask.column == 0 };
+            let Attention { scale, zero_nan, .. } = self.attention;
+            let softmax = Softmax { scale, mask: mask.at(row, 0), log: false, zero_nan };
+            // SAFETY: the scores have just been written, and the mask broadcasts to them.
+            unsafe { softmax_rows(self.tier, scores.as_input(), &softmax, scores) };
+
+            let result = MatrixMut::dense(output.wrapping_add(row * width), count, width);
+            // SAFETY: the head has a value for each score of a row, and these rows of the result are this thread's.
+            unsafe {
+                if self.is_packed {
+                    multiply(&self.by_values, scores.as_input(), packed_values, result);
                 } else {
-                    multiply(&self.mix, start, row_stride, packed_values, result);
+                    mix_values(self.tier, scores, Matrix::new(head.values, strides.values.row), result);
                 }
             }
         }
@@ -226,7 +268,7 @@ impl Fused {
 
 impl Kernel for Fused {
     fn scratch(&self) -> usize {
-        self.areas().iter().sum::<usize>().saturating_mul(4 * if self.chunks > 1 { self.threads } else { 1 })
+        self.rooms.bytes()
     }
 
     fn chunks(&self) -> usize {
@@ -234,29 +276,21 @@ impl Kernel for Fused {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (inputs, output, scratch, halt) = (call.inputs, call.outputs[0], call.scratch, call.halt);
-        let area = self.areas().iter().sum::<usize>();
+        let Call { inputs, outputs, scratch, halt, .. } = *call;
+        let head_size = self.queries * self.by_values.panels().columns;
         call.crew.parallel_for(self.chunks, |chunk, member| {
-            let scratch = scratch.pointer::<f32>().wrapping_add(if self.chunks > 1 { member * area } else { 0 });
+            let room = self.rooms.areas(scratch, member);
             for task in halt.cut(share(self.heads.count() * self.parts, chunk, self.chunks)) {
-                let (head, part) = (task / self.parts, task % self.parts);
-                let offsets = self.heads.locate(head).0;
-                let operand = |index: usize| {
-                    inputs
-                        .get(index)
-                        .map_or(Source::NONE.start, |input| input.pointer::<f32>().wrapping_offset(offsets[index]))
-                };
-                let output = output.pointer::<f32>().wrapping_add(head * self.queries * self.mix.panels.columns);
+                let head = task / self.parts;
+                let offsets = self.heads.offsets(head);
+                let operands = Operands::from_fn(|index| match inputs.get(index) {
+                    Some(input) => input.pointer::<f32>().wrapping_offset(offsets[index]),
+                    None => Matrix::ZEROS.start,
+                });
+                let rows = share_by(self.queries, TILE_ROWS, task % self.parts, self.parts);
+                let output = outputs[0].pointer::<f32>().wrapping_add(head * head_size);
                 // SAFETY: the offsets are within the operands, and no other task has this part of this head.
-                unsafe {
-                    self.attend(
-                        std::array::from_fn(operand),
-                        share_by(self.queries, 6, part, self.parts),
-                        scratch,
-                        output,
-                        halt,
-                    )
-                }
+                unsafe { self.attend(operands, rows, room, output, halt) }
             }
         });
         Ok(())

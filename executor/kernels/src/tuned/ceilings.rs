@@ -3,13 +3,14 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use super::simd::{prefetch, tiered};
+use super::simd::{prefetch_near, tiered};
 use crate::Machine;
 
 tiered!(
     /// Runs enough independent multiply-adds to keep every unit busy, and returns how many operations that was.
     unsafe fn multiply_adds(s: S, rounds: usize) -> usize {
-        let (factor, mut sums) = (s.splat(black_box(0.5)), [s.splat(0.0); 12]);
+        let factor = s.splat(black_box(0.5));
+        let mut sums = [s.splat(0.0); 12];
         for sum in &mut sums {
             *sum = s.splat(black_box(1.0));
         }
@@ -21,18 +22,20 @@ tiered!(
         for sum in sums {
             black_box(s.sum(sum));
         }
-        rounds * 12 * 2 * S::LANES
+        rounds * sums.len() * 2 * S::LANES
     }
 );
 
 tiered!(
     /// Reads four streams at once, as the one-row product does.
     unsafe fn read_all(s: S, values: &[f32]) -> f32 {
-        let (quarter, mut sums) = (values.len() / 4 / S::LANES * S::LANES, [s.splat(0.0); 4]);
+        const FLOATS_AHEAD: usize = 256;
+        let quarter = values.len() / 4 / S::LANES * S::LANES;
+        let mut sums = [s.splat(0.0); 4];
         for position in (0..quarter).step_by(S::LANES) {
             for (stream, sum) in sums.iter_mut().enumerate() {
                 let from = values.as_ptr().wrapping_add(stream * quarter + position);
-                prefetch::<true>(from.wrapping_add(256).cast());
+                prefetch_near(from.wrapping_add(FLOATS_AHEAD));
                 // SAFETY: each quarter is a whole number of vectors within the slice.
                 *sum = s.add(*sum, unsafe { s.load(from) });
             }
@@ -49,15 +52,24 @@ fn best_rate(mut work: impl FnMut() -> usize) -> f64 {
     (0..5).map(rate).fold(0.0, f64::max)
 }
 
-/// GFLOP/s in `f32`, and GB/s read from `memory`, which should be much larger than the caches.
-pub fn measure_ceilings(machine: &Machine, memory: &mut [f32]) -> (f64, f64) {
+/// The most that one core can do.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// GFLOP/s in `f32`.
+    pub gigaflops: f64,
+    /// GB/s read from memory.
+    pub gigabytes: f64,
+}
+
+/// Measures this core. `memory` should be much larger than the caches.
+pub fn measure_ceilings(machine: &Machine, memory: &mut [f32]) -> Ceilings {
     memory.fill(1.0);
-    // SAFETY: the tier is a machine's, and the functions ask for nothing else.
-    unsafe {
-        let read = || {
-            black_box(read_all(machine.tier, memory));
-            size_of_val(memory)
-        };
-        (best_rate(|| multiply_adds(machine.tier, 2_000_000)), best_rate(read))
-    }
+    // SAFETY: the tier is a machine's, and the function asks for nothing else.
+    let gigaflops = best_rate(|| unsafe { multiply_adds(machine.tier, 2_000_000) });
+    let gigabytes = best_rate(|| {
+        // SAFETY: the tier is a machine's, and the function asks for nothing else.
+        black_box(unsafe { read_all(machine.tier, memory) });
+        size_of_val(memory)
+    });
+    Ceilings { gigaflops, gigabytes }
 }

@@ -1,7 +1,16 @@
 //! Copies between any two strided layouts: views, transposes and concatenations.
 
+use std::ops::Range;
+
 use super::walk::{Axes, Axis, share_matrix};
 use crate::{Call, Error, Kernel, Layout, Machine};
+
+/// About how many bytes a nanosecond copies, where rows are contiguous and where they are not.
+const CONTIGUOUS_SPEED: usize = 20;
+const STRIDED_SPEED: usize = 6;
+/// The index of each side among an axis's strides.
+const SOURCE: usize = 0;
+const TARGET: usize = 1;
 
 /// A way to read a tensor that, unlike a [`Layout`], may run backwards.
 #[derive(Clone, Debug)]
@@ -36,11 +45,13 @@ pub fn copy(machine: &Machine, parts: impl IntoIterator<Item = Part>, target: &L
         let mut rows = Axes::new(axes.map(|(&(length, from), &to)| Axis { length, strides: [from, to as isize] }));
         let columns = rows.pop();
         // A transpose goes tile by tile, so the axis along which the source is contiguous moves next to the columns.
-        if let Some(position) = rows.0.iter().position(|axis| axis.strides[0] == 1 && columns.strides[0] > 1) {
+        if let Some(position) = rows.0.iter().position(|axis| axis.strides[SOURCE] == 1 && columns.strides[SOURCE] > 1)
+        {
             rows.0[position..].rotate_left(1);
         }
         let bytes = rows.count() * columns.length * target.dtype.size();
-        let chunks = machine.chunks(bytes, if columns.strides == [1, 1] { bytes / 20 } else { bytes / 6 });
+        let bytes_a_nanosecond = if columns.strides == [1, 1] { CONTIGUOUS_SPEED } else { STRIDED_SPEED };
+        let chunks = machine.chunks(bytes, bytes / bytes_a_nanosecond);
         Transfer {
             input: part.input,
             starts: [part.source.start as isize, part.offset as isize],
@@ -58,6 +69,7 @@ pub fn densify(machine: &Machine, source: &Layout) -> Box<dyn Kernel> {
     copy(machine, [Part { input: 0, source: source.into(), offset: 0 }], &Layout::dense(source.dtype, &source.shape))
 }
 
+/// The copy of one [`Part`], as a matrix.
 struct Transfer {
     input: usize,
     starts: [isize; 2],
@@ -68,23 +80,26 @@ struct Transfer {
 
 struct Copier {
     transfers: Vec<Transfer>,
+    /// The bytes of an element.
     width: usize,
 }
 
 impl Copier {
     fn run_as<T: Copy>(&self, call: &Call<'_>) {
         for Transfer { input, starts, rows, columns, chunks } in &self.transfers {
-            let (source, target) = (call.inputs[*input], call.outputs[0]);
+            let source = call.inputs[*input];
+            let target = call.outputs[0];
             call.crew.parallel_for(*chunks, |chunk, _| {
-                let (positions, span) = share_matrix(rows.count(), columns.length, chunk, *chunks);
-                rows.for_each_run(positions, |offsets, count| {
-                    let at = |side: usize| starts[side] + offsets[side] + span.start as isize * columns.strides[side];
-                    let rows = Axis { length: count, strides: rows.inner_strides() };
-                    let columns = Axis { length: span.len(), ..*columns };
-                    let (from, to) =
-                        (source.pointer::<T>().wrapping_offset(at(0)), target.pointer::<T>().wrapping_offset(at(1)));
-                    // SAFETY: the block lies within both layouts, and no other chunk writes it.
-                    unsafe { copy_matrix(from, to, rows, columns) }
+                let part = share_matrix(rows.count(), columns.length, chunk, *chunks);
+                let first_column = part.columns.start as isize;
+                let across = Axis { length: part.columns.len(), ..*columns };
+                rows.for_each_run(part.rows, |offsets, count| {
+                    let at = |side: usize| starts[side] + offsets[side] + first_column * columns.strides[side];
+                    let from = source.pointer::<T>().wrapping_offset(at(SOURCE));
+                    let to = target.pointer::<T>().wrapping_offset(at(TARGET));
+                    let down = Axis { length: count, strides: rows.inner_strides() };
+                    // SAFETY: these rows and columns lie within both layouts, and no other chunk writes them.
+                    unsafe { copy_matrix(from, to, down, across) }
                 });
             });
         }
@@ -112,54 +127,59 @@ impl Kernel for Copier {
 /// # Safety
 /// Every element that the strides reach must be readable at `from` and writable at `to`, and the two must not overlap.
 pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, columns: Axis<2>) {
-    const TILE: usize = 16;
-    let at = |row: usize, column: usize| {
-        let offset = |side: usize| row as isize * rows.strides[side] + column as isize * columns.strides[side];
-        (from.wrapping_offset(offset(0)), to.wrapping_offset(offset(1)))
+    /// A transpose goes in bands of this many rows, so that each cache line of the source is used whole.
+    const BAND: usize = 16;
+    /// Shorter rows are quicker to copy element by element than with a call.
+    const LEAST_ROW: usize = 4;
+    let offset = |side: usize, row: usize, column: usize| {
+        row as isize * rows.strides[side] + column as isize * columns.strides[side]
     };
-    let elements = |rows: std::ops::Range<usize>, columns: std::ops::Range<usize>| {
-        let one = |(from, to): (*const T, *mut T)| {
-            // SAFETY: every use below stays within the matrix.
-            unsafe { *to = *from }
-        };
+    let source = |row, column| from.wrapping_offset(offset(SOURCE, row, column));
+    let target = |row, column| to.wrapping_offset(offset(TARGET, row, column));
+    // The longer side is the inner loop.
+    let copy_elements = |rows: Range<usize>, columns: Range<usize>| {
+        // SAFETY: every use below stays within the matrix.
+        let one = |row, column| unsafe { *target(row, column) = *source(row, column) };
         if rows.len() > columns.len() {
-            columns.for_each(|column| rows.clone().for_each(|row| one(at(row, column))));
+            columns.for_each(|column| rows.clone().for_each(|row| one(row, column)));
         } else {
-            rows.for_each(|row| columns.clone().for_each(|column| one(at(row, column))));
+            rows.for_each(|row| columns.clone().for_each(|column| one(row, column)));
         }
     };
-    match (rows.strides[0], columns.strides) {
-        (_, [step @ (0 | 1), 1]) if columns.length > 3 => {
-            for (from, to) in (0..rows.length).map(|row| at(row, 0)) {
-                // SAFETY: a row of the target is contiguous, and one of the source is too, or is one element.
-                unsafe {
-                    let row = std::slice::from_raw_parts_mut(to, columns.length);
-                    if step == 0 {
-                        row.fill(*from)
-                    } else {
-                        row.copy_from_slice(std::slice::from_raw_parts(from, row.len()))
+
+    let writes_rows = columns.strides[TARGET] == 1 && columns.length >= LEAST_ROW;
+    if writes_rows && columns.strides[SOURCE] == 1 {
+        for row in 0..rows.length {
+            // SAFETY: the row is contiguous on both sides.
+            unsafe { target(row, 0).copy_from_nonoverlapping(source(row, 0), columns.length) };
+        }
+    } else if writes_rows && columns.strides[SOURCE] == 0 {
+        for row in 0..rows.length {
+            // SAFETY: the row is contiguous in the target, and one element in the source.
+            unsafe { std::slice::from_raw_parts_mut(target(row, 0), columns.length).fill(*source(row, 0)) };
+        }
+    } else if writes_rows && rows.strides[SOURCE] == 1 && rows.length >= 4 && size_of::<T>() == size_of::<f32>() {
+        let height = rows.length / 4 * 4;
+        let width = columns.length / 4 * 4;
+        for top in (0..height).step_by(BAND) {
+            let band = top..height.min(top + BAND);
+            for column in (0..width).step_by(4) {
+                for row in band.clone().step_by(4) {
+                    let from = source(row, column).cast();
+                    // SAFETY: the four rows and columns are within the matrix, and `T` is four bytes.
+                    unsafe {
+                        transpose_four(from, columns.strides[SOURCE], target(row, column).cast(), rows.strides[TARGET])
                     }
                 }
             }
+            copy_elements(band, width..columns.length);
         }
-        (1, [stride, 1]) if size_of::<T>() == 4 && rows.length >= 4 && columns.length >= 4 => {
-            let (height, width) = (rows.length / 4 * 4, columns.length / 4 * 4);
-            for band in (0..height).step_by(TILE) {
-                for column in (0..width).step_by(4) {
-                    for (from, to) in (band..height.min(band + TILE)).step_by(4).map(|row| at(row, column)) {
-                        // SAFETY: the four rows and columns are within the matrix, and `T` is four bytes.
-                        unsafe { transpose_four(from.cast(), stride, to.cast(), rows.strides[1]) }
-                    }
-                }
-                elements(band..height.min(band + TILE), width..columns.length);
-            }
-            elements(height..rows.length, 0..columns.length);
-        }
-        _ => {
-            let band = if columns.length < TILE { 16 * TILE } else { TILE.min(columns.length) };
-            (0..rows.length)
-                .step_by(band)
-                .for_each(|row| elements(row..rows.length.min(row + band), 0..columns.length));
+        copy_elements(height..rows.length, 0..columns.length);
+    } else {
+        // A narrow matrix gets taller bands, whose columns are then long loops.
+        let band = if columns.length < BAND { BAND * BAND } else { BAND };
+        for top in (0..rows.length).step_by(band) {
+            copy_elements(top..rows.length.min(top + band), 0..columns.length);
         }
     }
 }
@@ -168,7 +188,7 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
 /// Four rows of four must be readable at `from` and writable at `to`.
 #[inline(always)]
 unsafe fn transpose_four(from: *const f32, from_stride: isize, to: *mut f32, to_stride: isize) {
-    // SAFETY: passed on to the caller. SSE is part of every x86-64 processor.
+    // SAFETY: this touches only the four rows on each side. SSE is part of every x86-64 processor.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         let rows = {

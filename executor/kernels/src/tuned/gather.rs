@@ -2,7 +2,8 @@
 
 use oarlock_ir::{DType, geometry};
 
-use super::panels::Panels;
+use super::product::Panels;
+use crate::reference::out_of_range;
 use crate::{Call, Error, Kernel, Request};
 
 pub struct PackedGather {
@@ -17,16 +18,21 @@ impl PackedGather {
     }
 
     fn gather<T: bytemuck::Pod>(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (table, Panels { depth, columns, width, .. }) = (call.input::<T>(0), self.panels);
-        let indices =
-            call.input::<u8>(1).chunks_exact(self.index_type.size()).map(|bytes| self.index_type.read(bytes).to_i64());
-        for (row, index) in call.output::<T>(0).chunks_exact_mut(depth).zip(indices) {
-            let column = geometry::index(index, columns).filter(|_| index >= 0 || self.index_type != DType::U64);
-            let column = column.ok_or_else(|| crate::reference::out_of_range(self.index_type, index, 0, columns))?;
-            let (offset, stride) = self.panels.locate(column / width);
-            row.iter_mut()
-                .zip(table[offset + column % width..].iter().step_by(stride))
-                .for_each(|(slot, &value)| *slot = value);
+        let Panels { depth, columns, width, .. } = self.panels;
+        let table = call.input::<T>(0);
+        let indices = call.input::<u8>(1).chunks_exact(self.index_type.size());
+        for (row, bytes) in call.output::<T>(0).chunks_exact_mut(depth).zip(indices) {
+            let index = self.index_type.read(bytes).to_i64();
+            // An unsigned index that looks negative is too large, and does not count from the end.
+            let has_wrapped = index < 0 && self.index_type == DType::U64;
+            let column = match geometry::index(index, columns) {
+                Some(column) if !has_wrapped => column,
+                _ => return Err(out_of_range(self.index_type, index, 0, columns)),
+            };
+            let elements = table[self.panels.offset(0, column)..].iter().step_by(self.panels.stride(column / width));
+            for (slot, &element) in row.iter_mut().zip(elements) {
+                *slot = element;
+            }
         }
         Ok(())
     }

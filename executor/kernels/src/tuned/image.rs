@@ -5,9 +5,32 @@ use std::ops::Range;
 use oarlock_ir::geometry::Sweep;
 
 use super::copy::densify;
-use super::walk::share_matrix;
+use super::walk::{Rectangle, share_matrix};
 use crate::sequence::{Port, Sequence};
 use crate::{Kernel, Layout, Machine};
+
+/// One number for each of an image's two directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Planar {
+    pub down: usize,
+    pub across: usize,
+}
+
+impl Planar {
+    /// The numbers of one or two spatial axes. One axis counts as a single row.
+    pub fn of_axes(values: &[usize]) -> Option<Self> {
+        match *values {
+            [across] => Some(Self { down: 1, across }),
+            [down, across] => Some(Self { down, across }),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn area(self) -> usize {
+        self.down * self.across
+    }
+}
 
 /// Images with channels last. One spatial axis counts as a single row.
 #[derive(Clone, Copy, Debug)]
@@ -15,10 +38,22 @@ pub struct Image {
     pub batch: usize,
     pub rows: Sweep,
     pub columns: Sweep,
-    /// The channels of the input, and of the result.
+    /// The channels of the input.
     pub inputs: usize,
+    /// The channels of the result.
     pub outputs: usize,
 }
+
+/// Consecutive pixels in one row of the result.
+pub struct Span {
+    /// Which image of the batch.
+    pub number: usize,
+    pub row: usize,
+    pub columns: Range<usize>,
+}
+
+/// A depthwise convolution takes this many pixels at a time, so spans are cut at multiples of it.
+pub const SPAN_UNIT: usize = 8;
 
 impl Image {
     /// `sweep(axis, length)` gives each of the one or two spatial axes.
@@ -37,33 +72,47 @@ impl Image {
         })
     }
 
+    /// The pixels of all results of the batch.
     pub fn output_pixels(&self) -> usize {
         self.batch * self.rows.output * self.columns.output
     }
 
-    /// The lines of the result that a chunk takes, each with a span of its columns. Under a large window a line comes in
-    /// several spans, so that a run can halt between them.
+    /// The pixels of the result that a chunk takes. Under a large window a row comes in several spans, so that a run can
+    /// halt between them.
     #[inline]
-    pub fn pieces(&self, chunk: usize, chunks: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        const TERMS: usize = 1 << 22;
-        let (lines, Range { start, end }) =
-            share_matrix(self.batch * self.rows.output, self.columns.output, chunk, chunks);
+    pub fn spans(&self, chunk: usize, chunks: usize) -> impl Iterator<Item = Span> {
+        /// About a millisecond of work.
+        const MOST_TERMS: usize = 1 << 22;
+        let height = self.rows.output;
+        let Rectangle { rows, columns } = share_matrix(self.batch * height, self.columns.output, chunk, chunks);
         let terms = self.rows.taps.saturating_mul(self.columns.taps).saturating_mul(self.inputs);
-        // A depthwise convolution takes 8 pixels at a time.
-        let width = TERMS.div_ceil(terms.max(1)).next_multiple_of(8);
-        lines.flat_map(move |line| (start..end).step_by(width).map(move |first| (line, first..end.min(first + width))))
+        let width = MOST_TERMS.div_ceil(terms.max(1)).next_multiple_of(SPAN_UNIT);
+        let end = columns.end;
+        rows.flat_map(move |line| {
+            let span =
+                move |first| Span { number: line / height, row: line % height, columns: first..end.min(first + width) };
+            columns.clone().step_by(width).map(span)
+        })
     }
 
     /// The number of a pixel of the result.
     #[inline]
-    pub fn output_pixel(&self, image: usize, row: usize, column: usize) -> usize {
-        (image * self.rows.output + row) * self.columns.output + column
+    pub fn output_pixel(&self, number: usize, row: usize, column: usize) -> usize {
+        (number * self.rows.output + row) * self.columns.output + column
     }
 
     /// Where a pixel of the input starts.
     #[inline]
-    pub fn input_offset(&self, image: usize, row: usize, column: usize) -> usize {
-        ((image * self.rows.input + row) * self.columns.input + column) * self.inputs
+    pub fn input_offset(&self, number: usize, row: usize, column: usize) -> usize {
+        ((number * self.rows.input + row) * self.columns.input + column) * self.inputs
+    }
+
+    /// Where the input starts that one tap of a result's pixel reads, unless that is padding.
+    #[inline(always)]
+    pub fn tap_offset(&self, number: usize, pixel: Planar, tap: Planar) -> Option<usize> {
+        let row = self.rows.source(pixel.down, tap.down)?;
+        let column = self.columns.source(pixel.across, tap.across)?;
+        Some(self.input_offset(number, row, column))
     }
 }
 
@@ -76,10 +125,12 @@ pub fn reach(sweep: &Sweep, count: usize) -> usize {
 #[inline]
 pub fn taps_inside(sweep: &Sweep, output: usize) -> Range<usize> {
     let start = output * sweep.stride;
-    let count = |distance: usize| {
-        if sweep.dilation == 1 { distance } else { distance.div_ceil(sweep.dilation) }.min(sweep.taps)
+    let taps_before = |end: usize| {
+        let distance = end.saturating_sub(start);
+        let taps = if sweep.dilation == 1 { distance } else { distance.div_ceil(sweep.dilation) };
+        taps.min(sweep.taps)
     };
-    count(sweep.before.saturating_sub(start))..count((sweep.before + sweep.input).saturating_sub(start))
+    taps_before(sweep.before)..taps_before(sweep.before + sweep.input)
 }
 
 /// Wraps a kernel for channels last, which `prepare` makes from the input's and the result's layouts there.
@@ -96,16 +147,15 @@ pub fn channels_first(
         view.strides[1..].rotate_left(by);
         view
     };
-    let dense = |layout: &Layout| Layout::dense(layout.dtype, &layout.shape);
-    let (moved_input, moved_result) = (dense(&rotated(input, 1)), dense(&rotated(result, 1)));
+    let moved_input = Layout::dense(input.dtype, &rotated(input, 1).shape);
+    let moved_result = Layout::dense(result.dtype, &rotated(result, 1).shape);
+    let kernel = prepare(&moved_input, &moved_result)?;
+
     let mut sequence = Sequence::default();
-    let (before, after) = (sequence.temporary(&moved_input), sequence.temporary(&moved_result));
+    let before = sequence.temporary(&moved_input);
+    let after = sequence.temporary(&moved_result);
     sequence.push(densify(machine, &rotated(input, 1)), [Port::Input(0)], before);
-    sequence.push(
-        prepare(&moved_input, &moved_result)?,
-        [before].into_iter().chain((1..operands).map(Port::Input)),
-        after,
-    );
+    sequence.push(kernel, [before].into_iter().chain((1..operands).map(Port::Input)), after);
     sequence.push(densify(machine, &rotated(&moved_result, result.rank() - 2)), [after], Port::Output);
     Some(Box::new(sequence))
 }

@@ -47,40 +47,60 @@ pub fn hard_swish<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
     s.mul(x, s.at_most(s.splat(1.0), s.at_least(s.splat(0.0), gate)))
 }
 
-/// Below this, `exp` gives 0 rather than numbers so small that they slow some processors down a hundredfold.
-const LEAST_EXPONENT: f32 = -86.6;
+/// Adding this to a magnitude below 2^22 rounds it to the nearest even integer, which then stands in the sum's low bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+/// From here down, the steps of `exp` would be subnormal, which slows some processors down a hundredfold.
+const LEAST_NORMAL_EXPONENT: f32 = -86.6;
+/// Below this, `exp` rounds to 0.
+const LEAST_EXPONENT: f32 = -104.0;
+/// From before here on, `exp` is infinite.
+const MOST_EXPONENT: f32 = 89.0;
 
-/// `exp(x)` for `x` from `LEAST_EXPONENT` to 89, as `2^n * exp(r)`.
+/// `exp(x) * 2^shift`, as `2^n * exp(r)` with a small `r`. It must lie from `exp(LEAST_NORMAL_EXPONENT)` to
+/// `exp(MOST_EXPONENT)`.
 #[inline(always)]
-fn exp_in_range<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    // Adding this rounds to an integer, and leaves the exponent field of 2^(n - 1) in the low bits. With 2^n, the
-    // largest results would overflow.
-    const ROUNDER: f32 = 12_582_912.0 + 126.0;
+fn exp_shifted<S: Arithmetic>(s: S, x: S::Vector, shift: S::Vector) -> S::Vector {
     // `ln(2)` in two parts, the first of which times `n` is exact.
     const PARTS: [f32; 2] = [0.693_145_75, 1.428_606_8e-6];
-    let shifted = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER));
-    let n = s.sub(shifted, s.splat(ROUNDER));
+    // This leaves the exponent field of 2^(n - 1) in the low bits. With 2^n, the largest results would overflow.
+    let rounder = s.add(s.splat(ROUNDER + 126.0), shift);
+    let rounded = s.mul_add(x, s.splat(LOG2_E), rounder);
+    let n = s.sub(rounded, rounder);
     let r = s.mul_add(n, s.splat(-PARTS[1]), s.mul_add(n, s.splat(-PARTS[0]), x));
     let doubled = polynomial(s, r, [2.0, 2.0, 0.999_999_9, 0.333_330_42, 0.083_336_78, 0.016_737_476, 0.002_762_914]);
-    s.mul(doubled, s.shift_into_exponent(shifted))
+    s.mul(doubled, s.shift_into_exponent(rounded))
 }
 
-/// `exp(x)` for `x` that is not above 89.
+/// `exp(x)` for `x` from [`LEAST_NORMAL_EXPONENT`] to [`MOST_EXPONENT`].
 #[inline(always)]
-pub fn exp_bounded<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    let least = s.splat(LEAST_EXPONENT);
+fn exp_in_range<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
+    exp_shifted(s, x, s.splat(0.0))
+}
+
+/// `exp(x)` for a softmax, where `x` is at most 0 and the largest term is 1. Terms too small to change the sum are 0.
+#[inline(always)]
+pub fn exp_flushed<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
+    let least = s.splat(LEAST_NORMAL_EXPONENT);
     s.if_less(x, least, s.splat(0.0), exp_in_range(s, s.at_least(least, x)))
 }
 
+/// `exp(x)`, down to the smallest subnormal number. Tiny results are computed 2^64 times too large and then scaled down,
+/// so only a result that really is subnormal takes a slow step. A mask's minus infinity does not.
 #[inline(always)]
 pub fn exp<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    exp_bounded(s, s.at_most(s.splat(89.0), x))
+    const SHIFT: u32 = 64;
+    let normal = s.splat(LEAST_NORMAL_EXPONENT);
+    let least = s.splat(LEAST_EXPONENT);
+    let shift = s.if_less(x, normal, s.splat(SHIFT as f32), s.splat(0.0));
+    let scale = s.if_less(x, normal, s.splat(1.0 / (1_u128 << SHIFT) as f32), s.splat(1.0));
+    let bounded = s.at_least(least, s.at_most(s.splat(MOST_EXPONENT), x));
+    s.mul(exp_shifted(s, bounded, shift), s.if_less(x, least, s.splat(0.0), scale))
 }
 
 /// `numerator * sigmoid(x)`.
 #[inline(always)]
 fn gated<S: Arithmetic>(s: S, numerator: S::Vector, x: S::Vector) -> S::Vector {
-    let exponent = s.at_least(s.splat(LEAST_EXPONENT), s.at_most(s.splat(89.0), neg(s, x)));
+    let exponent = s.at_least(s.splat(LEAST_NORMAL_EXPONENT), s.at_most(s.splat(MOST_EXPONENT), neg(s, x)));
     s.div(numerator, s.add(s.splat(1.0), exp_in_range(s, exponent)))
 }
 
@@ -111,7 +131,8 @@ pub fn sine<S: Arithmetic>(s: S, x: S::Vector, cosine: bool) -> S::Vector {
     const RATIO: [f32; 6] = [1.0, -0.166_666_67, 0.008_333_331, -0.000_198_408_6, 2.752_499_5e-6, -2.388_237_2e-8];
     let offset = s.splat(if cosine { -0.5 } else { 0.0 });
     let whole = round_small(s, s.mul_add(x, s.splat(FRAC_1_PI), neg(s, offset)));
-    let (half_turns, mut rest) = (s.add(whole, offset), x);
+    let half_turns = s.add(whole, offset);
+    let mut rest = x;
     for part in PARTS {
         rest = s.mul_add(half_turns, s.splat(-part), rest);
     }
@@ -123,7 +144,7 @@ pub fn sine<S: Arithmetic>(s: S, x: S::Vector, cosine: bool) -> S::Vector {
 /// The nearest integer, to a magnitude below 2^22.
 #[inline(always)]
 fn round_small<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    s.sub(s.add(x, s.splat(12_582_912.0)), s.splat(12_582_912.0))
+    s.sub(s.add(x, s.splat(ROUNDER)), s.splat(ROUNDER))
 }
 
 /// Gives a magnitude the sign of `x`.
@@ -132,9 +153,12 @@ fn signed<S: Arithmetic>(s: S, magnitude: S::Vector, x: S::Vector) -> S::Vector 
     s.xor(magnitude, s.and(x, s.splat(-0.0)))
 }
 
+/// A polynomial near 0, where `1 - 2 / (exp(2x) + 1)` would cancel, and that formula elsewhere.
 #[inline(always)]
 pub fn tanh<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    let (size, one) = (s.at_most(s.splat(10.0), abs(s, x)), s.splat(1.0));
+    let one = s.splat(1.0);
+    // From 10 on, the result rounds to 1.
+    let size = s.at_most(s.splat(10.0), abs(s, x));
     let near = polynomial(
         s,
         s.mul(size, size),
@@ -151,7 +175,9 @@ pub fn erf<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
     // The logarithm of `1 - erf`.
     const FAR: [f32; 7] =
         [-0.000_733_628_8, -1.125_459_2, -0.640_916_1, -0.100_642_644, 0.020_630_874, -0.002_639_002, 0.000_154_231_31];
-    let (size, one) = (s.at_most(s.splat(4.0), abs(s, x)), s.splat(1.0));
+    let one = s.splat(1.0);
+    // From 4 on, the result rounds to 1.
+    let size = s.at_most(s.splat(4.0), abs(s, x));
     let near = s.mul(size, polynomial(s, s.mul(size, size), NEAR));
     let far = s.sub(one, exp_in_range(s, polynomial(s, size, FAR)));
     signed(s, s.if_less(size, one, near, far), x)
@@ -163,7 +189,8 @@ pub fn gelu<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
     // The logarithm of the tail. Beyond 6 the tail is below 1e-9, and counts as 0.
     const TAIL: [f32; 7] =
         [-LN_2 + 3.6e-7, -0.797_903_4, -0.318_153_02, -0.036_811_024, 0.005_468_13, -0.000_494_705_8, 1.884_755_3e-5];
-    let (size, zero) = (abs(s, x), s.splat(0.0));
+    let zero = s.splat(0.0);
+    let size = abs(s, x);
     let size = s.if_less(size, s.splat(6.0), size, zero);
     s.sub(s.at_least(zero, x), s.mul(size, exp_in_range(s, polynomial(s, size, TAIL))))
 }

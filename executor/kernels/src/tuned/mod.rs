@@ -2,41 +2,41 @@
 
 mod attention;
 mod ceilings;
-mod chain;
-mod compact;
 mod conv;
 mod convert;
 mod copy;
 mod elementwise;
 mod epilogue;
 mod gather;
-mod gemm;
 mod image;
-mod integer;
-mod loops;
 mod math;
-mod matmul;
+mod matrix;
+mod normalize;
 mod packing;
-mod panels;
 mod pool;
+mod product;
+mod quantize;
 mod reduce;
+mod rooms;
 mod rows;
 mod simd;
+mod softmax;
 #[cfg(test)]
 pub(crate) mod tests;
-mod tiles;
 mod walk;
 
 use oarlock_ir::{DType, Formula, Op, geometry};
 
-pub use ceilings::measure_ceilings;
+pub use ceilings::{Ceilings, measure_ceilings};
 pub use copy::{Part, Window, copy};
 use gather::PackedGather;
 use packing::Form;
 pub use packing::Packing;
+use product::floats::matmul;
+use product::{compact, integer};
 
 use crate::sequence::{Port, Sequence};
-use crate::{Error, Kernel, Layout, Machine, Operand, Request, reference};
+use crate::{Bare, Error, Kernel, Layout, Machine, Operand, Request, reference};
 
 /// How irregular an operand's strides may be, from the strictest to the most lenient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,7 +45,7 @@ pub enum Accepts {
     Dense,
     /// Anything whose innermost axis of more than one element is contiguous.
     Rows,
-    /// The same, or with one element repeated along that axis.
+    /// Anything whose innermost axis of more than one element is contiguous, or is one repeated element.
     Repeats,
     /// Anything.
     Any,
@@ -64,6 +64,7 @@ impl Accepts {
     }
 }
 
+/// Whether an operation takes and gives only `f32`, element by element.
 fn maps_floats(op: &Op, mut dtypes: impl Iterator<Item = DType>) -> bool {
     let gives_floats = match op {
         Op::Unary(op) => *op != oarlock_ir::UnaryOp::IsNan,
@@ -95,34 +96,43 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing
     let Some(formula) = request.op.epilogue() else {
         return prepare_tuned(machine, request, packing).map_or_else(|| reference::prepare(request), Ok);
     };
-    let ((own, extra), (bare, fact, layout)) = (request.split_operands(), request.without_epilogue()?);
-    if let Some(fused) =
-        (layout.shape == request.results[0].shape).then(|| prepare_tuned(machine, request, packing)).flatten()
+    let bare = request.without_epilogue()?;
+    if bare.layout.shape == request.results[0].shape
+        && let Some(fused) = prepare_tuned(machine, request, packing)
     {
         return Ok(fused);
     }
+    prepare_apart(machine, request, packing, &bare, formula)
+}
 
-    // The epilogue enlarges the result, or reads an operand in a way that the kernel's blocks cannot follow.
+/// An operation followed by its epilogue, as two kernels. This is for an epilogue that enlarges the result, or reads an
+/// operand in a way that the kernel's blocks cannot follow.
+fn prepare_apart(
+    machine: &Machine,
+    request: &Request<'_>,
+    packing: Option<Packing>,
+    bare: &Bare,
+    formula: &Formula,
+) -> Result<Box<dyn Kernel>, Error> {
+    let own = request.own_operands();
     let mut sequence = Sequence::default();
-    let mut port = sequence.temporary(&layout);
-    let kernel =
-        prepare(machine, &Request { op: &bare, operands: own, results: std::slice::from_ref(&layout) }, packing)?;
-    sequence.push(kernel, (0..own.len()).map(Port::Input), port);
-    let floats = Layout { dtype: DType::F32, ..layout.clone() };
-    if layout != floats {
-        let (operands, cast) = ([Operand { layout: &layout, fact: &fact }], sequence.temporary(&floats));
-        let request =
-            Request { op: &Op::Cast(DType::F32), operands: &operands, results: std::slice::from_ref(&floats) };
-        sequence.push(reference::prepare(&request)?, [std::mem::replace(&mut port, cast)], cast);
+    let mut port = sequence.temporary(&bare.layout);
+    let first = Request { op: &bare.op, operands: own, results: std::slice::from_ref(&bare.layout) };
+    sequence.push(prepare(machine, &first, packing)?, (0..own.len()).map(Port::Input), port);
+
+    let floats = Layout { dtype: DType::F32, ..bare.layout.clone() };
+    if bare.layout != floats {
+        let operands = [Operand { layout: &bare.layout, fact: &bare.fact }];
+        let cast = Request { op: &Op::Cast(DType::F32), operands: &operands, results: std::slice::from_ref(&floats) };
+        let cast_port = sequence.temporary(&floats);
+        sequence.push(reference::prepare(&cast)?, [port], cast_port);
+        port = cast_port;
     }
-    let (op, operands) =
-        (Op::Formula(Formula::clone(formula)), [&[Operand { layout: &floats, fact: &fact }], extra].concat());
+
+    let operands = [&[Operand { layout: &floats, fact: &bare.fact }], request.epilogue_operands()].concat();
+    let last = Request { op: &Op::Formula(formula.clone()), operands: &operands, ..*request };
     let ports = [port].into_iter().chain((own.len()..request.operands.len()).map(Port::Input));
-    sequence.push(
-        elementwise::prepare(machine, &Request { op: &op, operands: &operands, ..*request }),
-        ports,
-        Port::Output,
-    );
+    sequence.push(elementwise::prepare(machine, &last), ports, Port::Output);
     Ok(Box::new(sequence))
 }
 
@@ -154,13 +164,13 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
             conv::prepare(machine, request, conv, None)
         }
         (Op::Attention(attention), None) => Some(attention::prepare(machine, request, *attention)),
-        (Op::Normalize(normalize), None) => rows::prepare_normalize(machine, request, normalize),
+        (Op::Normalize(normalize), None) => normalize::prepare(machine, request, normalize),
         (&Op::Softmax { axis, log }, None) => {
-            Some(rows::prepare_softmax(machine, first, geometry::axis(axis, first.rank()).ok()?, log))
+            softmax::prepare(machine, first, geometry::axis(axis, first.rank()).ok()?, log)
         }
         (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
         (Op::Pool(pool), None) => pool::prepare(machine, request, pool),
-        (Op::DynamicQuantize, None) => Some(integer::prepare_quantize(machine, request)),
+        (Op::DynamicQuantize, None) => Some(quantize::prepare(machine, request)),
         _ => None,
     }
 }

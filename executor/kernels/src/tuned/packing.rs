@@ -5,8 +5,8 @@ use std::ops::Range;
 use oarlock_ir::{Constant, DType, Op};
 
 use super::conv::Filters;
-use super::panels::Panels;
-use super::{compact, convert, integer};
+use super::convert;
+use super::product::{Panels, Strides, compact, integer};
 use crate::Machine;
 
 /// About how many bytes of the original weights are in memory at once.
@@ -18,7 +18,7 @@ pub(super) enum Form {
     Compact(compact::Weights),
     Integers(integer::Weights),
     Filters(Filters),
-    /// The same layout in 16-bit floats, which each run widens.
+    /// Filters in 16-bit floats, which each run widens.
     HalfFilters(Filters),
 }
 
@@ -44,7 +44,7 @@ impl Reader {
         self.read_bytes(elements.start * size_of::<T>()..elements.end * size_of::<T>()).map(bytemuck::cast_slice)
     }
 
-    /// They are aligned to 4.
+    /// Reads some of the bytes, into memory that is aligned to 4.
     pub fn read_bytes(&mut self, bytes: Range<usize>) -> Result<&[u8], oarlock_ir::Error> {
         self.buffer.resize(self.buffer.len().max(bytes.len().div_ceil(4)), 0.0);
         let buffer = &mut bytemuck::cast_slice_mut(&mut self.buffer)[..bytes.len()];
@@ -68,7 +68,7 @@ impl Packing {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
             }
             (Op::MatMulInteger { .. }, dtype, shape) => {
-                Form::Integers(integer::Weights::new(machine.tier, dtype, shape)?.narrowed(|test| {
+                Form::Integers(integer::Weights::new(machine, dtype, shape)?.narrowed(|test| {
                     // A failure to read is reported when the weights are packed.
                     Reader::new(weights).is_ok_and(|mut reader| {
                         pieces(weights.element_count(), 1, 1).all(|piece| reader.read(piece).is_ok_and(test))
@@ -88,18 +88,19 @@ impl Packing {
 
     /// A layout for the same operation that is faster and larger, if there is one.
     pub fn enlarged(&self, machine: &Machine, op: &Op) -> Option<Self> {
-        let (Form::Filters(filters) | Form::HalfFilters(filters), Op::Conv(conv)) = (self.0, op) else { return None };
+        let (Form::Filters(filters) | Form::HalfFilters(filters)) = self.0 else { return None };
+        let Op::Conv(conv) = op else { return None };
         filters.with_winograd(machine.tier, conv).map(|filters| Self(Form::Filters(filters)))
     }
 
     /// The size of the packed weights.
     pub fn bytes(&self) -> usize {
         match &self.0 {
-            Form::Matrix(panels) => 4 * panels.size(),
+            Form::Matrix(panels) => size_of::<f32>() * panels.size(),
             Form::Compact(weights) => weights.bytes_of(weights.panels.size()),
             Form::Integers(weights) => weights.bytes(),
-            Form::Filters(filters) => 4 * filters.size(),
-            Form::HalfFilters(filters) => 2 * filters.size(),
+            Form::Filters(filters) => size_of::<f32>() * filters.size(),
+            Form::HalfFilters(filters) => size_of::<u16>() * filters.size(),
         }
     }
 
@@ -116,41 +117,10 @@ impl Packing {
     pub fn pack(&self, weights: &Constant, target: &mut [u8]) -> Result<(), oarlock_ir::Error> {
         assert_eq!(target.len(), self.bytes(), "weights do not fit their layout");
         match self.0 {
-            Form::Matrix(panels @ Panels { depth, columns, width, .. }) => {
-                let (transposed, to) =
-                    (weights.as_transposed(), bytemuck::cast_slice_mut::<_, f32>(target).as_mut_ptr());
-                let mut reader = Reader::new(transposed.map_or(weights, |(base, _)| base))?;
-                if transposed.is_some() {
-                    for some in pieces(panels.count(), 4 * depth * width, 1) {
-                        let span = panels.span(some.clone());
-                        // SAFETY: what was read is these panels' columns, whole, and `to` has room for all panels.
-                        unsafe {
-                            panels.pack(
-                                reader.read(span.start * depth..span.end * depth)?.as_ptr(),
-                                [1, depth],
-                                0..depth,
-                                some,
-                                to,
-                            )
-                        }
-                    }
-                } else {
-                    for rows in pieces(depth, 4 * columns, 8) {
-                        // SAFETY: what was read is these rows, whole, and `to` has room for all panels.
-                        unsafe {
-                            panels.pack(
-                                reader.read(rows.start * columns..rows.end * columns)?.as_ptr(),
-                                [columns, 1],
-                                rows,
-                                0..panels.count(),
-                                to,
-                            )
-                        }
-                    }
-                }
-            }
+            Form::Matrix(panels) => pack_matrix(panels, weights, bytemuck::cast_slice_mut(target))?,
             Form::Compact(layout) => layout.pack(weights, target)?,
-            Form::Integers(layout @ integer::Weights { depth, columns, .. }) => {
+            Form::Integers(layout) => {
+                let Panels { depth, columns, .. } = layout.panels;
                 let mut reader = Reader::new(weights)?;
                 for rows in pieces(depth, columns, 1) {
                     layout.pack(rows.start, reader.read(rows.start * columns..rows.end * columns)?, target);
@@ -167,8 +137,33 @@ impl Packing {
     }
 }
 
+fn pack_matrix(panels: Panels, weights: &Constant, target: &mut [f32]) -> Result<(), oarlock_ir::Error> {
+    /// Each piece of rows touches every panel, so it should at least fill a few lines of each.
+    const LEAST_ROWS: usize = 8;
+    let Panels { depth, columns, width, .. } = panels;
+    let to = target.as_mut_ptr();
+    if let Some((transposed, _)) = weights.as_transposed() {
+        let mut reader = Reader::new(transposed)?;
+        for some in pieces(panels.count(), size_of::<f32>() * depth * width, 1) {
+            let span = panels.span(some.clone());
+            let read = reader.read(span.start * depth..span.end * depth)?;
+            // SAFETY: what was read is these panels' columns, whole, and the target has room for all panels.
+            unsafe { panels.pack(read.as_ptr(), Strides { row: 1, column: depth }, 0..depth, some, to) }
+        }
+    } else {
+        let mut reader = Reader::new(weights)?;
+        for rows in pieces(depth, size_of::<f32>() * columns, LEAST_ROWS) {
+            let read = reader.read(rows.start * columns..rows.end * columns)?;
+            // SAFETY: what was read is these rows, whole, and the target has room for all panels.
+            unsafe { panels.pack(read.as_ptr(), Strides { row: columns, column: 1 }, rows, 0..panels.count(), to) }
+        }
+    }
+    Ok(())
+}
+
 fn pack_filters(filters: Filters, weights: &Constant, target: &mut [f32]) -> Result<(), oarlock_ir::Error> {
-    let (mut reader, mut wide) = (Reader::new(weights)?, Vec::new());
+    let mut reader = Reader::new(weights)?;
+    let mut wide = Vec::new();
     for piece in 0..filters.pieces() {
         let elements = filters.piece(piece);
         if weights.dtype() == DType::F32 {

@@ -3,7 +3,7 @@
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Pool, PoolKind};
 
-use super::image::{Image, channels_first, taps_inside};
+use super::image::{Image, Planar, Span, channels_first, taps_inside};
 use super::math;
 use super::simd::{Simd, tiered};
 use crate::{Call, Error, Kernel, Layout, Machine, Request, Tier};
@@ -15,35 +15,42 @@ struct Pooling {
     chunks: usize,
 }
 
+/// The pool, unless only the reference kernel can do it.
 pub fn prepare(machine: &Machine, request: &Request<'_>, pool: &Pool) -> Option<Box<dyn Kernel>> {
-    let (input, result) = (request.operands[0].layout, &request.results[0]);
-    let prepare = |input: &Layout, result: &Layout| {
+    /// Finding and storing a result take about as long as this many taps.
+    const TAPS_OF_OVERHEAD: usize = 4;
+    const TAPS_A_NANOSECOND: usize = 16;
+    if !matches!(pool.kind, PoolKind::Max | PoolKind::Average | PoolKind::PaddedAverage) {
+        return None;
+    }
+    let channels_last = |input: &Layout, result: &Layout| {
         let image = Image::new(input, result, |axis, length| Sweep::of_pool(pool, axis, length).ok())?;
-        let chunks = machine.chunks(
-            image.output_pixels(),
-            result.count().saturating_mul(image.rows.taps * image.columns.taps + 4) / 16,
-        );
+        let taps = image.rows.taps * image.columns.taps + TAPS_OF_OVERHEAD;
+        let chunks = machine.chunks(image.output_pixels(), result.count().saturating_mul(taps) / TAPS_A_NANOSECOND);
         Some(Box::new(Pooling { tier: machine.tier, kind: pool.kind, image, chunks }) as Box<dyn Kernel>)
     };
-    match pool.kind {
-        PoolKind::Max | PoolKind::Average | PoolKind::PaddedAverage if pool.window.channels_last => {
-            prepare(input, result)
-        }
-        PoolKind::Max | PoolKind::Average | PoolKind::PaddedAverage => {
-            channels_first(machine, input, result, 1, prepare)
-        }
-        _ => None,
+    let input = request.operands[0].layout;
+    let result = &request.results[0];
+    if pool.window.channels_last {
+        channels_last(input, result)
+    } else {
+        channels_first(machine, input, result, 1, channels_last)
     }
 }
 
-/// The taps of one output pixel: the first, how many down and across, and the distance between them each way.
+/// The taps of one output pixel that lie inside the input.
 #[derive(Clone, Copy)]
 struct Taps {
-    start: *const f32,
-    counts: [usize; 2],
-    steps: [usize; 2],
+    first: *const f32,
+    counts: Planar,
+    /// The elements from one tap to the next.
+    steps: Planar,
 }
 
+/// Pools `VECTORS` vectors of so many lanes: to their average if there is a divisor, and else to their maximum.
+///
+/// # Safety
+/// The taps and the pixel at `to` must have those channels from `channel` on.
 #[inline(always)]
 unsafe fn pool_vectors<S: Simd, const VECTORS: usize>(
     s: S,
@@ -54,64 +61,60 @@ unsafe fn pool_vectors<S: Simd, const VECTORS: usize>(
     lanes: usize,
 ) {
     let mut totals = [s.splat(if divisor.is_some() { 0.0 } else { f32::NEG_INFINITY }); VECTORS];
-    // SAFETY: the taps are inside the input, and the channels inside a pixel.
-    unsafe {
-        for row in 0..taps.counts[0] {
-            for column in 0..taps.counts[1] {
-                let from = taps.start.add(row * taps.steps[0] + column * taps.steps[1] + channel);
-                for (vector, total) in totals.iter_mut().enumerate() {
-                    let value = s.load_some(from.add(vector * S::LANES), lanes);
-                    *total = if divisor.is_some() { s.add(*total, value) } else { math::max(s, value, *total) };
-                }
+    for down in 0..taps.counts.down {
+        for across in 0..taps.counts.across {
+            let from = taps.first.wrapping_add(down * taps.steps.down + across * taps.steps.across + channel);
+            for (vector, total) in totals.iter_mut().enumerate() {
+                // SAFETY: the caller vouches for these channels of each tap.
+                let value = unsafe { s.load_some(from.add(vector * S::LANES), lanes) };
+                *total = if divisor.is_some() { s.add(*total, value) } else { math::max(s, value, *total) };
             }
         }
-        for (vector, &total) in totals.iter().enumerate() {
-            let result = if let Some(divisor) = divisor { s.div(total, s.splat(divisor)) } else { total };
-            s.store_some(to.add(channel + vector * S::LANES), lanes, result);
-        }
     }
+    for (vector, &total) in totals.iter().enumerate() {
+        let result = if let Some(divisor) = divisor { s.div(total, s.splat(divisor)) } else { total };
+        // SAFETY: the caller vouches for these channels of the pixel.
+        unsafe { s.store_some(to.add(channel + vector * S::LANES), lanes, result) };
+    }
+}
+
+/// How many taps of an output fall inside the input or its padding.
+#[inline]
+fn padded_taps(sweep: Sweep, output: usize) -> usize {
+    taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, output).len()
 }
 
 tiered!(
     /// # Safety
-    /// The operands must be the pool's, and these pixels of this row of the result this thread's.
-    unsafe fn pool_row(
-        s: S,
-        pooling: &Pooling,
-        input: *const f32,
-        output: *mut f32,
-        line: usize,
-        span: std::ops::Range<usize>,
-    ) {
+    /// The tensors must be of one call of this pool, in which no other thread has this span.
+    unsafe fn pool_span(s: S, pooling: &Pooling, input: *const f32, output: *mut f32, span: Span) {
         let image @ Image { rows, columns, inputs: channels, .. } = pooling.image;
-        let padded = |sweep: Sweep, at| {
-            taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, at).len()
+        let Span { number, row, .. } = span;
+        let down = taps_inside(&rows, row);
+        let first_row = rows.source(row, down.start).unwrap_or(0);
+        let steps = Planar {
+            down: (rows.dilation * channels).wrapping_mul(columns.input),
+            across: columns.dilation * channels,
         };
-        let (number, row) = (line / rows.output, line % rows.output);
-        let (down, wide) = (taps_inside(&rows, row), channels / (4 * S::LANES) * (4 * S::LANES));
-        for column in span {
+        let wide = channels / (4 * S::LANES) * (4 * S::LANES);
+        for column in span.columns {
             let across = taps_inside(&columns, column);
-            let first = image.input_offset(
-                number,
-                rows.source(row, down.start).unwrap_or(0),
-                columns.source(column, across.start).unwrap_or(0),
-            );
-            let steps = [(rows.dilation * channels).wrapping_mul(columns.input), columns.dilation * channels];
-            let taps = Taps { start: input.wrapping_add(first), counts: [down.len(), across.len()], steps };
+            let first = image.input_offset(number, first_row, columns.source(column, across.start).unwrap_or(0));
+            let counts = Planar { down: down.len(), across: across.len() };
+            let taps = Taps { first: input.wrapping_add(first), counts, steps };
             let divisor = match pooling.kind {
-                PoolKind::Average => Some((down.len() * across.len()) as f32),
-                PoolKind::PaddedAverage => Some((padded(rows, row) * padded(columns, column)) as f32),
+                PoolKind::Average => Some(counts.area() as f32),
+                PoolKind::PaddedAverage => Some((padded_taps(rows, row) * padded_taps(columns, column)) as f32),
                 _ => None,
             };
-            // SAFETY: passed on to the caller.
-            unsafe {
-                let to = output.add(image.output_pixel(number, row, column) * channels);
-                for channel in (0..wide).step_by(4 * S::LANES) {
-                    pool_vectors::<S, 4>(s, taps, divisor, to, channel, S::LANES);
-                }
-                for channel in (wide..channels).step_by(S::LANES) {
-                    pool_vectors::<S, 1>(s, taps, divisor, to, channel, S::LANES.min(channels - channel));
-                }
+            let to = output.wrapping_add(image.output_pixel(number, row, column) * channels);
+            for channel in (0..wide).step_by(4 * S::LANES) {
+                // SAFETY: the taps are inside the input, the pixel is the span's, and four whole vectors are left.
+                unsafe { pool_vectors::<S, 4>(s, taps, divisor, to, channel, S::LANES) };
+            }
+            for channel in (wide..channels).step_by(S::LANES) {
+                // SAFETY: the taps are inside the input, the pixel is the span's, and so many lanes are left.
+                unsafe { pool_vectors::<S, 1>(s, taps, divisor, to, channel, S::LANES.min(channels - channel)) };
             }
         }
     }
@@ -123,11 +126,11 @@ impl Kernel for Pooling {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (input, output, image, halt) = (call.inputs[0], call.outputs[0], &self.image, call.halt);
+        let Call { inputs, outputs, halt, .. } = *call;
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            for (line, span) in halt.cut(image.pieces(chunk, self.chunks)) {
-                // SAFETY: no other chunk has these pixels.
-                unsafe { pool_row(self.tier, self, input.pointer(), output.pointer(), line, span) }
+            for span in halt.cut(self.image.spans(chunk, self.chunks)) {
+                // SAFETY: both are of this call, and no other chunk has these pixels.
+                unsafe { pool_span(self.tier, self, inputs[0].pointer(), outputs[0].pointer(), span) }
             }
         });
         Ok(())

@@ -36,7 +36,7 @@ pub trait Arithmetic: Copy {
 /// An instruction set's vectors.
 pub trait Simd: Arithmetic {
     const LANES: usize;
-    /// The vectors in a full row of a matrix tile, which has six rows and must stay in registers.
+    /// The vectors in a full row of a product's tile, which must stay in registers.
     const TILE_VECTORS: usize;
 
     /// # Safety
@@ -60,7 +60,7 @@ pub trait Simd: Arithmetic {
     /// As for `load_first`.
     #[inline(always)]
     unsafe fn load_some(self, from: *const f32, count: usize) -> Self::Vector {
-        // SAFETY: passed on to the caller.
+        // SAFETY: either load reads the `count` elements that the caller vouches for.
         unsafe { if count == Self::LANES { self.load(from) } else { self.load_first(from, count) } }
     }
 
@@ -68,7 +68,7 @@ pub trait Simd: Arithmetic {
     /// As for `store_first`.
     #[inline(always)]
     unsafe fn store_some(self, to: *mut f32, count: usize, x: Self::Vector) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: either store writes the `count` elements that the caller vouches for.
         unsafe { if count == Self::LANES { self.store(to, x) } else { self.store_first(to, count, x) } }
     }
 
@@ -76,7 +76,7 @@ pub trait Simd: Arithmetic {
     /// `LANES` elements must be readable.
     #[inline(always)]
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector {
-        // SAFETY: passed on to the caller.
+        // SAFETY: this reads the `LANES` elements that the caller vouches for.
         unsafe { load_each(self, from, |bits| half::f16::from_bits(bits).to_f32()) }
     }
 
@@ -84,7 +84,7 @@ pub trait Simd: Arithmetic {
     /// `LANES` elements must be readable.
     #[inline(always)]
     unsafe fn load_bf16(self, from: *const u16) -> Self::Vector {
-        // SAFETY: passed on to the caller.
+        // SAFETY: this reads the `LANES` elements that the caller vouches for.
         unsafe { load_each(self, from, |bits| f32::from_bits(u32::from(bits) << 16)) }
     }
 
@@ -116,14 +116,15 @@ pub trait Simd: Arithmetic {
         for lane in &mut lanes[..Self::LANES] {
             *lane = function(*lane);
         }
-        // SAFETY: as in `lanes`.
+        // SAFETY: no vector is longer than the array.
         unsafe { self.load(lanes.as_ptr()) }
     }
 
     /// Combines the lanes pairwise, in a fixed order.
     #[inline(always)]
     fn fold(self, x: Self::Vector, combine: impl Fn(f32, f32) -> f32) -> f32 {
-        let (mut lanes, mut half) = (self.lanes(x), Self::LANES / 2);
+        let mut lanes = self.lanes(x);
+        let mut half = Self::LANES / 2;
         while half > 0 {
             for lane in 0..half {
                 lanes[lane] = combine(lanes[lane], lanes[lane + half]);
@@ -142,12 +143,19 @@ pub trait Simd: Arithmetic {
     #[inline(always)]
     fn keep_first(self, count: usize, x: Self::Vector, rest: Self::Vector) -> Self::Vector {
         static POSITIONS: [f32; MOST_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        // SAFETY: as in `lanes`.
+        // SAFETY: no vector is longer than the array.
         self.if_less(unsafe { self.load(POSITIONS.as_ptr()) }, self.splat(count as f32), x, rest)
     }
 }
 
+/// The most that any tier has of [`Simd::LANES`].
 pub const MOST_LANES: usize = 16;
+/// The most that any tier has of [`Simd::TILE_VECTORS`].
+pub const MOST_TILE_VECTORS: usize = 4;
+/// The size of a cache line.
+pub const LINE_BYTES: usize = 64;
+/// The `f32` in a cache line.
+pub const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
 
 /// # Safety
 /// `LANES` elements must be readable.
@@ -220,12 +228,11 @@ impl<I: Isa> Arithmetic for Native<I> {
 
 impl<I: Isa> Simd for Native<I> {
     const LANES: usize = size_of::<I::F32>() / 4;
-    // AVX-512 and NEON have 32 registers, and the rest 16.
-    const TILE_VECTORS: usize = if Self::LANES == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 };
+    const TILE_VECTORS: usize = tile_vectors(Self::LANES);
 
     #[inline(always)]
     unsafe fn load(self, from: *const f32) -> I::F32 {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller vouches for a whole vector, and the load needs no alignment.
         unsafe { self.0.f32().load_ptr(from) }
     }
 
@@ -255,30 +262,30 @@ impl<I: Isa> Simd for Native<I> {
 
     #[inline(always)]
     unsafe fn load_first(self, from: *const f32, count: usize) -> I::F32 {
-        // SAFETY: passed on to the caller.
+        // SAFETY: a masked load touches only its first `count` lanes, for which the caller vouches.
         unsafe { self.0.f32().load_ptr_mask(from, self.first_lanes(count)) }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, x: I::F32) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller vouches for a whole vector, and the store needs no alignment.
         unsafe { self.0.f32().store_ptr(x, to) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize, x: I::F32) {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            if Self::LANES == 16 {
-                return self.0.f32().store_ptr_mask(x, to, self.first_lanes(count));
-            }
-            // AVX2's masked store takes AMD's processors dozens of cycles.
-            let (lanes, mut done) = (self.lanes(x), 0);
-            for piece in [8, 4, 2, 1] {
-                if piece <= Self::LANES && count & piece != 0 {
-                    to.add(done).copy_from_nonoverlapping(lanes.as_ptr().add(done), piece);
-                    done += piece;
-                }
+        if Self::LANES == 16 {
+            // SAFETY: a masked store touches only its first `count` lanes, for which the caller vouches.
+            return unsafe { self.0.f32().store_ptr_mask(x, to, self.first_lanes(count)) };
+        }
+        // AVX2's masked store takes AMD's processors dozens of cycles.
+        let lanes = self.lanes(x);
+        let mut done = 0;
+        for piece in [8, 4, 2, 1] {
+            if piece <= Self::LANES && count & piece != 0 {
+                // SAFETY: the pieces are the bits of `count`, so together they are that many lanes.
+                unsafe { to.add(done).copy_from_nonoverlapping(lanes.as_ptr().add(done), piece) };
+                done += piece;
             }
         }
     }
@@ -350,16 +357,28 @@ pub fn portable() -> Native<PortableIsa> {
 }
 
 impl Tier {
-    /// [`Simd::LANES`] and [`Simd::TILE_VECTORS`].
-    pub(crate) fn tile(self) -> (usize, usize) {
+    /// The tier's [`Simd::LANES`].
+    #[inline]
+    pub(crate) fn lanes(self) -> usize {
         match self {
-            Self::Portable => (4, <Native<PortableIsa>>::TILE_VECTORS),
-            Self::Avx2 => (8, 2),
-            Self::Avx512 => (16, 4),
+            Self::Portable => 4,
+            Self::Avx2 => 8,
+            Self::Avx512 => 16,
             #[cfg(test)]
-            Self::Emulated => (16, 4),
+            Self::Emulated => 16,
         }
     }
+
+    /// The tier's [`Simd::TILE_VECTORS`].
+    #[inline]
+    pub(crate) fn tile_vectors(self) -> usize {
+        tile_vectors(self.lanes())
+    }
+}
+
+/// AVX-512 and NEON have 32 registers, and the rest 16.
+const fn tile_vectors(lanes: usize) -> usize {
+    if lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
 }
 
 /// Defines `unsafe fn name(tier, arguments..)`, whose body is compiled once for each tier with `$simd` as its token.
@@ -385,7 +404,7 @@ macro_rules! tiered {
 
             #[inline(never)]
             unsafe fn portable $(<$(const $constant: $kind),*>)? ($($argument: $type),*) $(-> $output)? {
-                // SAFETY: passed on to the caller.
+                // SAFETY: this only instantiates the body, whose demands are this function's own.
                 unsafe { generic::<_ $($(, $constant)*)?>(simd::portable(), $($argument),*) }
             }
 
@@ -393,7 +412,7 @@ macro_rules! tiered {
             #[target_feature(enable = "avx2,fma,f16c")]
             unsafe fn avx2 $(<$(const $constant: $kind),*>)? ($($argument: $type),*) $(-> $output)? {
                 let isa = rten_simd::isa::Avx2Isa::new().expect("the tier was detected");
-                // SAFETY: passed on to the caller.
+                // SAFETY: this only instantiates the body, whose demands are this function's own.
                 unsafe { generic::<_ $($(, $constant)*)?>(simd::Native(isa), $($argument),*) }
             }
 
@@ -401,11 +420,11 @@ macro_rules! tiered {
             #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq")]
             unsafe fn avx512 $(<$(const $constant: $kind),*>)? ($($argument: $type),*) $(-> $output)? {
                 let isa = rten_simd::isa::Avx512Isa::new().expect("the tier was detected");
-                // SAFETY: passed on to the caller.
+                // SAFETY: this only instantiates the body, whose demands are this function's own.
                 unsafe { generic::<_ $($(, $constant)*)?>(simd::Native(isa), $($argument),*) }
             }
 
-            // SAFETY: a machine has only a tier that the processor can run. The rest is passed on to the caller.
+            // SAFETY: a machine has only a tier that the processor can run, and each arm demands what this function does.
             unsafe {
                 match tier {
                     #[cfg(target_arch = "x86_64")]
@@ -424,14 +443,25 @@ macro_rules! tiered {
 }
 pub(crate) use tiered;
 
-/// Asks for a line to be brought into the first-level cache if `NEAR`, else the second. Any address will do.
+/// Asks for a line to be brought into the first-level cache. Any address will do.
 #[inline(always)]
-pub fn prefetch<const NEAR: bool>(address: *const u8) {
+pub fn prefetch_near<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and SSE is part of every x86-64 processor.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        if NEAR { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Asks for a line to be brought into the second-level cache. Any address will do.
+#[inline(always)]
+pub fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of every x86-64 processor.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

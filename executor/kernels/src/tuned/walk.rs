@@ -1,4 +1,4 @@
-//! Walks several strided tensors together, a matrix at a time.
+//! Walks several strided tensors together, a matrix at a time, and cuts loops into even parts.
 
 use std::ops::Range;
 
@@ -34,8 +34,8 @@ impl<const N: usize> Axes<N> {
     }
 
     /// The axes of `shape`, for tensors with these strides. Tensors that are not given have strides of 0.
-    pub fn over(shape: &[usize], strides: &[&[usize]]) -> Self {
-        let stride = |tensor: usize, axis: usize| strides.get(tensor).map_or(0, |strides| strides[axis] as isize);
+    pub fn over(shape: &[usize], strides: &[impl AsRef<[usize]>]) -> Self {
+        let stride = |tensor: usize, axis: usize| strides.get(tensor).map_or(0, |own| own.as_ref()[axis] as isize);
         let axis = |(axis, &length)| Axis { length, strides: std::array::from_fn(|tensor| stride(tensor, axis)) };
         Self::new(shape.iter().enumerate().map(axis))
     }
@@ -45,21 +45,26 @@ impl<const N: usize> Axes<N> {
         self.0.pop().unwrap_or(Axis::UNIT)
     }
 
+    /// The number of positions.
     pub fn count(&self) -> usize {
         self.0.iter().map(|axis| axis.length).product()
     }
 
-    /// Each tensor's offset at a position, and how many positions from there on lie along the innermost axis.
+    /// Each tensor's offset at a position.
     #[inline]
-    pub fn locate(&self, mut position: usize) -> ([isize; N], usize) {
-        let (mut offsets, mut run) = ([0; N], None);
+    pub fn offsets(&self, mut position: usize) -> [isize; N] {
+        let mut offsets = [0; N];
         for axis in self.0.iter().rev() {
-            let (rest, index) =
-                if position < axis.length { (0, position) } else { (position / axis.length, position % axis.length) };
-            offsets = std::array::from_fn(|tensor| offsets[tensor] + index as isize * axis.strides[tensor]);
-            (position, run) = (rest, run.or(Some(axis.length - index)));
+            let index = wrapped(position, axis.length);
+            for (offset, stride) in offsets.iter_mut().zip(axis.strides) {
+                *offset += index as isize * stride;
+            }
+            if position < axis.length {
+                break;
+            }
+            position /= axis.length;
         }
-        (offsets, run.unwrap_or(1))
+        offsets
     }
 
     /// Each tensor's stride along the innermost axis.
@@ -71,13 +76,24 @@ impl<const N: usize> Axes<N> {
     /// Calls `visit(offsets, count)` for runs along the innermost axis that together cover `positions`.
     #[inline]
     pub fn for_each_run(&self, mut positions: Range<usize>, mut visit: impl FnMut([isize; N], usize)) {
+        let inner = self.0.last().map_or(1, |axis| axis.length);
         while !positions.is_empty() {
-            let (offsets, run) = self.locate(positions.start);
-            let count = run.min(positions.len());
-            visit(offsets, count);
+            let count = (inner - wrapped(positions.start, inner)).min(positions.len());
+            visit(self.offsets(positions.start), count);
             positions.start += count;
         }
     }
+}
+
+/// `position % length`. Small tensors never need the division, which would be much of their time.
+#[inline]
+fn wrapped(position: usize, length: usize) -> usize {
+    if position < length { position } else { position % length }
+}
+
+/// The size of the parts when `total` is cut evenly into the fewest that have at most `most` each.
+pub fn even_part(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most.max(1)).max(1)).max(1)
 }
 
 /// Part number `chunk` of `0..total`, cut into `chunks` nearly equal parts.
@@ -90,7 +106,7 @@ pub fn share(total: usize, chunk: usize, chunks: usize) -> Range<usize> {
     bound(chunk)..bound(chunk + 1)
 }
 
-/// The same, with every cut at a multiple of `unit`.
+/// Part number `chunk` of `0..total`, cut at multiples of `unit` into `chunks` nearly equal parts.
 #[inline]
 pub fn share_by(total: usize, unit: usize, chunk: usize, chunks: usize) -> Range<usize> {
     if chunks == 1 {
@@ -100,12 +116,23 @@ pub fn share_by(total: usize, unit: usize, chunk: usize, chunks: usize) -> Range
     (units.start * unit).min(total)..(units.end * unit).min(total)
 }
 
-/// The rows and columns of a matrix that a chunk takes: whole rows, unless there are too few to go round.
+/// Contiguous elements are split among threads at multiples of this many, so that even bytes share no cache line.
+pub const SHARED_ELEMENTS: usize = 64;
+
+/// Some rows by some columns of a matrix.
+pub struct Rectangle {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+/// The part of a matrix that a chunk takes: whole rows, unless there are too few to go round.
 #[inline]
-pub fn share_matrix(rows: usize, columns: usize, chunk: usize, chunks: usize) -> (Range<usize>, Range<usize>) {
-    if rows >= 4 * chunks || columns < 64 * chunks {
-        (share(rows, chunk, chunks), 0..columns)
+pub fn share_matrix(rows: usize, columns: usize, chunk: usize, chunks: usize) -> Rectangle {
+    /// With this many rows each, chunks differ by a quarter at most.
+    const ENOUGH_ROWS: usize = 4;
+    if rows >= ENOUGH_ROWS * chunks || columns < SHARED_ELEMENTS * chunks {
+        Rectangle { rows: share(rows, chunk, chunks), columns: 0..columns }
     } else {
-        (0..rows, share_by(columns, 64, chunk, chunks))
+        Rectangle { rows: 0..rows, columns: share_by(columns, SHARED_ELEMENTS, chunk, chunks) }
     }
 }

@@ -253,11 +253,12 @@ int cudnnSetConvolution2dDescriptor(Window& window, int top, int left, int down,
 int cudnnSetConvolutionGroupCount(Window& window, int groups) { return window.groups = groups, 0; }
 int cudnnSetConvolutionMathType(Window& window, int math) { return window.math = math, 0; }
 
-// Only algorithm 1 will do: the first has failed, and the second is not deterministic.
+// Only algorithm 1 will do: the first has failed, the second is not deterministic, and the third is Winograd's.
 int cudnnGetConvolutionForwardAlgorithm_v7(void*, Shape& x, Shape& filter, Window& window, Shape& y, int room,
                                            int* found, Choice* choices) {
-    const Choice all[] = {{4, UNSUPPORTED, -1, 0, 1, 0, {}}, {2, 0, -1, 0, 0, 0, {}}, {1, 0, -1, 0, 1, 0, {}}};
-    memcpy(choices, all, (*found = std::min(room, 3)) * sizeof(Choice));
+    const Choice all[] = {
+        {0, UNSUPPORTED, -1, 0, 1, 0, {}}, {2, 0, -1, 0, 0, 0, {}}, {6, 0, -1, 0, 1, 0, {}}, {1, 0, -1, 0, 1, 0, {}}};
+    memcpy(choices, all, (*found = std::min(room, 4)) * sizeof(Choice));
     return fits(x, filter, window, y) ? 0 : BAD_PARAMETER;
 }
 

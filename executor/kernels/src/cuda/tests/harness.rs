@@ -6,7 +6,7 @@ use oarlock_device::{Device, Place};
 use oarlock_ir::{DType, Op, Scalar};
 
 use crate::cuda::{FLAG_BYTES, Gpu, Handles, Launch, accepts, read_flag};
-use crate::tuned::tests::harness::{Draw, Value, expected, failure, prepared};
+use crate::support::{Draw, Value, expected, failure, prepared};
 use crate::{Bytes, Call, Crew, Error, Kernel, Layout};
 
 /// A GPU, with library handles for whichever tests run at once.
@@ -63,9 +63,11 @@ pub fn execute(
     }
 
     let device = &rig.gpu.device;
-    let (mut memory, stream) = (device.allocate(image.len()).unwrap(), device.create_stream().unwrap());
+    let mut memory = device.allocate(image.len()).unwrap();
+    let stream = device.create_stream().unwrap();
     let idle = rig.idle.lock().unwrap().pop();
-    let (base, handles) = (memory.address(), idle.unwrap_or_else(|| rig.gpu.handles().unwrap()));
+    let base = memory.address();
+    let handles = idle.unwrap_or_else(|| rig.gpu.handles().unwrap());
     let bytes = |range: &std::ops::Range<usize>| Bytes {
         start: std::ptr::with_exposed_provenance_mut(base + range.start),
         length: range.len(),
@@ -110,7 +112,8 @@ pub fn distance(got: &Value, wanted: &Value) -> f64 {
     if !wanted.layout.dtype.is_float() {
         return if got.bytes == wanted.bytes { 0.0 } else { f64::INFINITY };
     }
-    let (got, wanted) = (got.numbers(), wanted.numbers());
+    let got = got.numbers();
+    let wanted = wanted.numbers();
     let largest = wanted.iter().filter(|value| value.is_finite()).fold(1.0, |largest, value| value.abs().max(largest));
     let apart = |(a, b): (f64, f64)| match (a - b).abs() {
         _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,

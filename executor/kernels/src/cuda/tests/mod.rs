@@ -13,8 +13,8 @@ use oarlock_ir::{
 };
 
 use super::{Gpu, supports};
-use crate::tuned::tests::harness::{Draw, Value, execute as execute_on_cpu, failure, for_seeds, ints};
-use crate::tuned::tests::{SPECIALS, awkward, shape, sprinkle, window};
+use crate::support::{Draw, Value, execute as execute_on_cpu, failure, for_seeds, ints};
+use crate::support::{SPECIALS, awkward};
 use crate::{Layout, Machine, Part, Team, Window};
 use harness::{EXACT, Way, check, execute, filled, prepare, tensor};
 use products::{check_with_epilogue, image};
@@ -30,14 +30,14 @@ fn what_has_no_kernel_is_not_supported() {
 
 fn any_shape(draw: &mut Draw, least_rank: usize, longest: usize) -> Vec<usize> {
     let rank = least_rank + draw.below(4 - least_rank);
-    shape(draw, rank, longest)
+    draw.shape(rank, longest)
 }
 
 /// With some NaN, infinities and zeros, if it holds `f32`.
 fn with_specials(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
     let mut value = tensor(draw, dtype, shape);
     if dtype == F32 && value.layout.count() > 0 {
-        sprinkle(draw, &mut value, &SPECIALS);
+        draw.sprinkle(&mut value, &SPECIALS);
     }
     value
 }
@@ -57,7 +57,8 @@ fn check_elementwise(op: &Op, dtypes: &[DType]) {
 
 /// Indices along axes of these lengths, which now and then are out of range.
 fn indices(draw: &mut Draw, dtype: DType, shape: &[usize], lengths: &[usize]) -> Value {
-    let (beyond, mut lengths) = (usize::from(draw.below(4) == 0), lengths.iter().cycle());
+    let beyond = usize::from(draw.below(4) == 0);
+    let mut lengths = lengths.iter().cycle();
     filled(dtype, shape, || {
         let reach = lengths.next().unwrap() + beyond;
         Scalar::Int(draw.below(2 * reach) as i64 - reach as i64)
@@ -131,7 +132,8 @@ fn a_thread_that_has_no_context_is_left_with_none() {
 #[ignore = "needs a GPU or its stand-in"]
 fn copies() {
     for_seeds(60, |draw| {
-        let (dtype, shape) = (draw.pick(&[U8, F16, F32, I64]), any_shape(draw, 1, 70));
+        let dtype = draw.pick(&[U8, F16, F32, I64]);
+        let shape = any_shape(draw, 1, 70);
         let values = [draw.tensor(dtype, &shape)];
         let mut window = Window::from(&values[0].layout);
         for (length, stride) in &mut window.axes {
@@ -161,7 +163,8 @@ fn copies() {
 #[ignore = "needs a GPU or its stand-in"]
 fn generated_values() {
     for_seeds(10, |draw| {
-        let (shape, stream) = (any_shape(draw, 0, 300), draw.below(3) as u64);
+        let shape = any_shape(draw, 0, 300);
+        let stream = draw.below(3) as u64;
         let sizes = [ints(&shape.iter().map(|&size| size as i64).collect::<Vec<_>>())];
         assert!(check(draw, &Op::Random { distribution: Distribution::Uniform, stream }, &sizes, 0.0));
         assert!(check(draw, &Op::Random { distribution: Distribution::Normal, stream }, &sizes, 3e-7));
@@ -177,7 +180,8 @@ fn generated_values() {
 fn tiles_and_pads() {
     for_seeds(100, |draw| {
         let shape = any_shape(draw, 1, 9);
-        let (x, value) = (draw.floats(&shape), draw.floats(&[]));
+        let x = draw.floats(&shape);
+        let value = draw.floats(&[]);
         let repeats: Vec<_> = shape.iter().map(|_| draw.size(3) as i64).collect();
         assert!(check(draw, &Op::Tile, &[x.clone(), ints(&repeats)], 0.0));
         let pads: Vec<_> = (0..2 * shape.len()).map(|_| draw.pick(&[0, 0, 0, 1, 2, 11, -1])).collect();
@@ -194,7 +198,7 @@ fn resizes() {
         (resize.rounding, resize.coordinates) = (draw.pick(Rounding::ALL), draw.pick(Coordinates::ALL));
         (resize.antialias, resize.exclude_outside) = (draw.flag(), draw.below(4) == 0);
         (resize.axes, resize.extrapolation) = (Some(draw.pick(&[vec![1, 2], vec![2, 0]])), 9.0);
-        let shape = shape(draw, 3, 12);
+        let shape = draw.shape(3, 12);
         let target = match draw.flag() {
             true => ints(&[0; 2].map(|_| draw.size(15) as i64)),
             false => Value::of(&[2], &[0; 2].map(|_| draw.pick(&[0.4_f32, 1.0, 1.5, 2.0, 3.0]))),
@@ -213,7 +217,9 @@ fn resizes() {
 fn gathers() {
     for_seeds(100, |draw| {
         let shape = any_shape(draw, 1, 40);
-        let (axis, data, count) = (draw.below(shape.len()), draw.floats(&shape), draw.size(30));
+        let axis = draw.below(shape.len());
+        let data = draw.floats(&shape);
+        let count = draw.size(30);
         let dtype = draw.pick(&[I64, I64, I32, U64]);
         let values = [data.clone(), indices(draw, dtype, &[2, count], &shape[axis..=axis])];
         assert!(check(draw, &Op::Gather { axis: axis as i64 }, &values, 0.0));
@@ -234,13 +240,17 @@ fn gathers() {
 fn scatters_apply_repeated_indices_in_order() {
     for_seeds(80, |draw| {
         let reduction = draw.pick(&[None, None, Some(Reduction::Sum), Some(Reduction::Max)]);
-        let (shape, count) = (any_shape(draw, 1, 20), draw.size(300));
-        let (axis, data, mut own) = (draw.below(shape.len()), draw.floats(&shape), shape.clone());
+        let shape = any_shape(draw, 1, 20);
+        let count = draw.size(300);
+        let axis = draw.below(shape.len());
+        let data = draw.floats(&shape);
+        let mut own = shape.clone();
         own[axis] = count.min(30);
         let values = [data.clone(), indices(draw, I64, &own, &shape[axis..=axis]), draw.floats(&own)];
         assert!(check(draw, &Op::ScatterElements { axis: axis as i64, reduction }, &values, 0.0));
 
-        let (depth, count) = (draw.size(shape.len().min(2)), draw.pick(&[0, count, count, count]));
+        let depth = draw.size(shape.len().min(2));
+        let count = draw.pick(&[0, count, count, count]);
         let updates = draw.floats(&[&[count], &shape[depth..]].concat());
         let values = [data, indices(draw, I64, &[count, depth], &shape[..depth]), updates];
         assert!(check(draw, &Op::ScatterNd { reduction }, &values, 0.0));
@@ -253,7 +263,8 @@ fn reductions() {
     use Reduction::{Max, Mean, Min, Product, Sum};
     let kinds = [(Sum, F32), (Mean, F32), (Max, F32), (Product, F32), (Mean, I64), (Min, I8), (Max, Bool), (Min, U64)];
     for_seeds(150, |draw| {
-        let ((reduction, dtype), mut shape) = (draw.pick(&kinds), any_shape(draw, 1, 200));
+        let (reduction, dtype) = draw.pick(&kinds);
+        let mut shape = any_shape(draw, 1, 200);
         if draw.below(10) == 0 {
             shape[0] = 0;
         }
@@ -276,12 +287,18 @@ fn softmax_and_normalization() {
     for_seeds(60, |draw| {
         let shape = any_shape(draw, 1, 900);
         let axis = -1 - draw.below(shape.len()) as i64;
-        let (mut x, mut normalize) = (draw.floats(&shape), Normalize::new(axis, 1e-2));
+        let mut x = draw.floats(&shape);
+        let mut normalize = Normalize::new(axis, 1e-2);
         normalize.center = draw.flag();
         assert!(check_with_epilogue(&EXACT, draw, Op::Normalize(normalize), vec![x.clone()], 2e-6));
-        sprinkle(draw, &mut x, &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 200.0, f32::MIN]);
+        draw.sprinkle(&mut x, &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 200.0, f32::MIN]);
         let op = Op::Softmax { axis, log: draw.flag() };
         assert!(check(draw, &op, &[x], 1e-6));
+    });
+    for_seeds(8, |draw| {
+        let length = draw.pick(&[49, 1000, 20_003]);
+        let flat = Value::of(&[length], &vec![draw.pick(&[0.1, -9999.0, f32::MIN]); length]);
+        assert!(check(draw, &Op::Normalize(Normalize::new(0, 1e-12)), &[flat], 0.0));
     });
     let x = [Value::of(&[2], &[0.0_f32, -30.0])];
     let (kernel, results) = prepare(&EXACT, &Op::Softmax { axis: 0, log: true }, &x).unwrap();
@@ -293,9 +310,13 @@ fn softmax_and_normalization() {
 #[ignore = "needs a GPU or its stand-in"]
 fn scans_and_orders() {
     for_seeds(60, |draw| {
-        let (shape, dtype) = (any_shape(draw, 1, 300), draw.pick(&[F32, I64]));
-        let (axis, [first, second]) = (draw.below(shape.len()), [draw.flag(), draw.flag()]);
-        let (x, kept, axis) = (with_specials(draw, dtype, &shape), draw.size(shape[axis].min(20)) as i64, axis as i64);
+        let shape = any_shape(draw, 1, 300);
+        let dtype = draw.pick(&[F32, I64]);
+        let axis = draw.below(shape.len());
+        let [first, second] = [draw.flag(), draw.flag()];
+        let x = with_specials(draw, dtype, &shape);
+        let kept = draw.size(shape[axis].min(20)) as i64;
+        let axis = axis as i64;
         assert!(check(draw, &Op::CumSum { exclusive: first, reverse: second }, &[x.clone(), ints(&[axis])], 2e-7));
         let op = Op::ArgReduce { axis, largest: first, keep_axis: true, last: second };
         assert!(check(draw, &op, std::slice::from_ref(&x), 0.0));
@@ -311,12 +332,13 @@ fn scans_and_orders() {
 #[ignore = "needs a GPU or its stand-in"]
 fn pools() {
     for_seeds(150, |draw| {
-        let (axes, kind) = (draw.pick(&[1, 2, 2]), draw.pick(PoolKind::ALL));
+        let axes = draw.pick(&[1, 2, 2]);
+        let kind = draw.pick(PoolKind::ALL);
         let mut pool = Pool::new(kind, (0..axes).map(|_| draw.size(4)).collect());
-        (pool.window, pool.ceil) = (window(draw, axes, 3), draw.flag());
+        (pool.window, pool.ceil) = (draw.window(axes, 3), draw.flag());
         pool.window.channels_last &= !matches!(kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor);
         let mut x = image(draw, &pool.window, 3);
-        sprinkle(draw, &mut x, &SPECIALS);
+        draw.sprinkle(&mut x, &SPECIALS);
         check(draw, &Op::Pool(Box::new(pool)), &[x], 1e-6);
     });
 }

@@ -5,8 +5,7 @@ use oarlock_ir::Term::{Binary, Input, Number, Unary};
 use oarlock_ir::{Attention, Conv, DType, Formula, Op, Padding, Transposition, UnaryOp, Window};
 
 use super::harness::{EXACT, Rig, TF32, WITHOUT_CUDNN, Way, check, check_on, distance, execute, prepare, tensor};
-use crate::tuned::tests::harness::{Draw, Value, add_epilogue, expected, for_seeds};
-use crate::tuned::tests::{sprinkle, window};
+use crate::support::{Draw, Value, add_epilogue, expected, for_seeds};
 
 /// A bias, a bias and a residual, a sum that counts an input twice, or one with activations.
 pub fn formula(number: usize) -> Formula {
@@ -104,7 +103,7 @@ fn tf32_is_used_only_when_asked_for() {
 fn check_convolutions(rig: &Rig, tolerance: f64) {
     for_seeds(200, |draw| {
         let axes = draw.pick(&[1, 2, 2]);
-        let mut conv = Conv::new(window(draw, axes, 3));
+        let mut conv = Conv::new(draw.window(axes, 3));
         let (mut taps, mut inputs): (Vec<_>, _) = ((0..axes).map(|_| draw.size(4)).collect(), draw.size(9));
         match draw.below(6) {
             0 => (taps, conv.window.padding) = (vec![1; axes], Padding::SameUpper),
@@ -132,8 +131,7 @@ fn convolution_by_cudnn() {
     if !EXACT.gpu.has_cudnn {
         return eprintln!("skipped: convolution_by_cudnn, since cuDNN is not installed");
     }
-    // cuDNN may choose Winograd's method, as the CPU does, and this is the CPU's bound for it.
-    check_convolutions(&EXACT, 1e-5);
+    check_convolutions(&EXACT, 2e-6);
 }
 
 #[test]
@@ -160,7 +158,8 @@ fn attention() {
     for_seeds(50, |draw| {
         let [queries, depth, keys, width] = [40, 80, 150, 80].map(|most| draw.size(most));
         let [depth, keys] = [depth, keys].map(|size| if draw.below(20) == 0 { 0 } else { size });
-        let (queries, batch) = (if draw.below(3) == 0 { 1 } else { queries }, [draw.size(2), draw.size(2)]);
+        let queries = if draw.below(3) == 0 { 1 } else { queries };
+        let batch = [draw.size(2), draw.size(2)];
         let mut operand = |matrix: [usize; 2]| {
             let shape = [draw.within(&batch), matrix.to_vec()].concat();
             draw.floats(&shape)
@@ -173,7 +172,7 @@ fn attention() {
             // Padding on the left can hide a whole tile of keys.
             let hidden = draw.pick(&[0, 0, 70]).min(mask.layout.count());
             mask.bytes[..4 * hidden].copy_from_slice(bytemuck::cast_slice(&vec![f32::NEG_INFINITY; hidden]));
-            sprinkle(draw, &mut mask, &[f32::NEG_INFINITY, f32::MIN, f32::NAN]);
+            draw.sprinkle(&mut mask, &[f32::NEG_INFINITY, f32::MIN, f32::NAN]);
             values.push(mask);
         }
         let mut attention = Attention::new(0.25);

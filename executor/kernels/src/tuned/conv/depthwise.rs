@@ -1,45 +1,46 @@
-//! Depthwise convolution: a vector of channels for a run of pixels at a time, with each input loaded once per row.
+//! Depthwise convolution: a vector of channels for a *run* of pixels at a time, with each input loaded once per row.
 
 use std::ops::Range;
 
+use super::Tensors;
 use super::weights::CHANNEL_BLOCK;
-use crate::tuned::chain::Target;
-use crate::tuned::epilogue::{Bound, Epilogue, Finish};
-use crate::tuned::image::{Image, reach, taps_inside};
+use crate::tuned::epilogue::{BoundEpilogue, Epilogue, Finish, TileExtent};
+use crate::tuned::image::{Image, SPAN_UNIT, Span, reach, taps_inside};
+use crate::tuned::matrix::{MatrixMut, Position};
 use crate::tuned::simd::{Simd, tiered};
 use crate::{Call, Error, Kernel, Machine, Tier};
 
-/// The pixels of a run.
-const RUN: usize = 8;
+/// The pixels of a run: their sums and a row of up to seven taps fit sixteen registers.
+const RUN: usize = SPAN_UNIT;
+/// As a window's width and stride, this stands for whatever the image says.
+const ANY: usize = 0;
 
-type RowKernel = unsafe fn(Tier, &Image, [*mut f32; 3], &Bound<'_>, usize, Range<usize>);
+type ConvolveSpan = unsafe fn(Tier, &Image, &Tensors, &BoundEpilogue<'_>, Span);
 
 struct Depthwise {
     tier: Tier,
     image: Image,
-    row_kernel: RowKernel,
+    convolve_span: ConvolveSpan,
     epilogue: Epilogue,
     chunks: usize,
 }
 
 pub fn prepare(machine: &Machine, image: Image, epilogue: Epilogue) -> Box<dyn Kernel> {
-    let row_kernel: RowKernel = match (image.columns.taps, image.columns.stride, image.columns.dilation) {
-        (3, 1, 1) => convolve_row::<3, 1>,
-        (3, 2, 1) => convolve_row::<3, 2>,
-        (5, 1, 1) => convolve_row::<5, 1>,
-        (5, 2, 1) => convolve_row::<5, 2>,
-        (7, 1, 1) => convolve_row::<7, 1>,
-        _ => convolve_row::<0, 0>,
+    /// Loading, finishing and storing a result take about as long as this many taps.
+    const TAPS_OF_OVERHEAD: usize = 8;
+    const TAPS_A_NANOSECOND: usize = 40;
+    let convolve_span: ConvolveSpan = match (image.columns.taps, image.columns.stride, image.columns.dilation) {
+        (3, 1, 1) => convolve_span::<3, 1>,
+        (3, 2, 1) => convolve_span::<3, 2>,
+        (5, 1, 1) => convolve_span::<5, 1>,
+        (5, 2, 1) => convolve_span::<5, 2>,
+        (7, 1, 1) => convolve_span::<7, 1>,
+        _ => convolve_span::<ANY, ANY>,
     };
-    let nanoseconds =
-        (image.output_pixels() * image.outputs).saturating_mul(image.rows.taps * image.columns.taps + 8) / 40;
-    Box::new(Depthwise {
-        tier: machine.tier,
-        image,
-        row_kernel,
-        epilogue,
-        chunks: machine.chunks(image.output_pixels(), nanoseconds),
-    })
+    let taps = image.rows.taps * image.columns.taps + TAPS_OF_OVERHEAD;
+    let nanoseconds = (image.output_pixels() * image.outputs).saturating_mul(taps) / TAPS_A_NANOSECOND;
+    let chunks = machine.chunks(image.output_pixels(), nanoseconds);
+    Box::new(Depthwise { tier: machine.tier, image, convolve_span, epilogue, chunks })
 }
 
 /// What one run of pixels reads and writes, at channel 0.
@@ -47,7 +48,9 @@ struct Run<'a> {
     image: &'a Image,
     /// The first row of taps that is inside the input, at the run's first column, which may be padding.
     input: *const f32,
+    /// The weights of that row of taps.
     weights: *const f32,
+    /// The rows of taps that are inside the input.
     rows: usize,
     /// The columns that are inside the input, counted from the run's first.
     inside: Range<usize>,
@@ -56,8 +59,10 @@ struct Run<'a> {
     finish: Finish,
 }
 
-/// With `TAPS` of 0, the window's width, stride and dilation are whatever the image says. Without `EDGE`, the run is
-/// whole, touches no padding, and has a full vector of channels.
+/// Computes `lanes` channels of a run. Without `EDGE`, the run is whole and touches no padding.
+///
+/// # Safety
+/// The run must be as its fields say, with pixels that are this thread's, and the image must have these channels.
 #[inline(always)]
 unsafe fn convolve_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const EDGE: bool>(
     s: S,
@@ -66,102 +71,110 @@ unsafe fn convolve_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const
     lanes: usize,
 ) {
     let Image { rows, columns, inputs: channels, .. } = *run.image;
-    let (padded, mut sums) = (channels.next_multiple_of(CHANNEL_BLOCK), [[s.splat(0.0)]; RUN]);
+    let tap_stride = channels.next_multiple_of(CHANNEL_BLOCK);
     let is_inside = |column: usize| !EDGE || run.inside.contains(&column);
-    // SAFETY: only columns inside the input are read, and only the run's own pixels written.
-    unsafe {
-        for row in 0..run.rows {
-            let line = run.input.wrapping_add(row * rows.dilation * columns.input * channels + channel);
-            let weights = run.weights.add(row * columns.taps * padded + channel);
-            if TAPS == 0 {
-                for tap in 0..columns.taps {
-                    let weight = s.load(weights.add(tap * padded));
+    let mut sums = [[s.splat(0.0)]; RUN];
+    for row in 0..run.rows {
+        let line = run.input.wrapping_add(row * rows.dilation * columns.input * channels + channel);
+        let weights = run.weights.wrapping_add(row * columns.taps * tap_stride + channel);
+        if TAPS == ANY {
+            for tap in 0..columns.taps {
+                // SAFETY: each tap's weights are padded to whole vectors.
+                let weight = unsafe { s.load(weights.add(tap * tap_stride)) };
+                for (pixel, [sum]) in sums.iter_mut().enumerate() {
+                    let column = pixel * columns.stride + tap * columns.dilation;
+                    if is_inside(column) {
+                        // SAFETY: the row and the column are inside the input.
+                        let value = unsafe { s.load_some(line.wrapping_add(column * channels), lanes) };
+                        *sum = s.mul_add(value, weight, *sum);
+                    }
+                }
+            }
+            continue;
+        }
+        let mut taps = [s.splat(0.0); TAPS];
+        for (tap, weight) in taps.iter_mut().enumerate() {
+            // SAFETY: each tap's weights are padded to whole vectors.
+            *weight = unsafe { s.load(weights.add(tap * tap_stride)) };
+        }
+        let mut from = line;
+        // Spelled out, because the sums stay in registers only if every index is a constant.
+        macro_rules! columns {
+            ($($column:literal)*) => {$(
+                if $column < (RUN - 1) * STRIDE + TAPS && is_inside($column) {
+                    // SAFETY: the row and the column are inside the input.
+                    let value = unsafe { s.load_some(from, lanes) };
                     for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                        let column = pixel * columns.stride + tap * columns.dilation;
-                        if is_inside(column) {
-                            *sum = s.mul_add(s.load_some(line.wrapping_add(column * channels), lanes), weight, *sum);
+                        if let Some(&weight) = taps.get(usize::wrapping_sub($column, pixel * STRIDE)) {
+                            *sum = s.mul_add(value, weight, *sum);
                         }
                     }
                 }
-                continue;
-            }
-            let mut taps = [s.splat(0.0); TAPS];
-            for (tap, weight) in taps.iter_mut().enumerate() {
-                *weight = s.load(weights.add(tap * padded));
-            }
-            let mut from = line;
-            // Spelled out, because the sums stay in registers only if every index is a constant.
-            macro_rules! columns {
-                ($($column:literal)*) => {$(
-                    if $column < (RUN - 1) * STRIDE + TAPS && is_inside($column) {
-                        let value = s.load_some(from, lanes);
-                        for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                            if let Some(&weight) = taps.get(usize::wrapping_sub($column, pixel * STRIDE)) {
-                                *sum = s.mul_add(value, weight, *sum);
-                            }
-                        }
-                    }
-                    from = from.wrapping_add(channels);
-                )*};
-            }
-            columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
-            let _ = from;
+                from = from.wrapping_add(channels);
+            )*};
         }
-        let pixels = if EDGE { run.pixels } else { RUN };
-        run.finish.apply(s, &mut sums, (0, channel), (pixels, 1), lanes);
-        for (pixel, &[sum]) in sums.iter().enumerate() {
-            if pixel < pixels {
-                s.store_some(run.output.add(pixel * channels + channel), lanes, sum);
-            }
+        columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+        let _ = from;
+    }
+    let pixels = if EDGE { run.pixels } else { RUN };
+    let extent = TileExtent { rows: pixels, row_step: 1, tail: lanes };
+    // SAFETY: the finish starts at the run's first pixel, and has all its pixels and channels.
+    unsafe { run.finish.apply(s, &mut sums, Position { row: 0, column: channel }, extent) };
+    for (pixel, &[sum]) in sums.iter().enumerate() {
+        if pixel < pixels {
+            // SAFETY: these are channels of one of the run's own pixels.
+            unsafe { s.store_some(run.output.add(pixel * channels + channel), lanes, sum) };
         }
     }
 }
 
 tiered!(
     /// # Safety
-    /// The pointers must be the input, the packed weights and the result, and these pixels of the line this thread's.
-    unsafe fn convolve_row<const TAPS: usize, const STRIDE: usize>(
+    /// The tensors and the epilogue must be of one call on this image, in which no other thread has this span.
+    unsafe fn convolve_span<const TAPS: usize, const STRIDE: usize>(
         s: S,
         image: &Image,
-        pointers: [*mut f32; 3],
-        epilogue: &Bound<'_>,
-        line: usize,
-        span: Range<usize>,
+        tensors: &Tensors,
+        epilogue: &BoundEpilogue<'_>,
+        span: Span,
     ) {
-        let (Image { rows, columns, inputs: channels, .. }, [input, weights, output]) = (*image, pointers);
-        let (number, row, full) = (line / rows.output, line % rows.output, channels / S::LANES * S::LANES);
-        let down = taps_inside(&rows, row);
-        let start = input.wrapping_add(image.input_offset(number, rows.source(row, down.start).unwrap_or(0), 0));
-        for column in span.clone().step_by(RUN) {
-            let (first, pixel) = (column * columns.stride, image.output_pixel(number, row, column));
+        let Image { rows, columns, inputs: channels, .. } = *image;
+        let whole_channels = channels / S::LANES * S::LANES;
+        let down = taps_inside(&rows, span.row);
+        let first_row = rows.source(span.row, down.start).unwrap_or(0);
+        let line = tensors.input.wrapping_add(image.input_offset(span.number, first_row, 0));
+        let weights =
+            tensors.weights.wrapping_add(down.start * columns.taps * channels.next_multiple_of(CHANNEL_BLOCK));
+        for column in span.columns.clone().step_by(RUN) {
+            let first = column * columns.stride;
+            let pixel = image.output_pixel(span.number, span.row, column);
             let run = Run {
                 image,
-                input: start.wrapping_add(first.wrapping_sub(columns.before).wrapping_mul(channels)),
-                weights: weights.wrapping_add(down.start * columns.taps * channels.next_multiple_of(CHANNEL_BLOCK)),
+                input: line.wrapping_add(first.wrapping_sub(columns.before).wrapping_mul(channels)),
+                weights,
                 rows: down.len(),
                 inside: columns.before.saturating_sub(first)..(columns.before + columns.input).saturating_sub(first),
-                output: output.wrapping_add(pixel * channels),
-                pixels: RUN.min(span.end - column),
-                finish: epilogue.finish.from(pixel, 0),
+                output: tensors.output.wrapping_add(pixel * channels),
+                pixels: RUN.min(span.columns.end - column),
+                finish: epilogue.finish.at(pixel, 0),
             };
             let is_plain = run.pixels == RUN && run.inside.start == 0 && run.inside.end >= reach(&columns, RUN);
-            // SAFETY: passed on to the caller.
-            unsafe {
-                for channel in (0..full).step_by(S::LANES) {
-                    match is_plain {
-                        true => convolve_vector::<S, TAPS, STRIDE, false>(s, &run, channel, S::LANES),
-                        false => convolve_vector::<S, TAPS, STRIDE, true>(s, &run, channel, S::LANES),
+            for channel in (0..whole_channels).step_by(S::LANES) {
+                // SAFETY: the run lies within the span, and the image has a whole vector of channels from here on.
+                unsafe {
+                    if is_plain {
+                        convolve_vector::<S, TAPS, STRIDE, false>(s, &run, channel, S::LANES);
+                    } else {
+                        convolve_vector::<S, TAPS, STRIDE, true>(s, &run, channel, S::LANES);
                     }
                 }
-                if full < channels {
-                    convolve_vector::<S, 0, 0, true>(s, &run, full, channels - full);
-                }
-                epilogue.complete(
-                    Target { start: run.output, row_stride: channels, rows: run.pixels, columns: channels },
-                    pixel,
-                    0,
-                );
             }
+            if whole_channels < channels {
+                // SAFETY: the run lies within the span, and these are the image's last channels.
+                unsafe { convolve_vector::<S, ANY, ANY, true>(s, &run, whole_channels, channels - whole_channels) };
+            }
+            // SAFETY: these are the run's pixels, which have just been written.
+            unsafe { epilogue.complete(MatrixMut::dense(run.output, run.pixels, channels), pixel, 0) };
         }
     }
 );
@@ -172,14 +185,13 @@ impl Kernel for Depthwise {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let ranges = [call.inputs[0], call.inputs[1], call.outputs[0]];
-        let (epilogue, image, halt) = (self.epilogue.bind(call.inputs), &self.image, call.halt);
+        let tensors = Tensors::of(call);
+        let epilogue = self.epilogue.bind(call.inputs);
+        let halt = call.halt;
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            for (line, span) in halt.cut(image.pieces(chunk, self.chunks)) {
-                // SAFETY: no other chunk has these pixels.
-                unsafe {
-                    (self.row_kernel)(self.tier, image, ranges.map(|range| range.pointer()), &epilogue, line, span)
-                }
+            for span in halt.cut(self.image.spans(chunk, self.chunks)) {
+                // SAFETY: both are of this call, and no other chunk has these pixels.
+                unsafe { (self.convolve_span)(self.tier, &self.image, &tensors, &epilogue, span) }
             }
         });
         Ok(())

@@ -2,9 +2,9 @@
 
 mod depthwise;
 mod direct;
-mod tiling;
-mod transforms;
+mod transposed;
 mod weights;
+mod windows;
 mod winograd;
 
 use oarlock_ir::geometry::Sweep;
@@ -19,13 +19,34 @@ use super::image::{Image, channels_first};
 use crate::sequence::{Port, Sequence};
 use crate::{Call, Error, Kernel, Layout, Machine, Operand, Request};
 
+/// Where one run's tensors start.
+#[derive(Clone, Copy)]
+struct Tensors {
+    input: *const f32,
+    /// The weights, packed as [`Filters`] say.
+    weights: *const f32,
+    output: *mut f32,
+}
+
+// SAFETY: these are only addresses. The threads that share them read the first two, and write disjoint parts of the last.
+unsafe impl Sync for Tensors {}
+
+impl Tensors {
+    fn of(call: &Call<'_>) -> Self {
+        Self { input: call.inputs[0].pointer(), weights: call.inputs[1].pointer(), output: call.outputs[0].pointer() }
+    }
+}
+
 /// Packs weights that are not constant.
 struct Pack(Filters);
 
 impl Kernel for Pack {
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let (weights, target) = (call.input::<f32>(0), call.output::<f32>(0));
-        (0..self.0.pieces()).for_each(|piece| self.0.pack(piece, &weights[self.0.piece(piece)], target));
+        let weights = call.input::<f32>(0);
+        let target = call.output::<f32>(0);
+        for piece in 0..self.0.pieces() {
+            self.0.pack(piece, &weights[self.0.piece(piece)], target);
+        }
         Ok(())
     }
 }
@@ -39,14 +60,14 @@ fn prepare_after(
     filters: Filters,
 ) -> Option<Box<dyn Kernel>> {
     let mut sequence = Sequence::default();
-    let packed = sequence.temporary_bytes(4 * filters.size());
+    let packed = sequence.temporary_bytes(size_of::<f32>() * filters.size());
     sequence.push(first, [Port::Input(1)], packed);
     let ports = (0..request.operands.len()).map(|index| if index == 1 { packed } else { Port::Input(index) });
     sequence.push(prepare(machine, request, conv, Some(filters))?, ports, Port::Output);
     Some(Box::new(sequence))
 }
 
-/// As [`prepare`], for weights that are packed in 16 bits.
+/// The convolution with weights that are packed in 16 bits, unless its epilogue has to run apart.
 pub fn prepare_halves(
     machine: &Machine,
     request: &Request<'_>,
@@ -64,37 +85,48 @@ pub fn prepare(
     conv: &Conv,
     packed: Option<Filters>,
 ) -> Option<Box<dyn Kernel>> {
-    let (input, weights, result) = (request.operands[0], request.operands[1].layout, &request.results[0]);
+    let weights = request.operands[1].layout;
     let Some(filters) = packed else {
         let filters = Filters::new(machine.tier, conv, &weights.shape)?;
         return prepare_after(Box::new(Pack(filters)), machine, request, conv, filters);
     };
     if !conv.window.channels_last {
-        let mut moved = conv.epilogue.is_none().then(|| conv.clone())?;
-        moved.window.channels_last = true;
-        return channels_first(machine, input.layout, result, 2, |layout: &Layout, result: &Layout| {
-            let (op, operands) =
-                (Op::Conv(Box::new(moved.clone())), [Operand { layout, ..input }, request.operands[1]]);
-            prepare(
-                machine,
-                &Request { op: &op, operands: &operands, results: std::slice::from_ref(result) },
-                &moved,
-                packed,
-            )
-        });
+        return prepare_channels_first(machine, request, conv, filters);
     }
-    let image = Image::new(input.layout, result, |axis, length| {
-        Sweep::of_conv(conv, axis, length, weights.shape[axis + 2]).ok()
-    })?;
+    let sweep = |axis, length| Sweep::of_conv(conv, axis, length, weights.shape[axis + 2]).ok();
+    let image = Image::new(request.operands[0].layout, &request.results[0], sweep)?;
     let epilogue = Epilogue::new(machine.tier, request, 1)?;
-    Some(match (filters.method, filters.winograd) {
-        (_, Some(tiling)) if filters.method == Method::OnlyWinograd || tiling.wins(&image) => {
-            winograd::prepare(machine, image, &filters, tiling, epilogue)
+    if let Some(tiling) = filters.winograd
+        && (filters.method == Method::OnlyWinograd || tiling.wins(&image))
+    {
+        return Some(winograd::prepare(machine, image, &filters, tiling, epilogue));
+    }
+    Some(match filters.method {
+        Method::Depthwise => depthwise::prepare(machine, image, epilogue),
+        Method::Transposed(phases) => {
+            transposed::prepare(machine, image, &filters, phases, epilogue.without_finish(request))
         }
-        (Method::Depthwise, _) => depthwise::prepare(machine, image, epilogue),
-        (Method::Transposed { .. }, _) => {
-            direct::prepare_transposed(machine, image, &filters, epilogue.without_finish(request))
-        }
-        (Method::Direct | Method::OnlyWinograd, _) => direct::prepare(machine, image, &filters, epilogue),
+        Method::Direct | Method::OnlyWinograd => direct::prepare(machine, image, &filters, epilogue),
+    })
+}
+
+/// The convolution between two transposes. An epilogue would see the wrong layout there, so it has to run apart.
+fn prepare_channels_first(
+    machine: &Machine,
+    request: &Request<'_>,
+    conv: &Conv,
+    filters: Filters,
+) -> Option<Box<dyn Kernel>> {
+    if conv.epilogue.is_some() {
+        return None;
+    }
+    let mut moved = conv.clone();
+    moved.window.channels_last = true;
+    let op = Op::Conv(Box::new(moved.clone()));
+    let input = request.operands[0];
+    channels_first(machine, input.layout, &request.results[0], 2, |layout: &Layout, result: &Layout| {
+        let operands = [Operand { layout, ..input }, request.operands[1]];
+        let request = Request { op: &op, operands: &operands, results: std::slice::from_ref(result) };
+        prepare(machine, &request, &moved, Some(filters))
     })
 }

@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use oarlock_ir::{Conv, Padding};
 
-use super::tiling::Tiling;
+use super::winograd::Tiling;
 use crate::Tier;
-use crate::tuned::panels::Panels;
+use crate::tuned::image::Planar;
+use crate::tuned::product::{Panels, Strides};
 
 /// Depthwise weights are padded to a multiple of this many channels.
 pub const CHANNEL_BLOCK: usize = crate::tuned::simd::MOST_LANES;
 
-/// A plan lists every tap.
+/// A plan lists every tap, so a filter with more is left to the reference kernel.
 const MOST_TAPS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,11 +21,60 @@ pub enum Method {
     Direct,
     /// `[tap, channel]`.
     Depthwise,
-    /// A forward convolution that gives all the outputs between two inputs at once. For each group and each phase
-    /// down, a matrix of `[tap, input]` by `[phase across, output]`.
-    Transposed { strides: [usize; 2], dilations: [usize; 2] },
+    /// For each group and each phase down, a matrix of `[forward tap, input]` by `[phase across, output]`.
+    Transposed(Phases),
     /// Nothing is stored but the Winograd form.
     OnlyWinograd,
+}
+
+/// How the taps of a [transposed](super::transposed) convolution fall into phases along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AxisPhases {
+    taps: usize,
+    /// The stride, which is the number of phases.
+    pub stride: usize,
+    dilation: usize,
+}
+
+impl AxisPhases {
+    /// The taps of the forward convolution that does every phase's work.
+    pub fn forward_taps(self) -> usize {
+        (self.taps - 1).saturating_mul(self.dilation).saturating_add(1).div_ceil(self.stride)
+    }
+
+    /// The phase that a tap adds to.
+    fn phase(self, tap: usize) -> usize {
+        tap * self.dilation % self.stride
+    }
+
+    /// The forward tap that stands for a tap. Later taps reach further back in the input.
+    fn forward_tap(self, tap: usize) -> usize {
+        self.forward_taps() - 1 - tap * self.dilation / self.stride
+    }
+
+    fn real_taps(self, phase: usize) -> impl Iterator<Item = usize> {
+        (0..self.taps).filter(move |&tap| self.phase(tap) == phase).map(move |tap| self.forward_tap(tap))
+    }
+}
+
+/// The phases of a transposed convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Phases {
+    pub down: AxisPhases,
+    pub across: AxisPhases,
+}
+
+impl Phases {
+    /// Whether some forward taps of some phases stand for no tap, and have weights of zero.
+    pub fn has_fillers(self) -> bool {
+        [self.down, self.across].iter().any(|axis| axis.forward_taps() * axis.stride != axis.taps)
+    }
+
+    /// The forward taps of a phase that are not fillers.
+    pub fn real_taps(self, phase: Planar) -> impl Iterator<Item = Planar> {
+        let line = move |down| self.across.real_taps(phase.across).map(move |across| Planar { down, across });
+        self.down.real_taps(phase.down).flat_map(line)
+    }
 }
 
 /// A layout of weights: that of `method`, followed by the Winograd form if there is one.
@@ -33,83 +83,85 @@ pub struct Filters {
     pub method: Method,
     pub winograd: Option<Tiling>,
     pub groups: usize,
-    /// The channels of one group.
+    /// The input channels of one group.
     pub inputs: usize,
+    /// The output channels of one group.
     pub outputs: usize,
-    pub taps: [usize; 2],
+    pub taps: Planar,
+    /// The layout of each of the method's matrices.
     pub panels: Panels,
-}
-
-/// The taps of the forward convolution that does a transposed one's work along an axis.
-pub fn phase_taps(taps: usize, stride: usize, dilation: usize) -> usize {
-    ((taps - 1).saturating_mul(dilation).saturating_add(1)).div_ceil(stride)
-}
-
-fn pair(values: &[usize]) -> Option<[usize; 2]> {
-    match *values {
-        [across] => Some([1, across]),
-        [down, across] => Some([down, across]),
-        _ => None,
-    }
 }
 
 impl Filters {
     /// The compact layout, unless only the reference kernel can use these weights.
     pub fn new(tier: Tier, conv: &Conv, shape: &[usize]) -> Option<Self> {
-        let (groups, taps) = (conv.groups, pair(shape.get(2..)?)?);
-        let (strides, dilations) = (pair(&conv.window.strides)?, pair(&conv.window.dilations)?);
-        if shape.contains(&0)
-            || taps[0] * taps[1] > MOST_TAPS
-            || shape.len() != conv.window.strides.len() + 2
-            || !shape[0].is_multiple_of(groups)
-        {
+        let groups = conv.groups;
+        let taps = Planar::of_axes(shape.get(2..)?)?;
+        let fits = shape.len() == conv.window.strides.len() + 2 && shape[0].is_multiple_of(groups);
+        if !fits || shape.contains(&0) || taps.area() > MOST_TAPS {
             return None;
         }
-        let (whole, grouped) = (shape[0] / groups, shape[1]);
-        let (method, inputs, outputs, panels) = if conv.transposition.is_some() {
-            let depth = (0..2).fold(whole, |depth, axis| {
-                depth.saturating_mul(phase_taps(taps[axis], strides[axis], dilations[axis]))
-            });
-            (
-                Method::Transposed { strides, dilations },
-                whole,
-                grouped,
-                Panels::new(tier, depth, grouped.checked_mul(strides[1])?),
-            )
+        let filters = if conv.transposition.is_some() {
+            let strides = Planar::of_axes(&conv.window.strides)?;
+            let dilations = Planar::of_axes(&conv.window.dilations)?;
+            let down = AxisPhases { taps: taps.down, stride: strides.down, dilation: dilations.down };
+            let across = AxisPhases { taps: taps.across, stride: strides.across, dilation: dilations.across };
+            let inputs = shape[0] / groups;
+            let outputs = shape[1];
+            let depth = inputs.saturating_mul(down.forward_taps()).saturating_mul(across.forward_taps());
+            let panels = Panels::new(tier, depth, outputs.checked_mul(strides.across)?);
+            let method = Method::Transposed(Phases { down, across });
+            Self { method, winograd: None, groups, inputs, outputs, taps, panels }
         } else {
-            let method = if groups > 1 && (whole, grouped) == (1, 1) { Method::Depthwise } else { Method::Direct };
-            (method, grouped, whole, Panels::new(tier, taps[0] * taps[1] * grouped, whole))
+            let inputs = shape[1];
+            let outputs = shape[0] / groups;
+            let panels = Panels::new(tier, taps.area() * inputs, outputs);
+            let method = if groups > 1 && inputs == 1 && outputs == 1 { Method::Depthwise } else { Method::Direct };
+            Self { method, winograd: None, groups, inputs, outputs, taps, panels }
         };
-        let filters = Self { method, winograd: None, groups, inputs, outputs, taps, panels };
-        // Strides and dilations far beyond the taps would fill the transposed form with zeros.
-        (filters.size() / 64 <= shape.iter().product::<usize>() + 1024).then_some(filters)
+        filters.is_in_proportion(shape.iter().product()).then_some(filters)
+    }
+
+    /// Strides and dilations far beyond the taps would fill the transposed form with little but zeros.
+    fn is_in_proportion(&self, weights: usize) -> bool {
+        const MOST_GROWTH: usize = 64;
+        /// A few weights are mostly padding in any layout, and take little room all the same.
+        const FEW_WEIGHTS: usize = 1024;
+        self.size() / MOST_GROWTH <= weights + FEW_WEIGHTS
     }
 
     /// A larger layout that takes fewer multiplications, if there is one.
     pub fn with_winograd(self, tier: Tier, conv: &Conv) -> Option<Self> {
         /// Up to this many weights are also kept as they are, for inputs too small to fill Winograd's tiles.
         const KEPT_TWICE: usize = 256 << 10;
+        /// Beyond these, most of a tile would be padding.
+        const MOST_DILATION: usize = 32;
+        const MOST_PADDING: usize = 1024;
         let window = &conv.window;
-        let modest = window.dilations.iter().all(|&dilation| dilation <= 32)
-            && !matches!(&window.padding, Padding::Explicit(pads) if pads.as_flattened().iter().any(|&pad| pad > 1024));
-        let suits =
-            self.method == Method::Direct && self.groups == 1 && window.strides.iter().all(|&stride| stride == 1);
-        let tiling = Tiling::new(tier, self.taps, self.inputs, self.outputs).filter(|_| suits && modest)?;
-        Some(Self {
-            winograd: Some(tiling),
-            method: if self.size() <= KEPT_TWICE { self.method } else { Method::OnlyWinograd },
-            ..self
-        })
+        let widest_padding = match &window.padding {
+            Padding::Explicit(pads) => pads.as_flattened().iter().copied().max().unwrap_or(0),
+            _ => 0,
+        };
+        let suits = self.method == Method::Direct
+            && self.groups == 1
+            && window.strides.iter().all(|&stride| stride == 1)
+            && window.dilations.iter().all(|&dilation| dilation <= MOST_DILATION)
+            && widest_padding <= MOST_PADDING;
+        if !suits {
+            return None;
+        }
+        let tiling = Tiling::new(tier, self.taps, self.inputs, self.outputs)?;
+        let method = if self.size() <= KEPT_TWICE { self.method } else { Method::OnlyWinograd };
+        Some(Self { winograd: Some(tiling), method, ..self })
     }
 
     /// The elements before the Winograd form.
     pub fn compact_size(&self) -> usize {
+        let matrices = self.panels.size().saturating_mul(self.groups);
         match self.method {
-            Method::Direct => self.panels.size().saturating_mul(self.groups),
-            Method::Depthwise => self.taps[0] * self.taps[1] * self.groups.next_multiple_of(CHANNEL_BLOCK),
-            Method::Transposed { strides, .. } => {
-                self.panels.size().saturating_mul(self.groups).saturating_mul(strides[0])
-            }
+            Method::Direct => matrices,
+            Method::Depthwise => self.taps.area() * self.groups.next_multiple_of(CHANNEL_BLOCK),
+            Method::Transposed(phases) => matrices.saturating_mul(phases.down.stride),
             Method::OnlyWinograd => 0,
         }
     }
@@ -124,86 +176,83 @@ impl Filters {
         match self.method {
             Method::Direct | Method::OnlyWinograd => self.groups * self.panels.count(),
             Method::Depthwise => 1,
-            Method::Transposed { .. } => self.groups,
+            Method::Transposed(_) => self.groups,
         }
     }
 
     /// The original elements of a piece.
     pub fn piece(&self, piece: usize) -> Range<usize> {
-        let filter = self.inputs * self.taps[0] * self.taps[1];
+        let filter = self.inputs * self.taps.area();
         let outputs = match self.method {
             Method::Direct | Method::OnlyWinograd => {
-                let (first, panel) = (piece / self.panels.count() * self.outputs, piece % self.panels.count());
+                let first = piece / self.panels.count() * self.outputs;
+                let panel = piece % self.panels.count();
                 let span = self.panels.span(panel..panel + 1);
                 first + span.start..first + span.end
             }
             Method::Depthwise => 0..self.groups,
-            Method::Transposed { .. } => piece * self.outputs..(piece + 1) * self.outputs,
+            Method::Transposed(_) => piece * self.outputs..(piece + 1) * self.outputs,
         };
         outputs.start * filter..outputs.end * filter
     }
 
     /// Packs one piece into the whole `target`.
     pub fn pack(&self, piece: usize, weights: &[f32], target: &mut [f32]) {
-        assert!(
-            weights.len() == self.piece(piece).len() && target.len() == self.size(),
-            "weights do not fit their layout"
-        );
-        let (taps, panels, (compact, transformed)) =
-            (self.taps[0] * self.taps[1], &self.panels, target.split_at_mut(self.compact_size()));
+        let fits = weights.len() == self.piece(piece).len() && target.len() == self.size();
+        assert!(fits, "weights do not fit their layout");
+        let (compact, transformed) = target.split_at_mut(self.compact_size());
         if let Some(tiling) = self.winograd {
             tiling.pack(piece, weights, transformed);
         }
         match self.method {
-            Method::Direct => {
-                let (matrix, panel) = (&mut compact[piece / panels.count() * panels.size()..], piece % panels.count());
-                for tap in 0..taps {
-                    let rows = tap * self.inputs..(tap + 1) * self.inputs;
-                    // SAFETY: the piece holds this panel's filters whole, and `matrix` starts with its group's panels.
-                    unsafe {
-                        panels.pack(
-                            weights[tap..].as_ptr(),
-                            [taps, taps * self.inputs],
-                            rows,
-                            panel..panel + 1,
-                            matrix.as_mut_ptr(),
-                        )
-                    }
-                }
-            }
-            Method::Depthwise => {
-                for (tap, row) in compact.chunks_exact_mut(self.groups.next_multiple_of(CHANNEL_BLOCK)).enumerate() {
-                    row.fill(0.0);
-                    row.iter_mut().zip(weights[tap..].iter().step_by(taps)).for_each(|(slot, &weight)| *slot = weight);
-                }
-            }
-            Method::Transposed { strides, dilations } => {
-                let size = strides[0] * panels.size();
-                self.pack_transposed(strides, dilations, weights, &mut compact[piece * size..][..size]);
+            Method::Direct => self.pack_direct(piece, weights, compact),
+            Method::Depthwise => self.pack_depthwise(weights, compact),
+            Method::Transposed(phases) => {
+                let size = phases.down.stride * self.panels.size();
+                self.pack_transposed(phases, weights, &mut compact[piece * size..][..size]);
             }
             Method::OnlyWinograd => {}
         }
     }
 
-    fn pack_transposed(&self, strides: [usize; 2], dilations: [usize; 2], weights: &[f32], matrices: &mut [f32]) {
-        let (panels, taps) = (&self.panels, self.taps[0] * self.taps[1]);
-        let forward = [0, 1].map(|axis| phase_taps(self.taps[axis], strides[axis], dilations[axis]));
-        // The phase that a tap adds to, and the forward tap that stands for it.
-        let place = |axis: usize, tap: usize| {
-            (tap * dilations[axis] % strides[axis], forward[axis] - 1 - tap * dilations[axis] / strides[axis])
-        };
+    fn pack_direct(&self, piece: usize, weights: &[f32], matrices: &mut [f32]) {
+        let taps = self.taps.area();
+        let matrix = &mut matrices[piece / self.panels.count() * self.panels.size()..];
+        let panel = piece % self.panels.count();
+        let strides = Strides { row: taps, column: taps * self.inputs };
+        for tap in 0..taps {
+            let rows = tap * self.inputs..(tap + 1) * self.inputs;
+            // SAFETY: the piece holds this panel's filters whole, and `matrix` starts with its group's panels.
+            unsafe { self.panels.pack(weights[tap..].as_ptr(), strides, rows, panel..panel + 1, matrix.as_mut_ptr()) }
+        }
+    }
+
+    fn pack_depthwise(&self, weights: &[f32], target: &mut [f32]) {
+        for (tap, row) in target.chunks_exact_mut(self.groups.next_multiple_of(CHANNEL_BLOCK)).enumerate() {
+            row.fill(0.0);
+            for (slot, &weight) in row.iter_mut().zip(weights[tap..].iter().step_by(self.taps.area())) {
+                *slot = weight;
+            }
+        }
+    }
+
+    fn pack_transposed(&self, phases: Phases, weights: &[f32], matrices: &mut [f32]) {
+        let panels = &self.panels;
+        let taps = self.taps.area();
         matrices.fill(0.0);
-        for (tap, output) in (0..taps).flat_map(|tap| (0..self.outputs).map(move |output| (tap, output))) {
-            let ((phase_down, down), (phase_across, across)) =
-                (place(0, tap / self.taps[1]), place(1, tap % self.taps[1]));
-            let column = phase_across * self.outputs + output;
-            let (offset, stride) = panels.locate(column / panels.width);
-            let first = phase_down * panels.size()
-                + offset
-                + (down * forward[1] + across) * self.inputs * stride
-                + column % panels.width;
-            for input in 0..self.inputs {
-                matrices[first + input * stride] = weights[(input * self.outputs + output) * taps + tap];
+        for tap in 0..taps {
+            let down = tap / self.taps.across;
+            let across = tap % self.taps.across;
+            let matrix = &mut matrices[phases.down.phase(down) * panels.size()..];
+            let forward_tap =
+                phases.down.forward_tap(down) * phases.across.forward_taps() + phases.across.forward_tap(across);
+            for output in 0..self.outputs {
+                let column = phases.across.phase(across) * self.outputs + output;
+                let first = panels.offset(forward_tap * self.inputs, column);
+                let stride = panels.stride(column / panels.width);
+                for input in 0..self.inputs {
+                    matrix[first + input * stride] = weights[(input * self.outputs + output) * taps + tap];
+                }
             }
         }
     }

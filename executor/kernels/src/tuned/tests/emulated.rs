@@ -49,26 +49,26 @@ impl Simd for Emulated {
     const TILE_VECTORS: usize = 4;
 
     unsafe fn load(self, from: *const f32) -> Lanes {
-        // SAFETY: passed on to the caller.
+        // SAFETY: a whole vector is sixteen lanes.
         unsafe { self.load_first(from, 16) }
     }
 
     #[inline(never)]
     unsafe fn load_first(self, from: *const f32, count: usize) -> Lanes {
         let mut lanes = [0.0; 16];
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller lets us read this many elements.
         lanes[..count].copy_from_slice(unsafe { std::slice::from_raw_parts(from, count) });
         lanes
     }
 
     unsafe fn store(self, to: *mut f32, x: Lanes) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: a whole vector is sixteen lanes.
         unsafe { self.store_first(to, 16, x) }
     }
 
     #[inline(never)]
     unsafe fn store_first(self, to: *mut f32, count: usize, x: Lanes) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller lets us write this many elements.
         unsafe { std::slice::from_raw_parts_mut(to, count) }.copy_from_slice(&x[..count]);
     }
 }

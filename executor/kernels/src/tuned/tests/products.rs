@@ -1,0 +1,108 @@
+//! Matmuls in every element type, and attention.
+
+use oarlock_ir::{Attention, DType, Op};
+
+use super::harness::{check, check_with_epilogue};
+use crate::support::{Value, expected, for_seeds};
+
+#[test]
+fn matmul() {
+    for_seeds(120, |draw| {
+        let long = draw.below(4);
+        let batch = [draw.size(3), draw.size(2)];
+        let [rows, depth, columns] =
+            [0, 1, 2].map(|side| if draw.below(30) == 0 { 0 } else { draw.size(if side == long { 600 } else { 50 }) });
+        let rows = if draw.below(5) == 0 { 1 } else { rows };
+        let mut side = |matrix: [usize; 2], batched: bool| match draw.below(10) {
+            0 => draw.floats(&[depth]),
+            _ => {
+                let shape = [if batched { draw.within(&batch) } else { vec![] }, matrix.to_vec()].concat();
+                draw.floats(&shape)
+            }
+        };
+        let values = vec![side([rows, depth], true), side([depth, columns], long == 3)];
+        check_with_epilogue(draw, Op::MatMul { epilogue: None }, values, 2e-6);
+    });
+}
+
+#[test]
+fn matmul_with_narrow_weights() {
+    for_seeds(60, |draw| {
+        let rows = if draw.flag() { 1 } else { draw.size(30) };
+        let depth = draw.size(300);
+        let columns = draw.size(200);
+        let dtype = draw.pick(&[DType::F16, DType::BF16]);
+        let weights = expected(&Op::Cast(dtype), &[draw.floats(&[depth, columns])]).unwrap().remove(0);
+        let values = vec![draw.floats(&[rows, depth]), weights];
+        check_with_epilogue(draw, Op::MatMul { epilogue: None }, values, 2e-6);
+
+        let bytes = draw.pick(&[3, 8, 16, 64]);
+        let blocks = draw.size(6);
+        let depth = 2 * bytes * blocks - if draw.below(4) == 0 { draw.below(2 * bytes) } else { 0 };
+        let zeros = draw.pick(&[vec![], vec![blocks, columns]]);
+        let points: Vec<f32> = (0..zeros.iter().product()).map(|_| draw.below(16) as f32).collect();
+        // The weights then lie from -2 to 2, like those of the other products.
+        let scales: Vec<f32> = draw.floats(&[blocks, columns]).numbers().iter().map(|&x| x as f32 / 15.0).collect();
+        let values = vec![
+            draw.floats(&[1, rows, depth]),
+            draw.tensor(DType::U8, &[columns, blocks, bytes]),
+            Value::of(&[blocks, columns], &scales),
+            Value::of(&zeros, &points),
+        ];
+        check_with_epilogue(draw, Op::MatMul4Bit { epilogue: None }, values, 2e-6);
+    });
+}
+
+#[test]
+fn integer_matmul_is_exact() {
+    for_seeds(80, |draw| {
+        let [rows, depth, columns] = [draw.size(60), draw.size(200), draw.size(150)];
+        let [left, right] = [0; 2].map(|_| draw.pick(&[DType::U8, DType::I8]));
+        let batch = draw.pick(&[vec![], vec![2]]);
+        let zeros = [
+            draw.pick(&[vec![], vec![1], vec![rows], [&batch[..], &[rows, 1]].concat()]),
+            draw.pick(&[vec![], vec![columns], vec![1, columns]]),
+        ];
+        let mut values = vec![
+            draw.tensor(left, &[&batch[..], &[rows, depth]].concat()),
+            draw.tensor(right, &[depth, columns]),
+            draw.tensor(left, &zeros[0]),
+            draw.tensor(right, &zeros[1]),
+        ];
+        // Small weights take other instructions, up to the size at which those would saturate.
+        let most = draw.pick(&[64, 64, 65, 127]);
+        let flip = if right == DType::U8 { 0x80 } else { 0 };
+        if most < 127 {
+            values[1]
+                .bytes
+                .iter_mut()
+                .for_each(|byte| *byte = (*byte ^ flip).cast_signed().clamp(-most, most).cast_unsigned() ^ flip);
+        }
+        check_with_epilogue(draw, Op::MatMulInteger { epilogue: None }, values, 0.0);
+    });
+}
+
+#[test]
+fn attention() {
+    for_seeds(100, |draw| {
+        let [queries, depth, keys, width] = [60, 40, 70, 70].map(|most| draw.size(most));
+        let queries = if draw.below(3) == 0 { 1 } else { queries };
+        let batch = [draw.size(2), draw.size(3)];
+        let mut values: Vec<_> = [[queries, depth], [depth, keys], [keys, width]]
+            .map(|matrix| {
+                let shape = [draw.within(&batch), matrix.to_vec()].concat();
+                draw.floats(&shape)
+            })
+            .into();
+        if draw.below(4) > 0 {
+            let rows = queries.max(draw.size(2));
+            let shape = draw.within(&[batch[0], batch[1], rows, keys]);
+            let mut mask = draw.floats(&shape);
+            draw.sprinkle(&mut mask, &[f32::NEG_INFINITY, f32::MIN]);
+            values.push(mask);
+        }
+        let mut attention = Attention::new(0.25);
+        attention.zero_nan = draw.flag();
+        check(draw, &Op::Attention(attention), &values, 4e-6);
+    });
+}

@@ -1,0 +1,155 @@
+//! Convolutions and pools.
+
+use oarlock_ir::{Conv, DType, Op, Pool, PoolKind, Transposition, Window};
+
+use super::harness::{check, check_with_epilogue, for_each_path, is_same};
+use crate::support::{Draw, SPECIALS, Value, expected, for_seeds};
+
+fn image(draw: &mut Draw, window: &Window, channels: usize, longest: usize) -> Value {
+    let mut shape = vec![draw.size(2), channels];
+    shape.extend(if window.strides.len() == 1 {
+        vec![draw.size(8 * longest)]
+    } else {
+        vec![draw.size(longest / 2), draw.size(longest)]
+    });
+    if window.channels_last {
+        shape[1..].rotate_left(1);
+    }
+    draw.floats(&shape)
+}
+
+fn check_conv(
+    draw: &mut Draw,
+    conv: Conv,
+    [inputs, outputs]: [usize; 2],
+    taps: Vec<usize>,
+    longest: usize,
+    tolerance: f64,
+) {
+    let channels =
+        if conv.transposition.is_some() { [conv.groups * inputs, outputs] } else { [conv.groups * outputs, inputs] };
+    let dtype = draw.pick(&[DType::F32, DType::F32, DType::F16, DType::BF16]);
+    let weights = draw.floats(&[&channels[..], &taps].concat());
+    let weights = expected(&Op::Cast(dtype), &[weights]).unwrap().remove(0);
+    let values = vec![image(draw, &conv.window, conv.groups * inputs, longest), weights];
+    check_with_epilogue(draw, Op::Conv(Box::new(conv)), values, tolerance);
+}
+
+#[test]
+fn direct_and_transposed_convolution() {
+    for_seeds(150, |draw| {
+        let axes = 1 + draw.below(2);
+        let mut conv = Conv::new(draw.window(axes, 3));
+        conv.groups = draw.pick(&[1, 1, 1, 2, 3]);
+        if draw.below(3) == 0 {
+            let mut transposition = Transposition::default();
+            transposition.output_padding = (0..axes).map(|_| draw.below(2)).collect();
+            transposition.output_sizes = (0..axes * usize::from(draw.below(5) == 0)).map(|_| draw.size(20)).collect();
+            conv.transposition = Some(transposition);
+        }
+        let taps = if draw.below(4) == 0 { vec![1; axes] } else { (0..axes).map(|_| draw.size(4)).collect() };
+        let channels = if draw.flag() { [draw.size(40), draw.size(9)] } else { [draw.size(5), draw.size(70)] };
+        check_conv(draw, conv, channels, taps, 16, 2e-6);
+    });
+}
+
+#[test]
+fn depthwise_convolution() {
+    for_seeds(120, |draw| {
+        let axes = 1 + draw.below(2);
+        let mut conv = Conv::new(draw.window(axes, 2));
+        conv.groups = 1 + draw.size(40);
+        let taps = (0..axes).map(|_| draw.pick(&[1, 2, 3, 3, 5, 5, 7])).collect();
+        check_conv(draw, conv, [1, 1], taps, 36, 1e-6);
+    });
+}
+
+#[test]
+fn winograd_convolution() {
+    for_seeds(30, |draw| {
+        let taps = if draw.flag() {
+            vec![3, 3]
+        } else {
+            draw.pick(&[vec![3], vec![4], vec![5], vec![7], vec![11], vec![1, 3]])
+        };
+        let conv = Conv::new(draw.window(taps.len(), 1));
+        let channels = [15 + draw.size(20), 31 + draw.size(20)];
+        check_conv(draw, conv, channels, taps, 28, 1e-5);
+    });
+}
+
+/// What maps, scans and depth images mark missing pixels with.
+const NO_DATA: [f32; 6] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MIN, 1e20, -9999.0];
+
+/// Marks a few pixels, in one channel or in all, and holds each result to the rounding error of its own window: a share of
+/// the sum of its terms' magnitudes. Some weights are zero, as after pruning.
+fn check_no_data(draw: &mut Draw, mut conv: Conv, weight_shape: &[usize], longest: usize) {
+    conv.window.channels_last = true;
+    let channels = if conv.transposition.is_some() { weight_shape[0] } else { weight_shape[1] };
+    let mut x = image(draw, &conv.window, channels, longest);
+    let mark = draw.pick(&NO_DATA);
+    for _ in 0..draw.size(3) {
+        let pixel = draw.below(x.layout.count() / channels) * channels;
+        let marked = if draw.flag() { channels } else { 1 };
+        (pixel..pixel + marked).for_each(|position| x.set(position, mark));
+    }
+    // They are small enough for no sum of the largest floats to overflow.
+    let sizes = [0.0, 1e-4, -2e-4, 3e-4, -1e-4];
+    let weights: Vec<f32> = (0..weight_shape.iter().product()).map(|_| draw.pick(&sizes)).collect();
+    let values = [x, Value::of(weight_shape, &weights)];
+
+    let op = Op::Conv(Box::new(conv));
+    let Some(wanted) = expected(&op, &values) else { return };
+    let magnitudes = values.each_ref().map(|value| {
+        Value::of(&value.layout.shape, &Vec::from_iter(value.numbers().into_iter().map(|number| number.abs() as f32)))
+    });
+    let bounds = expected(&op, &magnitudes).unwrap()[0].numbers();
+    let wanted = wanted[0].numbers();
+    for_each_path(draw, &op, &values, |got, case| {
+        for (index, got) in got[0].numbers().into_iter().enumerate() {
+            let wanted = wanted[index];
+            let is_close = is_same(got, wanted) || (wanted.is_finite() && (got - wanted).abs() <= 2e-5 * bounds[index]);
+            assert!(is_close, "with {mark:e}, element {index} is {got:e}, not {wanted:e}: {case}");
+        }
+    });
+}
+
+#[test]
+fn no_data_stays_in_its_windows_under_winograd() {
+    for_seeds(40, |draw| {
+        let taps = if draw.flag() { vec![3, 3] } else { vec![draw.pick(&[3, 4, 5, 7, 11, 16])] };
+        let conv = Conv::new(draw.window(taps.len(), 1));
+        let channels = [draw.pick(&[32, 37]), draw.pick(&[16, 21])];
+        check_no_data(draw, conv, &[&channels[..], &taps].concat(), 24);
+    });
+}
+
+#[test]
+fn no_data_stays_in_its_windows_when_transposed() {
+    for_seeds(60, |draw| {
+        let axes = 1 + draw.below(2);
+        let mut conv = Conv::new(draw.window(axes, 3));
+        conv.groups = draw.pick(&[1, 1, 2]);
+        conv.transposition = Some(Transposition::default());
+        let mut shape = vec![conv.groups * draw.size(5), draw.size(40)];
+        shape.extend((0..axes).map(|_| draw.size(5)));
+        check_no_data(draw, conv, &shape, 10);
+    });
+}
+
+#[test]
+fn pools() {
+    for_seeds(150, |draw| {
+        let axes = 1 + draw.below(2);
+        let mut pool = Pool::new(
+            draw.pick(&[PoolKind::Max, PoolKind::Average, PoolKind::PaddedAverage]),
+            (0..axes).map(|_| draw.size(4)).collect(),
+        );
+        pool.window = draw.window(axes, 3);
+        pool.ceil = draw.flag();
+        let channels = draw.size(70);
+        let mut x = image(draw, &pool.window, channels, 14);
+        draw.sprinkle(&mut x, &SPECIALS);
+        check(draw, &Op::Pool(Box::new(pool)), &[x], 1e-6);
+    });
+}
