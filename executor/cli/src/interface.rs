@@ -34,7 +34,8 @@ fn describe(argument: &Arg) -> String {
 
 #[test]
 fn the_flags_are_those_of_the_snapshot() {
-    let (mut oarlock, mut text) = (crate::Command::command().disable_help_subcommand(true), String::new());
+    let mut oarlock = crate::Command::command().disable_help_subcommand(true);
+    let mut text = String::new();
     oarlock.build();
     for command in [&oarlock].into_iter().chain(oarlock.get_subcommands()) {
         for argument in command.get_arguments() {

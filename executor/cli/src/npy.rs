@@ -64,7 +64,8 @@ pub fn load_archive(path: &Path) -> Result<Vec<(String, Tensor)>> {
             ZipError::Io(cause) => anyhow!(cause),
             _ => anyhow!("the file is truncated or damaged; download or copy it again ({cause})"),
         })?;
-        let (positions, mut unpacked) = (0..archive.len(), 0);
+        let positions = 0..archive.len();
+        let mut unpacked = 0;
         let entry = |position| {
             let mut entry = archive.by_index(position)?;
             let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
@@ -115,7 +116,8 @@ impl Header {
     }
 
     fn read(reader: &mut impl Read) -> Result<Self> {
-        let (mut start, mut length) = ([0; 8], [0; 4]);
+        let mut start = [0; 8];
+        let mut length = [0; 4];
         let is_npy = reader.read_exact(&mut start).is_ok() && start.starts_with(MAGIC);
         ensure!(!start.starts_with(ARCHIVE_MAGIC), "it is an .npz file, which --inputs takes");
         ensure!(is_npy, "it is not an .npy file");
@@ -306,7 +308,8 @@ mod tests {
 
     #[test]
     fn the_arrays_of_one_file_share_its_limit() {
-        let (mut file, mut unpacked) = (Vec::new(), MOST_BYTES - 12);
+        let mut file = Vec::new();
+        let mut unpacked = MOST_BYTES - 12;
         write(&mut file, &Tensor::from_bytes(DType::U8, &[8], &[0; 8]).unwrap()).unwrap();
         read_array(&mut &file[..], &mut unpacked).unwrap();
         assert!(read_array(&mut &file[..], &mut unpacked).unwrap_err().to_string().contains("over the limit"));

@@ -93,8 +93,8 @@ fn run_summarises_and_saves_the_outputs() {
     let folder = Folder::new();
     let outcome = folder.succeeds("run model.onnx --input ids=ids.npy --outputs out.npz");
     assert_eq!(outcome.out, "rows: f32[2, 2], from 0.00000 to 5.00000\n  [4.00000, 5.00000, 0.00000, 1.00000]\n");
-    let (mut archive, mut saved) =
-        (zip::ZipArchive::new(std::io::Cursor::new(folder.read("out.npz"))).unwrap(), vec![]);
+    let mut archive = zip::ZipArchive::new(std::io::Cursor::new(folder.read("out.npz"))).unwrap();
+    let mut saved = vec![];
     archive.by_name("rows.npy").unwrap().read_to_end(&mut saved).unwrap();
     assert!(saved.ends_with(&float_bytes(&[4.0, 5.0, 0.0, 1.0])));
     folder.succeeds("run model.onnx --input ids=ids.npy --outputs out.npy");
@@ -235,7 +235,8 @@ fn a_default_is_used_unless_it_is_overridden() {
 
 #[test]
 fn names_cannot_control_the_terminal() {
-    let (folder, name) = (Folder::new(), "\u{1b}[2J\u{9b}0m\u{202e}");
+    let folder = Folder::new();
+    let name = "\u{1b}[2J\u{9b}0m\u{202e}";
     let graph = graph([node("Neg", "x", name).named(name)], name).input("x", FLOAT, &[1]);
     folder.write("loud.onnx", graph.model(18));
     folder.write("unknown.onnx", models::graph([node(name, "", "y")], "y").model(18));
@@ -253,7 +254,8 @@ fn names_cannot_control_the_terminal() {
 
 #[test]
 fn a_closed_pipe_is_no_failure() {
-    let (folder, (reader, writer)) = (Folder::new(), std::io::pipe().unwrap());
+    let folder = Folder::new();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = folder.command("run model.onnx --input ids=ids.npy");
     let output = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();
@@ -313,7 +315,8 @@ fn check_judges_every_data_set_by_the_folders_tolerance() {
 #[cfg(feature = "hub")]
 #[test]
 fn a_hub_model_runs_from_the_cache_with_its_external_data() {
-    let (folder, commit) = (Folder::new(), "0".repeat(40));
+    let folder = Folder::new();
+    let commit = "0".repeat(40);
     let snapshot = format!("hub/models--owner--repository/snapshots/{commit}");
     folder.write("hub/models--owner--repository/refs/main", &commit);
     let model = graph([], "w").initializer(tensor("w", FLOAT, &[1]).external("location", "weights.bin")).model(18);
@@ -326,7 +329,8 @@ fn a_hub_model_runs_from_the_cache_with_its_external_data() {
 
 #[test]
 fn the_simulated_device_gives_the_same_results_and_errors_and_shows_its_copies() {
-    let (folder, model) = (Folder::new(), "model.onnx --input ids=ids.npy");
+    let folder = Folder::new();
+    let model = "model.onnx --input ids=ids.npy";
     let on_sim = format!("{model} --device sim --streams 3 --seed 5");
     assert_eq!(folder.json(&format!("run {on_sim}"))["outputs"], folder.json(&format!("run {model}"))["outputs"]);
     let plan = folder.json(&format!("inspect {on_sim} --steps"));
@@ -354,7 +358,8 @@ fn collect_keys(way: String, value: &Value, keys: &mut BTreeSet<String>) {
 
 #[test]
 fn the_json_keys_are_those_of_the_snapshot() {
-    let (folder, mut keys) = (Folder::new(), BTreeSet::new());
+    let folder = Folder::new();
+    let mut keys = BTreeSet::new();
     folder.write("buffers.csv", "id,lower,upper,size\na,0,1,8\n");
     for line in [
         "run model.onnx --shape ids=2",

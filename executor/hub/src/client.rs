@@ -1,6 +1,7 @@
 //! The two requests that the hub is sent: one describes a file, and the other gives its bytes.
 
 use std::io::Read;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -135,7 +136,10 @@ impl Client {
         let request = request.body(()).map_err(|_| {
             Error::new(ErrorKind::Refused, "the token holds a character that cannot be sent; check HF_TOKEN")
         })?;
-        let config = self.agent.configure_request(request);
+        let mut config = self.agent.configure_request(request);
+        if is_local(url) {
+            config = config.proxy(None);
+        }
         let config = if method == Method::HEAD {
             config.timeout_global(Some(self.answer_timeout))
         } else {
@@ -176,6 +180,12 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
 
 fn parse(url: &str) -> Option<Uri> {
     url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
+}
+
+/// Whether a URL names this machine, which a proxy would take to mean itself.
+fn is_local(url: &Uri) -> bool {
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// A URL's scheme, host and port.

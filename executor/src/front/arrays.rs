@@ -33,7 +33,8 @@ impl<'a, T: Element, D: Dimension> TryFrom<TensorView<'a>> for ArrayView<'a, T, 
     fn try_from(tensor: TensorView<'a>) -> Result<Self, Error> {
         let array = ArrayView::from_shape(tensor.shape(), tensor.as_slice()?).expect("a tensor fills its shape");
         array.into_dimensionality().map_err(|_| {
-            let (shape, rank) = (tensor.shape(), D::NDIM.unwrap_or_default());
+            let shape = tensor.shape();
+            let rank = D::NDIM.unwrap_or_default();
             Error::input(format!("the tensor has shape {shape:?}, which is not of rank {rank}"))
         })
     }

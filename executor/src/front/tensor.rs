@@ -105,7 +105,8 @@ impl<'a> TensorView<'a> {
         if self.dtype != DType::Char {
             return Err(Error::input(format!("the tensor holds {}, not strings", self.dtype)));
         }
-        let (bytes, count) = (self.bytes, strings::count(&self.shape));
+        let bytes = self.bytes;
+        let count = strings::count(&self.shape);
         let mut rows = strings::rows(bytes, count).take(bytes.len());
         match rows.position(|row| str::from_utf8(row).is_err()) {
             Some(position) => Err(Error::input(format!("string {position} is not UTF-8"))),

@@ -32,8 +32,10 @@ fn external(location: &str) -> Message {
 
 #[test]
 fn large_weights_stay_in_the_file() {
-    let (folder, values) = (tempfile::tempdir().unwrap(), Vec::from_iter((0..1000).map(|at| at as f32)));
-    let (raw_data, float_data) = (9, 4);
+    let folder = tempfile::tempdir().unwrap();
+    let values = Vec::from_iter((0..1000).map(|at| at as f32));
+    let raw_data = 9;
+    let float_data = 4;
     for field in [raw_data, float_data] {
         let model = holding(tensor("w", FLOAT, &[1000]).field(field, float_bytes(&values)));
         let weight = weight(save(folder.path(), "model.onnx", model)).unwrap();
@@ -215,7 +217,8 @@ fn a_copy_has_its_weights_and_leaves_its_neighbours_alone() {
 
 #[test]
 fn a_file_that_is_no_model_is_called_what_it_is() {
-    let (folder, whole) = (tempfile::tempdir().unwrap(), holding(floats("w", &[64], &[0.0; 64])));
+    let folder = tempfile::tempdir().unwrap();
+    let whole = holding(floats("w", &[64], &[0.0; 64]));
     let files: [(&[u8], _); 6] = [
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

@@ -53,7 +53,8 @@ impl Arena {
         };
         let mut changes: Vec<_> = self.blocks.iter().flat_map(ends).collect();
         changes.sort_unstable();
-        let (mut live, mut peak) = (0, (Duration::ZERO, 0));
+        let mut live = 0;
+        let mut peak = (Duration::ZERO, 0);
         for (time, change) in changes {
             live += change;
             if live > peak.1 {
@@ -70,7 +71,8 @@ mod tests {
 
     #[test]
     fn a_block_lasts_until_its_last_reader_ends_or_it_is_overwritten() {
-        let (mut arena, second) = (Arena::default(), Duration::from_secs);
+        let mut arena = Arena::default();
+        let second = Duration::from_secs;
         let kernels = [
             (0..1, None, 0..8),
             (1..2, None, 8..16),

@@ -21,7 +21,8 @@ fn nanoseconds(time: Duration) -> u64 {
 
 /// Adds up the spans of each instruction, and gives the instruction of each span.
 fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
-    let (mut groups, mut owners) = (IndexMap::<_, Vec<&Span>>::new(), Vec::new());
+    let mut groups = IndexMap::<_, Vec<&Span>>::new();
+    let mut owners = Vec::new();
     for span @ Span { step, stage, .. } in spans {
         // A copy between places has no instruction, and is known by the node whose result it moves.
         let copied = step.sources.first().filter(|_| step.instruction.is_none()).map(|source| source.name());
@@ -50,7 +51,8 @@ fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
 fn arenas(spans: &[Span]) -> IndexMap<(usize, Place), Arena> {
     let mut arenas = IndexMap::<_, Arena>::new();
     for (writer, Span { step, stage, start, duration, .. }) in spans.iter().enumerate() {
-        let (arena, end) = (arenas.entry((*stage, step.place)).or_default(), *start + *duration);
+        let arena = arenas.entry((*stage, step.place)).or_default();
+        let end = *start + *duration;
         step.reads.iter().for_each(|bytes| arena.read(bytes, end));
         let results = step.writes.iter().map(|bytes| (bytes, false));
         for (bytes, is_scratch) in results.chain(step.scratch.iter().map(|bytes| (bytes, true))) {
@@ -63,7 +65,8 @@ fn arenas(spans: &[Span]) -> IndexMap<(usize, Place), Arena> {
 }
 
 pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
-    let ((instructions, owners), arenas) = (instructions(spans), arenas(spans));
+    let (instructions, owners) = instructions(spans);
+    let arenas = arenas(spans);
     let lane_of = |span: &Span| (span.stage, span.step.place, span.step.lane);
     let mut lanes: IndexSet<_> = spans.iter().map(lane_of).collect();
     lanes.sort_by_key(|&(stage, place, lane)| (stage, place != Place::Cpu, lane));
@@ -71,8 +74,8 @@ pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
     let mut results = IndexSet::new();
     let mut result_of = |span: &Span| results.insert_full(result_text(&span.step)).0;
     let kernel = |(span, instruction): (&Span, &usize)| {
-        let (lane, [start, duration]) =
-            (lanes.get_index_of(&lane_of(span)), [span.start, span.duration].map(nanoseconds));
+        let lane = lanes.get_index_of(&lane_of(span));
+        let [start, duration] = [span.start, span.duration].map(nanoseconds);
         json!([instruction, result_of(span), lane, span.micro_batch, start, duration])
     };
     let kernels: Value = spans.iter().zip(&owners).take(MOST_DRAWN).map(kernel).collect();
@@ -82,7 +85,8 @@ pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
         json!([owners[*writer], result, bytes.start, bytes.len(), nanoseconds(time.start), nanoseconds(time.end)])
     };
     let arena = |(&(stage, place), arena): (&(usize, Place), &Arena)| {
-        let ((moment, live), plan) = (arena.peak(), &plans[stage]);
+        let (moment, live) = arena.peak();
+        let plan = &plans[stage];
         let top = arena.blocks.iter().map(|block| block.bytes.end).max().unwrap_or(0);
         // A report has the larger of a host's and a device's figures, and only the first micro-batch's.
         let is_planned = top <= plan.arena_bytes && arenas.keys().filter(|(other, _)| *other == stage).count() == 1;

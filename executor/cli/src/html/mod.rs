@@ -38,9 +38,11 @@ struct Run {
 
 impl Run {
     fn measure(run: impl Fn(&Profile) -> Result<Outputs, Error>) -> Result<Self> {
-        let (start, profile) = (Instant::now(), Profile::new());
+        let start = Instant::now();
+        let profile = Profile::new();
         let _outputs = run(&profile)?;
-        let (duration, mut spans) = (start.elapsed(), profile.take_spans());
+        let duration = start.elapsed();
+        let mut spans = profile.take_spans();
         spans.sort_by_key(|span| span.start);
         Ok(Self { spans, duration })
     }
@@ -50,7 +52,9 @@ impl Page<'_> {
     /// Times the model and writes the page. `plans` has one report for each stage.
     pub fn save(&self, plans: &[Report], run: impl Fn(&Profile) -> Result<Outputs, Error>) -> Result<()> {
         Run::measure(&run)?;
-        let (start, mut fastest, mut runs) = (Instant::now(), Run::measure(&run)?, 1);
+        let start = Instant::now();
+        let mut fastest = Run::measure(&run)?;
+        let mut runs = 1;
         while runs < MOST_RUNS && start.elapsed() < Duration::from_secs(1) {
             fastest = std::cmp::min_by_key(fastest, Run::measure(&run)?, |run| run.duration);
             runs += 1;

@@ -7,7 +7,8 @@ use oarlock_executor::Span;
 /// Pairs of positions in `spans`, which are in order of their starts: one that waited, and the one that it waited for.
 pub fn find(spans: &[Span]) -> Vec<[usize; 2]> {
     let end = |index: usize| spans[index].start + spans[index].duration;
-    let (mut waits, mut earlier) = (Vec::new(), HashMap::<_, Vec<usize>>::new());
+    let mut waits = Vec::new();
+    let mut earlier = HashMap::<_, Vec<usize>>::new();
     // For each micro-batch and stage so far, the span that ends last.
     let mut turns = BTreeMap::new();
     for (index, &Span { ref step, stage, micro_batch, start, .. }) in spans.iter().enumerate() {

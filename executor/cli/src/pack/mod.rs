@@ -54,7 +54,9 @@ pub fn execute(args: &Args) -> Result<()> {
     oarlock_gc::check_offsets(&items, packing.offsets(), packing.height()).context("the planner made a mistake")?;
     output::write_whole(&args.output, |file| write_buffers(file, &buffers, packing.offsets()))?;
 
-    let (count, height, bound) = (buffers.len(), packing.height(), packing.lower_bound());
+    let count = buffers.len();
+    let height = packing.height();
+    let bound = packing.lower_bound();
     if args.json {
         return output::print_json(&json!({
             "buffers": count,

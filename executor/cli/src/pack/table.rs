@@ -74,7 +74,8 @@ impl Row {
 fn rows(file: &[u8], delimiter: u8) -> impl Iterator<Item = Result<Row>> {
     let reader = ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(file);
     // The reader's own count of lines stops short of the blank ones before a row, and ignores a lone CR.
-    let (mut line, mut counted) = (1, 0);
+    let mut line = 1;
+    let mut counted = 0;
     let locate = move |cells: csv::Result<ByteRecord>| {
         let cells = cells?;
         let start = cells.position().map_or(counted, |position| position.byte() as usize);
@@ -177,7 +178,8 @@ impl Layout {
             );
         }
         ensure!(!row.text(self.id).is_empty(), "id is empty");
-        let (lower, upper) = (row.number(self.lower, "lower")?, row.number(self.upper, "upper")?);
+        let lower = row.number(self.lower, "lower")?;
+        let upper = row.number(self.upper, "upper")?;
         ensure!(lower <= upper, "upper ({upper}) is less than lower ({lower})");
         let alignment = self.alignment.filter(|&column| !row.text(column).is_empty());
         let alignment = alignment.map(|column| row.number(column, "alignment")).transpose()?;

@@ -45,7 +45,8 @@ fn stages_and_micro_batches_give_the_same_file() {
 
 #[test]
 fn inspect_shows_each_stage() {
-    let (folder, flags) = (staged(), "--cut-after embed --micro-batches 5 --no-optimize");
+    let folder = staged();
+    let flags = "--cut-after embed --micro-batches 5 --no-optimize";
     let report = folder.json(&format!("inspect model.oar {INPUTS} {flags}"));
     let column = |key: &str| json!([report["stages"][0][key], report["stages"][1][key]]);
     assert_eq!(column("instructions"), json!([2, 3]));
@@ -137,14 +138,10 @@ fn a_failing_rank_ends_the_job_with_its_message() {
     folder.write("endless.oar", endless);
     folder.write("many.npy", npy("<i8", "()", &i64::MAX.to_le_bytes()));
 
-    let (good, stray) = (
-        format!("run model.oar {INPUTS} --no-optimize --cut-after lift"),
-        "run model.oar --shape x=5x3 --input ids=stray.npy",
-    );
-    let (stray, late) = (
-        format!("{stray} --no-optimize --cut-after lift --micro-batches 5"),
-        "run endless.oar --shape x=1 --input n=many.npy --timeout 1",
-    );
+    let good = format!("run model.oar {INPUTS} --no-optimize --cut-after lift");
+    let stray = "run model.oar --shape x=5x3 --input ids=stray.npy";
+    let stray = format!("{stray} --no-optimize --cut-after lift --micro-batches 5");
+    let late = "run endless.oar --shape x=1 --input n=many.npy --timeout 1";
     for (first, second, words) in [
         (&*stray, &*stray, "rank 1: stage 1: cannot run node \"embed\""),
         (late, late, "time limit of 1s"),

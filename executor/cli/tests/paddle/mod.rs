@@ -63,7 +63,8 @@ fn pools_divide_as_paddle_does() {
 #[test]
 fn the_nearest_neighbour_is_found_in_single_precision() {
     // Element 11 of 22 lies exactly on element 13 of 26, but the rounded ratio falls short of it.
-    let (row, size) = (Vec::from_iter((0..26).map(|at| at as f32)), json!({"out_h": 1, "out_w": 22}));
+    let row = Vec::from_iter((0..26).map(|at| at as f32));
+    let size = json!({"out_h": 1, "out_w": 22});
     let expected = Vec::from_iter((0..22).map(|at| (at * 26 / 22 - usize::from(at == 11)) as f32));
     let resize = op("nearest_interp", &[1, 0, 0, 0]).with(size).floats(99, 4);
     check(&[resize], &[], (&[1, 1, 1, 26], &row), (&[1, 1, 1, 22], &expected));
@@ -83,7 +84,8 @@ fn infinities_are_read_as_such() {
 
 #[test]
 fn a_causal_softmax_leaves_out_later_keys() {
-    let (scores, second) = ((&[1, 1, 2, 2][..], SQUARE.1), 1.0 / (1.0 + (-1_f32).exp()));
+    let scores = (&[1, 1, 2, 2][..], SQUARE.1);
+    let second = 1.0 / (1.0 + (-1_f32).exp());
     let softmax = op("fused_softmax_mask_upper_triangle", &[1]).floats(99, 4);
     check(&[softmax], &[], scores, (scores.0, &[1.0, 0.0, 1.0 - second, second]));
 }
@@ -149,7 +151,8 @@ fn an_assertion_fails_the_run_also_from_a_branch_that_gives_nothing() {
         op("0.combine", &[1]).list(5, 1),
         op("assert", &[4, 5]).with(json!({"summarize": 20})),
     ];
-    let (taken, other) = ([&assertion[..], &[op("2.yield", &[])]].concat(), [op("2.yield", &[])]);
+    let taken = [&assertion[..], &[op("2.yield", &[])]].concat();
+    let other = [op("2.yield", &[])];
     let branch = [full(2, "bool", &[], 1), op("if", &[2]).region(&[], &taken).region(&[], &other)];
     let folder = tempfile::tempdir().unwrap();
     for (operations, optimize) in [&assertion[..], &branch].into_iter().flat_map(|all| [(all, true), (all, false)]) {

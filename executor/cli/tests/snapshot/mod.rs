@@ -13,7 +13,8 @@ pub fn compare(name: &str, text: &str) {
     let only_in = |one: &str, other: &str| {
         Vec::from_iter(one.lines().filter(|line| other.lines().all(|known| known != *line))).join("\n")
     };
-    let (gone, new) = (only_in(&saved, text), only_in(text, &saved));
+    let gone = only_in(&saved, text);
+    let new = only_in(text, &saved);
     assert!(
         gone.is_empty() && new.is_empty(),
         "docs/interface/{name} is out of date; if no user's script breaks, run this again with OARLOCK_BLESS=1\n\
