@@ -7,24 +7,26 @@
 
 use std::io::Write;
 
-use oarlock_executor::{Executor, Options, RunOptions, Scope, Tensor, TensorView, read_model};
+use oarlock_executor::{Executor, Model, Options, RunOptions, Scope, Tensor, TensorView};
 use rten_text::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Compiles the model so that its cache is carried from run to run, and gives a scope in which that is empty.
 fn load(path: &str) -> Result<(Executor, Scope)> {
-    let (program, mut options, empty) = (read_model(path, &Options::default())?, Options::default(), Scope::new());
-    for input in program.inputs() {
+    let mut options = Options::default();
+    let model = Model::open(path, &options)?;
+    let empty = Scope::new();
+    for input in model.interface().input_ports() {
         let Some(("past" | "past_key_values", part)) = input.name.split_once('.') else { continue };
-        let ty = program.ty(input.value);
+        let ty = &input.ty;
         let Some(&[_, Some(heads), _, Some(width)]) = ty.dims() else {
-            return Err(format!("input {:?} is {ty}, not [batch, heads, tokens, width]", input.name).into());
+            return Err(format!("input {:?} is {input}, not [batch, heads, tokens, width]", input.name).into());
         };
         empty.set(&input.name, Tensor::from_bytes(ty.dtype(), &[1, heads, 0, width], &[])?)?;
         options = options.carry(format!("present.{part}"), &input.name);
     }
-    Ok((Executor::new(program, options)?, empty))
+    Ok((Executor::from_model(model, options)?, empty))
 }
 
 /// Gives the model new tokens, after the `cached` ones in the scope, and picks the likeliest to follow them.

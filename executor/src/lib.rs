@@ -61,3 +61,7 @@ struct Devices;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/scopes.md")]
 struct Scopes;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/models.md")]
+struct Models;

@@ -228,7 +228,7 @@ impl Constant {
         }
     }
 
-    /// The same elements under a shape that has as many.
+    /// This constant under another shape with as many elements.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
         debug_assert_eq!(shape.iter().product::<usize>(), self.element_count());
         Self { shape: shape.into(), ..self.clone() }

@@ -26,18 +26,23 @@ pub struct Args {
     execution: ExecutionArgs,
 }
 
+fn verdict_of(outcome: &Result<Option<String>>) -> &'static str {
+    match outcome {
+        Ok(None) => "passed",
+        Ok(Some(_)) => "wrong",
+        Err(_) => "refused",
+    }
+}
+
 pub fn execute(args: &Args) -> Result<()> {
     let mut cases = Vec::new();
     for folder in &args.folders {
-        let (verdict, reason) = match first_difference(folder, args) {
-            Ok(None) => ("passed", None),
-            Ok(Some(difference)) => ("wrong", Some(difference)),
-            Err(refusal) => ("refused", Some(format!("{refusal:#}"))),
-        };
+        let outcome = first_difference(folder, args);
+        let verdict = verdict_of(&outcome);
+        let reason = outcome.unwrap_or_else(|refusal| Some(format!("{refusal:#}")));
         if !args.json {
-            let words = reason.iter().flat_map(|reason| reason.split_whitespace());
-            let reason = words.fold(String::new(), |line, word| line + " " + word);
-            output::print(escape_line(&format!("{verdict:<7} {} {reason}", folder.display())).trim_end())?;
+            let words: Vec<&str> = reason.as_deref().unwrap_or_default().split_whitespace().collect();
+            output::print(escape_line(&format!("{verdict:<7} {}  {}", folder.display(), words.join(" "))).trim_end())?;
         }
         cases.push(json!({ "folder": folder.to_string_lossy(), "verdict": verdict, "reason": reason }));
     }
@@ -144,21 +149,34 @@ impl Tolerance {
         if (got.dtype(), values::shape_of(got)) != (expected.dtype(), values::shape_of(expected)) {
             return Some(format!("is {}, not {}", values::type_of(got), values::type_of(expected)));
         }
-        if let (Ok(got), Ok(expected)) = (got.strings(), expected.strings()) {
-            let (position, (got, expected)) = got.zip(expected).enumerate().find(|(_, pair)| pair.0 != pair.1)?;
-            return Some(format!("has {got:?} for {expected:?} at element {position}"));
+        if let Ok(got) = got.strings()
+            && let Ok(expected) = expected.strings()
+        {
+            let mut pairs = got.zip(expected).enumerate();
+            return pairs.find_map(|(position, (got, expected))| {
+                (got != expected).then(|| format!("has {got:?} for {expected:?} at element {position}"))
+            });
         }
         // As in ONNX's own runner: one step of a `bf16` is already more than the usual tolerance.
         let relative = if got.dtype() == DType::BF16 { self.relative.max(1.0 / 64.0) } else { self.relative };
-        let close = |pair: (Number, Number)| match pair {
-            (Number::Float(got), Number::Float(expected)) if expected.is_finite() => {
-                (got - expected).abs() <= self.absolute + relative * expected.abs()
+        let tolerance = Self { relative, ..*self };
+        let mut first = None;
+        let mut count = 0;
+        for (position, (got, expected)) in values::numbers(got).zip(values::numbers(expected)).enumerate() {
+            if !tolerance.allows(got, expected) {
+                first.get_or_insert_with(|| format!("has {got} for {expected} at element {position}"));
+                count += 1;
             }
-            (got, expected) => got == expected || (got.to_f64().is_nan() && expected.to_f64().is_nan()),
-        };
-        let mut wrong =
-            values::numbers(got).zip(values::numbers(expected)).enumerate().filter(|(_, pair)| !close(*pair));
-        let (position, (got, expected)) = wrong.next()?;
-        Some(format!("has {got} for {expected} at element {position}, and {} more differ", wrong.count()))
+        }
+        first.map(|first| format!("{first}, and {} more differ", count - 1))
+    }
+
+    fn allows(&self, got: Number, expected: Number) -> bool {
+        match (got, expected) {
+            (Number::Float(got), Number::Float(expected)) if expected.is_finite() => {
+                (got - expected).abs() <= self.absolute + self.relative * expected.abs()
+            }
+            _ => got == expected || (got.to_f64().is_nan() && expected.to_f64().is_nan()),
+        }
     }
 }

@@ -18,25 +18,36 @@ const LONGEST_HEADER: usize = 1 << 16;
 /// The most bytes in all the arrays of one file, which bounds what a small compressed one can unpack to.
 const MOST_BYTES: u64 = 16 << 30;
 
-/// NumPy's code and name for each element type that it has.
-const TYPES: &[(DType, &str, &str)] = &[
-    (DType::F16, "f2", "float16"),
-    (DType::F32, "f4", "float32"),
-    (DType::F64, "f8", "float64"),
-    (DType::I8, "i1", "int8"),
-    (DType::I16, "i2", "int16"),
-    (DType::I32, "i4", "int32"),
-    (DType::I64, "i8", "int64"),
-    (DType::U8, "u1", "uint8"),
-    (DType::U16, "u2", "uint16"),
-    (DType::U32, "u4", "uint32"),
-    (DType::U64, "u8", "uint64"),
-    (DType::Bool, "b1", "bool"),
+/// An element type that NumPy has.
+struct NumpyType {
+    dtype: DType,
+    /// What a file's header calls it.
+    code: &'static str,
+    /// What a Python program calls it.
+    name: &'static str,
+}
+
+const TYPES: &[NumpyType] = &[
+    NumpyType { dtype: DType::F16, code: "f2", name: "float16" },
+    NumpyType { dtype: DType::F32, code: "f4", name: "float32" },
+    NumpyType { dtype: DType::F64, code: "f8", name: "float64" },
+    NumpyType { dtype: DType::I8, code: "i1", name: "int8" },
+    NumpyType { dtype: DType::I16, code: "i2", name: "int16" },
+    NumpyType { dtype: DType::I32, code: "i4", name: "int32" },
+    NumpyType { dtype: DType::I64, code: "i8", name: "int64" },
+    NumpyType { dtype: DType::U8, code: "u1", name: "uint8" },
+    NumpyType { dtype: DType::U16, code: "u2", name: "uint16" },
+    NumpyType { dtype: DType::U32, code: "u4", name: "uint32" },
+    NumpyType { dtype: DType::U64, code: "u8", name: "uint64" },
+    NumpyType { dtype: DType::Bool, code: "b1", name: "bool" },
 ];
 
 /// What NumPy calls an element type, if it has it.
 pub fn type_name(dtype: DType) -> Option<&'static str> {
-    TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2).or((dtype == DType::Char).then_some("str"))
+    if dtype == DType::Char {
+        return Some("str");
+    }
+    TYPES.iter().find(|known| known.dtype == dtype).map(|known| known.name)
 }
 
 fn open(path: &Path) -> Result<BufReader<File>> {
@@ -80,8 +91,10 @@ pub fn load_archive(path: &Path) -> Result<Vec<(String, Tensor)>> {
 
 struct Header {
     dtype: DType,
-    /// For strings: how many characters each has room for, and the bytes of one.
-    room: Option<(usize, usize)>,
+    /// The bytes of one number, or of one character of a string. The byte order applies within them.
+    unit: usize,
+    /// How many units one element has: 1 for a number, and for a string the characters that it has room for.
+    units: usize,
     big_endian: bool,
     fortran_order: bool,
     shape: Vec<usize>,
@@ -96,11 +109,9 @@ impl Header {
             bail!("its elements are not plain numbers");
         };
         let kind = code.trim_start_matches(['<', '>', '|', '=']);
-        let room = [("U", 4), ("S", 1)]
-            .iter()
-            .find_map(|&(letter, unit)| Some((kind.strip_prefix(letter)?.parse().ok()?, unit)));
-        let dtype = match TYPES.iter().find(|entry| entry.1 == kind) {
-            Some(entry) => entry.0,
+        let room: Option<usize> = kind.strip_prefix(['U', 'S']).and_then(|count| count.parse().ok());
+        let dtype = match TYPES.iter().find(|known| known.code == kind) {
+            Some(known) => known.dtype,
             None if room.is_some() => DType::Char,
             None if kind == "O" => {
                 bail!("it holds pickled objects; convert strings with .astype(\"str\") before saving")
@@ -112,7 +123,8 @@ impl Header {
         let shape = sizes.split_terminator(',').map(|size| size.trim_end_matches('L').parse());
         let shape = shape.collect::<Result<_, _>>().with_context(|| format!("({sizes}) is not a shape"))?;
         let fortran_order = after("'fortran_order':").context("its header has no order")?.starts_with("True");
-        Ok(Self { dtype, room, big_endian: code.starts_with('>'), fortran_order, shape })
+        let unit = if kind.starts_with('U') { size_of::<char>() } else { dtype.size() };
+        Ok(Self { dtype, unit, units: room.unwrap_or(1), big_endian: code.starts_with('>'), fortran_order, shape })
     }
 
     fn read(reader: &mut impl Read) -> Result<Self> {
@@ -132,10 +144,9 @@ impl Header {
 
 /// Reads an array, and adds its bytes to those that were `unpacked` from its file.
 fn read_array(reader: &mut impl Read, unpacked: &mut u64) -> Result<Tensor> {
-    let Header { dtype, room, big_endian, fortran_order, shape } = Header::read(reader)?;
+    let Header { dtype, unit, units, big_endian, fortran_order, shape } = Header::read(reader)?;
     ensure!(shape.len() <= Type::MAX_RANK, "its rank of {} is over the limit of {}", shape.len(), Type::MAX_RANK);
     let ty = Type::fixed(dtype, &shape);
-    let (units, unit) = room.unwrap_or((1, dtype.size()));
     ensure!(units > 0, "its strings have room for no character");
     let size = units.saturating_mul(unit);
     let length = ty.element_count().and_then(|count| (count as u64).checked_mul(size as u64));
@@ -171,9 +182,14 @@ fn decode(row: &[u8], unit: usize) -> Option<String> {
 }
 
 fn to_row_major(bytes: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
-    let source = |index: usize| {
-        let step = |(rest, offset), &length: &usize| (rest / length, offset * length + rest % length);
-        shape.iter().rev().fold((index, 0), step).1
+    // Takes a row-major index apart, last axis first. In Fortran's order, that axis is the most significant.
+    let source = |mut index: usize| {
+        let mut offset = 0;
+        for &length in shape.iter().rev() {
+            offset = offset * length + index % length;
+            index /= length;
+        }
+        offset
     };
     (0..bytes.len() / size).flat_map(|index| &bytes[source(index) * size..][..size]).copied().collect()
 }
@@ -186,12 +202,11 @@ pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
         let mut codes = tensor.strings()?.flat_map(|string| string.chars().chain(std::iter::repeat('\0')).take(room));
         return Ok(codes.try_for_each(|code| writer.write_all(&u32::from(code).to_le_bytes()))?);
     }
-    let widened = Some(crate::values::in_numpy(tensor.dtype()))
-        .filter(|&wide| wide != tensor.dtype())
-        .map(|wide| crate::values::convert(tensor, wide))
-        .transpose()?;
-    let tensor = widened.as_ref().unwrap_or(tensor);
-    let Some((_, code, _)) = TYPES.iter().find(|entry| entry.0 == tensor.dtype()) else {
+    let carrier = crate::values::in_numpy(tensor.dtype());
+    if carrier != tensor.dtype() {
+        return write(writer, &crate::values::convert(tensor, carrier)?);
+    }
+    let Some(NumpyType { code, .. }) = TYPES.iter().find(|known| known.dtype == carrier) else {
         bail!("NumPy has no type for {}", tensor.dtype());
     };
     write_header(writer, code, tensor.shape())?;
@@ -282,7 +297,7 @@ mod tests {
 
     #[test]
     fn every_type_comes_back_as_it_was_written() {
-        for &(dtype, ..) in TYPES {
+        for &NumpyType { dtype, .. } in TYPES {
             for shape in [&[][..], &[0, 3], &[2], &[2, 1, 3]] {
                 let bytes = vec![1; shape.iter().product::<usize>() * dtype.size()];
                 let mut file = Vec::new();

@@ -8,47 +8,54 @@ use pyo3::sync::PyOnceLock;
 
 use crate::error::bad_input;
 
+/// What NumPy and DLPack call an element type.
+struct Names {
+    dtype: DType,
+    numpy: &'static str,
+    dlpack: Option<Code>,
+}
+
 /// The names from `bfloat16` on are those of `ml_dtypes`. DLPack packs types of under 8 bits, which we do not.
-const TYPES: [(DType, &str, Option<Code>); 26] = [
-    (DType::F32, "float32", Some(Code::FLOAT)),
-    (DType::I64, "int64", Some(Code::INT)),
-    (DType::F64, "float64", Some(Code::FLOAT)),
-    (DType::F16, "float16", Some(Code::FLOAT)),
-    (DType::I8, "int8", Some(Code::INT)),
-    (DType::I16, "int16", Some(Code::INT)),
-    (DType::I32, "int32", Some(Code::INT)),
-    (DType::U8, "uint8", Some(Code::UINT)),
-    (DType::U16, "uint16", Some(Code::UINT)),
-    (DType::U32, "uint32", Some(Code::UINT)),
-    (DType::U64, "uint64", Some(Code::UINT)),
-    (DType::Bool, "bool", Some(Code::BOOL)),
-    (DType::Char, "str", None),
-    (DType::BF16, "bfloat16", Some(Code::BFLOAT)),
-    (DType::F8E4M3FN, "float8_e4m3fn", Some(Code::FLOAT8_E4M3FN)),
-    (DType::F8E4M3FNUZ, "float8_e4m3fnuz", Some(Code::FLOAT8_E4M3FNUZ)),
-    (DType::F8E5M2, "float8_e5m2", Some(Code::FLOAT8_E5M2)),
-    (DType::F8E5M2FNUZ, "float8_e5m2fnuz", Some(Code::FLOAT8_E5M2FNUZ)),
-    (DType::F8E8M0, "float8_e8m0fnu", Some(Code::FLOAT8_E8M0FNU)),
-    (DType::F6E2M3, "float6_e2m3fn", None),
-    (DType::F6E3M2, "float6_e3m2fn", None),
-    (DType::F4E2M1, "float4_e2m1fn", None),
-    (DType::I4, "int4", None),
-    (DType::U4, "uint4", None),
-    (DType::I2, "int2", None),
-    (DType::U2, "uint2", None),
+const TYPES: [Names; 26] = [
+    Names { dtype: DType::F32, numpy: "float32", dlpack: Some(Code::FLOAT) },
+    Names { dtype: DType::I64, numpy: "int64", dlpack: Some(Code::INT) },
+    Names { dtype: DType::F64, numpy: "float64", dlpack: Some(Code::FLOAT) },
+    Names { dtype: DType::F16, numpy: "float16", dlpack: Some(Code::FLOAT) },
+    Names { dtype: DType::I8, numpy: "int8", dlpack: Some(Code::INT) },
+    Names { dtype: DType::I16, numpy: "int16", dlpack: Some(Code::INT) },
+    Names { dtype: DType::I32, numpy: "int32", dlpack: Some(Code::INT) },
+    Names { dtype: DType::U8, numpy: "uint8", dlpack: Some(Code::UINT) },
+    Names { dtype: DType::U16, numpy: "uint16", dlpack: Some(Code::UINT) },
+    Names { dtype: DType::U32, numpy: "uint32", dlpack: Some(Code::UINT) },
+    Names { dtype: DType::U64, numpy: "uint64", dlpack: Some(Code::UINT) },
+    Names { dtype: DType::Bool, numpy: "bool", dlpack: Some(Code::BOOL) },
+    Names { dtype: DType::Char, numpy: "str", dlpack: None },
+    Names { dtype: DType::BF16, numpy: "bfloat16", dlpack: Some(Code::BFLOAT) },
+    Names { dtype: DType::F8E4M3FN, numpy: "float8_e4m3fn", dlpack: Some(Code::FLOAT8_E4M3FN) },
+    Names { dtype: DType::F8E4M3FNUZ, numpy: "float8_e4m3fnuz", dlpack: Some(Code::FLOAT8_E4M3FNUZ) },
+    Names { dtype: DType::F8E5M2, numpy: "float8_e5m2", dlpack: Some(Code::FLOAT8_E5M2) },
+    Names { dtype: DType::F8E5M2FNUZ, numpy: "float8_e5m2fnuz", dlpack: Some(Code::FLOAT8_E5M2FNUZ) },
+    Names { dtype: DType::F8E8M0, numpy: "float8_e8m0fnu", dlpack: Some(Code::FLOAT8_E8M0FNU) },
+    Names { dtype: DType::F6E2M3, numpy: "float6_e2m3fn", dlpack: None },
+    Names { dtype: DType::F6E3M2, numpy: "float6_e3m2fn", dlpack: None },
+    Names { dtype: DType::F4E2M1, numpy: "float4_e2m1fn", dlpack: None },
+    Names { dtype: DType::I4, numpy: "int4", dlpack: None },
+    Names { dtype: DType::U4, numpy: "uint4", dlpack: None },
+    Names { dtype: DType::I2, numpy: "int2", dlpack: None },
+    Names { dtype: DType::U2, numpy: "uint2", dlpack: None },
 ];
 
 fn position(dtype: DType) -> Option<usize> {
-    TYPES.iter().position(|row| row.0 == dtype)
+    TYPES.iter().position(|row| row.dtype == dtype)
 }
 
 /// NumPy's name for it.
 pub fn name(dtype: DType) -> &'static str {
-    position(dtype).map_or(dtype.name(), |position| TYPES[position].1)
+    position(dtype).map_or(dtype.name(), |position| TYPES[position].numpy)
 }
 
 pub fn from_name(name: &str) -> Option<DType> {
-    TYPES.iter().find(|row| row.1 == name).map(|row| row.0)
+    TYPES.iter().find(|row| row.numpy == name).map(|row| row.dtype)
 }
 
 pub fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
@@ -80,10 +87,11 @@ pub fn from_numpy(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
 }
 
 pub fn to_dlpack(dtype: DType) -> Option<DLDataType> {
-    Some(DLDataType::scalar(TYPES[position(dtype)?].2?, 8 * dtype.size() as u8))
+    Some(DLDataType::scalar(TYPES[position(dtype)?].dlpack?, 8 * dtype.size() as u8))
 }
 
 pub fn from_dlpack(given: DLDataType) -> Option<DType> {
-    let row = TYPES.iter().find(|row| row.2 == Some(given.code) && 8 * row.0.size() == usize::from(given.bits));
-    row.filter(|_| given.lanes == 1).map(|row| row.0)
+    let row =
+        TYPES.iter().find(|row| row.dlpack == Some(given.code) && 8 * row.dtype.size() == usize::from(given.bits));
+    row.filter(|_| given.lanes == 1).map(|row| row.dtype)
 }

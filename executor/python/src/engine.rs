@@ -42,7 +42,7 @@ struct StatisticsFields {
 
 enum Kind {
     Whole(Box<Whole>),
-    Staged(Arc<Pipeline>, Vec<Stage>),
+    Staged { pipeline: Arc<Pipeline>, stages: Vec<Stage> },
 }
 
 /// What `oarlock.Executor` and `oarlock.Pipeline` run on.
@@ -60,7 +60,7 @@ impl Engine {
     fn interface(&self) -> &Interface {
         match &self.kind {
             Kind::Whole(whole) => whole.executor.interface(),
-            Kind::Staged(pipeline, _) => pipeline.interface(),
+            Kind::Staged { pipeline, .. } => pipeline.interface(),
         }
     }
 }
@@ -84,7 +84,7 @@ impl Engine {
         let build = || {
             let partition = Partition::from_model(model, options.0.clone(), sample)?;
             let stages = partition.stages().to_vec();
-            Pipeline::new(partition).map(|pipeline| Kind::Staged(pipeline.into(), stages))
+            Pipeline::new(partition).map(|pipeline| Kind::Staged { pipeline: pipeline.into(), stages })
         };
         Ok(Self { kind: source.py().detach(build).map_err(raise)?, files })
     }
@@ -112,7 +112,7 @@ impl Engine {
 
     #[getter]
     fn stages(&self) -> Vec<StageFields> {
-        let Kind::Staged(_, stages) = &self.kind else { return Vec::new() };
+        let Kind::Staged { stages, .. } = &self.kind else { return Vec::new() };
         let fields = stages.iter().map(|stage| StageFields {
             instructions: stage.instructions,
             cost: stage.cost.as_secs_f64(),
@@ -128,7 +128,7 @@ impl Engine {
     fn statistics(&self) -> Vec<StatisticsFields> {
         let all = match &self.kind {
             Kind::Whole(whole) => vec![whole.executor.statistics()],
-            Kind::Staged(pipeline, _) => pipeline.statistics(),
+            Kind::Staged { pipeline, .. } => pipeline.statistics(),
         };
         let fields =
             |Statistics { weight_bytes, live_bytes, idle_bytes, cached_plans, plan_misses, last_miss, .. }| {
@@ -147,7 +147,7 @@ impl Engine {
         let wanted = Wanted::new(self.interface(), names)?;
         let outputs = match &self.kind {
             Kind::Whole(whole) => whole.run(inputs, options)?,
-            Kind::Staged(pipeline, _) => {
+            Kind::Staged { pipeline, .. } => {
                 let given = Inputs::new(inputs, pipeline.interface(), Reader::default())?;
                 let views = given.views()?;
                 let common = options.common();
@@ -179,7 +179,9 @@ impl Engine {
     }
 
     fn stream(&self, names: Option<&Bound<'_, PyAny>>, options: Py<RunOptions>) -> PyResult<Flow> {
-        let Kind::Staged(pipeline, _) = &self.kind else { return Err(bad_input("only a pipeline streams batches")) };
+        let Kind::Staged { pipeline, .. } = &self.kind else {
+            return Err(bad_input("only a pipeline streams batches"));
+        };
         Flow::start(pipeline.clone(), Wanted::new(pipeline.interface(), names)?, options)
     }
 

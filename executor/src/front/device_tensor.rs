@@ -33,7 +33,8 @@ impl DeviceTensor {
     /// Waits until the elements are ready, and copies them to the host. One that is there already is shared.
     pub fn download(&self) -> Result<Tensor, Error> {
         let Some(device) = self.block.buffer().device() else { return Ok(Tensor(self.clone())) };
-        let (stream, mut buffer) = (device.create_stream()?, Device::open(Place::Cpu)?.allocate(self.byte_count())?);
+        let stream = device.create_stream()?;
+        let mut buffer = Device::open(Place::Cpu)?.allocate(self.byte_count())?;
         stream.wait(self.ready())?;
         stream.download(self.block.buffer(), 0, buffer.host_bytes_mut().unwrap_or_default())?;
         Ok(Tensor(Self { block: Arc::new(buffer.into()), ..self.clone() }))
@@ -145,8 +146,8 @@ impl<'a> From<&'a DeviceTensor> for Input<'a> {
     fn from(tensor: &'a DeviceTensor) -> Self {
         Self(match tensor.block.buffer().host_bytes() {
             Some(bytes) => {
-                let (dtype, shape) = (tensor.dtype, tensor.shape.clone());
-                Given::Host(TensorView { dtype, shape, bytes: &bytes[..tensor.byte_count()] })
+                let bytes = &bytes[..tensor.byte_count()];
+                Given::Host(TensorView { dtype: tensor.dtype, shape: tensor.shape.clone(), bytes })
             }
             None => Given::Device(tensor),
         })

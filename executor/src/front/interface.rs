@@ -84,7 +84,10 @@ impl Declaration {
 
     /// Takes over the rank and the sizes that the type of its tensor fixes, which count for more than what is written.
     fn narrow_to(&mut self, ty: &Type) {
-        let (ValueKind::Tensor, Some(sizes)) = (self.kind, ty.dims()) else { return };
+        if self.kind != ValueKind::Tensor {
+            return;
+        }
+        let Some(sizes) = ty.dims() else { return };
         let rank = sizes.len().saturating_sub(usize::from(self.dtype == DType::Char));
         let mut shape = match self.shape.take() {
             Some(written) if written.len() == rank => written,
@@ -100,12 +103,14 @@ impl Declaration {
 
     /// The names of the axes of the tensor that has its own name.
     fn axis_names(&self) -> Vec<Option<String>> {
-        let (ValueKind::Tensor, Some(shape)) = (self.kind, &self.shape) else { return Vec::new() };
+        if self.kind != ValueKind::Tensor {
+            return Vec::new();
+        }
         let name = |dimension: &Dimension| match dimension {
             Dimension::Named(name) => Some(name.clone()),
             Dimension::Fixed(_) | Dimension::Unknown => None,
         };
-        shape.iter().map(name).collect()
+        self.shape.iter().flatten().map(name).collect()
     }
 }
 

@@ -47,7 +47,8 @@ pub struct Span {
 /// use oarlock_executor::{Executor, Options, Profile, RunOptions, TensorView, ir::Program};
 ///
 /// let program = Program::parse("oarlock 1\ninput %x: f32[?]\n%y = softmax %x axis=0\noutput %y")?;
-/// let (executor, profile) = (Executor::new(program, Options::default())?, Profile::new());
+/// let executor = Executor::new(program, Options::default())?;
+/// let profile = Profile::new();
 /// executor.run_with([("x", TensorView::new(&[2], &[1.0_f32, 2.0])?)], RunOptions::default().profile(&profile))?;
 /// for span in profile.take_spans() {
 ///     println!("{} took {:?}", span.step.operation, span.duration);
@@ -84,7 +85,8 @@ impl Profile {
 
     /// Takes over what a stage did for one micro-batch.
     pub(crate) fn add_turn(&self, turn: &Self, stage: usize, micro_batch: usize, first_thread: usize) {
-        let (delay, mut spans) = (turn.origin - self.origin, lock(&self.spans));
+        let delay = turn.origin - self.origin;
+        let mut spans = lock(&self.spans);
         spans.extend(turn.take_spans().into_iter().map(|span| Span {
             thread: first_thread + span.thread,
             stage,

@@ -15,7 +15,7 @@ pub(crate) type Names = Arc<IndexSet<String>>;
 #[derive(Default)]
 struct Variables {
     values: IndexMap<String, DeviceTensor>,
-    /// Those of the runs in flight.
+    /// The names that each run in flight will write.
     claimed: Vec<Names>,
 }
 
@@ -75,8 +75,8 @@ impl Scope {
     /// A new scope under this one.
     pub fn child(&self) -> Self {
         self.0.children.fetch_add(1, Ordering::Relaxed);
-        let (children, variables) = Default::default();
-        Self(Arc::new(Node { parent: Some(self.0.clone()), children, variables }))
+        let parent = Some(self.0.clone());
+        Self(Arc::new(Node { parent, children: AtomicUsize::new(0), variables: Mutex::default() }))
     }
 
     /// How many of its own children are alive.
@@ -93,7 +93,9 @@ impl Scope {
     /// Sets a variable of this scope, which hides any of that name in its ancestors. It is an error if a run that will
     /// write it is in flight.
     pub fn set(&self, name: impl Into<String>, value: impl Into<DeviceTensor>) -> Result<(), Error> {
-        let (name, value, mut variables) = (name.into(), value.into(), self.0.variables());
+        let name = name.into();
+        let value = value.into();
+        let mut variables = self.0.variables();
         variables.check_unclaimed(&name)?;
         variables.values.insert(name, value);
         Ok(())

@@ -42,10 +42,10 @@ pub(crate) fn check_size(dtype: DType, shape: &[usize], bytes: usize) -> Result<
 }
 
 fn check_dtype<T: Element>(dtype: DType) -> Result<(), Error> {
-    match T::DTYPE == dtype {
-        true => Ok(()),
-        false => Err(Error::input(format!("the tensor holds {dtype}, not {}", T::DTYPE))),
+    if T::DTYPE != dtype {
+        return Err(Error::input(format!("the tensor holds {dtype}, not {}", T::DTYPE)));
     }
+    Ok(())
 }
 
 fn invalid_elements(cause: bytemuck::checked::CheckedCastError) -> Error {

@@ -14,7 +14,15 @@ pub struct Block {
     pub is_scratch: bool,
 }
 
-/// It is told of kernels in the order in which they started, and of each one's reads first.
+/// The first moment at which the most bytes of an arena are in use.
+#[derive(Debug, Default, PartialEq)]
+pub struct Peak {
+    pub time: Duration,
+    pub bytes: usize,
+}
+
+/// The blocks that an arena has held. It is told of kernels in the order in which they started, and of
+/// each one's reads first.
 #[derive(Default)]
 pub struct Arena {
     pub blocks: Vec<Block>,
@@ -46,22 +54,21 @@ impl Arena {
         self.blocks.push(block);
     }
 
-    /// The first moment at which the most bytes are in use, and how many they are.
-    pub fn peak(&self) -> (Duration, usize) {
+    pub fn peak(&self) -> Peak {
         let ends = |Block { bytes, time, .. }: &Block| {
             [(time.start, bytes.len() as isize), (time.end, -(bytes.len() as isize))]
         };
         let mut changes: Vec<_> = self.blocks.iter().flat_map(ends).collect();
         changes.sort_unstable();
         let mut live = 0;
-        let mut peak = (Duration::ZERO, 0);
+        let mut peak = Peak::default();
         for (time, change) in changes {
             live += change;
-            if live > peak.1 {
-                peak = (time, live);
+            if live > peak.bytes as isize {
+                peak = Peak { time, bytes: live as usize };
             }
         }
-        (peak.0, peak.1 as usize)
+        peak
     }
 }
 
@@ -89,6 +96,6 @@ mod tests {
         }
         let lives = arena.blocks.iter().map(|block| block.time.start.as_secs()..block.time.end.as_secs());
         assert_eq!(Vec::from_iter(lives), [0..6, 1..6, 2..6, 3..4, 6..7, 7..8]);
-        assert_eq!(arena.peak(), (second(3), 24));
+        assert_eq!(arena.peak(), Peak { time: second(3), bytes: 24 });
     }
 }

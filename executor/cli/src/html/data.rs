@@ -75,8 +75,14 @@ pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
     let mut result_of = |span: &Span| results.insert_full(result_text(&span.step)).0;
     let kernel = |(span, instruction): (&Span, &usize)| {
         let lane = lanes.get_index_of(&lane_of(span));
-        let [start, duration] = [span.start, span.duration].map(nanoseconds);
-        json!([instruction, result_of(span), lane, span.micro_batch, start, duration])
+        json!([
+            instruction,
+            result_of(span),
+            lane,
+            span.micro_batch,
+            nanoseconds(span.start),
+            nanoseconds(span.duration)
+        ])
     };
     let kernels: Value = spans.iter().zip(&owners).take(MOST_DRAWN).map(kernel).collect();
 
@@ -85,22 +91,25 @@ pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
         json!([owners[*writer], result, bytes.start, bytes.len(), nanoseconds(time.start), nanoseconds(time.end)])
     };
     let arena = |(&(stage, place), arena): (&(usize, Place), &Arena)| {
-        let (moment, live) = arena.peak();
+        let peak = arena.peak();
         let plan = &plans[stage];
         let top = arena.blocks.iter().map(|block| block.bytes.end).max().unwrap_or(0);
         // A report has the larger of a host's and a device's figures, and only the first micro-batch's.
         let is_planned = top <= plan.arena_bytes && arenas.keys().filter(|(other, _)| *other == stage).count() == 1;
-        let (size, lower_bound) = if is_planned { (plan.arena_bytes, plan.lower_bound_bytes) } else { (top, live) };
-        let mut fullest: Vec<_> = arena.blocks.iter().filter(|block| block.time.contains(&moment)).collect();
+        let size = if is_planned { plan.arena_bytes } else { top };
+        let lower_bound = if is_planned { plan.lower_bound_bytes } else { peak.bytes };
+        let mut fullest: Vec<_> = arena.blocks.iter().filter(|block| block.time.contains(&peak.time)).collect();
         fullest.sort_by_key(|block| Reverse(block.bytes.len()));
         let drawn = arena.blocks.iter().take_while(|block| block.writer < MOST_DRAWN);
+        let blocks: Value = drawn.map(&mut block).collect();
+        let fullest: Value = fullest.into_iter().map(&mut block).collect();
         json!({
             "stage": stage,
             "place": place.to_string(),
             "size": size,
             "lowerBound": lower_bound,
-            "blocks": drawn.map(&mut block).collect::<Value>(),
-            "fullest": { "time": nanoseconds(moment), "bytes": live, "blocks": fullest.into_iter().map(&mut block).collect::<Value>() },
+            "blocks": blocks,
+            "fullest": { "time": nanoseconds(peak.time), "bytes": peak.bytes, "blocks": fullest },
         })
     };
     let arenas: Value = arenas.iter().map(arena).collect();

@@ -45,8 +45,11 @@ pub fn execute(args: &Args) -> Result<()> {
     let items: Vec<Item> = buffers.iter().map(Buffer::item).collect();
 
     let millions = args.effort.unwrap_or(if args.capacity.is_some() { 8000 } else { 200 });
-    let options = Options::default().alignment(args.alignment).effort(Effort::Steps(u64::from(millions) * 1_000_000));
-    let options = args.capacity.map_or(options, |capacity| options.capacity(capacity));
+    let mut options =
+        Options::default().alignment(args.alignment).effort(Effort::Steps(u64::from(millions) * 1_000_000));
+    if let Some(capacity) = args.capacity {
+        options = options.capacity(capacity);
+    }
     let packing = oarlock_gc::pack(&items, options).map_err(|cause| match cause {
         Error::NotFound { .. } => anyhow!("{cause}\n  raise --capacity, or --effort from {millions}"),
         _ => cause.into(),
@@ -66,9 +69,10 @@ pub fn execute(args: &Args) -> Result<()> {
             "steps": packing.steps(),
         }));
     }
-    let verdict = match packing.is_optimal() {
-        true => "the least possible".to_owned(),
-        false => format!("{:.2}% over the lower bound of {bound}", (height - bound) as f64 / bound as f64 * 100.0),
+    let verdict = if packing.is_optimal() {
+        "the least possible".to_owned()
+    } else {
+        format!("{:.2}% over the lower bound of {bound}", (height - bound) as f64 / bound as f64 * 100.0)
     };
     output::print(format!("{count} {} in {height} bytes, {verdict}", if count == 1 { "buffer" } else { "buffers" }))
 }

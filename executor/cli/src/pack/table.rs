@@ -23,8 +23,9 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn item(&self) -> Item {
-        let [lower, upper] = [self.lower, self.upper].map(|time| time.abs_diff(i64::MIN));
-        Item::new(lower..upper, self.size).alignment(self.alignment.unwrap_or(1))
+        // The planner's times are unsigned, and only their order matters.
+        let shifted = |time: i64| time.abs_diff(i64::MIN);
+        Item::new(shifted(self.lower)..shifted(self.upper), self.size).alignment(self.alignment.unwrap_or(1))
     }
 }
 
@@ -164,10 +165,16 @@ impl Layout {
             [first, second, ..] => bail!("columns {} and {} are both named {name}; keep one", first + 1, second + 1),
             ref columns => Ok(columns.first().copied()),
         };
-        let [id, lower, upper, size] =
-            COLUMNS.map(|name| find(name)?.with_context(|| format!("no column is named {name}")));
+        let require = |name: &str| find(name)?.with_context(|| format!("no column is named {name}"));
         let width = (0..header.cells.len()).rfind(|&column| !header.text(column).is_empty()).map_or(0, |last| last + 1);
-        Ok(Self { id: id?, lower: lower?, upper: upper?, size: size?, alignment: find("alignment")?, width })
+        Ok(Self {
+            id: require("id")?,
+            lower: require("lower")?,
+            upper: require("upper")?,
+            size: require("size")?,
+            alignment: find("alignment")?,
+            width,
+        })
     }
 
     fn read(&self, row: &Row) -> Result<Buffer> {
