@@ -9,6 +9,9 @@ mod memory;
 // Load: a file becomes a program. The types that callers handle are here too.
 mod front;
 
+// The processor and the device that the options ask for, and their kernels.
+mod hardware;
+
 // Optimise: the program's defaults are bound, and passes fold and fuse it.
 mod optimize;
 

@@ -83,6 +83,11 @@ pub trait Kernel: Send + Sync {
         1
     }
 
+    /// Whether it is, or runs, a [reference](crate::reference) kernel. Logs and reports name those, as they are slow.
+    fn is_reference(&self) -> bool {
+        false
+    }
+
     /// Writes every element of every result.
     fn run(&self, call: &Call<'_>) -> Result<(), Error>;
 }

@@ -22,6 +22,6 @@ mod work;
 pub use kernel::{Bare, Bytes, Call, Error, Kernel, Operand, Request};
 pub use layout::{Layout, Sizes};
 pub use machine::{Machine, Tier};
-pub use team::{Crew, Cursors, Stretch, Team};
+pub use team::{Crew, Team};
 pub use tuned::{Accepts, Ceilings, Packing, Part, Window, accepts, copy, measure_ceilings, prepare};
 pub use work::Work;

@@ -46,6 +46,10 @@ impl Kernel for Sequence {
         self.stages.iter().map(|(kernel, ..)| kernel.chunks()).max().unwrap_or(1)
     }
 
+    fn is_reference(&self) -> bool {
+        self.stages.iter().any(|(kernel, ..)| kernel.is_reference())
+    }
+
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
         let resolve = |port: &Port| match *port {
             Port::Input(index) => call.inputs[index],

@@ -5,8 +5,6 @@
 #[path = "../src/team/hand_off.rs"]
 #[allow(dead_code)]
 mod hand_off;
-#[path = "../src/team/lanes.rs"]
-mod lanes;
 
 mod threads {
     pub use loom::cell::UnsafeCell;
@@ -41,10 +39,11 @@ mod threads {
 }
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use hand_off::{Crew, Team};
-use lanes::{Cursors, Stretch};
 use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// Memory like an arena's, with no ordering of its own. Two accesses that race fail the test.
 struct Plain(UnsafeCell<usize>);
@@ -55,7 +54,7 @@ unsafe impl Sync for Plain {}
 impl Plain {
     /// Adds one, and gives the count before.
     fn count(&self) -> usize {
-        // SAFETY: as above.
+        // SAFETY: `loom` runs one thread at a time, so nothing else uses the cell during this call.
         self.0.with_mut(|count| unsafe { count.replace(*count + 1) })
     }
 }
@@ -98,29 +97,22 @@ fn two_workers_never_take_one_chunk() {
     });
 }
 
-/// Steps 0 and 1 start one lane each, on a cell each. Steps 2 and 3 then wait, and take the other lane's cell.
-fn crossed(team: &mut Team, cells: &[Plain; 2], failing: Option<usize>) -> Result<(), usize> {
-    let stretch = |step: usize, waits| Stretch { steps: step..step + 1, waits };
-    let lanes = [0, 1].map(|lane| vec![stretch(lane, vec![]), stretch(2 + lane, vec![(1 - lane, 1)])]);
-    let run = |step: usize| {
-        assert_eq!(cells[(step + step / 2) % 2].count(), step / 2);
-        if failing == Some(step) { Err(step) } else { Ok(()) }
-    };
-    team.lead(|crew| Cursors::default().run(&lanes, crew, |steps, _| run(steps.start), || Ok(())))
-}
-
+/// Whichever thread comes first does a piece of work, while the other has nothing to do.
 #[test]
-fn a_lane_sees_all_that_it_waited_for() {
+fn the_leader_sees_all_that_those_who_cooperated_wrote() {
     model(1, 1, |team, cells| {
-        assert_eq!(crossed(team, cells, None), Ok(()));
-        assert_eq!(cells.each_ref().map(Plain::count), [2, 2]);
-    });
-}
-
-#[test]
-fn nothing_runs_that_waits_for_a_failed_step() {
-    model(1, 1, |team, cells| {
-        assert_eq!(crossed(team, cells, Some(1)), Err(1));
-        assert_eq!(cells[1].count(), 1);
+        let is_taken = AtomicBool::new(false);
+        let ended = AtomicUsize::new(0);
+        let step = |_: Crew<'_>| {
+            if !is_taken.swap(true, Relaxed) {
+                cells[0].count();
+                ended.store(1, Release);
+                // Only the end of the call orders this before the leader's look.
+                cells[1].count();
+            }
+            if ended.load(Acquire) == 1 { None } else { Some(false) }
+        };
+        team.lead(|crew| crew.cooperate(2, step));
+        assert_eq!(cells.each_ref().map(Plain::count), [1, 1]);
     });
 }

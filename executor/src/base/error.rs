@@ -109,20 +109,34 @@ pub(crate) struct Size(pub usize);
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match ["KiB", "MiB", "GiB", "TiB"].iter().zip([10, 20, 30, 40]).rfind(|(_, shift)| self.0 as u64 >> shift > 0) {
-            Some((unit, shift)) => write!(f, "{:.1} {unit}", self.0 as f64 / (1_u64 << shift) as f64),
-            None => write!(f, "{} bytes", self.0),
+        for (unit, bytes) in [("TiB", 1_u64 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)] {
+            if self.0 as u64 >= bytes {
+                return write!(f, "{:.1} {unit}", self.0 as f64 / bytes as f64);
+            }
         }
+        write!(f, "{} bytes", self.0)
     }
 }
 
-/// The refusal of something that needs `needed` bytes, with the largest of the values that make them up.
-pub(crate) fn out_of_memory(needed: usize, limit: Option<usize>, mut values: Vec<(usize, String)>) -> Error {
-    let allowed = limit.map_or("the system has no more".into(), |limit| format!("the limit is {}", Size(limit)));
-    let error = Error::new(
-        ErrorKind::Memory,
-        format!("not enough memory: {} ({needed} bytes) is needed, and {allowed}", Size(needed)),
-    );
-    values.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
-    values.iter().take(3).fold(error, |error, (bytes, what)| error.with_line(format!("{} for {what}", Size(*bytes))))
+/// Something that takes memory, as a message names it.
+pub(crate) struct MemoryUse {
+    pub bytes: usize,
+    pub what: String,
+}
+
+/// The refusal of something that needs `needed` bytes, with the largest of the uses that make them up. With no `limit`, it
+/// is the system that has refused.
+pub(crate) fn out_of_memory(needed: usize, limit: Option<usize>, mut uses: Vec<MemoryUse>) -> Error {
+    const USES_SHOWN: usize = 3;
+    let allowed = match limit {
+        Some(limit) => format!("the limit is {}", Size(limit)),
+        None => "the system has no more".into(),
+    };
+    let message = format!("not enough memory: {} ({needed} bytes) is needed, and {allowed}", Size(needed));
+    let mut error = Error::new(ErrorKind::Memory, message);
+    uses.sort_by_key(|used| std::cmp::Reverse(used.bytes));
+    for used in uses.iter().take(USES_SHOWN) {
+        error = error.with_line(format!("{} for {}", Size(used.bytes), used.what));
+    }
+    error
 }

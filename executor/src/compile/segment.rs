@@ -1,141 +1,207 @@
-//! A segment: instructions whose shapes all follow from what enters, over densely numbered local values.
+//! A segment: instructions whose shapes all follow from the values that enter it.
+//!
+//! Specialising walks a segment for every new set of shapes, so its values are numbered densely here, once.
 
+use index_vec::{IndexVec, define_index_type, index_vec};
 use indexmap::{IndexMap, IndexSet};
-use oarlock_ir::{InstructionId, Op, Program, ValueId};
+use oarlock_ir::{Instruction, InstructionId, Program, ValueId};
 use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
+use super::cut::Straight;
+use super::region::{SlotId, Slots, Wanted};
 use super::twins::Twins;
-use crate::compile::accelerator::{Side, Target, can_fail, operand_types};
-use crate::specialize::Cache;
+use super::{Role, Roles};
+use crate::hardware::{Hardware, Side, operand_types};
 
-/// When an instruction is computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Role {
-    /// While specialising.
-    Host,
-    /// Never: only its results' shapes are used.
-    ShapeOnly,
-    /// In every run, unless it turns out to be a view.
-    Kernel,
+define_index_type! {
+    /// A segment, among those of all a program's regions.
+    pub(crate) struct SegmentId = usize;
 }
 
-impl Role {
-    /// Whether an operand's elements are needed at all.
-    pub fn reads(self, op: &Op, operand: usize) -> bool {
-        op.reads_as_size(operand) || (self != Self::ShapeOnly && *op != Op::Shape)
-    }
-
-    /// Whether they are needed while specialising.
-    pub fn reads_early(self, op: &Op, operand: usize) -> bool {
-        op.reads_as_size(operand) || (self == Self::Host && *op != Op::Shape)
-    }
+define_index_type! {
+    /// A value of one segment. Those that enter come first, then the constants, and then each node's results.
+    pub(crate) struct LocalId = usize;
 }
 
+define_index_type! {
+    /// A node of one segment.
+    pub(crate) struct NodeId = usize;
+}
+
+/// An instruction in a segment.
 pub(crate) struct Node {
     pub instruction: InstructionId,
     pub role: Role,
-    pub operands: SmallVec<[usize; 3]>,
-    /// An earlier node that does the same to operands of the same types, as the layers of a network do. If their layouts and
-    /// sizes turn out the same too, its results' types and its kernel serve both.
-    pub twin: Option<usize>,
+    pub operands: SmallVec<[LocalId; 3]>,
+    /// An earlier node that does the same to operands of the same types, as the layers of a network do. If their layouts
+    /// and sizes turn out the same too, its results' types and its kernel serve both.
+    pub twin: Option<NodeId>,
 }
 
+/// A value that a segment takes from its frame.
 pub(crate) struct Entering {
     pub value: ValueId,
-    pub slot: usize,
+    pub slot: SlotId,
     /// Whether the plan depends on its elements as well as its shape. They are then brought to the host.
-    pub guarded: bool,
+    pub is_guarded: bool,
     /// Whether kernels read its elements. They are then brought to the segment's side.
-    pub read: bool,
+    pub is_read: bool,
 }
 
+/// A constant that a segment uses.
+pub(crate) struct UsedConstant {
+    pub value: ValueId,
+    /// Whether its elements are needed while specialising.
+    pub is_read_early: bool,
+}
+
+/// A result that a segment leaves in its frame.
 pub(crate) struct Leaving {
-    pub local: usize,
-    pub slot: usize,
+    pub local: LocalId,
+    pub slot: SlotId,
     /// Whether its elements are wanted as well as its shape.
     pub with_elements: bool,
 }
 
-/// Local values are numbered in this order: those that enter, the constants, then each node's results.
 pub(crate) struct Segment {
+    pub id: SegmentId,
     pub side: Side,
     /// Whether one of its kernels can fail once it has been queued.
     pub can_fail: bool,
     pub entering: Vec<Entering>,
-    /// Each constant, and whether its elements are needed while specialising.
-    pub constants: Vec<(ValueId, bool)>,
-    pub nodes: Vec<Node>,
+    pub constants: Vec<UsedConstant>,
+    pub nodes: IndexVec<NodeId, Node>,
     pub leaving: Vec<Leaving>,
-    /// For each local value, the strides that all its readers can take.
-    pub accepts: Vec<Accepts>,
-    pub cache: Cache,
+    /// For each value, the strides that all its readers can take.
+    pub accepts: IndexVec<LocalId, Accepts>,
 }
 
 impl Segment {
-    pub(super) fn new(
-        program: &Program,
-        instructions: &[(InstructionId, Role)],
-        (target, side): (Target, Side),
-        crossing: &IndexMap<ValueId, bool>,
-        slots: &mut IndexSet<ValueId>,
-    ) -> Self {
-        let each = || instructions.iter().map(|&(id, role)| (id, role, program.instruction(id)));
-        let results: IndexSet<ValueId> = each().flat_map(|(.., instruction)| instruction.results()).copied().collect();
-        // For each, whether it is read while specialising, and whether by a kernel.
-        let [mut entering, mut constants] = [(); 2].map(|()| IndexMap::<ValueId, (bool, bool)>::new());
-        for (_, role, instruction) in each() {
-            for (position, &value) in
-                instruction.operands().iter().enumerate().filter(|(_, value)| !results.contains(*value))
-            {
-                let outer = if program.constant(value).is_some() { &mut constants } else { &mut entering };
-                let (early, read) = outer.entry(value).or_default();
-                *early |= role.reads_early(instruction.op(), position);
-                *read |= role == Role::Kernel && !instruction.op().reads_as_size(position);
-            }
-        }
-        let first_result = entering.len() + constants.len();
-        let local = |value: &ValueId| {
-            (results.get_index_of(value).map(|index| first_result + index))
-                .or_else(|| constants.get_index_of(value).map(|index| entering.len() + index))
-                .or_else(|| entering.get_index_of(value))
-                .expect("every operand is a result, a constant or enters")
-        };
+    /// The nodes that are computed in every run.
+    pub fn kernels(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.role == Role::Kernel)
+    }
+}
 
-        let mut accepts = vec![Accepts::Any; first_result + results.len()];
-        let (mut nodes, mut twins) = (Vec::with_capacity(instructions.len()), Twins::default());
-        for (id, role, instruction) in each() {
-            let (op, operands) = (instruction.op(), instruction.operands().iter().map(local).collect::<SmallVec<_>>());
-            if role == Role::Kernel && !op.is_view() {
-                let dtypes = operand_types(program, instruction);
-                for (position, &operand) in operands.iter().enumerate() {
-                    accepts[operand] = target.accepts(side, op, position, &dtypes).min(accepts[operand]);
+/// Who needs the elements of a value that the segment does not make.
+#[derive(Default)]
+struct Readers {
+    specializing: bool,
+    kernels: bool,
+}
+
+/// A group's values, in the three runs of [`LocalId`]s.
+pub(super) struct SegmentBuilder<'a> {
+    program: &'a Program,
+    roles: &'a Roles,
+    hardware: &'a Hardware,
+    instructions: &'a [InstructionId],
+    side: Side,
+    entering: IndexMap<ValueId, Readers>,
+    constants: IndexMap<ValueId, Readers>,
+    results: IndexSet<ValueId>,
+}
+
+impl<'a> SegmentBuilder<'a> {
+    pub fn new(program: &'a Program, roles: &'a Roles, hardware: &'a Hardware, group: &'a Straight) -> Self {
+        let instructions = &group.instructions[..];
+        let results: IndexSet<_> =
+            instructions.iter().flat_map(|&id| program.instruction(id).results()).copied().collect();
+        let mut entering = IndexMap::<ValueId, Readers>::new();
+        let mut constants = IndexMap::<ValueId, Readers>::new();
+        for &id in instructions {
+            let instruction = program.instruction(id);
+            for (position, &operand) in instruction.operands().iter().enumerate() {
+                if results.contains(&operand) {
+                    continue;
                 }
+                let outside = if program.constant(operand).is_some() { &mut constants } else { &mut entering };
+                let readers = outside.entry(operand).or_default();
+                readers.specializing |= roles[id].reads_early(instruction.op(), position);
+                readers.kernels |= roles[id] == Role::Kernel && !instruction.op().reads_as_size(position);
             }
-            let twin = twins.find_or_add(program, instruction, role, nodes.len());
-            nodes.push(Node { instruction: id, role, operands, twin });
         }
-        let leaving = (results.iter().zip(first_result..))
-            .filter_map(|(value, local)| {
-                let with_elements = *crossing.get(value)?;
-                Some(Leaving { local, slot: slots.insert_full(*value).0, with_elements })
-            })
-            .collect();
-        let entering = (entering.iter()).map(|(&value, &(guarded, read))| Entering {
-            value,
-            slot: slots.insert_full(value).0,
-            guarded,
-            read,
-        });
-        Self {
-            side,
-            can_fail: each().any(|(_, role, instruction)| role == Role::Kernel && can_fail(program, instruction)),
-            entering: entering.collect(),
-            constants: constants.into_iter().map(|(value, (early, _))| (value, early)).collect(),
+        let side = group.side.unwrap_or(Side::Host);
+        Self { program, roles, hardware, instructions, side, entering, constants, results }
+    }
+
+    /// Gives a slot to each value that enters, and to each result that is `crossing`.
+    pub fn build(self, id: SegmentId, crossing: &IndexMap<ValueId, Wanted>, slots: &mut Slots) -> Segment {
+        let mut leaving = Vec::new();
+        for &result in &self.results {
+            if let Some(&wanted) = crossing.get(&result) {
+                let with_elements = wanted == Wanted::Elements;
+                leaving.push(Leaving { local: self.local(result), slot: slots.slot(result), with_elements });
+            }
+        }
+        let mut entering = Vec::with_capacity(self.entering.len());
+        for (&value, readers) in &self.entering {
+            let slot = slots.slot(value);
+            entering.push(Entering { value, slot, is_guarded: readers.specializing, is_read: readers.kernels });
+        }
+        let constants = self.constants.iter();
+        let constants = constants.map(|(&value, readers)| UsedConstant { value, is_read_early: readers.specializing });
+        let nodes = self.nodes();
+        let may_fail = |node: &Node| {
+            node.role == Role::Kernel && can_fail(self.program, self.program.instruction(node.instruction))
+        };
+        Segment {
+            id,
+            side: self.side,
+            can_fail: nodes.iter().any(may_fail),
+            entering,
+            constants: constants.collect(),
+            accepts: self.accepted_strides(&nodes),
             nodes,
             leaving,
-            accepts,
-            cache: Cache::default(),
         }
     }
+
+    fn local(&self, value: ValueId) -> LocalId {
+        let first_constant = LocalId::new(self.entering.len());
+        if let Some(position) = self.results.get_index_of(&value) {
+            first_constant + self.constants.len() + position
+        } else if let Some(position) = self.constants.get_index_of(&value) {
+            first_constant + position
+        } else {
+            LocalId::new(self.entering.get_index_of(&value).expect("every operand is a result, a constant or enters"))
+        }
+    }
+
+    fn nodes(&self) -> IndexVec<NodeId, Node> {
+        let mut nodes = IndexVec::with_capacity(self.instructions.len());
+        let mut twins = Twins::default();
+        for &id in self.instructions {
+            let instruction = self.program.instruction(id);
+            let role = self.roles[id];
+            let operands = instruction.operands().iter().map(|&operand| self.local(operand)).collect();
+            let twin = twins.find_or_add(self.program, instruction, role, nodes.next_idx());
+            nodes.push(Node { instruction: id, role, operands, twin });
+        }
+        nodes
+    }
+
+    /// A view can stay as strides over its operand only if the strictest of its readers takes them.
+    fn accepted_strides(&self, nodes: &IndexVec<NodeId, Node>) -> IndexVec<LocalId, Accepts> {
+        let kernels = self.hardware.kernels(self.side);
+        let mut accepts = index_vec![Accepts::Any; self.entering.len() + self.constants.len() + self.results.len()];
+        for node in nodes {
+            let instruction = self.program.instruction(node.instruction);
+            if node.role != Role::Kernel || instruction.op().is_view() {
+                continue;
+            }
+            let dtypes = operand_types(self.program, instruction);
+            for (position, &operand) in node.operands.iter().enumerate() {
+                accepts[operand] = kernels.accepts(instruction.op(), position, &dtypes).min(accepts[operand]);
+            }
+        }
+        accepts
+    }
+}
+
+/// Whether a kernel that has been prepared can still fail, for the values that it meets.
+fn can_fail(program: &Program, instruction: &Instruction) -> bool {
+    let first_operand = instruction.operands().first().map(|&value| program.ty(value).dtype());
+    instruction.op().can_fail(first_operand)
 }

@@ -1,10 +1,13 @@
 //! Finds the nodes that repeat an earlier one on other values, so that specialising works out only one of them.
+//!
+//! Operations hold floats, so they cannot be hashed. Nodes are therefore filed under their operation's name and their
+//! operands' types, and the few operations under one key are compared in turn.
 
 use indexmap::IndexMap;
 use oarlock_ir::{Instruction, Op, Program, Type, ValueId};
 use smallvec::SmallVec;
 
-use super::Role;
+use super::{NodeId, Role};
 
 /// More operations than this under one key are not remembered, so that the search stays linear.
 const MOST_KINDS: usize = 8;
@@ -13,40 +16,69 @@ const MOST_KINDS: usize = 8;
 struct Key<'a> {
     name: &'static str,
     role: Role,
-    /// Each operand's type, and which constant it is if that is read while specialising.
-    operands: SmallVec<[(&'a Type, Option<ValueId>); 3]>,
+    operands: SmallVec<[OperandKey<'a>; 3]>,
 }
 
-/// The latest node of each kind.
+#[derive(PartialEq, Eq, Hash)]
+struct OperandKey<'a> {
+    ty: &'a Type,
+    /// Which constant it is, if it is one that is read while specialising.
+    constant: Option<ValueId>,
+}
+
+/// One operation under a key, and the latest node that has it.
+struct Kind<'a> {
+    op: &'a Op,
+    latest: NodeId,
+}
+
 #[derive(Default)]
-pub struct Twins<'a>(IndexMap<Key<'a>, SmallVec<[(&'a Op, usize); 1]>>);
+pub(super) struct Twins<'a>(IndexMap<Key<'a>, SmallVec<[Kind<'a>; 1]>>);
 
 impl<'a> Twins<'a> {
-    /// The node before `node` that is of its kind.
+    /// The latest node before `node` that is of its kind.
     pub fn find_or_add(
         &mut self,
         program: &'a Program,
         instruction: &'a Instruction,
         role: Role,
-        node: usize,
-    ) -> Option<usize> {
+        node: NodeId,
+    ) -> Option<NodeId> {
         let op = instruction.op();
-        let operand = |(position, &value): (usize, &ValueId)| {
-            let (ty, early) = (program.ty(value), role.reads_early(op, position));
-            // Specialising compares what it reads, and floats that compare equal can differ in the sign of a zero.
-            (!early || !ty.dtype().has_fractions())
-                .then(|| (ty, (early && program.constant(value).is_some()).then_some(value)))
-        };
-        let operands = instruction.operands().iter().enumerate().map(operand).collect::<Option<_>>()?;
-        let key = (!matches!(op, Op::Custom(_))).then_some(Key { name: op.name(), role, operands })?;
-        let has_numbers = matches!(op, Op::Formula(_) | Op::Attention(_) | Op::Normalize(_) | Op::Resize(_))
-            || op.epilogue().is_some();
-        let is_same = |other: &Op| other == op && (!has_numbers || format!("{other:?}") == format!("{op:?}"));
-        let kinds = self.0.entry(key).or_default();
-        if let Some((_, latest)) = kinds.iter_mut().find(|(other, _)| is_same(other)) {
-            return Some(std::mem::replace(latest, node));
+        let kinds = self.0.entry(key(program, instruction, role)?).or_default();
+        if let Some(kind) = kinds.iter_mut().find(|kind| is_identical(kind.op, op)) {
+            return Some(std::mem::replace(&mut kind.latest, node));
         }
-        kinds.extend((kinds.len() < MOST_KINDS).then_some((op, node)));
+        if kinds.len() < MOST_KINDS {
+            kinds.push(Kind { op, latest: node });
+        }
         None
     }
+}
+
+/// The key of an instruction, or `None` if it may have no twin.
+fn key<'a>(program: &'a Program, instruction: &Instruction, role: Role) -> Option<Key<'a>> {
+    let op = instruction.op();
+    if matches!(op, Op::Custom(_)) {
+        return None;
+    }
+    let mut operands = SmallVec::new();
+    for (position, &value) in instruction.operands().iter().enumerate() {
+        let ty = program.ty(value);
+        let is_read_early = role.reads_early(op, position);
+        // Specialising compares what it reads, and floats that compare equal can differ in the sign of a zero.
+        if is_read_early && ty.dtype().has_fractions() {
+            return None;
+        }
+        let constant = if is_read_early && program.constant(value).is_some() { Some(value) } else { None };
+        operands.push(OperandKey { ty, constant });
+    }
+    Some(Key { name: op.name(), role, operands })
+}
+
+/// Whether two operations are equal down to the signs of their zeros, which only their printed forms show.
+fn is_identical(first: &Op, second: &Op) -> bool {
+    let has_floats = matches!(first, Op::Formula(_) | Op::Attention(_) | Op::Normalize(_) | Op::Resize(_))
+        || first.epilogue().is_some();
+    first == second && (!has_floats || format!("{first:?}") == format!("{second:?}"))
 }

@@ -7,30 +7,31 @@ use oarlock_ir::Type;
 
 use crate::front::device_tensor::Given;
 use crate::front::signature::{Inputs, Signature};
-use crate::run::{Frame, Held};
+use crate::run::FrameValue;
 use crate::{DeviceTensor, Error, Input, Port};
 
 impl Signature {
     /// # Safety
     /// The value must be dropped while the input is still borrowed.
-    unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<Held, Error> {
+    unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<FrameValue, Error> {
         let port @ Port { name, ty, .. } = &self.inputs[position];
         let value = match input.0 {
-            // SAFETY: passed on to the caller.
-            Given::Host(tensor) => unsafe { Held::input(tensor) },
+            // SAFETY: the tensor is the input, which this method's contract keeps borrowed for as long as the value.
+            Given::Host(tensor) => unsafe { FrameValue::input(tensor) },
             Given::Foreign(..) if stream.device().place() == Place::Cpu => {
                 return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
             }
-            Given::Foreign(shaped, address) => Held::on_device(shaped, address, None, stream),
+            Given::Foreign(shaped, address) => FrameValue::on_device(shaped, address, None, stream),
             Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
-                Held::device_input(tensor, stream)?
+                FrameValue::device_input(tensor, stream)?
             }
             Given::Device(tensor) => {
                 let message = format!("input {name:?} is on another device ({}) than the executor's", tensor.place());
                 return Err(Error::input(message).with_line("download it, or use `Options::shared_device`"));
             }
         };
-        let (dtype, shape) = (value.shaped.dtype, &value.shaped.shape);
+        let dtype = value.shaped.dtype;
+        let shape = &value.shaped.shape;
         if dtype != ty.dtype() || !ty.admits(shape) {
             return Err(
                 self.input_error(format!("input {name:?} is {}, but must be {port}", Type::fixed(dtype, shape)))
@@ -48,26 +49,27 @@ impl Signature {
         inputs: &mut Inputs<'_, '_>,
         loaded: &[(usize, DeviceTensor)],
         stream: &Stream,
-        frame: &mut Frame,
+        frame: &mut [Option<FrameValue>],
     ) -> Result<(), Error> {
         for input in inputs {
             let (position, input) = input?;
-            // SAFETY: passed on to the caller.
-            if frame[position].replace(unsafe { self.hold(position, input, stream) }?).is_some() {
+            // SAFETY: the value goes into the frame, which is cleared while the inputs are still borrowed.
+            let value = unsafe { self.hold(position, input, stream) }?;
+            if frame[position].replace(value).is_some() {
                 return Err(self.input_error(format!("input {:?} is given twice", self.inputs[position].name)));
             }
         }
         for (position, tensor) in loaded {
             if frame[*position].is_none() {
-                // SAFETY: as above.
+                // SAFETY: the value goes into the frame, which is cleared while `loaded` is still borrowed.
                 frame[*position] = Some(unsafe { self.hold(*position, tensor.into(), stream) }?);
             }
         }
         let mut missing = Vec::new();
         for (slot, (name, default)) in frame.iter_mut().zip(&self.defaults).filter(|(slot, _)| slot.is_none()) {
             match default {
-                // SAFETY: as above.
-                Some(default) => *slot = Some(unsafe { Held::input(default.view()) }),
+                // SAFETY: the executor owns the default, and is still borrowed when the frame is cleared.
+                Some(default) => *slot = Some(unsafe { FrameValue::input(default.view()) }),
                 None => missing.push(format!("{name:?}")),
             }
         }

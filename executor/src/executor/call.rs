@@ -1,17 +1,18 @@
-//! One call of an executor, from its inputs to its results: the context, the root frame and the scope.
+//! One call of an executor, from its inputs to its results: the scope, the context and the root frame.
 
 #![allow(unsafe_code)]
 
-use std::time::Instant;
-
-use oarlock_ir::{Type, passes};
+use oarlock_device::{Binding, Context, Stream};
+use oarlock_ir::Type;
 use oarlock_kernels::Sizes;
 use smallvec::SmallVec;
 
-use crate::compile::accelerator::Side;
+use super::explain::{blame_original, with_inputs};
 use crate::front::signature::Inputs;
+use crate::hardware::{PerSide, Side};
+use crate::optimize::variables::OpenScope;
 use crate::run::finite::FiniteCheck;
-use crate::run::{Frame, Held, Run, Survey, Watch, Workspace};
+use crate::run::{ContextState, Deadline, Frame, Inspection, Monitor, Run, Values, filled};
 use crate::{DeviceTensor, Error, ErrorKind, Executor, Observer, RunOptions};
 
 /// What a call gives: the model's outputs, and the values of the variables that it writes.
@@ -21,67 +22,61 @@ struct Gathered {
     stored: Vec<DeviceTensor>,
 }
 
+/// What one call is asked to do.
+struct Job<'a> {
+    monitor: Monitor<'a>,
+    finite: Option<&'a FiniteCheck<'a>>,
+    scope: &'a OpenScope<'a>,
+    seed: u64,
+    /// Where the outputs are wanted.
+    side: Side,
+}
+
+/// The lists that a call borrows from its workspace.
+struct Lists {
+    /// The root frame.
+    slots: Values,
+    results: Values,
+    input_shapes: Vec<Sizes>,
+}
+
 impl Executor {
-    /// Runs the model, and gives its outputs on one side. A `survey` gives none, and stores nothing.
+    /// Runs the model, and gives its outputs on one side. With an `inspection`, it stores no variable.
     pub(crate) fn call(
         &self,
         inputs: &mut Inputs<'_, '_>,
         options: RunOptions<'_>,
         side: Side,
-        survey: Option<&mut Survey>,
+        inspection: Option<&mut Inspection>,
     ) -> Result<Vec<DeviceTensor>, Error> {
-        let compiled = &self.compiled;
         let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
-        let watch = Watch {
-            deadline: options.timeout.map(|limit| (Instant::now(), limit)),
+        let monitor = Monitor {
+            deadline: options.timeout.map(Deadline::from_now),
             cancellation: options.cancellation,
             observer: finite.as_ref().map(|finite| finite as &dyn Observer).or(options.observer),
             profile: options.profile,
         };
-        let scope = self.variables.open(options.scope, survey.is_none())?;
-        let _caller = compiled.device.keep_callers_context();
-        let mut binding = compiled.contexts.bind();
-        let handle = match options.stream {
-            None => binding.handle(&compiled.device)?,
-            Some(stream) if *stream.device() == compiled.device => binding.switch(stream)?,
-            Some(_) => {
-                let error = Error::input("the stream belongs to another device than the executor's");
-                return Err(error.with_line("make or borrow it through `Executor::device`"));
-            }
-        };
-        let context = binding.context(handle)?;
-        let (stream, own_stream, Workspace { team, tables }) = (context.stream, context.own_stream, context.state);
+        let scope = self.variables.open(options.scope, inspection.is_none())?;
+        let seed = options.seed.unwrap_or(self.runtime.planner.options.seed);
+        let job = Job { monitor, finite: finite.as_ref(), scope: &scope, seed, side };
 
-        let (mut frame, mut results) = (tables.take_frame(self.plan.slots.len()), tables.take_frame(0));
-        let mut shapes = std::mem::take(&mut tables.input_shapes);
-        let attempt = || {
-            // SAFETY: the frame is cleared below, or dropped by a panic, while the inputs are still borrowed.
-            unsafe { self.signature.admit(inputs, &scope.loaded, stream, &mut frame) }?;
-            shapes.clear();
-            for (port, value) in self.signature.inputs.iter().zip(frame.iter().flatten()) {
-                shapes.push(value.shaped.shape.clone());
-                finite.as_ref().map_or(Ok(()), |finite| finite.check_input(&port.name, &value.view()))?;
-            }
-            watch.check()?;
-            let seed = options.seed.unwrap_or(compiled.options.seed);
-            let gathered = team.lead(|crew| {
-                let mut run = Run { compiled, tables, stream, own_stream, crew, watch, survey, owned: [0; 2] };
-                let outcome = run.region(&self.plan, &mut frame, seed, &mut results);
-                let outcome = outcome.and_then(|()| self.gather(&mut run, &mut results, side, scope.writer.is_some()));
-                // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
-                run.check_device().and(outcome)
-            });
-            let gathered = gathered.map_err(|error| self.explain(error, &shapes))?;
-            watch.check()?;
-            let named = self.signature.output_names.iter().map(String::as_str).zip(&gathered.outputs);
-            finite.as_ref().map_or(Ok(()), |finite| finite.check_named(named))?;
-            Ok::<_, Error>(gathered)
+        let _caller = self.device().keep_callers_context();
+        let mut binding = self.runtime.contexts.bind();
+        let mut context = self.lease_context(&mut binding, options.stream)?;
+        let workspace = &mut context.state.workspace;
+        let mut lists = Lists {
+            slots: workspace.take_values(self.root.slots.len()),
+            results: workspace.take_values(0),
+            input_shapes: std::mem::take(&mut workspace.input_shapes),
         };
-        let outcome = attempt();
-        tables.input_shapes = shapes;
-        tables.return_frame(results);
-        tables.return_frame(frame);
-        compiled.end_run(tables, stream);
+        // SAFETY: the root frame is cleared below, or dropped by a panic, while the inputs and the scope are borrowed.
+        let outcome = unsafe { self.attempt(inputs, &job, &mut context, &mut lists, inspection) };
+        let workspace = &mut context.state.workspace;
+        workspace.input_shapes = lists.input_shapes;
+        workspace.return_values(lists.results);
+        workspace.return_values(lists.slots);
+        self.runtime.end_run(workspace, context.stream);
+
         let Gathered { outputs, stored } = outcome?;
         if let Some(writer) = scope.writer {
             writer.commit(stored);
@@ -89,48 +84,118 @@ impl Executor {
         Ok(outputs)
     }
 
-    /// Variables stay where the executor runs. One that is an output on that side too is shared, not copied.
-    fn gather(&self, run: &mut Run<'_>, results: &mut Frame, side: Side, stores: bool) -> Result<Gathered, Error> {
-        let (program, home) = (&self.compiled.program, self.compiled.target.home());
-        let (shown, mut gathered) = (self.signature.output_names.len(), Gathered::default());
-        let written = if stores { &self.variables.outputs[..] } else { &[] };
-        let id = |position: usize| program.outputs()[position].value;
+    /// A context whose work goes to the caller's stream, or else to its own.
+    fn lease_context<'a>(
+        &self,
+        binding: &'a mut Binding<'_, ContextState>,
+        stream: Option<&Stream>,
+    ) -> Result<Context<'a, ContextState>, Error> {
+        let handle = match stream {
+            None => binding.handle(self.device())?,
+            Some(stream) if stream.device() == self.device() => binding.switch(stream)?,
+            Some(_) => {
+                let error = Error::input("the stream belongs to another device than the executor's");
+                return Err(error.with_line("make or borrow it through `Executor::device`"));
+            }
+        };
+        Ok(binding.context(handle)?)
+    }
 
-        for &position in written {
-            run.bring(Held::at_mut(results, position), id(position), home)?;
+    /// The part of a call that can fail while the root frame holds values.
+    ///
+    /// # Safety
+    /// The lists must be cleared while the inputs, the job's scope and the executor are still borrowed.
+    unsafe fn attempt(
+        &self,
+        inputs: &mut Inputs<'_, '_>,
+        job: &Job<'_>,
+        context: &mut Context<'_, ContextState>,
+        lists: &mut Lists,
+        inspection: Option<&mut Inspection>,
+    ) -> Result<Gathered, Error> {
+        // SAFETY: `admit` asks of the root frame just what this method's contract gives.
+        unsafe { self.signature.admit(inputs, &job.scope.loaded, context.stream, &mut lists.slots) }?;
+        lists.input_shapes.clear();
+        for (port, value) in self.signature.inputs.iter().zip(lists.slots.iter().flatten()) {
+            lists.input_shapes.push(value.shaped.shape.clone());
+            if let Some(finite) = job.finite {
+                finite.check_input(&port.name, &value.view())?;
+            }
         }
-        gathered.outputs.reserve_exact(shown);
-        for (position, value) in results.iter_mut().flatten().take(shown).enumerate() {
-            gathered.outputs.push(run.hand_over(value, id(position), side)?);
-        }
-        let mut handed = SmallVec::<[usize; 4]>::new();
-        for &position in written {
-            let earlier = handed.iter().position(|&other| other == position).map(|index| &gathered.stored[index]);
-            let value = match gathered.outputs.get(position).filter(|_| side == home).or(earlier) {
-                Some(shared) => shared.clone(),
-                None => run.hand_over(Held::at_mut(results, position), id(position), home)?,
+        job.monitor.check()?;
+
+        let ContextState { team, workspace } = &mut *context.state;
+        let outcome = team.lead(|crew| {
+            let mut run = Run {
+                runtime: &self.runtime,
+                workspace,
+                stream: context.stream,
+                own_stream: context.own_stream,
+                crew,
+                monitor: job.monitor,
+                inspection,
+                owned_bytes: PerSide::default(),
             };
-            gathered.stored.push(value);
-            handed.push(position);
+            let frame = Frame::from_slice_mut(&mut lists.slots);
+            let outcome = run.run_region(&self.root, frame, job.seed, &mut lists.results);
+            let outcome = outcome.and_then(|()| self.gather(&mut run, &mut lists.results, job));
+            // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
+            run.check_device().and(outcome)
+        });
+        let gathered = outcome.map_err(|error| self.explain(error, &lists.input_shapes))?;
+
+        job.monitor.check()?;
+        if let Some(finite) = job.finite {
+            finite.check_named(self.signature.output_names.iter().map(String::as_str).zip(&gathered.outputs))?;
         }
         Ok(gathered)
     }
 
-    /// Adds the inputs' shapes to an instruction's error. If those shapes alone break a node of the original program,
-    /// that node is named rather than whatever it was fused into.
-    fn explain(&self, error: Error, shapes: &[Sizes]) -> Error {
+    /// Turns the root region's results into tensors. Variables stay where the executor runs. One that is an output on
+    /// that side too is shared, not copied.
+    fn gather(&self, run: &mut Run<'_>, results: &mut Values, job: &Job<'_>) -> Result<Gathered, Error> {
+        let planner = &self.runtime.planner;
+        let home = planner.hardware.home();
+        let value_id = |position: usize| planner.program.outputs()[position].value;
+        let written = if job.scope.writer.is_some() { &self.variables.written_outputs[..] } else { &[] };
+        // An output may be the only copy of a variable, so variables get theirs before outputs are taken away.
+        for &position in written {
+            run.bring(filled(results[position].as_mut()), value_id(position), home)?;
+        }
+
+        let mut gathered = Gathered::default();
+        let output_count = self.signature.output_names.len();
+        gathered.outputs.reserve_exact(output_count);
+        for (position, value) in results.iter_mut().flatten().take(output_count).enumerate() {
+            gathered.outputs.push(run.hand_over(value, value_id(position), job.side)?);
+        }
+        for (variable, &position) in written.iter().enumerate() {
+            let tensor = if job.side == home && position < output_count {
+                gathered.outputs[position].clone()
+            } else if let Some(earlier) = written[..variable].iter().position(|&other| other == position) {
+                gathered.stored[earlier].clone()
+            } else {
+                run.hand_over(filled(results[position].as_mut()), value_id(position), home)?
+            };
+            gathered.stored.push(tensor);
+        }
+        Ok(gathered)
+    }
+
+    /// Puts the error of an instruction, or of memory, in the terms of the model and of the call's inputs.
+    fn explain(&self, mut error: Error, shapes: &[Sizes]) -> Error {
         if !matches!(error.kind(), ErrorKind::Instruction | ErrorKind::Memory) || shapes.is_empty() {
             return error;
         }
+        let ports = &self.signature.inputs;
         let types: SmallVec<[Type; 4]> =
-            self.signature.inputs.iter().zip(shapes).map(|(port, shape)| Type::fixed(port.ty.dtype(), shape)).collect();
-        let original = self.original.as_ref().filter(|_| error.kind() == ErrorKind::Instruction);
-        let error = match original.map(|original| passes::narrow_inputs(original, &types)) {
-            Some(Err(oarlock_ir::Error::Rule { node, cause, .. })) => Error::in_node(&node, cause),
-            _ => error,
-        };
-        let ports = self.signature.inputs.iter().zip(shapes);
-        let given: Vec<_> = ports.map(|(port, shape)| format!("{} {shape:?}", port.name.escape_debug())).collect();
-        error.with_line(format!("inputs were: {}", given.join(", ")))
+            ports.iter().zip(shapes).map(|(port, shape)| Type::fixed(port.ty.dtype(), shape)).collect();
+        if error.kind() == ErrorKind::Instruction
+            && let Some(original) = &self.original
+            && let Some(blamed) = blame_original(original, &types)
+        {
+            error = blamed;
+        }
+        with_inputs(error, ports.iter().map(|port| port.name.as_str()), &types)
     }
 }

@@ -1,123 +1,46 @@
 //! The executor, which takes a program through every phase.
 
 mod admit;
+mod build;
 mod call;
+pub(crate) mod explain;
 mod values;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
 
-use indexmap::IndexSet;
-use oarlock_device::sim::Simulator;
-use oarlock_device::{CallersContext, ContextPool, Device, Place};
-use oarlock_ir::{Op, Program};
-use oarlock_kernels::Team;
-use smallvec::SmallVec;
+use oarlock_device::{CallersContext, Device};
+use oarlock_ir::Program;
 
-use crate::base::threads::{lock, start_pool};
-use crate::compile::accelerator::{Accelerator, Side, Target};
-use crate::compile::{Piece, RegionPlan};
+use crate::compile::{CompiledRegion, Section};
 use crate::front::signature::Signature;
+use crate::hardware::Side;
 use crate::optimize::variables::Variables;
-use crate::optimize::{detect, prepare, run_passes};
-use crate::run::compiled::Compiled;
-use crate::run::{Memory, Survey, Tables, Workspace};
-use crate::weights::Weights;
-use crate::{
-    DeviceTensor, Error, ErrorKind, Input, Options, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView,
-};
+use crate::run::{Inspection, Runtime};
+use crate::{DeviceTensor, Error, Input, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView};
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
 pub struct Executor {
-    pub(crate) compiled: Compiled,
-    pub(crate) plan: RegionPlan,
+    runtime: Runtime,
+    root: CompiledRegion,
     /// The program before it was optimised, so that a size that does not fit is reported in the model's own terms.
-    pub(crate) original: Option<Program>,
+    original: Option<Program>,
     pub(crate) signature: Signature,
-    pub(crate) variables: Variables,
+    variables: Variables,
     caller: CallersContext,
 }
 
 /// Dropping kernels and handles makes the GPU's context current. An executor's last field undoes that.
 impl Drop for Executor {
     fn drop(&mut self) {
-        self.caller = self.compiled.device.keep_callers_context();
+        self.caller = self.device().keep_callers_context();
     }
-}
-
-fn new_contexts(threads: usize) -> Result<ContextPool<Workspace>, Error> {
-    let workers = start_pool(threads, "oarlock")?.map(Arc::new);
-    Ok(ContextPool::new(move |_| Ok(Workspace { team: Team::new(workers.clone()), tables: Tables::default() })))
 }
 
 impl Executor {
-    /// Takes a program through every phase before the run.
-    fn compile(program: Program, options: Options) -> Result<Self, Error> {
-        let unregistered: IndexSet<&str> = (program.instructions())
-            .filter_map(
-                |instruction| if let Op::Custom(call) = instruction.op() { Some(call.name.as_str()) } else { None },
-            )
-            .filter(|name| !options.kernels.contains_key(*name))
-            .collect();
-        if !unregistered.is_empty() {
-            return Err(Error::new(ErrorKind::Model, format!("no kernel is registered for {unregistered:?}")));
-        }
-        let machine =
-            detect(options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
-        let contexts = new_contexts(machine.threads())?;
-        let device = match (&options.shared_device, options.place) {
-            (Some(shared), _) => shared.clone(),
-            (None, Place::Sim) => Simulator::new(options.seed).device().clone(),
-            (None, place) => Device::open(place)?,
-        };
-        let _caller = device.keep_callers_context();
-        let (accelerator, target) = (Accelerator::open(&device, &options)?, Target(device.place()));
-        let bound = (program.inputs().iter())
-            .filter(|input| input.default.is_some() && !options.overridable.contains(&input.name))
-            .map(|input| input.name.clone())
-            .collect();
-        let ((mut program, variables), mut original) = (prepare(program, &options)?, None);
-        if let Some(optimized) = run_passes(&program, &options, [options.place])? {
-            original.insert(std::mem::replace(&mut program, optimized)).forget_weights();
-        }
-
-        let plan = RegionPlan::new(&program, &program.count_reads(), target)?;
-        if !options.allow_host {
-            plan.refuse_host_kernels(&program, target)?;
-        }
-        let mut memories = Vec::new();
-        let sides = [(Side::Host, Device::open(Place::Cpu)?), (Side::Device, device.clone())];
-        for (side, device) in sides.into_iter().take(target.home() as usize + 1) {
-            let limit = options.memory_limit.filter(|_| side == target.home());
-            let packer = Some(&machine).filter(|_| target.uses_cpu_kernels(side));
-            let weights = Weights::load(&program, (&plan, side), packer, &device, limit)?;
-            memories.push(Memory::new(device, weights, limit));
-        }
-        let signature = Signature::new(&program, bound, variables.hidden)?;
-        program.forget_weights();
-        let misses = Mutex::default();
-        let compiled = Compiled {
-            contexts,
-            program,
-            machine,
-            options,
-            target,
-            memories,
-            accelerator,
-            device,
-            runs: Default::default(),
-            misses,
-        };
-        Ok(Self { compiled, plan, original, signature, variables, caller: CallersContext::default() })
-    }
-
     /// Gives it new threads in a child process, which inherits none from `fork`. The weights stay shared with the
-    /// parent. The old threads are forgotten and not stopped, since stopping takes locks that they may have held.
+    /// parent.
     pub fn restart_after_fork(&mut self) -> Result<(), Error> {
-        let contexts = new_contexts(self.compiled.machine.threads())?;
-        self.compiled.contexts.for_each_idle(|workspace, _| workspace.tables = Tables::default());
-        std::mem::forget(std::mem::replace(&mut self.compiled.contexts, contexts));
-        Ok(())
+        self.runtime.restart_after_fork()
     }
 
     /// The inputs, in the model's order.
@@ -127,7 +50,7 @@ impl Executor {
 
     /// The device that it runs on, which makes and borrows the streams that it takes.
     pub fn device(&self) -> &Device {
-        &self.compiled.device
+        &self.runtime.planner.hardware.device
     }
 
     /// The outputs, in the model's order.
@@ -143,7 +66,7 @@ impl Executor {
         self.run_with(inputs, RunOptions::default())
     }
 
-    /// The same, with a deadline, an observer or other options.
+    /// [Runs](Self::run) the model with a deadline, an observer or other options.
     pub fn run_with<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
@@ -164,7 +87,8 @@ impl Executor {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
         options: RunOptions<'_>,
     ) -> Result<Outputs<DeviceTensor>, Error> {
-        let tensors = self.call(&mut self.signature.positioned(inputs), options, self.compiled.target.home(), None)?;
+        let home = self.runtime.planner.hardware.home();
+        let tensors = self.call(&mut self.signature.positioned(inputs), options, home, None)?;
         Ok(Outputs { names: self.signature.output_names.clone(), tensors })
     }
 
@@ -176,38 +100,22 @@ impl Executor {
         self.inspect_with(inputs, RunOptions::default())
     }
 
-    /// The same, with a deadline or other options for that run.
+    /// [Inspects](Self::inspect) the plan, with a deadline or other options for the run that this may take.
     pub fn inspect_with<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
         options: RunOptions<'_>,
     ) -> Result<Report, Error> {
-        let plan_only = self.compiled.accelerator.is_none() && matches!(self.plan.pieces[..], [(Piece::Segment(_), _)]);
-        let mut survey = Survey::new(plan_only);
-        self.call(&mut self.signature.positioned(inputs), options, Side::Host, Some(&mut survey))?;
-        Ok(survey.report(&self.compiled))
+        let planner = &self.runtime.planner;
+        let is_one_segment = matches!(self.root.sections[..], [Section::Segment(_)]);
+        let mut inspection = Inspection::new(is_one_segment && planner.hardware.accelerator.is_none());
+        self.call(&mut self.signature.positioned(inputs), options, Side::Host, Some(&mut inspection))?;
+        Ok(inspection.report(planner))
     }
 
     /// The executor's memory and caches now.
     pub fn statistics(&self) -> Statistics {
-        let (compiled, mut arenas, mut cached_plans) = (&self.compiled, 0, 0);
-        compiled.contexts.for_each_idle(|workspace, _| {
-            arenas += workspace.tables.arenas.iter().map(|arena| arena.capacity()).sum::<usize>()
-        });
-        self.plan.for_each_segment(&mut |segment| cached_plans += segment.cache.count());
-        let (plan_misses, last_miss) = lock(&self.compiled.misses).clone();
-        let pools: SmallVec<[_; 2]> = compiled.memories.iter().map(|memory| memory.pool.statistics()).collect();
-        let leased: usize = pools.iter().map(|pool| pool.live_bytes).sum();
-        // Another run may have freed idle arenas since they were counted.
-        let arenas = arenas.min(leased);
-        Statistics {
-            weight_bytes: compiled.weight_bytes(),
-            live_bytes: leased - arenas,
-            idle_bytes: pools.iter().map(|pool| pool.cached_bytes).sum::<usize>() + arenas,
-            cached_plans,
-            plan_misses,
-            last_miss,
-        }
+        self.runtime.statistics()
     }
 }
 

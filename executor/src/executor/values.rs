@@ -25,7 +25,7 @@ impl Executor {
     /// Compiles a model that has been read.
     pub fn from_model(model: Model, options: Options) -> Result<Self, Error> {
         let (program, interface) = model.into_parts();
-        let mut executor = Self::compile(program, options)?;
+        let mut executor = Self::build(program, options)?;
         executor.signature.adopt(interface);
         Ok(executor)
     }

@@ -21,6 +21,9 @@ pub struct Step {
     pub sources: Vec<Source>,
     /// The type of its first result.
     pub result: Option<Type>,
+    /// Whether it is a reference kernel: a plain one on one thread, for an operation or an element type that has no
+    /// tuned kernel. It may be many times slower than one.
+    pub is_reference: bool,
     /// Where it runs.
     pub place: Place,
     /// The lane that it runs on. On a device, each is a stream.

@@ -61,7 +61,7 @@ fn evaluate(
 }
 
 /// Fills in the elements of `results`, from operands that are all known.
-pub(crate) fn on_facts(machine: &Machine, op: &Op, operands: &[&Fact], results: &mut [Fact]) -> Result<(), String> {
+pub(super) fn on_facts(machine: &Machine, op: &Op, operands: &[&Fact], results: &mut [Fact]) -> Result<(), String> {
     let held = operands.iter().map(|fact| HostBytes::of(fact)).collect::<Result<Vec<_>, _>>()?;
     let buffers = evaluate(machine, op, operands, &held.iter().map(HostBytes::as_slice).collect::<Vec<_>>(), results)?;
     for (result, buffer) in results.iter_mut().zip(buffers) {
@@ -71,18 +71,20 @@ pub(crate) fn on_facts(machine: &Machine, op: &Op, operands: &[&Fact], results: 
 }
 
 /// Folds an instruction on constants. One that fails is left for the run, which may never reach it.
-pub(crate) fn on_constants(machine: &Machine, op: &Op, operands: &[Constant]) -> Option<Vec<Constant>> {
+pub(super) fn on_constants(machine: &Machine, op: &Op, operands: &[Constant]) -> Option<Vec<Constant>> {
     let loaded: Vec<Constant> = operands.iter().map(|operand| operand.load().ok()).collect::<Option<_>>()?;
     let bytes: Vec<&[u8]> = loaded.iter().map(Constant::bytes).collect::<Option<_>>()?;
-    let fact = |(position, constant): (usize, &Constant)| match op.reads_as_size(position) {
-        true => Fact::from_bytes(constant.ty(), bytes[position]),
-        false => constant.ty().into(),
+    // Rules look only at the elements of sizes, and a fact would be a second copy of any other.
+    let fact = |(position, constant): (usize, &Constant)| {
+        if op.reads_as_size(position) { Fact::from_bytes(constant.ty(), bytes[position]) } else { constant.ty().into() }
     };
     let facts: Vec<Fact> = loaded.iter().enumerate().map(fact).collect();
     let facts: Vec<&Fact> = facts.iter().collect();
     let results: Vec<Fact> = oarlock_ir::infer(op, &facts).ok()?.collect();
-    let constant = |(fact, buffer): (&Fact, HostBytes)| {
-        Constant::from_bytes(fact.ty().dtype(), &fact.ty().shape()?, buffer.as_slice()).ok()
-    };
-    results.iter().zip(evaluate(machine, op, &facts, &bytes, &results).ok()?).map(constant).collect()
+    let buffers = evaluate(machine, op, &facts, &bytes, &results).ok()?;
+    let mut constants = Vec::with_capacity(results.len());
+    for (fact, buffer) in results.iter().zip(buffers) {
+        constants.push(Constant::from_bytes(fact.ty().dtype(), &fact.ty().shape()?, buffer.as_slice()).ok()?);
+    }
+    Some(constants)
 }

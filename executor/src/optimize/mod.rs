@@ -1,14 +1,15 @@
 //! From the program that was read to the program that is compiled: defaults, variables and passes.
 
 pub(crate) mod evaluate;
+pub(crate) mod inference;
 pub(crate) mod variables;
 
 use indexmap::IndexSet;
 use oarlock_ir::{Constant, DType, Op, Program, ValueId, passes};
-use oarlock_kernels::Machine;
 
+use crate::hardware::{detect_machine, multiplies_integers};
 use crate::{Error, Options, Place};
-use variables::Variables;
+use variables::{Carry, Variables};
 
 /// The program that an executor with these options would run.
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {
@@ -17,34 +18,39 @@ pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> 
     Ok(run_passes(&bound, options, [options.place])?.unwrap_or(bound))
 }
 
-pub(crate) fn detect(threads: usize) -> Result<Machine, Error> {
-    Machine::detect(threads).map_err(Error::input)
+/// A program that is ready for the passes.
+pub(crate) struct Prepared {
+    /// Its defaults are constants, and its variables are inputs and outputs.
+    pub program: Program,
+    pub variables: Variables,
+    /// The inputs that it no longer has, since their defaults were bound.
+    pub bound_inputs: Vec<String>,
 }
 
-/// The program with its defaults bound and its variables as inputs and outputs, and which those are.
-pub(crate) fn prepare(program: Program, options: &Options) -> Result<(Program, Variables), Error> {
+pub(crate) fn prepare(mut program: Program, options: &Options) -> Result<Prepared, Error> {
     check_names(&program, options)?;
-    let (program, loaded, stored) = match passes::thread_variables(&program)? {
-        Some(passes::Threaded { program, loaded, stored, .. }) => (program, loaded, stored),
-        None => (program, Vec::new(), Vec::new()),
-    };
-    let bound = bind_defaults(program, options)?;
-    let variables = Variables::new(&bound, loaded, stored, options)?;
-    Ok((bound, variables))
+    let bound = program.inputs().iter().filter(|input| input.default.is_some());
+    let bound = bound.filter(|input| !options.overridable.contains(&input.name));
+    let bound_inputs = bound.map(|input| input.name.clone()).collect();
+
+    let mut loaded = Vec::new();
+    let mut stored = Vec::new();
+    if let Some(threaded) = passes::thread_variables(&program)? {
+        program = threaded.program;
+        loaded = threaded.loaded;
+        stored = threaded.stored;
+    }
+    let program = bind_defaults(program, options)?;
+    let variables = Variables::new(&program, loaded, stored, options)?;
+    Ok(Prepared { program, variables, bound_inputs })
 }
 
 /// Refuses options that name an input or an output that the model lacks, since a misspelt name would do nothing.
 fn check_names(program: &Program, options: &Options) -> Result<(), Error> {
-    let inputs: IndexSet<&String> = program.inputs().iter().map(|input| &input.name).collect();
-    let outputs: IndexSet<&String> = program.outputs().iter().map(|output| &output.name).collect();
     for (output, input) in &options.carried {
-        let lacking = match (outputs.contains(output), inputs.contains(input)) {
-            (false, _) => "output",
-            (_, false) => "input",
-            _ => continue,
-        };
-        return Err(Error::input(format!("cannot carry {output:?} to {input:?}: the model has no such {lacking}")));
+        Carry::find(program, output, input)?;
     }
+    let inputs: IndexSet<&String> = program.inputs().iter().map(|input| &input.name).collect();
     match options.overridable.iter().find(|name| !inputs.contains(name)) {
         Some(name) => Err(Error::input(format!("cannot make {name:?} overridable: the model has no such input"))),
         None => Ok(()),
@@ -78,12 +84,11 @@ pub(crate) fn run_passes(
 }
 
 fn fold_and_fuse(program: &Program, places: impl IntoIterator<Item = Place>) -> Result<Program, Error> {
-    let machine = detect(1)?;
+    let machine = detect_machine(1)?;
     let evaluator = |op: &Op, operands: &[Constant]| evaluate::on_constants(&machine, op, operands);
     let is_bytes = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
     let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
-    // CUDA has no product of integers.
-    if reads_bytes && !places.into_iter().any(|place| matches!(place, Place::Cuda(_))) {
+    if reads_bytes && places.into_iter().all(multiplies_integers) {
         return Ok(passes::optimize(&passes::multiply_integers(program)?, &evaluator)?);
     }
     Ok(passes::optimize(program, &evaluator)?)

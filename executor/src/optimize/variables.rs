@@ -1,4 +1,7 @@
 //! Which of a compiled program's inputs come from the run's scope, and which outputs go back to it.
+//!
+//! A pass turns each variable that the model loads into a *hidden* input, after the model's own, and each that it stores
+//! into a hidden output. A [carried](Options::carry) value is a variable too, whose input and output are the model's own.
 
 use std::sync::Arc;
 
@@ -10,20 +13,46 @@ use crate::{DeviceTensor, Error, Options, Scope};
 
 #[derive(Default)]
 pub(crate) struct Variables {
-    /// How many inputs and outputs, at the end, stand for `load`s and `store`s.
-    pub hidden: (usize, usize),
-    read: Vec<String>,
-    /// For each of those, its input's position and type.
-    inputs: Vec<(usize, Type)>,
-    written: Names,
-    /// For each of those, its output's position.
-    pub outputs: Vec<usize>,
+    /// How many inputs, at the end, stand for `load`s.
+    pub hidden_inputs: usize,
+    /// How many outputs, at the end, stand for `store`s.
+    pub hidden_outputs: usize,
+    /// The variables that a run reads: those that are loaded, and then those that are carried.
+    read_names: Vec<String>,
+    /// The input that each of `read_names` goes to.
+    readers: Vec<Reader>,
+    /// The variables that a run writes: those that are stored, and then those that are carried.
+    written_names: Names,
+    /// The position of the output that each written variable comes from.
+    pub written_outputs: Vec<usize>,
+}
+
+/// An input that a variable goes to.
+struct Reader {
+    position: usize,
+    ty: Type,
+    is_hidden: bool,
+}
+
+/// The positions of an output, and of the input that it is carried to.
+pub(super) struct Carry {
+    from: usize,
+    to: usize,
+}
+
+impl Carry {
+    pub fn find(program: &Program, output: &str, input: &str) -> Result<Self, Error> {
+        let lacks = |what| Error::input(format!("cannot carry {output:?} to {input:?}: the model has no such {what}"));
+        let from = program.outputs().iter().position(|port| port.name == output).ok_or_else(|| lacks("output"))?;
+        let to = program.inputs().iter().position(|port| port.name == input).ok_or_else(|| lacks("input"))?;
+        Ok(Self { from, to })
+    }
 }
 
 /// What a run has of its scope.
 #[derive(Default)]
-pub(crate) struct Opened<'a> {
-    /// By their inputs' positions.
+pub(crate) struct OpenScope<'a> {
+    /// The variables that it reads, each with its input's position.
     pub loaded: Vec<(usize, DeviceTensor)>,
     pub writer: Option<Writer<'a>>,
 }
@@ -31,63 +60,87 @@ pub(crate) struct Opened<'a> {
 impl Variables {
     /// The program's last inputs and outputs stand for the variables `loaded` and `stored`.
     pub fn new(program: &Program, loaded: Vec<String>, stored: Vec<String>, options: &Options) -> Result<Self, Error> {
-        let (inputs, outputs, hidden) = (program.inputs(), program.outputs(), (loaded.len(), stored.len()));
-        let (own_inputs, own_outputs) = (inputs.len() - hidden.0, outputs.len() - hidden.1);
-        let (mut read, mut written) = (loaded, IndexSet::from_iter(stored));
-        let (mut sources, mut targets): (Vec<_>, Vec<_>) =
-            ((own_inputs..inputs.len()).collect(), (own_outputs..outputs.len()).collect());
+        let inputs = program.inputs();
+        let outputs = program.outputs();
+        let hidden_inputs = loaded.len();
+        let hidden_outputs = stored.len();
+        let own_inputs = inputs.len() - hidden_inputs;
+        let reader = |position: usize| Reader {
+            position,
+            ty: program.ty(inputs[position].value).clone(),
+            is_hidden: position >= own_inputs,
+        };
+
+        let mut read_names = loaded;
+        let mut readers: Vec<Reader> = (own_inputs..inputs.len()).map(reader).collect();
+        let mut written_names = IndexSet::from_iter(stored);
+        let mut written_outputs: Vec<usize> = (outputs.len() - hidden_outputs..outputs.len()).collect();
         for (output, input) in &options.carried {
-            let refuse = |why: &str| Error::input(format!("cannot carry {output:?} to {input:?}: {why}"));
-            let from = outputs[..own_outputs].iter().position(|port| port.name == *output);
-            let to = inputs[..own_inputs].iter().position(|port| port.name == *input);
-            let from = from.ok_or_else(|| refuse("the model has no such output"))?;
-            let to = to.ok_or_else(|| refuse("the model has no such input"))?;
+            let refusal = |why: &str| Error::input(format!("cannot carry {output:?} to {input:?}: {why}"));
+            let Carry { from, to } = Carry::find(program, output, input)?;
             if program.ty(outputs[from].value).dtype() != program.ty(inputs[to].value).dtype() {
-                return Err(refuse("their element types differ"));
+                return Err(refusal("their element types differ"));
             }
-            if !written.insert(input.clone()) {
-                return Err(refuse("something else writes that variable"));
+            if !written_names.insert(input.clone()) {
+                return Err(refusal("something else writes that variable"));
             }
-            read.push(input.clone());
-            sources.push(to);
-            targets.push(from);
+            read_names.push(input.clone());
+            readers.push(reader(to));
+            written_outputs.push(from);
         }
-        let inputs = sources.into_iter().map(|at| (at, program.ty(inputs[at].value).clone())).collect();
-        Ok(Self { hidden, read, inputs, written: Arc::new(written), outputs: targets })
+        let written_names = Arc::new(written_names);
+        Ok(Self { hidden_inputs, hidden_outputs, read_names, readers, written_names, written_outputs })
     }
 
     /// Claims what the run will store, if it `writes` at all, and then reads what it loads.
     #[inline]
-    pub fn open<'a>(&'a self, scope: Option<&'a Scope>, writes: bool) -> Result<Opened<'a>, Error> {
-        match scope {
-            Some(scope) if !self.read.is_empty() || !self.written.is_empty() => self.open_scope(scope, writes),
-            None if self.hidden.0 > 0 || (writes && self.hidden.1 > 0) => {
-                let name = self.read.first().filter(|_| self.hidden.0 > 0).unwrap_or_else(|| &self.written[0]);
-                let message = format!("the model uses variable {name:?}, so its run needs a scope");
-                Err(Error::input(message))
-            }
-            _ => Ok(Opened::default()),
+    pub fn open<'a>(&'a self, scope: Option<&'a Scope>, writes: bool) -> Result<OpenScope<'a>, Error> {
+        if self.read_names.is_empty() && self.written_names.is_empty() {
+            return Ok(OpenScope::default());
         }
+        let Some(scope) = scope else { return self.open_without_scope(writes) };
+        let mut writer = None;
+        if writes && !self.written_names.is_empty() {
+            writer = Some(scope.claim(&self.written_names)?);
+        }
+        Ok(OpenScope { loaded: self.load(scope)?, writer })
     }
 
-    fn open_scope<'a>(&'a self, scope: &'a Scope, writes: bool) -> Result<Opened<'a>, Error> {
-        let writer = (writes && !self.written.is_empty()).then(|| scope.claim(&self.written)).transpose()?;
+    /// Carried values need no scope, as the caller can give them. The model's own variables do.
+    fn open_without_scope(&self, writes: bool) -> Result<OpenScope<'_>, Error> {
+        let name = if self.hidden_inputs > 0 {
+            &self.read_names[0]
+        } else if writes && self.hidden_outputs > 0 {
+            &self.written_names[0]
+        } else {
+            return Ok(OpenScope::default());
+        };
+        Err(Error::input(format!("the model uses variable {name:?}, so its run needs a scope")))
+    }
+
+    fn load(&self, scope: &Scope) -> Result<Vec<(usize, DeviceTensor)>, Error> {
         let mut loaded = Vec::new();
-        for (index, value) in scope.look_up(&self.read).into_iter().enumerate() {
-            let (name, (position, ty)) = (&self.read[index], &self.inputs[index]);
-            let refuse = |what: String| Err(Error::input(format!("variable {name:?} {what}")));
-            match value {
-                // A carried input is checked as an input, since the caller may give it instead.
-                Some(value) if index >= self.hidden.0 || (value.dtype == ty.dtype() && ty.admits(&value.shape)) => {
-                    loaded.push((*position, value))
-                }
-                Some(value) => {
-                    return refuse(format!("is {}, but must be {ty}", Type::fixed(value.dtype, &value.shape)));
-                }
-                None if index < self.hidden.0 => return refuse(format!("is not in the scope; set it to a {ty} first")),
-                None => {}
+        let values = scope.look_up(&self.read_names);
+        for ((name, reader), value) in self.read_names.iter().zip(&self.readers).zip(values) {
+            // A carried input is checked as an input, since the caller may give it instead.
+            if reader.is_hidden {
+                check_variable(name, value.as_ref(), &reader.ty)?;
+            }
+            if let Some(value) = value {
+                loaded.push((reader.position, value));
             }
         }
-        Ok(Opened { loaded, writer })
+        Ok(loaded)
     }
+}
+
+fn check_variable(name: &str, value: Option<&DeviceTensor>, ty: &Type) -> Result<(), Error> {
+    let Some(value) = value else {
+        return Err(Error::input(format!("variable {name:?} is not in the scope; set it to a {ty} first")));
+    };
+    if value.dtype != ty.dtype() || !ty.admits(&value.shape) {
+        let found = Type::fixed(value.dtype, &value.shape);
+        return Err(Error::input(format!("variable {name:?} is {found}, but must be {ty}")));
+    }
+    Ok(())
 }

@@ -6,7 +6,8 @@ use oarlock_kernels::{Layout, Operand, Packing, Request, Work};
 use slotmap::SecondaryMap;
 
 use super::extract::{Reads, is_live, uses};
-use super::shapes::{Shapes, is_small};
+use crate::optimize::inference::{Inference, is_small};
+use crate::weights::choose_packing;
 
 /// Stands for a size or a number of trips that only a run can tell.
 const GUESS: usize = 64;
@@ -48,7 +49,7 @@ pub(super) struct Costs {
 
 struct Walk<'a> {
     program: &'a Program,
-    shapes: &'a Shapes<'a>,
+    inference: &'a Inference<'a>,
     reads: Reads,
     /// Every shape here is known, or guessed.
     facts: SecondaryMap<ValueId, Fact>,
@@ -75,10 +76,10 @@ fn layout(fact: &Fact) -> Option<Layout> {
 
 impl Costs {
     /// `inputs` has what is known of each input of one micro-batch.
-    pub fn new(program: &Program, shapes: &Shapes<'_>, inputs: Vec<Fact>) -> Self {
+    pub fn new(program: &Program, inference: &Inference<'_>, inputs: Vec<Fact>) -> Self {
         let parameters = program.inputs().iter().map(|input| input.value);
         let facts = parameters.clone().zip(inputs.into_iter().map(guessed)).collect();
-        let mut walk = Walk { program, shapes, reads: program.count_reads(), facts, weights: IndexMap::new() };
+        let mut walk = Walk { program, inference, reads: program.count_reads(), facts, weights: IndexMap::new() };
         // The first crossing at which each value is live, and the last.
         let mut lives: SecondaryMap<ValueId, (usize, usize)> = parameters.map(|value| (value, (0, 0))).collect();
         let (mut units, mut sizes, mut opened) = (vec![Unit::default()], SecondaryMap::<ValueId, ()>::new(), 0);
@@ -179,9 +180,8 @@ impl Walk<'_> {
     }
 
     fn weight(&mut self, instruction: &Instruction, operand: usize, constant: &Constant) -> usize {
-        let (machine, op) = (self.shapes.machine, instruction.op());
-        let first = self.program.ty(instruction.operands()[0]).dtype();
-        let packing = Packing::choose(machine, op, first, constant).filter(|_| operand == 1);
+        let (machine, op) = (self.inference.machine, instruction.op());
+        let packing = choose_packing(machine, self.program, instruction, operand);
         let bytes = packing.map_or(constant.byte_count(), |packing| packing.bytes());
         let enlarged = packing.and_then(|packing| packing.enlarged(machine, op)).map_or(0, |packing| packing.bytes());
         let weight = Weight { bytes: bytes as u64, growth: enlarged.saturating_sub(bytes) as u64 };
@@ -190,7 +190,7 @@ impl Walk<'_> {
 
     /// Where a guess does not fit, the results are left to be guessed afresh.
     fn kernel(&self, op: &Op, operands: &[Fact]) -> (Vec<Fact>, u64) {
-        let results = self.shapes.infer(op, &operands.iter().collect::<Vec<_>>()).unwrap_or_default();
+        let results = self.inference.predict(op, &operands.iter().collect::<Vec<_>>()).unwrap_or_default();
         let results: Vec<Fact> = results.into_iter().map(guessed).collect();
         let layouts = |facts: &[Fact]| facts.iter().map(layout).collect::<Option<Vec<_>>>();
         let work = match layouts(operands).zip(layouts(&results)) {

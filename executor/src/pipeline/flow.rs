@@ -15,7 +15,7 @@ use super::worker::{Terms, Worker, fetch};
 use super::{Partition, Runner, Task, TaskGraph, Turn, batch};
 use crate::base::threads::lock;
 use crate::front::scope::Writer;
-use crate::optimize::variables::Opened;
+use crate::optimize::variables::OpenScope;
 use crate::run::finite::FiniteCheck;
 use crate::{
     Cancellation, Error, ErrorKind, Failure, Interface, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor,
@@ -232,7 +232,7 @@ impl Pipeline {
             *slot = (!*abandoned).then_some(deliver);
             Ok(())
         };
-        if options.scope.is_some() && !self.splitter.variables.outputs.is_empty() {
+        if options.scope.is_some() && !self.splitter.variables.written_outputs.is_empty() {
             return batches
                 .map(Some)
                 .try_for_each(|mut only| self.flow(&mut || only.take(), options, deliver, abandon));
@@ -319,7 +319,7 @@ impl Pipeline {
         root: &Scope,
         options: RunOptions<'a>,
     ) -> Result<(Arc<Minibatch<'a>>, Split<'b>), Error> {
-        let Opened { loaded, writer } = self.splitter.variables.open(options.scope, true)?;
+        let OpenScope { loaded, writer } = self.splitter.variables.open(options.scope, true)?;
         let (mut split, scope) = (self.splitter.split(inputs, loaded)?, root.child());
         let (finite, mut types) = (options.check_finite.then(|| FiniteCheck::new(options.observer)), Vec::new());
         for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
@@ -365,7 +365,9 @@ impl Pipeline {
         let outputs = Outputs { names: self.output_names.clone(), tensors: tensors[..self.outputs.len()].to_vec() };
         whole.finite.iter().try_for_each(|finite| finite.check_outputs(&outputs))?;
         if let Some(writer) = lock(&whole.writer).take() {
-            writer.commit(self.splitter.variables.outputs.iter().map(|&position| tensors[position].clone().into()));
+            writer.commit(
+                self.splitter.variables.written_outputs.iter().map(|&position| tensors[position].clone().into()),
+            );
         }
         Ok(outputs)
     }

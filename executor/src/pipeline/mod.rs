@@ -36,7 +36,6 @@ mod options;
 mod partition;
 mod rows;
 mod runner;
-mod shapes;
 mod splitter;
 mod worker;
 

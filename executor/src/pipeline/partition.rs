@@ -79,7 +79,7 @@ impl Partition {
         if let Some(optimized) = run_passes(&program, &options.common, options.places())? {
             program = optimized;
         }
-        let costs = Costs::new(&program, &splitter.shapes(), inputs);
+        let costs = Costs::new(&program, &splitter.inference(), inputs);
         if count > costs.units.len() {
             let units = costs.units.len();
             return Err(Error::input(format!("cannot make {count} stages: the model has work for {units} at most")));
@@ -98,7 +98,7 @@ impl Partition {
         let pieces = extract(&program, &homes, count)?;
         let describe = |(units, piece): (Range<usize>, &Piece)| describe(&program, &costs, units, &piece.program);
         let stages = ranges.into_iter().zip(&pieces.stages).map(describe).collect();
-        let mut outputs = output_ports(&program, splitter.variables.hidden.1);
+        let mut outputs = output_ports(&program, splitter.variables.hidden_outputs);
         Ok(Self {
             interface: interface.with_outputs(&mut outputs),
             outputs,

@@ -4,17 +4,19 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use indexmap::IndexMap;
-use oarlock_ir::{Builder, Fact, Instruction, Op, Program, Type, passes};
+use oarlock_ir::{Builder, Fact, Instruction, Op, Program, Type};
 use oarlock_kernels::Machine;
 
 use super::rows::{self, Rows};
-use super::shapes::{Shapes, fact_of};
 use super::worker::in_stage;
 use super::{PipelineOptions, batch};
 use crate::base::threads::lock;
+use crate::executor::explain::{blame_original, with_inputs};
 use crate::front::signature::load_default;
+use crate::hardware::detect_machine;
+use crate::optimize::inference::{Inference, is_small};
 use crate::optimize::variables::Variables;
-use crate::optimize::{detect, prepare};
+use crate::optimize::{Prepared, prepare};
 use crate::{DeviceTensor, Error, ErrorKind, Executor, Interface, Options, Port, Tensor, TensorView};
 
 /// An input as a caller gives it.
@@ -44,6 +46,12 @@ pub(super) type Named<'a> = Vec<(String, Given<'a>)>;
 
 pub(super) fn borrowed<'a>(inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>) -> Named<'a> {
     inputs.into_iter().map(|(name, view)| (name.as_ref().into(), Given::Borrowed(view))).collect()
+}
+
+/// An input's type and, if they are few, its elements.
+fn fact_of(tensor: &TensorView<'_>) -> Fact {
+    let ty = Type::fixed(tensor.dtype(), tensor.shape());
+    if is_small(&ty) { Fact::from_bytes(ty, tensor.bytes()) } else { ty.into() }
 }
 
 /// A batch that may be run as these micro-batches.
@@ -89,7 +97,7 @@ impl Splitter {
         let plain = Options::default().threads(1).optimize(false).overridable(&options.common.overridable);
         let store = program.instructions().find(|instruction| matches!(instruction.op(), Op::Store { .. }));
         let store = store.map(Instruction::describe);
-        let (bound, variables) = prepare(program, &options.common)?;
+        let Prepared { program: bound, variables, .. } = prepare(program, &options.common)?;
         let mut door = Executor::new(door.finish()?, plain)?;
         interface.name_axes(&mut door.signature.inputs);
         if let Some(name) = options.batch_axes.keys().find(|&name| door.inputs().iter().all(|port| port.name != *name))
@@ -100,7 +108,16 @@ impl Splitter {
         let mut program = bound.clone();
         program.forget_weights();
         Ok((
-            Self { program, variables, store, door, defaults, machine: detect(1)?, options, proofs: Mutex::default() },
+            Self {
+                program,
+                variables,
+                store,
+                door,
+                defaults,
+                machine: detect_machine(1)?,
+                options,
+                proofs: Mutex::default(),
+            },
             bound,
         ))
     }
@@ -109,8 +126,8 @@ impl Splitter {
         self.door.inputs()
     }
 
-    pub fn shapes(&self) -> Shapes<'_> {
-        Shapes { machine: &self.machine, options: &self.options.common }
+    pub fn inference(&self) -> Inference<'_> {
+        Inference { machine: &self.machine, options: &self.options.common }
     }
 
     /// Those of the inputs, and then those that stand for variables.
@@ -202,7 +219,7 @@ impl Splitter {
                 ));
             }
         }
-        let prove = |rows: usize| rows::prove(&self.program, &self.shapes(), &facts, [last.end, rows]);
+        let prove = |rows: usize| rows::prove(&self.program, &self.inference(), &facts, [last.end, rows]);
         let joins = prove(parts[0].len())?;
         if last.len() != parts[0].len() && prove(last.len())? != joins {
             return Err(rows::refusal(&how, "the outputs' rows lie differently in parts of different sizes"));
@@ -217,16 +234,12 @@ impl Splitter {
 
     /// If a batch's shapes alone break a node of the model, that is said rather than what a stage met.
     pub fn explain(&self, error: Error, stage: usize, types: &[Type]) -> Error {
-        match (error.kind() == ErrorKind::Instruction).then(|| passes::narrow_inputs(&self.program, types)) {
-            Some(Err(oarlock_ir::Error::Rule { node, cause, .. })) => {
-                let shape = |ty: &Type| ty.shape().unwrap_or_default();
-                let given =
-                    self.names().zip(types).map(|(name, ty)| format!("{} {:?}", name.escape_debug(), shape(ty)));
-                let given = format!("inputs were: {}", given.collect::<Vec<_>>().join(", "));
-                in_stage(stage, Error::in_node(&node, cause).with_line(given))
-            }
-            _ => error,
+        if error.kind() == ErrorKind::Instruction
+            && let Some(blamed) = blame_original(&self.program, types)
+        {
+            return in_stage(stage, with_inputs(blamed, self.names().map(String::as_str), types));
         }
+        error
     }
 }
 

@@ -7,6 +7,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use oarlock_kernels::Bytes;
+
 use crate::memory::{Lease, Pool};
 
 /// Memory is kept for this many runs after it was last needed. The number is a judgement: large enough that taking the
@@ -56,8 +58,13 @@ impl Arena {
         self.lease.as_ref().map_or(0, Lease::capacity)
     }
 
-    pub fn lease(&mut self) -> Option<&mut Lease> {
-        self.lease.as_mut()
+    /// All its memory, as its side's kernels address it.
+    pub fn bytes(&mut self) -> Bytes {
+        let Some(buffer) = &mut self.lease else { return Bytes::EMPTY };
+        match buffer.host_bytes_mut() {
+            Some(bytes) => Bytes::of_mut(bytes),
+            None => Bytes { start: std::ptr::with_exposed_provenance_mut(buffer.address()), length: buffer.len() },
+        }
     }
 
     /// Gives up its memory. On a device, the work that uses that must have ended before the lease is dropped.

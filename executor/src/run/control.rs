@@ -1,221 +1,259 @@
 //! Runs `if` and `loop`, with a frame for each branch and each trip.
+//!
+//! A loop's operands are the most trips, a condition and the values to carry. Its body takes the trip's number, the
+//! condition and the carried values, and yields the next condition, the carried values, and a layer for each *stack*. A
+//! stack gathers its layers along a new first axis.
 
 use oarlock_ir::{DType, Fact, Instruction, Op, Type};
+use oarlock_kernels::reference::split_mix;
 use oarlock_kernels::{Bytes, Sizes};
 
-use super::{Frame, Held, Run};
+use super::{Frame, FrameValue, Run, Values, filled};
 use crate::Error;
-use crate::compile::accelerator::Side;
-use crate::compile::{Branch, Control, Origin, RegionPlan};
-use crate::front::tensor::check_size;
-use crate::specialize::Shaped;
+use crate::compile::{Branch, CompiledRegion, Control, SlotId};
+use crate::front::tensor::{Shaped, check_size};
+use crate::hardware::Side;
 
-fn only_element(instruction: &Instruction, value: &Held) -> Result<i64, Error> {
-    let Shaped { dtype, shape } = &value.shaped;
-    if value.as_slice().len() != dtype.size() {
-        return Err(Error::in_instruction(
-            instruction,
-            format!("a condition or a trip count has shape {shape:?}, not one element"),
-        ));
-    }
-    Ok(dtype.read(value.as_slice()).to_i64())
+/// How many of a loop's operands, and of its body's parameters, come before the carried values.
+const LOOP_CONTROLS: usize = 2;
+
+/// A loop in progress.
+struct Loop<'a> {
+    instruction: &'a Instruction,
+    body: &'a Branch,
+    parent: &'a Frame,
+    carried: &'a mut Values,
+    /// Each is empty until its first layer comes.
+    stacks: &'a mut Values,
 }
 
-/// A stack is the one value whose shape no rule has seen.
-fn check_stack(instruction: &Instruction, stack: &Held, bytes: usize) -> Result<(), Error> {
+/// A condition or a number of trips, from a value that is on the host.
+fn only_element(instruction: &Instruction, value: &FrameValue) -> Result<i64, Error> {
+    let Shaped { dtype, shape } = &value.shaped;
+    if value.host_bytes().len() != dtype.size() {
+        let cause = format!("a condition or a trip count has shape {shape:?}, not one element");
+        return Err(Error::in_instruction(instruction, cause));
+    }
+    Ok(dtype.read(value.host_bytes()).to_i64())
+}
+
+/// A stack is the one value whose shape no rule has seen, so its size and rank are checked here.
+fn check_stack(instruction: &Instruction, stack: &FrameValue, bytes: usize) -> Result<(), Error> {
     check_size(stack.shaped.dtype, &stack.shaped.shape, bytes)
         .map_err(|cause| Error::in_instruction(instruction, cause))
 }
 
-/// The seed of one trip: SplitMix64's step, so that trips and nested loops draw unrelated values.
-fn trip_seed(seed: u64, trip: i64) -> u64 {
-    let mixed = seed.wrapping_add((trip as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    mixed ^ (mixed >> 31)
+/// A stack with no layers, whose layers would have this shape.
+fn empty_stack(dtype: DType, layer_shape: impl Iterator<Item = usize>) -> FrameValue {
+    FrameValue::without_elements(Shaped { dtype, shape: std::iter::once(0).chain(layer_shape).collect() })
 }
 
 impl Run<'_> {
-    fn bring_slot(&mut self, plan: &RegionPlan, frame: &mut Frame, slot: usize, side: Side) -> Result<(), Error> {
-        frame[slot].as_mut().map_or(Ok(()), |value| self.bring(value, plan.slots[slot], side))
-    }
-
-    pub(super) fn control(
+    /// Runs an `if` or a `loop` of `region`, and puts its results in their slots.
+    pub(super) fn run_control(
         &mut self,
         control: &Control,
-        plan: &RegionPlan,
+        region: &CompiledRegion,
         frame: &mut Frame,
         seed: u64,
     ) -> Result<(), Error> {
-        let instruction = self.compiled.program.instruction(control.instruction);
-        if self.compiled.accelerator.is_some() {
-            for origin in control.operands.iter().take(2) {
-                if let Origin::Slot(slot) = *origin {
-                    self.bring_slot(plan, frame, slot, Side::Host)?;
-                }
+        let instruction = self.program().instruction(control.instruction);
+        let is_loop = *instruction.op() == Op::Loop;
+        if self.runtime.planner.hardware.accelerator.is_some() {
+            let deciding = control.operands.iter().take(LOOP_CONTROLS).filter_map(|origin| origin.slot());
+            self.bring_slots(deciding, region, frame, Side::Host)?;
+            if is_loop {
+                // Otherwise each trip would upload them again.
+                self.bring_slots(control.branches[0].captures.iter().copied(), region, frame, Side::Device)?;
             }
-            // Otherwise each trip would upload them again.
-            let mut captures = control.branches[0].captures.iter().filter(|_| *instruction.op() == Op::Loop);
-            captures.try_for_each(|&slot| self.bring_slot(plan, frame, slot, Side::Device))?;
         }
-        self.with_frame(0, |run, results| {
-            if *instruction.op() == Op::If {
-                let holds = only_element(instruction, &run.borrow(control.operands[0], frame))? != 0;
-                run.branch(&control.branches[usize::from(!holds)], [].into_iter(), frame, seed, results)?;
+        self.with_values(0, |run, results| {
+            if is_loop {
+                run.with_values(0, |run, stacks| {
+                    let body = &control.branches[0];
+                    run.run_loop(
+                        control,
+                        &mut Loop { instruction, body, parent: frame, carried: results, stacks },
+                        seed,
+                    )
+                })?;
             } else {
-                run.with_frame(0, |run, stacks| run.repeat(control, frame, seed, results, stacks))?;
+                let holds = only_element(instruction, &run.borrow(control.operands[0], frame))? != 0;
+                let branch = &control.branches[if holds { 0 } else { 1 }];
+                run.run_branch(branch, std::iter::empty(), frame, seed, results)?;
             }
-            control.results.iter().zip(results.drain(..)).for_each(|(&slot, value)| frame[slot] = value);
+            for (&slot, result) in control.results.iter().zip(results.drain(..)) {
+                frame[slot] = result;
+            }
             Ok(())
         })?;
-        let Some(observer) = self.watch.observer else { return Ok(()) };
-        control.results.iter().try_for_each(|&slot| self.bring_slot(plan, frame, slot, Side::Host))?;
-        let results: Vec<_> = control.results.iter().map(|&slot| Held::at(frame, slot).view()).collect();
+
+        let Some(observer) = self.monitor.observer else { return Ok(()) };
+        self.bring_slots(control.results.iter().copied(), region, frame, Side::Host)?;
+        let results: Vec<_> = control.results.iter().map(|&slot| filled(frame[slot].as_ref()).view()).collect();
         observer.observe(instruction, &results).map_err(|cause| Error::in_instruction(instruction, cause))
     }
 
-    /// Lends a frame, and clears it however `body` ends.
-    fn with_frame(
+    fn bring_slots(
         &mut self,
-        slots: usize,
-        body: impl FnOnce(&mut Self, &mut Frame) -> Result<(), Error>,
+        slots: impl Iterator<Item = SlotId>,
+        region: &CompiledRegion,
+        frame: &mut Frame,
+        side: Side,
     ) -> Result<(), Error> {
-        let mut frame = self.tables.take_frame(slots);
-        let outcome = body(self, &mut frame);
-        self.return_frame(frame);
-        outcome
+        for slot in slots {
+            if let Some(value) = &mut frame[slot] {
+                self.bring(value, region.slots[slot], side)?;
+            }
+        }
+        Ok(())
     }
 
-    fn branch(
+    /// Runs a region in a new frame, which takes its parameters and borrows its captures from `parent`.
+    fn run_branch(
         &mut self,
         branch: &Branch,
-        parameters: impl Iterator<Item = Option<Held>>,
+        parameters: impl Iterator<Item = Option<FrameValue>>,
         parent: &Frame,
         seed: u64,
-        results: &mut Frame,
+        results: &mut Values,
     ) -> Result<(), Error> {
-        self.with_frame(branch.plan.slots.len(), |run, frame| {
-            let captures = branch.captures.iter().map(|&slot| parent[slot].as_ref().map(Held::borrowed));
-            frame.iter_mut().zip(parameters.chain(captures)).for_each(|(slot, value)| *slot = value);
-            run.region(&branch.plan, frame, seed, results)
+        self.with_values(branch.region.slots.len(), |run, slots| {
+            let captures = branch.captures.iter().map(|&slot| parent[slot].as_ref().map(FrameValue::borrowed));
+            for (slot, value) in slots.iter_mut().zip(parameters.chain(captures)) {
+                *slot = value;
+            }
+            run.run_region(&branch.region, Frame::from_slice_mut(slots), seed, results)
         })
     }
 
-    /// Leaves the loop's results in `carried`.
-    fn repeat(
-        &mut self,
-        control: &Control,
-        parent: &Frame,
-        seed: u64,
-        carried: &mut Frame,
-        stacks: &mut Frame,
-    ) -> Result<(), Error> {
-        let (instruction, body) = (self.compiled.program.instruction(control.instruction), &control.branches[0]);
-        let most_trips = only_element(instruction, &self.borrow(control.operands[0], parent))?;
-        let mut goes_on = only_element(instruction, &self.borrow(control.operands[1], parent))? != 0;
-        carried.extend(control.operands[2..].iter().map(|&origin| Some(self.borrow(origin, parent))));
-        let (count, mut trip) = (carried.len(), 0_i64);
-        stacks.resize_with(control.results.len() - count, || None);
+    /// Leaves the loop's results in its carried values: those, and then the stacks.
+    fn run_loop(&mut self, control: &Control, state: &mut Loop<'_>, seed: u64) -> Result<(), Error> {
+        let most_trips = only_element(state.instruction, &self.borrow(control.operands[0], state.parent))?;
+        let mut goes_on = only_element(state.instruction, &self.borrow(control.operands[1], state.parent))? != 0;
+        for &initial in &control.operands[LOOP_CONTROLS..] {
+            state.carried.push(Some(self.borrow(initial, state.parent)));
+        }
+        state.stacks.resize_with(control.results.len() - state.carried.len(), || None);
 
+        let mut trip = 0;
         while goes_on && trip < most_trips {
-            self.watch.check()?;
-            self.with_frame(0, |run, yielded| {
-                let scalar = |dtype, bytes| Some(Held::over(Shaped { dtype, shape: Sizes::new() }, bytes));
-                let (number, condition) = ([trip], [1_u8]);
-                let own = [scalar(DType::I64, Bytes::of(&number)), scalar(DType::Bool, Bytes::of(&condition))];
-                run.branch(body, own.into_iter().chain(carried.drain(..)), parent, trip_seed(seed, trip), yielded)?;
-                let next = run.compiled.program.region(body.id).results()[0];
-                yielded[0].iter_mut().try_for_each(|condition| run.bring(condition, next, Side::Host))?;
-                goes_on = only_element(instruction, Held::at(yielded, 0))? != 0;
-                carried.extend(yielded[1..=count].iter_mut().map(Option::take));
-                run.check_carried(instruction, body, carried)?;
-                let mut layers = stacks.iter_mut().zip(yielded[count + 1..].iter().flatten());
-                layers.try_for_each(|(stack, layer)| run.push_layer(instruction, stack, layer))
+            self.monitor.check()?;
+            self.with_values(0, |run, yielded| {
+                goes_on = run.run_trip(state, trip, seed, yielded)?;
+                Ok(())
             })?;
             trip += 1;
         }
         if trip == 0 {
-            self.empty_stacks(body, parent, carried, stacks)?;
-            stacks.iter().flatten().try_for_each(|stack| check_stack(instruction, stack, 0))?;
-            for slot in carried.iter_mut() {
-                *slot = slot.as_ref().map(|initial| self.duplicate(initial)).transpose()?;
+            self.make_empty_stacks(state)?;
+            // The initial values are only borrowed, and results must own their bytes.
+            for initial in state.carried.iter_mut().flatten() {
+                *initial = self.duplicate(initial)?;
             }
         }
-        for stack in stacks.iter_mut() {
+        for stack in state.stacks.iter_mut() {
             // A copy that is exactly as long, so that the spare room does not stay with a result.
             let exact = stack.as_ref().map(|stack| self.duplicate(stack)).transpose()?;
-            self.release(stack);
-            carried.push(exact);
+            self.release(stack.take());
+            state.carried.push(exact);
         }
         Ok(())
     }
 
-    /// The body was compiled for its parameters' declared shapes.
-    fn check_carried(&self, instruction: &Instruction, body: &Branch, carried: &Frame) -> Result<(), Error> {
-        for (position, (&parameter, value)) in body.plan.slots[2..].iter().zip(carried.iter().flatten()).enumerate() {
-            let (declared, shape) = (self.compiled.program.ty(parameter), &value.shaped.shape);
+    /// Runs the body once, and gives the condition that it yields.
+    fn run_trip(&mut self, state: &mut Loop<'_>, trip: i64, seed: u64, yielded: &mut Values) -> Result<bool, Error> {
+        let scalar = |dtype, bytes| Some(FrameValue::over(Shaped { dtype, shape: Sizes::new() }, bytes));
+        let number = [trip];
+        let condition = [1_u8];
+        let controls = [scalar(DType::I64, Bytes::of(&number)), scalar(DType::Bool, Bytes::of(&condition))];
+        let carried_count = state.carried.len();
+        // Each trip has a seed of its own, so that trips and nested loops draw unrelated values.
+        let seed = split_mix(seed, trip as u64);
+        self.run_branch(state.body, controls.into_iter().chain(state.carried.drain(..)), state.parent, seed, yielded)?;
+
+        let (next_condition, rest) = yielded.split_first_mut().expect("a body yields its condition");
+        let next_condition = filled(next_condition.as_mut());
+        self.bring(next_condition, self.program().region(state.body.id).results()[0], Side::Host)?;
+        let goes_on = only_element(state.instruction, next_condition)? != 0;
+
+        state.carried.extend(rest[..carried_count].iter_mut().map(Option::take));
+        self.check_carried(state)?;
+        for (stack, layer) in state.stacks.iter_mut().zip(rest[carried_count..].iter().flatten()) {
+            self.push_layer(state.instruction, stack, layer)?;
+        }
+        Ok(goes_on)
+    }
+
+    /// The body was compiled for its parameters' declared shapes, so the carried values must keep to them.
+    fn check_carried(&self, state: &Loop<'_>) -> Result<(), Error> {
+        let parameters = &state.body.region.slots.raw[LOOP_CONTROLS..];
+        for (position, (&parameter, value)) in parameters.iter().zip(state.carried.iter().flatten()).enumerate() {
+            let declared = self.program().ty(parameter);
+            let shape = &value.shaped.shape;
             if !declared.admits(shape) {
                 let cause = format!("carried value {position} is declared as {declared}, but has become {shape:?}");
-                return Err(Error::in_instruction(instruction, cause));
+                return Err(Error::in_instruction(state.instruction, cause));
             }
         }
         Ok(())
     }
 
-    /// A stack's bytes run on past its shape, and double when they are full.
-    fn push_layer(&mut self, instruction: &Instruction, slot: &mut Option<Held>, layer: &Held) -> Result<(), Error> {
-        let shape = || std::iter::once(0).chain(layer.shaped.shape.iter().copied()).collect();
-        let stack =
-            slot.get_or_insert_with(|| Held::over(Shaped { dtype: layer.shaped.dtype, shape: shape() }, Bytes::EMPTY));
-        if stack.shaped.shape[1..] != layer.shaped.shape[..] {
-            let (first, now) = (&stack.shaped.shape[1..], &layer.shaped.shape);
-            return Err(Error::in_instruction(
-                instruction,
-                format!("a value to stack has shape {now:?}, but had {first:?} on the first trip"),
-            ));
+    /// A stack's bytes run on past its shape, and double when they are full, so stacking takes linear time.
+    fn push_layer(
+        &mut self,
+        instruction: &Instruction,
+        stack: &mut Option<FrameValue>,
+        layer: &FrameValue,
+    ) -> Result<(), Error> {
+        let shape = &layer.shaped.shape;
+        let stack = stack.get_or_insert_with(|| empty_stack(layer.shaped.dtype, shape.iter().copied()));
+        let first_shape = &stack.shaped.shape[1..];
+        if *first_shape != shape[..] {
+            let cause = format!("a value to stack has shape {shape:?}, but had {first_shape:?} on the first trip");
+            return Err(Error::in_instruction(instruction, cause));
         }
-        let (side, used, length) = (self.compiled.target.home(), stack.shaped.byte_count(), layer.shaped.byte_count());
+        let side = self.runtime.planner.hardware.home();
+        let used = stack.shaped.byte_count();
+        let length = layer.shaped.byte_count();
         if used + length > stack.owned_bytes(side) {
-            let larger = self.resized(stack, side, 2 * used + length)?;
-            self.release(&mut Some(std::mem::replace(stack, larger)));
+            let larger = self.copy_with_room(stack, side, 2 * used + length)?;
+            self.release(Some(std::mem::replace(stack, larger)));
         }
-        self.copy(layer, stack, (side, used), length)?;
+        self.copy_into(layer, stack, side, used)?;
         stack.shaped.shape[0] += 1;
         check_stack(instruction, stack, used + length)
     }
 
     /// With no trips, a stack's other axes are those that the first trip would have given, or 0 where data decides.
-    fn empty_stacks(
-        &mut self,
-        body: &Branch,
-        parent: &Frame,
-        carried: &Frame,
-        stacks: &mut Frame,
-    ) -> Result<(), Error> {
-        if stacks.is_empty() {
+    fn make_empty_stacks(&mut self, state: &mut Loop<'_>) -> Result<(), Error> {
+        if state.stacks.is_empty() {
             return Ok(());
         }
-        let (program, mut given) = (&self.compiled.program, Vec::new());
-        let values = carried.iter().chain(body.captures.iter().map(|&slot| &parent[slot]));
-        for (&id, value) in body.plan.slots[2..].iter().zip(values).filter(|(id, _)| !program.fact(**id).is_known()) {
+        let program = self.program();
+        let captured = state.body.captures.iter().map(|&slot| &state.parent[slot]);
+        let values = state.carried.iter().chain(captured);
+        let mut given = Vec::new();
+        for (&id, value) in state.body.region.slots.raw[LOOP_CONTROLS..].iter().zip(values) {
             let Some(value) = value else { continue };
+            if program.fact(id).is_known() {
+                continue;
+            }
             let ty = Type::fixed(value.shaped.dtype, &value.shaped.shape);
-            if ty.element_count() > Some(Fact::SMALL) || value.nearest(Side::Host).is_none() {
+            if ty.element_count() > Some(Fact::SMALL) || value.nearest_copy(Side::Host).is_none() {
                 given.push((id, ty.into()));
                 continue;
             }
             let mut on_host = value.borrowed();
             self.bring(&mut on_host, id, Side::Host)?;
-            given.push((id, Fact::from_bytes(ty, on_host.as_slice())));
-            self.release(&mut Some(on_host));
+            given.push((id, Fact::from_bytes(ty, on_host.host_bytes())));
+            self.release(Some(on_host));
         }
-        let yielded = self.compiled.program.infer_region(body.id, given);
-        for (stack, layer) in stacks.iter_mut().zip(&yielded[1 + carried.len()..]) {
+
+        let yielded = program.infer_region(state.body.id, given);
+        for (stack, layer) in state.stacks.iter_mut().zip(&yielded[1 + state.carried.len()..]) {
             let sizes = layer.ty().dims().unwrap_or_default().iter().map(|dim| dim.unwrap_or(0));
-            *stack = Some(Held::over(
-                Shaped { dtype: layer.ty().dtype(), shape: [0].into_iter().chain(sizes).collect() },
-                Bytes::EMPTY,
-            ));
+            check_stack(state.instruction, stack.insert(empty_stack(layer.ty().dtype(), sizes)), 0)?;
         }
         Ok(())
     }

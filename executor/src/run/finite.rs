@@ -12,8 +12,12 @@ pub(crate) struct FiniteCheck<'a> {
     first_infinity: OnceLock<String>,
 }
 
+/// The position of the first element that passes `test`, if the tensor holds floats.
 fn find(tensor: &TensorView<'_>, test: fn(f64) -> bool) -> Option<usize> {
-    let dtype = Some(tensor.dtype()).filter(|dtype| dtype.is_float())?;
+    let dtype = tensor.dtype();
+    if !dtype.is_float() {
+        return None;
+    }
     tensor.bytes().chunks_exact(dtype.size()).position(|bytes| test(dtype.read(bytes).to_f64()))
 }
 
@@ -48,14 +52,20 @@ impl<'a> FiniteCheck<'a> {
         Ok(())
     }
 
+    /// A line to add to a message, if an infinity has been seen.
     fn origin(&self) -> String {
-        self.first_infinity.get().map(|origin| format!("\n  the first infinity came from {origin}")).unwrap_or_default()
+        match self.first_infinity.get() {
+            Some(origin) => format!("\n  the first infinity came from {origin}"),
+            None => String::new(),
+        }
     }
 }
 
 impl Observer for FiniteCheck<'_> {
     fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), Failure> {
-        self.inner.map_or(Ok(()), |inner| inner.observe(instruction, results))?;
+        if let Some(inner) = self.inner {
+            inner.observe(instruction, results)?;
+        }
         for result in results {
             if let Some(position) = find(result, f64::is_nan) {
                 return Err(format!(

@@ -1,59 +1,77 @@
-//! The values that a call, a branch or a loop trip holds between segments.
+//! The values that a call, a branch or a loop trip holds between sections.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
+use index_vec::IndexSlice;
 use oarlock_device::{Address, Stream};
 use oarlock_kernels::Bytes;
 
-use crate::compile::accelerator::Side;
+use crate::compile::SlotId;
+use crate::front::tensor::Shaped;
+use crate::hardware::Side;
 use crate::memory::{Block, Fence, Lease};
-use crate::specialize::Shaped;
-use crate::{DeviceTensor, TensorView};
+use crate::specialize::Argument;
+use crate::{DeviceTensor, Error, TensorView};
 
-/// A slot for each value that crosses between a region's pieces.
-pub(crate) type Frame = Vec<Option<Held>>;
+/// Places for values, such as a region's results. Such lists are [kept](super::Workspace::take_values) between runs.
+pub(crate) type Values = Vec<Option<FrameValue>>;
+
+/// The [`Values`] of one region, by slot.
+pub(crate) type Frame = IndexSlice<SlotId, [Option<FrameValue>]>;
+
+/// What is in a place that compiling has shown to be filled.
+pub(crate) fn filled<T>(place: Option<T>) -> T {
+    place.expect("a slot is filled before it is read")
+}
 
 /// A dense tensor in a frame, with a copy of its elements on either side or on both. It has neither if it is empty, or
 /// only its shape is wanted.
 ///
 /// A copy owns a pooled buffer, or borrows from something that outlives the frame: the caller's inputs, the weights, or
-/// a slot of an enclosing frame, which is released only after the piece that lends it.
-pub(crate) struct Held {
+/// a slot of an enclosing frame, which is released only after the section that lends it.
+pub(crate) struct FrameValue {
     pub shaped: Shaped,
     host: Stored,
-    device: Option<Box<Queued>>,
+    /// Boxed, so that a value is small where there is no device.
+    device: Option<Box<OnDevice>>,
 }
 
+/// The elements on one side.
 struct Stored {
     bytes: Bytes,
     owner: Option<Lease>,
 }
 
 impl Stored {
-    const NOTHING: Self = Self { bytes: Bytes::EMPTY, owner: None };
+    const NOTHING: Self = Self::borrowed(Bytes::EMPTY);
 
-    fn owned_bytes(&self) -> usize {
-        if self.owner.is_some() { self.bytes.length } else { 0 }
+    const fn borrowed(bytes: Bytes) -> Self {
+        Self { bytes, owner: None }
     }
 }
 
-/// A copy on the device. Dropping it records the run's stream, behind which alone another may have the memory.
-struct Queued {
+/// A copy on the device. Work that uses it may still be queued when it is dropped, so that records the run's stream: no
+/// other stream gets the memory before this one has reached that point.
+struct OnDevice {
     stored: Stored,
     /// The caller's tensor, if that is what is borrowed.
     lender: Option<Arc<Block>>,
     stream: Stream,
 }
 
-impl Drop for Queued {
+impl Drop for OnDevice {
     fn drop(&mut self) {
         // Recording fails only on a broken device, where nothing runs any more.
-        if let Some(lease) = &mut self.stored.owner {
-            let _ = self.stream.record().map(|event| lease.set_fence(self.stream.id(), Fence(event)));
+        if let Some(lease) = &mut self.stored.owner
+            && let Ok(event) = self.stream.record()
+        {
+            lease.set_fence(self.stream.id(), Fence(event));
         }
-        let _ = self.lender.as_ref().map(|block| block.note_use(&self.stream));
+        if let Some(lender) = &self.lender {
+            let _ = lender.note_use(&self.stream);
+        }
     }
 }
 
@@ -61,19 +79,15 @@ fn at_address(address: usize, length: usize) -> Bytes {
     Bytes { start: std::ptr::with_exposed_provenance_mut(address), length }
 }
 
-impl Held {
-    /// The value in a slot that the plan has filled.
-    pub fn at(frame: &[Option<Self>], slot: usize) -> &Self {
-        frame[slot].as_ref().expect("a slot is filled before it is read")
-    }
-
-    pub fn at_mut(frame: &mut [Option<Self>], slot: usize) -> &mut Self {
-        frame[slot].as_mut().expect("a slot is filled before it is read")
+impl FrameValue {
+    /// A shape, with no copy on either side.
+    pub(super) fn without_elements(shaped: Shaped) -> Self {
+        Self { shaped, host: Stored::NOTHING, device: None }
     }
 
     /// Borrows bytes of the host that outlive the frame.
     pub(super) fn over(shaped: Shaped, bytes: Bytes) -> Self {
-        Self { shaped, host: Stored { bytes, owner: None }, device: None }
+        Self { shaped, host: Stored::borrowed(bytes), device: None }
     }
 
     /// Borrows an input.
@@ -85,35 +99,37 @@ impl Held {
     }
 
     /// Borrows an input that is on the stream's device, once it is ready.
-    pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, crate::Error> {
+    pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, Error> {
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
         Ok(Self::on_device(shaped, tensor.address_on(stream)?, Some(tensor.block.clone()), stream))
     }
 
     /// Borrows memory of the stream's device that is ready for it.
     pub fn on_device(shaped: Shaped, address: usize, lender: Option<Arc<Block>>, stream: &Stream) -> Self {
-        let stored = Stored { bytes: at_address(address, shaped.byte_count()), owner: None };
-        let queued = Queued { stored, lender, stream: stream.clone() };
-        Self { shaped, host: Stored::NOTHING, device: Some(Box::new(queued)) }
+        let stored = Stored::borrowed(at_address(address, shaped.byte_count()));
+        let device = Box::new(OnDevice { stored, lender, stream: stream.clone() });
+        Self { shaped, host: Stored::NOTHING, device: Some(device) }
     }
 
     /// Makes the first `length` bytes of a lease its copy on one side.
     pub(super) fn own(&mut self, side: Side, mut lease: Lease, length: usize, stream: &Stream) {
-        let address = lease.address();
-        let bytes = lease.host_bytes_mut().map_or(at_address(address, length), |all| Bytes::of_mut(&mut all[..length]));
+        let bytes = match lease.host_bytes_mut() {
+            Some(all) => Bytes::of_mut(&mut all[..length]),
+            None => at_address(lease.address(), length),
+        };
         let stored = Stored { bytes, owner: Some(lease) };
         match side {
             Side::Host => self.host = stored,
-            Side::Device => self.device = Some(Box::new(Queued { stored, lender: None, stream: stream.clone() })),
+            Side::Device => self.device = Some(Box::new(OnDevice { stored, lender: None, stream: stream.clone() })),
         }
     }
 
+    /// Another value with the same copies, which it does not own.
     pub(super) fn borrowed(&self) -> Self {
-        let device = self.device.as_ref().map(|queued| {
-            let stored = Stored { bytes: queued.stored.bytes, owner: None };
-            Box::new(Queued { stored, lender: None, stream: queued.stream.clone() })
+        let device = self.device.as_ref().map(|own| {
+            Box::new(OnDevice { stored: Stored::borrowed(own.stored.bytes), lender: None, stream: own.stream.clone() })
         });
-        Self { device, ..Self::over(self.shaped.clone(), self.host.bytes) }
+        Self { shaped: self.shaped.clone(), host: Stored::borrowed(self.host.bytes), device }
     }
 
     pub(super) fn drop_copy(&mut self, side: Side) {
@@ -123,55 +139,72 @@ impl Held {
         }
     }
 
-    /// Whether it has elements, and they are only on the other side.
+    /// Whether the value has elements, and no copy of them on this side.
     #[inline]
-    pub fn is_missing_from(&self, side: Side) -> bool {
-        self.nearest(side).is_some_and(|nearest| nearest != side)
+    pub(super) fn must_be_brought_to(&self, side: Side) -> bool {
+        self.nearest_copy(side).is_some_and(|nearest| nearest != side)
     }
 
-    /// Lets go of copies that are only borrowed, so that it can outlive its frame. If it owns none, nothing changes.
+    /// If the value owns a copy, it lets go of any that it only borrows, and can then outlive its frame. This says
+    /// whether it does own one.
     pub(super) fn make_independent(&mut self) -> bool {
-        let owns = [Side::Host, Side::Device].map(|side| self.owned_bytes(side) > 0);
-        match owns {
-            [true, false] => self.drop_copy(Side::Device),
-            [false, true] => self.drop_copy(Side::Host),
-            _ => {}
+        if Side::BOTH.iter().all(|&side| self.owned_bytes(side) == 0) {
+            return false;
         }
-        owns != [false; 2]
+        for side in Side::BOTH {
+            if self.owned_bytes(side) == 0 {
+                self.drop_copy(side);
+            }
+        }
+        true
     }
 
     fn stored(&self, side: Side) -> Option<&Stored> {
-        if side == Side::Host { Some(&self.host) } else { self.device.as_ref().map(|queued| &queued.stored) }
+        match side {
+            Side::Host => Some(&self.host),
+            Side::Device => self.device.as_ref().map(|device| &device.stored),
+        }
     }
 
     /// Its copy on one side, which is empty if there is none.
-    pub fn bytes(&self, side: Side) -> Bytes {
+    pub(super) fn bytes(&self, side: Side) -> Bytes {
         self.stored(side).map_or(Bytes::EMPTY, |stored| stored.bytes)
     }
 
-    pub fn owned_bytes(&self, side: Side) -> usize {
-        self.stored(side).map_or(0, Stored::owned_bytes)
+    pub(super) fn owned_bytes(&self, side: Side) -> usize {
+        match self.stored(side) {
+            Some(Stored { bytes, owner: Some(_) }) => bytes.length,
+            _ => 0,
+        }
     }
 
-    /// The side to copy it from: this one if it can be, and none if it has no elements.
-    pub fn nearest(&self, side: Side) -> Option<Side> {
-        [side, Side::Host, Side::Device].into_iter().find(|&side| self.bytes(side).length > 0)
+    /// The side to copy it from: `preferred` if it has a copy there, and none if it has no elements.
+    pub(super) fn nearest_copy(&self, preferred: Side) -> Option<Side> {
+        [preferred, Side::Host, Side::Device].into_iter().find(|&side| self.bytes(side).length > 0)
     }
 
-    pub fn address(&self, side: Side, offset: usize) -> Address {
+    /// One end of a copy, at an offset in its copy on one side.
+    pub(super) fn address(&self, side: Side, offset: usize) -> Address {
         let address = self.bytes(side).start.expose_provenance() + offset;
-        if side == Side::Host { Address::Host(address) } else { Address::Device(address) }
+        match side {
+            Side::Host => Address::Host(address),
+            Side::Device => Address::Device(address),
+        }
     }
 
-    /// The host's copy.
-    pub fn as_slice(&self) -> &[u8] {
+    /// The bytes of the host's copy.
+    pub(super) fn host_bytes(&self) -> &[u8] {
         // SAFETY: the bytes are owned, or outlive the frame. Kernels write them only before anything reads them.
         unsafe { std::slice::from_raw_parts(self.host.bytes.start, self.host.bytes.length) }
     }
 
-    /// The host's copy.
+    /// The host's copy as a tensor.
     pub fn view(&self) -> TensorView<'_> {
-        TensorView { dtype: self.shaped.dtype, shape: self.shaped.shape.clone(), bytes: self.as_slice() }
+        TensorView { dtype: self.shaped.dtype, shape: self.shaped.shape.clone(), bytes: self.host_bytes() }
+    }
+
+    pub(super) fn argument(&self) -> Argument<'_> {
+        Argument { shaped: &self.shaped, host_bytes: self.host_bytes() }
     }
 
     /// Takes one side's buffer away, as a result. Whoever gets the device's must record the stream.

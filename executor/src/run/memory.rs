@@ -1,38 +1,31 @@
-//! Each side's weights and pool, and what a run does when the budget is spent.
+//! How a run gets memory, and what it does when there is none.
+//!
+//! Arenas and pooled values all come from one pool for each side, which enforces the memory limit. If the pool refuses, the
+//! run frees what is idle: its own arena, the arenas of idle contexts, and the pool's cache. If that is not enough,
+//! other runs are using the budget. A run that holds nothing then waits for them. One that holds something fails instead,
+//! since two such runs could wait for each other.
 
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use oarlock_device::{ContextPool, Device, Stream};
 use oarlock_gc::{PoolError, PoolOptions};
 
 use super::arena::Arena;
-use super::{Watch, Workspace};
+use super::{ContextState, Monitor, Run};
 use crate::Error;
-use crate::compile::accelerator::Side;
+use crate::base::error::{MemoryUse, out_of_memory};
+use crate::hardware::Side;
 use crate::memory::{Lease, OnDevice, Pool};
-use crate::weights::Weights;
+
+/// How long a run sleeps between two tries. It is short beside a run that fills a budget, and costs next to no processor time.
+const RETRY_INTERVAL: Duration = Duration::from_micros(100);
 
 /// Who refused memory.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shortage {
+pub(super) enum Shortage {
     Budget,
     System,
-}
-
-impl Shortage {
-    pub fn limit(self, limit: Option<usize>) -> Option<usize> {
-        limit.filter(|_| self == Self::Budget)
-    }
-
-    pub fn explain(self, error: Error) -> Error {
-        match self {
-            Self::Budget => {
-                error.with_line("the limit is shared with other runs, and a run that holds memory cannot wait for more")
-            }
-            Self::System => error,
-        }
-    }
 }
 
 impl<E> From<PoolError<E>> for Shortage {
@@ -41,49 +34,59 @@ impl<E> From<PoolError<E>> for Shortage {
     }
 }
 
-/// The executor's memory on one side.
-pub(crate) struct Memory {
-    pub weights: Weights,
+/// The memory of one side that an executor's runs share.
+pub(super) struct SharedMemory {
     pub pool: Arc<Pool>,
-    /// The budget for both.
+    pub weight_bytes: usize,
+    /// The budget for the weights and the pool together.
     pub limit: Option<usize>,
     /// Under a budget, runs that hold nothing take memory one at a time, so that small ones cannot starve a large one.
-    turn: Option<Mutex<()>>,
+    turn: Mutex<()>,
 }
 
-impl Memory {
+impl SharedMemory {
     /// The weights fit the limit.
-    pub fn new(device: Device, weights: Weights, limit: Option<usize>) -> Self {
-        let budgeted = |limit| PoolOptions::default().limit(limit - weights.byte_count()).exact(true);
-        let pool = Arc::new(Pool::new(OnDevice(device), limit.map_or(PoolOptions::default(), budgeted)));
-        Self { weights, pool, limit, turn: limit.map(|_| Mutex::new(())) }
+    pub fn new(device: Device, weight_bytes: usize, limit: Option<usize>) -> Self {
+        let mut options = PoolOptions::default();
+        if let Some(limit) = limit {
+            options = options.limit(limit - weight_bytes).exact(true);
+        }
+        Self { pool: Arc::new(Pool::new(OnDevice(device), options)), weight_bytes, limit, turn: Mutex::new(()) }
+    }
+
+    /// The error of a run that needed `needed` bytes in all, for these uses among others.
+    pub fn refusal(&self, shortage: Shortage, needed: usize, uses: Vec<MemoryUse>) -> Error {
+        match shortage {
+            Shortage::Budget => out_of_memory(needed, self.limit, uses)
+                .with_line("the limit is shared with other runs, and a run that holds memory cannot wait for more"),
+            Shortage::System => out_of_memory(needed, None, uses),
+        }
     }
 }
 
 /// One run's way to one side's memory.
 #[derive(Clone, Copy)]
-pub(super) struct Claim<'a> {
+pub(super) struct Supply<'a> {
     pub side: Side,
-    pub memory: &'a Memory,
-    pub contexts: &'a ContextPool<Workspace>,
+    pub memory: &'a SharedMemory,
+    contexts: &'a ContextPool<ContextState>,
     /// The run's stream. Between segments, all its work on others has been joined to this.
     pub stream: &'a Stream,
 }
 
-impl Claim<'_> {
+impl<'a> Run<'a> {
+    pub(super) fn supply(&self, side: Side) -> Supply<'a> {
+        Supply { side, memory: &self.runtime.memories[side], contexts: &self.runtime.contexts, stream: self.stream }
+    }
+}
+
+impl<'a> Supply<'a> {
+    /// Takes a buffer from the pool, and frees nothing for it but the pool's cache.
     pub fn take(self, bytes: usize) -> Result<Lease, Shortage> {
         Ok(match self.side {
-            Side::Host => self.memory.pool.take(bytes),
-            Side::Device => self.memory.pool.take_on(self.stream.id(), bytes),
-        }?)
-    }
-
-    /// An arena has no fence, since it stays with its context. So it is given up only once its work has ended.
-    fn surrender(self, arena: &mut Arena) -> Option<Lease> {
-        if arena.capacity() > 0 && self.side == Side::Device {
-            let _ = self.stream.synchronize();
-        }
-        arena.take()
+            Side::Host => self.memory.pool.take(bytes)?,
+            Side::Device => self.memory.pool.take_on(self.stream.id(), bytes)?,
+        })
     }
 
     /// Makes the arena at least this large. Its contents are lost.
@@ -97,53 +100,69 @@ impl Claim<'_> {
         Ok(())
     }
 
-    fn free_idle(self, own_arena: &mut Arena) {
-        self.surrender(own_arena);
-        self.contexts.for_each_idle(|workspace, returned| {
-            let _ = returned.synchronize();
-            workspace.tables.arenas[self.side as usize].take();
-        });
-        self.memory.pool.trim(0);
-    }
-
-    /// Takes a buffer while the run's arena holds nothing.
+    /// Takes a buffer while the run's arena holds nothing, so that it can be given up too. This never waits.
     pub fn take_between_segments(self, bytes: usize, arena: &mut Arena) -> Result<Lease, Shortage> {
-        self.take(bytes).or_else(|_| {
-            self.free_idle(arena);
-            self.take(bytes)
-        })
+        if let Ok(lease) = self.take(bytes) {
+            return Ok(lease);
+        }
+        self.free_idle(arena);
+        self.take(bytes)
     }
 
-    /// Calls `attempt`, which takes all that a segment needs or nothing, until it succeeds. Idle arenas and cached
-    /// buffers go first. Then, if it `can_wait` because it holds nothing, the run waits for others to end.
-    /// The caller has checked that it would fit the budget alone.
+    /// Calls `attempt`, which takes all that a segment needs or nothing, until it succeeds or there is no hope. The caller
+    /// has checked that the segment would fit the budget alone. The outer error is the monitor's, during a wait.
     pub fn provide(
         self,
         arena: &mut Arena,
         can_wait: bool,
-        watch: &Watch<'_>,
+        monitor: &Monitor<'_>,
         mut attempt: impl FnMut(&mut Arena) -> Result<(), Shortage>,
     ) -> Result<Result<(), Shortage>, Error> {
-        let pause = || {
-            std::thread::sleep(Duration::from_micros(100));
-            watch.check()
-        };
-        let _turn = loop {
-            match self.memory.turn.as_ref().filter(|_| can_wait).map(Mutex::try_lock) {
-                Some(Err(TryLockError::WouldBlock)) => drop(self.surrender(arena)),
-                turn => break turn,
-            }
-            pause()?;
-        };
+        let _turn = if can_wait && self.memory.limit.is_some() { Some(self.await_turn(arena, monitor)?) } else { None };
         if attempt(arena).is_ok() {
             return Ok(Ok(()));
         }
         loop {
             self.free_idle(arena);
             match attempt(arena) {
-                Err(Shortage::Budget) if can_wait => pause()?,
+                Err(Shortage::Budget) if can_wait => pause(monitor)?,
                 outcome => return Ok(outcome),
             }
         }
     }
+
+    /// The run gives its arena up while it waits, since the run whose turn it is may need the room.
+    fn await_turn(self, arena: &mut Arena, monitor: &Monitor<'_>) -> Result<MutexGuard<'a, ()>, Error> {
+        loop {
+            match self.memory.turn.try_lock() {
+                Ok(turn) => return Ok(turn),
+                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => drop(self.surrender(arena)),
+            }
+            pause(monitor)?;
+        }
+    }
+
+    /// An arena has no fence, since it stays with its context. So it is given up only once its work has ended.
+    fn surrender(self, arena: &mut Arena) -> Option<Lease> {
+        if arena.capacity() > 0 && self.side == Side::Device {
+            // Work that has failed has ended too.
+            let _ = self.stream.synchronize();
+        }
+        arena.take()
+    }
+
+    fn free_idle(self, own_arena: &mut Arena) {
+        self.surrender(own_arena);
+        self.contexts.for_each_idle(|state, work_ended| {
+            let _ = work_ended.synchronize();
+            state.workspace.arenas[self.side].take();
+        });
+        self.memory.pool.trim(0);
+    }
+}
+
+fn pause(monitor: &Monitor<'_>) -> Result<(), Error> {
+    std::thread::sleep(RETRY_INTERVAL);
+    monitor.check()
 }

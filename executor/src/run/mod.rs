@@ -1,235 +1,133 @@
-//! One call: its frames, and the walk through each region's pieces.
+//! Running: one call's walk through a region's sections.
+//!
+//! A run keeps the values that pass between sections in a [frame]. For each [segment] it looks up a plan and finds the
+//! [memory] that the plan needs: the [arena] for values that stay inside, and pooled buffers for those that leave. Then it
+//! [replays](replay) the plan on the host's threads, or [queues](queue) it on a device. [Control flow](control) gets a
+//! frame for each branch and trip, and [transfer]s bring values to the side that needs them.
 
 mod arena;
-pub(crate) mod compiled;
 mod control;
 pub(crate) mod finite;
 mod frame;
-mod launcher;
+mod inspection;
+mod lanes;
 mod memory;
+mod monitor;
 mod queue;
 mod replay;
-mod survey;
+mod runtime;
+mod segment;
 mod transfer;
 
-use std::time::{Duration, Instant};
-
 use oarlock_device::Stream;
-use oarlock_kernels::{Bytes, Crew, Cursors, Team};
-use smallvec::SmallVec;
+use oarlock_ir::Program;
+use oarlock_kernels::Crew;
 
-pub(crate) use arena::RunCounter;
-pub(crate) use frame::{Frame, Held};
-pub(crate) use memory::Memory;
-pub(crate) use survey::Survey;
-use survey::Surveyed;
+pub(crate) use frame::{Frame, FrameValue, Values, filled};
+pub(crate) use inspection::Inspection;
+pub(crate) use monitor::{Deadline, Monitor};
+pub(crate) use runtime::{ContextState, Runtime, Workspace};
 
-use crate::base::error::out_of_memory;
-use crate::compile::accelerator::Side;
-use crate::compile::{Entering, Origin, Piece, RegionPlan, Segment};
-use crate::run::compiled::Compiled;
-use crate::specialize::Shaped;
-use crate::{Cancellation, Error, Observer, Profile};
+use crate::Error;
+use crate::compile::{CompiledRegion, Origin, RegionResult, Section};
+use crate::front::tensor::Shaped;
+use crate::hardware::{PerSide, Side};
 
-/// What is kept from one run to the next, so that a run allocates nothing. It holds no value of any run.
-pub(crate) struct Workspace {
-    pub team: Team,
-    pub tables: Tables,
-}
-
-#[derive(Default)]
-pub(crate) struct Tables {
-    /// By side.
-    pub arenas: [arena::Arena; 2],
-    queues: Option<Box<queue::Queues>>,
-    /// Kept for error messages, as the inputs' slots are released during the run.
-    pub input_shapes: Vec<oarlock_kernels::Sizes>,
-    /// Empty frames.
-    spare: Vec<Frame>,
-    bases: Vec<usize>,
-    ranges: Vec<Bytes>,
-    cursors: Cursors,
-}
-
-impl Tables {
-    pub fn take_frame(&mut self, slots: usize) -> Frame {
-        let mut frame = self.spare.pop().unwrap_or_default();
-        frame.resize_with(slots, || None);
-        frame
-    }
-
-    /// Gives up whatever the frame still holds. A panic drops the frame instead, to the same effect.
-    pub fn return_frame(&mut self, mut frame: Frame) {
-        frame.clear();
-        self.spare.push(frame);
-    }
-}
-
-/// What may stop a run or watch it. Every lane of the run shares it.
-#[derive(Clone, Copy)]
-pub(crate) struct Watch<'a> {
-    pub deadline: Option<(Instant, Duration)>,
-    pub cancellation: Option<&'a Cancellation>,
-    pub observer: Option<&'a dyn Observer>,
-    pub profile: Option<&'a Profile>,
-}
-
-impl Watch<'_> {
-    #[inline]
-    pub fn check(&self) -> Result<(), Error> {
-        if self.cancellation.is_some_and(Cancellation::is_cancelled) {
-            return Err(Error::cancelled());
-        }
-        match self.deadline {
-            Some((start, limit)) if start.elapsed() >= limit => Err(Error::timed_out(limit)),
-            _ => Ok(()),
-        }
-    }
-}
-
+/// One call in progress.
 pub(crate) struct Run<'a> {
-    pub compiled: &'a Compiled,
-    pub tables: &'a mut Tables,
-    /// Where the device's work goes, and the stream that the context owns.
+    pub runtime: &'a Runtime,
+    pub workspace: &'a mut Workspace,
+    /// Where the device's work goes: the caller's stream, or else the context's own.
     pub stream: &'a Stream,
+    /// The stream that the context owns.
     pub own_stream: &'a Stream,
     pub crew: Crew<'a>,
-    pub watch: Watch<'a>,
-    pub survey: Option<&'a mut Survey>,
-    /// The bytes of the values that this run's frames own, by side.
-    pub owned: [usize; 2],
+    pub monitor: Monitor<'a>,
+    pub inspection: Option<&'a mut Inspection>,
+    /// The bytes of the values that this run's frames own. A run that owns none can safely wait for memory.
+    pub owned_bytes: PerSide<usize>,
 }
 
 impl<'a> Run<'a> {
-    fn claim(&self, side: Side) -> memory::Claim<'a> {
-        let compiled = self.compiled;
-        memory::Claim { side, memory: compiled.memory(side), contexts: &compiled.contexts, stream: self.stream }
+    fn program(&self) -> &'a Program {
+        &self.runtime.planner.program
     }
 
     /// Runs a region in a frame that holds its parameters and captures, and appends its results, which own their bytes.
-    pub fn region(
+    pub fn run_region(
         &mut self,
-        plan: &RegionPlan,
+        region: &CompiledRegion,
         frame: &mut Frame,
         seed: u64,
-        results: &mut Frame,
+        results: &mut Values,
     ) -> Result<(), Error> {
-        for (piece, releases) in &plan.pieces {
-            match piece {
-                Piece::Segment(segment) => self.segment(segment, frame, seed)?,
-                Piece::Control(control) => self.control(control, plan, frame, seed)?,
+        for (section, releases) in region.sections.iter().zip(&region.releases) {
+            match section {
+                Section::Segment(segment) => self.run_segment(segment, frame, seed)?,
+                Section::Control(control) => self.run_control(control, region, frame, seed)?,
             }
-            releases.iter().for_each(|&slot| self.release(&mut frame[slot]));
+            for &slot in releases {
+                self.release(frame[slot].take());
+            }
         }
-        if self.survey.as_ref().is_some_and(|survey| survey.plan_only) {
+        if self.only_plans() {
             return Ok(());
         }
-        for &(origin, is_last) in &plan.results {
-            let moved = match origin {
-                Origin::Slot(slot) if is_last => frame[slot].take_if(Held::make_independent),
-                _ => None,
-            };
-            results.push(Some(moved.map_or_else(|| self.duplicate(&self.borrow(origin, frame)), Ok)?));
+        for result in &region.results {
+            results.push(Some(self.take_result(result, frame)?));
         }
         Ok(())
     }
 
-    fn release(&mut self, slot: &mut Option<Held>) {
-        if let Some(value) = slot.take() {
-            [Side::Host, Side::Device]
-                .into_iter()
-                .for_each(|side| self.owned[side as usize] -= value.owned_bytes(side));
+    /// Whether the run is an inspection that needs no kernel to run.
+    fn only_plans(&self) -> bool {
+        self.inspection.as_ref().is_some_and(|inspection| inspection.only_plans)
+    }
+
+    /// Moves a result out of its frame if the frame owns it and has no more use for it, and otherwise copies it.
+    fn take_result(&mut self, result: &RegionResult, frame: &mut Frame) -> Result<FrameValue, Error> {
+        if result.is_last_use
+            && let Origin::Slot(slot) = result.origin
+            && let Some(value) = frame[slot].take_if(FrameValue::make_independent)
+        {
+            return Ok(value);
+        }
+        self.duplicate(&self.borrow(result.origin, frame))
+    }
+
+    /// Drops a value, whose buffers go back to their pools.
+    fn release(&mut self, value: Option<FrameValue>) {
+        let Some(value) = value else { return };
+        for side in Side::BOTH {
+            self.owned_bytes[side] -= value.owned_bytes(side);
         }
     }
 
-    fn return_frame(&mut self, mut frame: Frame) {
-        frame.iter_mut().for_each(|slot| self.release(slot));
-        self.tables.return_frame(frame);
+    /// Lends `body` a list of `length` empty places, and releases what is left in it however `body` ends.
+    fn with_values(
+        &mut self,
+        length: usize,
+        body: impl FnOnce(&mut Self, &mut Values) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut values = self.workspace.take_values(length);
+        let outcome = body(self, &mut values);
+        for value in values.drain(..) {
+            self.release(value);
+        }
+        self.workspace.return_values(values);
+        outcome
     }
 
     /// A value that stays valid only while its origin is not released.
-    fn borrow(&self, origin: Origin, frame: &Frame) -> Held {
+    fn borrow(&self, origin: Origin, frame: &Frame) -> FrameValue {
         match origin {
-            Origin::Slot(slot) => Held::at(frame, slot).borrowed(),
+            Origin::Slot(slot) => filled(frame[slot].as_ref()).borrowed(),
             Origin::Constant(value) => {
-                let constant = self.compiled.program.constant(value).expect("the origin is a constant");
+                let constant = self.program().constant(value).expect("the origin is a constant");
                 let shaped = Shaped { dtype: constant.dtype(), shape: constant.shape().into() };
-                let bytes = self.compiled.memory(Side::Host).weights.plain(value);
-                Held::over(shaped, bytes.expect("what a frame reads is stored plainly"))
+                let bytes = self.runtime.planner.weights.host.plain(value);
+                FrameValue::over(shaped, bytes.expect("what a frame reads is stored plainly"))
             }
-        }
-    }
-
-    fn segment(&mut self, segment: &Segment, frame: &mut Frame, seed: u64) -> Result<(), Error> {
-        let (compiled, side) = (self.compiled, segment.side);
-        // Room for these is taken with the rest, so that a run that holds nothing else can wait for it.
-        let mut missing = SmallVec::<[(&Entering, usize); 4]>::new();
-        for entering in segment.entering.iter().filter(|_| compiled.accelerator.is_some()) {
-            let value = Held::at_mut(frame, entering.slot);
-            if entering.guarded {
-                self.bring(value, entering.value, Side::Host)?;
-            }
-            if entering.read && value.is_missing_from(side) {
-                missing.push((entering, value.shaped.byte_count()));
-            }
-        }
-        let plan = segment.specialization(compiled, frame, self.watch.observer.is_some())?;
-        let (claim, owned) = (self.claim(side), self.owned[side as usize]);
-        let (weight_bytes, limit) = (claim.memory.weights.byte_count(), claim.memory.limit);
-        let wanted = plan.leaving.iter().map(|&(_, bytes)| bytes).chain(missing.iter().map(|&(_, bytes)| bytes));
-        let pooled = wanted.fold(owned, usize::saturating_add);
-        let needed = pooled.saturating_add(plan.arena_bytes).saturating_add(weight_bytes);
-        let refuse = |limit| {
-            let mut values = plan.values(&compiled.program);
-            values.push((weight_bytes, "the weights".into()));
-            out_of_memory(needed, limit, values)
-        };
-        if limit.is_some_and(|limit| needed > limit) {
-            return Err(refuse(limit));
-        }
-        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.plan_only) {
-            survey.note_plan(segment, &plan, pooled);
-            return Ok(());
-        }
-
-        let taken = claim.provide(&mut self.tables.arenas[side as usize], owned == 0, &self.watch, |arena| {
-            let outcome = segment.leaving.iter().zip(&plan.leaving).try_for_each(|(leaving, (shaped, bytes))| {
-                let value = frame[leaving.slot].insert(Held::over(shaped.clone(), Bytes::EMPTY));
-                if *bytes > 0 {
-                    value.own(side, claim.take(*bytes)?, *bytes, claim.stream);
-                }
-                Ok(())
-            });
-            let outcome = outcome.and_then(|()| {
-                for &(entering, bytes) in &missing {
-                    Held::at_mut(frame, entering.slot).own(side, claim.take(bytes)?, bytes, claim.stream);
-                }
-                claim.grow(arena, plan.arena_bytes)
-            });
-            outcome.inspect_err(|_| {
-                segment.leaving.iter().for_each(|leaving| frame[leaving.slot] = None);
-                missing.iter().for_each(|(entering, _)| Held::at_mut(frame, entering.slot).drop_copy(side));
-            })
-        })?;
-        taken.map_err(|shortage| shortage.explain(refuse(shortage.limit(limit))))?;
-        self.owned[side as usize] = pooled;
-        for (entering, _) in missing {
-            self.transfer(Held::at_mut(frame, entering.slot), entering.value, side)?;
-        }
-        if let Some(survey) = &mut self.survey {
-            survey.note_plan(segment, &plan, pooled);
-        }
-        for (position, bytes) in &plan.early {
-            let known = Held::over(plan.leaving[*position].0.clone(), Bytes::of(bytes.as_slice()));
-            frame[segment.leaving[*position].slot] = Some(self.duplicate(&known)?);
-        }
-
-        let slots =
-            segment.entering.iter().map(|value| value.slot).chain(segment.leaving.iter().map(|value| value.slot));
-        let values = slots.map(|slot| Held::at(frame, slot));
-        match &plan.queueing {
-            Some(queueing) => self.queue((segment, &plan), queueing, values, seed),
-            None => self.replay(&plan, values, seed),
         }
     }
 }

@@ -1,234 +1,323 @@
-//! Gives a specialisation to a device: command by command, or as a graph once it has repeated.
+//! Gives a plan to a device: command by command, or as a graph once it has repeated.
+//!
+//! Capturing a graph costs more than launching its kernels, and ties it to one arena's addresses. So a plan is queued
+//! plainly the first time that it runs in an arena, captured the second time, and launched as a graph from then on.
 
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use index_vec::IndexVec;
 use oarlock_device::{Address, Device, Event, Graph, Place, Stream};
 use oarlock_ir::Program;
 use oarlock_kernels::Bytes;
 
-use super::launcher::Launcher;
-use super::{Held, Run, Watch};
+use super::{FrameValue, Monitor, Run};
 use crate::compile::Segment;
-use crate::compile::accelerator::Side;
-use crate::specialize::{Command, Queueing, Specialization};
+use crate::front::tensor::Shaped;
+use crate::hardware::{Launch, Launcher, Side};
+use crate::specialize::{Command, EventId, GraphSlot, LaneId, Plan, Queueing, StepId};
 use crate::{Error, ErrorKind, Tensor};
 
-/// A plan that has run in one arena, and its graph if it has done so twice.
+/// What has come of capturing a plan.
+enum Capture {
+    NotTried,
+    Failed,
+    Done(Graph),
+}
+
+/// A plan that has run in one arena.
 struct Repeat {
-    plan: Weak<Specialization>,
+    plan: Weak<Plan>,
+    /// The arena's address.
     arena: usize,
-    /// `Some(None)` if capturing it has failed.
-    graph: Option<Option<Graph>>,
+    capture: Capture,
 }
 
 /// What a context keeps for its device.
 pub(super) struct Queues {
-    launcher: Launcher,
-    /// For the lanes from 1 on.
-    streams: Vec<Stream>,
+    launcher: Box<dyn Launcher>,
+    /// The streams of the lanes after the main one.
+    side_streams: Vec<Stream>,
     repeats: Vec<Repeat>,
     /// Whether the launcher's flag may be set by an earlier run, or has never been cleared.
-    stale_flag: bool,
+    must_clear_flag: bool,
     /// Whether kernels that can fail have been queued since the flag was last read.
-    unchecked: bool,
-}
-
-/// One pass through a plan's commands.
-struct Submission<'a> {
-    program: &'a Program,
-    plan: &'a Specialization,
-    queueing: &'a Queueing,
-    ranges: &'a [Bytes],
-    launcher: &'a Launcher,
-    main: &'a Stream,
-    others: &'a [Stream],
-    watch: Watch<'a>,
-    seed: u64,
+    must_read_flag: bool,
 }
 
 impl Run<'_> {
     /// Fails if a kernel that has been queued does. This waits for them, unless none can.
     pub fn check_device(&mut self) -> Result<(), Error> {
-        let Some(queues) = self.tables.queues.as_mut().filter(|queues| queues.unchecked) else { return Ok(()) };
-        let outcome = queues.launcher.check(&self.compiled.program, self.stream);
-        (queues.unchecked, queues.stale_flag) = (false, outcome.is_err());
+        let program = self.program();
+        let Some(queues) = &mut self.workspace.queues else { return Ok(()) };
+        if !queues.must_read_flag {
+            return Ok(());
+        }
+        let outcome = check_flag(&*queues.launcher, program, self.stream);
+        queues.must_read_flag = false;
+        queues.must_clear_flag = outcome.is_err();
         outcome
-    }
-
-    fn prepare_queues(&mut self, lanes: usize) -> Result<(), Error> {
-        let (accelerator, device) =
-            (self.compiled.accelerator.as_ref().expect("there is a device"), self.stream.device());
-        let queues = match &mut self.tables.queues {
-            Some(queues) => queues,
-            empty => empty.insert(Box::new(Queues {
-                launcher: Launcher::new(accelerator, device)?,
-                streams: Vec::new(),
-                repeats: Vec::new(),
-                stale_flag: true,
-                unchecked: false,
-            })),
-        };
-        device.make_current()?;
-        queues.launcher.prepare(accelerator, lanes)?;
-        for _ in queues.streams.len() + 1..lanes {
-            queues.streams.push(device.create_stream()?);
-        }
-        if queues.stale_flag {
-            queues.launcher.clear(self.stream)?;
-            queues.stale_flag = false;
-        }
-        Ok(())
     }
 
     /// `values` are those that enter the segment and then those that leave it. The arena is large enough.
     pub(super) fn queue<'a>(
         &mut self,
-        (segment, plan): (&Segment, &Arc<Specialization>),
-        queueing: &Queueing,
-        values: impl Iterator<Item = &'a Held> + Clone,
+        segment: &Segment,
+        plan: &Arc<Plan>,
+        values: impl Iterator<Item = &'a FrameValue> + Clone,
         seed: u64,
     ) -> Result<(), Error> {
         self.prepare_queues(plan.lanes.len())?;
-        let (stream, tables) = (self.stream, &mut *self.tables);
-        let queues = tables.queues.as_mut().expect("they were just made");
-        queues.unchecked |= segment.can_fail;
-        let (arena, capacity) = tables.arenas[Side::Device as usize].lease().map_or((0, 0), |a| (a.address(), a.len()));
-        assert!(capacity >= plan.arena_bytes, "the arena is too small");
-        let (held, held_address) = (bytemuck::cast_slice::<_, u8>(&plan.held), arena + queueing.held_offset);
-        // SAFETY: the plan has set that much of the arena aside.
-        unsafe {
-            stream.copy_raw(Address::Host(held.as_ptr().expose_provenance()), Address::Device(held_address), held.len())
-        }?;
+        let program = self.program();
+        let queueing = plan.queueing.as_ref().expect("the plan is for a device");
+        let workspace = &mut *self.workspace;
+        let queues = workspace.queues.as_mut().expect("they were just made");
+        queues.must_read_flag |= segment.can_fail;
 
-        let slots = queueing.slots.as_ref().filter(|_| self.watch.profile.is_none());
-        let graph = slots.and_then(|slots| Some((slots, repeat_of(&mut queues.repeats, plan, arena)?)));
-        tables.bases.clear();
-        tables.bases.extend([arena, 0, held_address]);
-        match &graph {
-            Some((slots, _)) => tables.bases.extend(slots.iter().map(|(offset, _)| arena + offset)),
-            None => tables.bases.extend(values.clone().map(|value| value.bytes(Side::Device).start.addr())),
-        }
-        if graph.as_ref().is_none_or(|(_, graph)| !matches!(graph, Some(Some(_)))) {
-            plan.resolve(&tables.bases, &mut tables.ranges);
-        }
-        let submission = Submission {
-            program: &self.compiled.program,
+        let arena = workspace.arenas.device.bytes();
+        assert!(arena.length >= plan.arena_bytes, "the arena is too small");
+        let arena = arena.start.addr();
+        let literals = arena + queueing.literals_offset;
+        upload_literals(plan, literals, self.stream)?;
+
+        let mut submission = Submission {
+            program,
             plan,
             queueing,
-            ranges: &tables.ranges,
-            launcher: &queues.launcher,
-            main: stream,
-            others: &queues.streams[..plan.lanes.len() - 1],
-            watch: self.watch,
+            ranges: &[],
+            launcher: &*queues.launcher,
+            main_stream: self.stream,
+            side_streams: &queues.side_streams[..plan.lanes.len() - 1],
+            monitor: self.monitor,
             seed,
         };
-        let Some((slots, graph)) = graph else { return submission.submit() };
+        // A profile times each kernel by itself.
+        if self.monitor.profile.is_none()
+            && let Some(slots) = &queueing.graph_slots
+            && let Some(capture) = earlier_capture(&mut queues.repeats, plan, arena)
+        {
+            if !matches!(capture, Capture::Done(_)) {
+                let slot_addresses = slots.iter().map(|slot| arena + slot.offset);
+                submission.ranges = workspace.resolved.resolve(plan, arena, literals, slot_addresses);
+            }
+            self.monitor.check()?;
+            if matches!(capture, Capture::NotTried) {
+                *capture = submission.capture(self.own_stream)?;
+            }
+            let copies = values.zip(slots).map(|(value, &slot)| SlotCopy::new(value, arena, slot));
+            return submission.submit_through_slots(capture, copies, segment.entering.len());
+        }
+        let value_addresses = values.map(|value| value.bytes(Side::Device).start.addr());
+        submission.ranges = workspace.resolved.resolve(plan, arena, literals, value_addresses);
+        submission.submit()
+    }
 
-        self.watch.check()?;
-        if graph.is_none() {
-            // The caller's stream may be the default one, or have another user, and neither can be captured.
-            *graph = match self.own_stream.capture(|| Submission { main: self.own_stream, ..submission }.submit()) {
-                Ok(captured) => Some(Some(captured)),
-                // Another thread that waits for the whole GPU is enough to spoil a capture.
-                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory) => Some(None),
-                Err(error) => return Err(error),
-            };
+    /// Makes sure that the context has a launcher and a stream for each lane, and that the flag is clear.
+    fn prepare_queues(&mut self, lanes: usize) -> Result<(), Error> {
+        let device = self.stream.device();
+        let queues = match &mut self.workspace.queues {
+            Some(queues) => queues,
+            empty => {
+                let accelerator = self.runtime.planner.hardware.accelerator.as_ref().expect("there is a device");
+                empty.insert(Box::new(Queues {
+                    launcher: accelerator.launcher(device)?,
+                    side_streams: Vec::new(),
+                    repeats: Vec::new(),
+                    must_clear_flag: true,
+                    must_read_flag: false,
+                }))
+            }
+        };
+        device.make_current()?;
+        queues.launcher.prepare_lanes(lanes)?;
+        while 1 + queues.side_streams.len() < lanes {
+            queues.side_streams.push(device.create_stream()?);
         }
-        let pairs = values.zip(slots).map(|(value, &(offset, length))| {
-            (
-                value.address(Side::Device, 0),
-                Address::Device(arena + offset),
-                length.min(value.bytes(Side::Device).length),
-            )
-        });
-        for (value, slot, length) in pairs.clone().take(segment.entering.len()) {
-            // SAFETY: the value and its slot are both that long, and are not reused before the stream gets there.
-            unsafe { stream.copy_raw(value, slot, length) }?;
-        }
-        match graph {
-            // SAFETY: it uses the weights and the arena that it is filed under, and both outlive the stream's work.
-            Some(Some(graph)) => unsafe { stream.launch_graph(graph) }?,
-            _ => submission.submit()?,
-        }
-        for (value, slot, length) in pairs.skip(segment.entering.len()) {
-            // SAFETY: as above, and a value that leaves owns its bytes.
-            unsafe { stream.copy_raw(slot, value, length) }?;
+        if queues.must_clear_flag {
+            queues.launcher.clear_flag(self.stream)?;
+            queues.must_clear_flag = false;
         }
         Ok(())
     }
 }
 
-/// The place for a plan's graph, if the plan has run in this arena before.
-fn repeat_of<'a>(
-    repeats: &'a mut Vec<Repeat>,
-    plan: &Arc<Specialization>,
-    arena: usize,
-) -> Option<&'a mut Option<Option<Graph>>> {
-    match repeats.iter().position(|repeat| repeat.plan.as_ptr() == Arc::as_ptr(plan) && repeat.arena == arena) {
-        Some(position) => Some(&mut repeats[position].graph),
-        None => {
-            repeats.retain(|repeat| repeat.plan.strong_count() > 0 && repeat.arena == arena);
-            repeats.push(Repeat { plan: Arc::downgrade(plan), arena, graph: None });
-            None
+/// Waits for the stream's work, and fails if one of its kernels has.
+fn check_flag(launcher: &dyn Launcher, program: &Program, stream: &Stream) -> Result<(), Error> {
+    match launcher.read_flag(stream)? {
+        Some(failure) => Err(Error::in_instruction(program.instruction(failure.instruction), failure.cause)),
+        None => Ok(()),
+    }
+}
+
+/// `target` is the address of the part of the run's arena that the plan has set aside for them.
+fn upload_literals(plan: &Plan, target: usize, stream: &Stream) -> Result<(), Error> {
+    let source = Address::Host(plan.literals.as_ptr().expose_provenance());
+    // SAFETY: the literals are read before this returns, and their part of the arena is as long as they are.
+    Ok(unsafe { stream.copy_raw(source, Address::Device(target), size_of_val(&plan.literals[..])) }?)
+}
+
+/// The capture of a plan that has run in this arena before. Any other is noted for the next time.
+fn earlier_capture<'a>(repeats: &'a mut Vec<Repeat>, plan: &Arc<Plan>, arena: usize) -> Option<&'a mut Capture> {
+    let is_this = |repeat: &Repeat| repeat.plan.as_ptr() == Arc::as_ptr(plan) && repeat.arena == arena;
+    if let Some(position) = repeats.iter().position(is_this) {
+        return Some(&mut repeats[position].capture);
+    }
+    repeats.retain(|repeat| repeat.plan.strong_count() > 0 && repeat.arena == arena);
+    repeats.push(Repeat { plan: Arc::downgrade(plan), arena, capture: Capture::NotTried });
+    None
+}
+
+/// A value that enters or leaves a graph, and its slot in the arena.
+struct SlotCopy {
+    value: Address,
+    slot: Address,
+    /// Both are at least this long.
+    length: usize,
+}
+
+impl SlotCopy {
+    fn new(value: &FrameValue, arena: usize, slot: GraphSlot) -> Self {
+        Self {
+            value: value.address(Side::Device, 0),
+            slot: Address::Device(arena + slot.offset),
+            length: slot.length.min(value.bytes(Side::Device).length),
         }
     }
 }
 
+/// One pass through a plan's commands.
+struct Submission<'a> {
+    program: &'a Program,
+    plan: &'a Plan,
+    queueing: &'a Queueing,
+    /// The device's memory at each of the plan's addresses.
+    ranges: &'a [Bytes],
+    launcher: &'a dyn Launcher,
+    main_stream: &'a Stream,
+    side_streams: &'a [Stream],
+    monitor: Monitor<'a>,
+    seed: u64,
+}
+
 impl Submission<'_> {
-    fn stream(&self, lane: usize) -> &Stream {
-        lane.checked_sub(1).map_or(self.main, |other| &self.others[other])
+    fn stream(&self, lane: LaneId) -> &Stream {
+        if lane == LaneId::MAIN { self.main_stream } else { &self.side_streams[lane.index() - 1] }
+    }
+
+    /// The caller's stream may be the default one, or have another user, and neither can be captured. So it is always the
+    /// context's own stream that is.
+    fn capture(&self, own_stream: &Stream) -> Result<Capture, Error> {
+        match own_stream.capture(|| Submission { main_stream: own_stream, ..*self }.submit()) {
+            Ok(graph) => Ok(Capture::Done(graph)),
+            // Another thread that waits for the whole GPU is enough to spoil a capture.
+            Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory) => Ok(Capture::Failed),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Copies the first `entering` values into their slots, runs the plan, and copies the rest out of theirs.
+    fn submit_through_slots(
+        &self,
+        capture: &Capture,
+        mut copies: impl Iterator<Item = SlotCopy>,
+        entering: usize,
+    ) -> Result<(), Error> {
+        for copy in copies.by_ref().take(entering) {
+            // SAFETY: the value and its slot are both that long, and neither is reused before the stream gets there.
+            unsafe { self.main_stream.copy_raw(copy.value, copy.slot, copy.length) }?;
+        }
+        if let Capture::Done(graph) = capture {
+            // SAFETY: it uses the weights and the arena that it is filed under, and both outlive the stream's work.
+            unsafe { self.main_stream.launch_graph(graph) }?;
+        } else {
+            self.submit()?;
+        }
+        for copy in copies {
+            // SAFETY: the slot and the value are both that long, and a value that leaves owns its bytes.
+            unsafe { self.main_stream.copy_raw(copy.slot, copy.value, copy.length) }?;
+        }
+        Ok(())
     }
 
     fn submit(&self) -> Result<(), Error> {
-        let mut events = Vec::<Event>::new();
-        let outcome = self.queueing.commands.iter().try_for_each(|&command| match command {
-            Command::Launch { step, lane } => self.launch(step, self.stream(lane)),
-            Command::Record { lane } => self.stream(lane).record().map(|event| events.push(event)).map_err(Error::from),
-            Command::Wait { lane, event } => Ok(self.stream(lane).wait(&events[event])?),
-        });
+        let outcome = self.submit_commands();
         if outcome.is_err() {
             // The joins were not reached, and everything that frees memory relies on them.
-            for other in self.others {
-                let _ = other.record().and_then(|event| self.main.wait(&event));
+            for side_stream in self.side_streams {
+                let _ = side_stream.record().and_then(|event| self.main_stream.wait(&event));
             }
         }
         outcome
     }
 
-    fn launch(&self, index: usize, stream: &Stream) -> Result<(), Error> {
-        self.watch.check()?;
-        if self.plan.details[index].shown.is_some() {
-            return self.show(index, stream);
+    fn submit_commands(&self) -> Result<(), Error> {
+        let mut events = IndexVec::<EventId, Event>::new();
+        for &command in &self.queueing.commands {
+            match command {
+                Command::Launch { step, lane } => self.submit_step(step, self.stream(lane))?,
+                Command::Record { lane } => _ = events.push(self.stream(lane).record()?),
+                Command::Wait { lane, event } => self.stream(lane).wait(&events[event])?,
+            }
         }
-        let launch = || self.launcher.launch((self.program, self.plan, index), self.ranges, stream, self.seed);
-        let Some(profile) = self.watch.profile else { return launch() };
-        stream.synchronize()?;
-        let start = Instant::now();
-        launch()?;
-        stream.synchronize()?;
-        profile.add(self.plan.describe_step(self.program, index), 0, start, start.elapsed());
         Ok(())
     }
 
-    /// Downloads an instruction's results for the observer.
-    fn show(&self, index: usize, stream: &Stream) -> Result<(), Error> {
-        let detail = &self.plan.details[index];
-        let Some((shown, observer)) = detail.shown.as_ref().zip(self.watch.observer) else { return Ok(()) };
-        self.launcher.check(self.program, stream)?;
+    fn submit_step(&self, step: StepId, stream: &Stream) -> Result<(), Error> {
+        self.monitor.check()?;
+        if let Some(shown) = &self.plan.details[step].shown {
+            return self.show(step, shown, stream);
+        }
+        let Some(profile) = self.monitor.profile else { return self.launch(step, stream) };
+        stream.synchronize()?;
+        let start = Instant::now();
+        self.launch(step, stream)?;
+        stream.synchronize()?;
+        profile.add(self.plan.describe_step(self.program, step), 0, start, start.elapsed());
+        Ok(())
+    }
+
+    fn launch(&self, id: StepId, stream: &Stream) -> Result<(), Error> {
+        let step = &self.plan.steps[id];
+        let detail = &self.plan.details[id];
+        let instruction = self.program.instruction(detail.instruction);
+        let memory = step.memory(self.ranges);
+        let launch = Launch {
+            kernel: &step.kernel,
+            id: detail.instruction,
+            instruction,
+            inputs: memory.inputs,
+            outputs: memory.outputs,
+            scratch: *memory.scratch,
+            written: detail.written.as_deref(),
+            stream,
+            lane: detail.lane.index(),
+            seed: self.seed,
+        };
+        // SAFETY: the guards held, so each range has the layout that the kernel was prepared for. The memory plan and the
+        // events keep what a step writes apart from everything that is live beside it, and fences keep the ranges from
+        // other streams until it has run.
+        let outcome = unsafe { self.launcher.launch(&launch) };
+        outcome.map_err(|cause| {
+            Error::new(ErrorKind::Device, format!("cannot queue {}\n  {cause}", instruction.describe()))
+        })
+    }
+
+    /// Downloads a marker step's inputs, which are an instruction's results, for the observer.
+    fn show(&self, step: StepId, shown: &[Shaped], stream: &Stream) -> Result<(), Error> {
+        let Some(observer) = self.monitor.observer else { return Ok(()) };
+        check_flag(self.launcher, self.program, stream)?;
         let mut results = Vec::new();
-        for (shaped, range) in shown.iter().zip(&self.ranges[self.plan.steps[index].first..]) {
+        for (shaped, range) in shown.iter().zip(self.plan.steps[step].memory(self.ranges).inputs) {
             let mut buffer = Device::open(Place::Cpu)?.allocate(range.length)?;
             let target = buffer.host_bytes_mut().unwrap_or_default().as_mut_ptr().expose_provenance();
             // SAFETY: the step reads this range, and the buffer is as long.
             unsafe { stream.copy_raw(Address::Device(range.start.addr()), Address::Host(target), range.length) }?;
             results.push(Tensor::from_block(shaped.dtype, shaped.shape.clone(), buffer.into()));
         }
-        let (instruction, views) = (self.program.instruction(detail.instruction), results.iter().map(Tensor::view));
-        observer
-            .observe(instruction, &views.collect::<Vec<_>>())
-            .map_err(|cause| Error::in_instruction(instruction, cause))
+        let instruction = self.program.instruction(self.plan.details[step].instruction);
+        let views: Vec<_> = results.iter().map(Tensor::view).collect();
+        observer.observe(instruction, &views).map_err(|cause| Error::in_instruction(instruction, cause))
     }
 }

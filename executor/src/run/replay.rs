@@ -1,24 +1,28 @@
-//! Replays a specialisation: a flat loop over its steps, or one such loop for each lane.
+//! Replays a plan on the host: a flat loop over its steps, or one such loop for each lane.
+//!
+//! This is the path that every instruction of every run takes. It allocates nothing, and takes no lock.
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::Instant;
 
 use oarlock_ir::Program;
 use oarlock_kernels::{Bytes, Call, Crew};
 
-use super::{Held, Run, Watch};
-use crate::compile::accelerator::Side;
-use crate::specialize::{Shaped, Specialization, Step};
-use crate::{Error, TensorView};
+use super::lanes::Cursors;
+use super::{FrameValue, Monitor, Run};
+use crate::front::tensor::Shaped;
+use crate::hardware::Side;
+use crate::specialize::{Plan, Step, StepId, Stretch};
+use crate::{Error, Observer, TensorView};
 
 struct Replay<'a> {
     program: &'a Program,
-    plan: &'a Specialization,
+    plan: &'a Plan,
+    /// The memory at each of the plan's addresses.
     ranges: &'a [Bytes],
-    watch: Watch<'a>,
+    monitor: Monitor<'a>,
     seed: u64,
 }
 
@@ -26,86 +30,116 @@ impl Run<'_> {
     /// `values` are those that enter the segment and then those that leave it. The arena is large enough.
     pub(super) fn replay<'a>(
         &mut self,
-        plan: &Specialization,
-        values: impl Iterator<Item = &'a Held>,
+        plan: &Plan,
+        values: impl Iterator<Item = &'a FrameValue>,
         seed: u64,
     ) -> Result<(), Error> {
-        let tables = &mut *self.tables;
-        let arena = tables.arenas[Side::Host as usize]
-            .lease()
-            .and_then(|arena| arena.host_bytes_mut())
-            .map_or(Bytes::EMPTY, Bytes::of_mut);
+        let program = self.program();
+        let arena = self.workspace.arenas.host.bytes();
         assert!(arena.length >= plan.arena_bytes, "the arena is too small");
-        tables.bases.clear();
-        tables.bases.extend([arena.start.expose_provenance(), 0, plan.held.as_ptr().expose_provenance()]);
-        tables.bases.extend(values.map(|value| value.bytes(Side::Host).start.expose_provenance()));
-        plan.resolve(&tables.bases, &mut tables.ranges);
-        let replay = Replay { program: &self.compiled.program, plan, ranges: &tables.ranges, watch: self.watch, seed };
-        if let [stretches] = &plan.lanes[..] {
+        let literals = plan.literals.as_ptr().expose_provenance();
+        let values = values.map(|value| value.bytes(Side::Host).start.expose_provenance());
+        let ranges = self.workspace.resolved.resolve(plan, arena.start.expose_provenance(), literals, values);
+
+        let replay = Replay { program, plan, ranges, monitor: self.monitor, seed };
+        if let [stretches] = &plan.lanes.raw[..] {
             let crew = if plan.wants_help { self.crew } else { Crew::ALONE };
-            return stretches.iter().try_for_each(|stretch| replay.stretch(stretch.steps.clone(), crew));
+            return stretches.iter().try_for_each(|stretch| replay.run_stretch(stretch, crew));
         }
-        // A cancellation's condition may be one that only the caller's thread can see.
-        tables.cursors.run(&plan.lanes, self.crew, |steps, crew| replay.stretch(steps, crew), || replay.watch.check())
+        replay.run_lanes(&mut self.workspace.cursors, self.crew)
     }
 }
 
 impl Replay<'_> {
+    /// A thread that finds no lane to run helps with the kernels of the others.
+    fn run_lanes(&self, cursors: &mut Cursors, crew: Crew<'_>) -> Result<(), Error> {
+        let progress = cursors.start(&self.plan.lanes);
+        crew.cooperate(self.plan.lanes.len(), |crew| {
+            let has_progressed = progress.take_turn(crew.member(), |stretch| self.run_stretch(stretch, crew));
+            // A cancellation's condition may be one that only the caller's thread can see.
+            if !has_progressed && crew.member() == 0 {
+                progress.stop_unless(|| self.monitor.check());
+            }
+            if progress.is_over() { None } else { Some(has_progressed) }
+        });
+        progress.finish()
+    }
+
+    fn run_stretch(&self, stretch: &Stretch, crew: Crew<'_>) -> Result<(), Error> {
+        self.monitor.check()?;
+        let is_watched = self.monitor.observer.is_some() || self.monitor.profile.is_some();
+        let steps = self.plan.steps[stretch.steps.clone()].iter().enumerate();
+        if is_watched {
+            for (position, step) in steps {
+                self.run_watched_step(stretch.steps.start + position, step, crew)?;
+            }
+        } else {
+            for (position, step) in steps {
+                self.run_step(stretch.steps.start + position, step, crew)?;
+            }
+        }
+        Ok(())
+    }
+
     #[inline(always)]
-    fn step(&self, index: usize, step: &Step, crew: Crew<'_>) -> Result<(), Error> {
-        let (inputs, rest) = self.ranges[step.first..].split_at(step.inputs);
+    fn run_step(&self, id: StepId, step: &Step, crew: Crew<'_>) -> Result<(), Error> {
+        let memory = step.memory(self.ranges);
         // SAFETY: the guards held, so each range has the layout that the kernel was prepared for. The memory plan keeps
         // what a step writes apart from everything that is live beside it, on any lane.
-        let call = unsafe { Call::new(inputs, &rest[..step.outputs], rest[step.outputs], crew, self.seed) };
+        let call = unsafe { Call::new(memory.inputs, memory.outputs, *memory.scratch, crew, self.seed) };
         if step.is_long {
-            return self.long_step(index, step, call);
+            return self.run_long_step(id, step, call);
         }
-        step.kernel.run(&call).map_err(|cause| self.failed(index, cause))
+        step.kernel.run(&call).map_err(|cause| self.failure(id, cause))
     }
 
-    /// The first reason to stop is kept, since a cancellation's condition need not go on holding.
+    /// Lets the kernel stop early. The first reason to stop is kept, since a cancellation's condition need not go on holding.
     #[cold]
-    fn long_step(&self, index: usize, step: &Step, call: Call<'_>) -> Result<(), Error> {
+    fn run_long_step(&self, id: StepId, step: &Step, call: Call<'_>) -> Result<(), Error> {
         let reason = OnceLock::new();
-        let is_due = || reason.get().is_some() || self.watch.check().map_err(|error| reason.set(error)).is_err();
-        let outcome = step.kernel.run(&call.until(&is_due));
-        reason.into_inner().map_or_else(|| outcome.map_err(|cause| self.failed(index, cause)), Err)
-    }
-
-    fn failed(&self, step: usize, cause: impl std::fmt::Display) -> Error {
-        Error::in_instruction(self.program.instruction(self.plan.details[step].instruction), cause)
-    }
-
-    fn stretch(&self, steps: Range<usize>, crew: Crew<'_>) -> Result<(), Error> {
-        self.watch.check()?;
-        if self.watch.observer.is_some() || self.watch.profile.is_some() {
-            return steps.into_iter().try_for_each(|step| self.watched_step(step, crew));
+        let must_stop = || {
+            if reason.get().is_none()
+                && let Err(error) = self.monitor.check()
+            {
+                reason.get_or_init(|| error);
+            }
+            reason.get().is_some()
+        };
+        let outcome = step.kernel.run(&call.until(&must_stop));
+        match reason.into_inner() {
+            Some(error) => Err(error),
+            None => outcome.map_err(|cause| self.failure(id, cause)),
         }
-        for (index, step) in steps.clone().zip(&self.plan.steps[steps]) {
-            self.step(index, step, crew)?;
-        }
-        Ok(())
     }
 
-    fn watched_step(&self, index: usize, crew: Crew<'_>) -> Result<(), Error> {
-        let (step, detail) = (&self.plan.steps[index], &self.plan.details[index]);
-        if let Some((shown, observer)) = detail.shown.as_ref().zip(self.watch.observer) {
-            let view = |(Shaped { dtype, shape }, range): (&Shaped, &Bytes)| {
-                // SAFETY: the step reads this range, so it has been written, and stays as it is until the step ends.
-                let bytes = unsafe { std::slice::from_raw_parts(range.start, range.length) };
-                TensorView { dtype: *dtype, shape: shape.clone(), bytes }
-            };
-            let results: Vec<_> = shown.iter().zip(&self.ranges[step.first..]).map(view).collect();
-            return observer
-                .observe(self.program.instruction(detail.instruction), &results)
-                .map_err(|cause| self.failed(index, cause));
+    fn run_watched_step(&self, id: StepId, step: &Step, crew: Crew<'_>) -> Result<(), Error> {
+        if let Some(shown) = &self.plan.details[id].shown
+            && let Some(observer) = self.monitor.observer
+        {
+            return self.show(id, shown, observer);
         }
         let start = Instant::now();
-        self.step(index, step, crew)?;
+        self.run_step(id, step, crew)?;
         let duration = start.elapsed();
-        if let Some(profile) = self.watch.profile {
-            profile.add(self.plan.describe_step(self.program, index), crew.member(), start, duration);
+        if let Some(profile) = self.monitor.profile {
+            profile.add(self.plan.describe_step(self.program, id), crew.member(), start, duration);
         }
         Ok(())
+    }
+
+    /// Shows a marker step's inputs, which are an instruction's results, to the observer.
+    fn show(&self, id: StepId, shown: &[Shaped], observer: &dyn Observer) -> Result<(), Error> {
+        let mut results = Vec::with_capacity(shown.len());
+        for (shaped, range) in shown.iter().zip(self.plan.steps[id].memory(self.ranges).inputs) {
+            // SAFETY: the step reads this range, so it has been written, and stays as it is until the step ends.
+            let bytes = unsafe { std::slice::from_raw_parts(range.start, range.length) };
+            results.push(TensorView { dtype: shaped.dtype, shape: shaped.shape.clone(), bytes });
+        }
+        let instruction = self.program.instruction(self.plan.details[id].instruction);
+        observer.observe(instruction, &results).map_err(|cause| self.failure(id, cause))
+    }
+
+    fn failure(&self, step: StepId, cause: impl std::fmt::Display) -> Error {
+        Error::in_instruction(self.program.instruction(self.plan.details[step].instruction), cause)
     }
 }

@@ -6,76 +6,83 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use oarlock_device::Place;
-use oarlock_ir::{Type, ValueId};
-use oarlock_kernels::Bytes;
+use oarlock_ir::{Source, Type, ValueId};
 
-use super::{Held, Run, Surveyed};
-use crate::base::error::out_of_memory;
-use crate::compile::accelerator::Side;
+use super::{FrameValue, Run};
+use crate::base::error::MemoryUse;
+use crate::front::tensor::Shaped;
+use crate::hardware::Side;
 use crate::memory::Block;
-use crate::specialize::Shaped;
 use crate::{DeviceTensor, Error, Step, Tensor};
 
 impl Run<'_> {
     /// Gives a value room for `capacity` bytes on one side.
-    fn add_room(&mut self, value: &mut Held, side: Side, capacity: usize) -> Result<(), Error> {
+    fn add_room(&mut self, value: &mut FrameValue, side: Side, capacity: usize) -> Result<(), Error> {
         if capacity == 0 {
             return Ok(());
         }
-        let claim = self.claim(side);
-        let lease =
-            claim.take_between_segments(capacity, &mut self.tables.arenas[side as usize]).map_err(|shortage| {
-                let needed = (claim.memory.weights.byte_count() + self.owned[side as usize]).saturating_add(capacity);
-                let what =
-                    format!("{}, which passes between segments", Type::fixed(value.shaped.dtype, &value.shaped.shape));
-                shortage.explain(out_of_memory(needed, shortage.limit(claim.memory.limit), vec![(capacity, what)]))
-            })?;
+        let supply = self.supply(side);
+        let lease = supply.take_between_segments(capacity, &mut self.workspace.arenas[side]).map_err(|shortage| {
+            let needed = (supply.memory.weight_bytes + self.owned_bytes[side]).saturating_add(capacity);
+            let what =
+                format!("{}, which passes between segments", Type::fixed(value.shaped.dtype, &value.shaped.shape));
+            supply.memory.refusal(shortage, needed, vec![MemoryUse { bytes: capacity, what }])
+        })?;
         value.own(side, lease, capacity, self.stream);
-        self.owned[side as usize] += capacity;
+        self.owned_bytes[side] += capacity;
         Ok(())
     }
 
-    /// Copies `length` bytes of `source`, from whichever side is nearest, to an offset in the room that `target` owns.
-    pub(super) fn copy(
+    /// Copies the elements of `source`, from whichever side is nearest, to an offset in the room that `target` owns on
+    /// `side`.
+    pub(super) fn copy_into(
         &mut self,
-        source: &Held,
-        target: &mut Held,
-        to: (Side, usize),
-        length: usize,
+        source: &FrameValue,
+        target: &mut FrameValue,
+        side: Side,
+        offset: usize,
     ) -> Result<(), Error> {
-        let Some(from) = source.nearest(to.0).filter(|_| length > 0) else { return Ok(()) };
-        assert!(
-            length <= source.bytes(from).length && to.1 + length <= target.owned_bytes(to.0),
-            "a copy does not fit"
-        );
-        if (from, to.0) == (Side::Device, Side::Host) {
+        let length = source.shaped.byte_count();
+        let Some(source_side) = source.nearest_copy(side) else { return Ok(()) };
+        if length == 0 {
+            return Ok(());
+        }
+        let fits = length <= source.bytes(source_side).length && offset + length <= target.owned_bytes(side);
+        assert!(fits, "a copy does not fit");
+        if source_side == Side::Device && side == Side::Host {
+            // The host must not act on what a failed kernel has left.
             self.check_device()?;
         }
         // SAFETY: both ranges were checked, and the target is owned and borrowed alone. The device's memory is not
         // reused before the stream gets there.
-        Ok(unsafe { self.stream.copy_raw(source.address(from, 0), target.address(to.0, to.1), length) }?)
+        Ok(unsafe { self.stream.copy_raw(source.address(source_side, 0), target.address(side, offset), length) }?)
     }
 
-    /// A copy on one side, with room for `capacity` bytes.
-    pub(super) fn resized(&mut self, value: &Held, side: Side, capacity: usize) -> Result<Held, Error> {
-        let mut copy = Held::over(value.shaped.clone(), Bytes::EMPTY);
+    /// A copy of a value on one side, with room for `capacity` bytes.
+    pub(super) fn copy_with_room(
+        &mut self,
+        value: &FrameValue,
+        side: Side,
+        capacity: usize,
+    ) -> Result<FrameValue, Error> {
+        let mut copy = FrameValue::without_elements(value.shaped.clone());
         self.add_room(&mut copy, side, capacity)?;
-        self.copy(value, &mut copy, (side, 0), value.shaped.byte_count())?;
+        self.copy_into(value, &mut copy, side, 0)?;
         Ok(copy)
     }
 
-    /// A copy that owns its elements.
-    pub(super) fn duplicate(&mut self, value: &Held) -> Result<Held, Error> {
-        match value.nearest(Side::Device) {
-            Some(side) => self.resized(value, side, value.shaped.byte_count()),
-            None => Ok(Held::over(value.shaped.clone(), Bytes::EMPTY)),
+    /// A copy that owns its elements. It stays on the device if the value is there.
+    pub(super) fn duplicate(&mut self, value: &FrameValue) -> Result<FrameValue, Error> {
+        match value.nearest_copy(Side::Device) {
+            Some(side) => self.copy_with_room(value, side, value.shaped.byte_count()),
+            None => Ok(FrameValue::without_elements(value.shaped.clone())),
         }
     }
 
-    /// Makes sure that the elements of the value `id`, if it has any, are on one side.
+    /// Makes sure that a value's elements, if it has any, are on one side. `id` names it in reports.
     #[inline]
-    pub fn bring(&mut self, value: &mut Held, id: ValueId, side: Side) -> Result<(), Error> {
-        if !value.is_missing_from(side) {
+    pub fn bring(&mut self, value: &mut FrameValue, id: ValueId, side: Side) -> Result<(), Error> {
+        if !value.must_be_brought_to(side) {
             return Ok(());
         }
         self.add_room(value, side, value.shaped.byte_count())?;
@@ -83,37 +90,41 @@ impl Run<'_> {
     }
 
     /// Fills the room that a value has been given on one side, from its copy on the other.
-    pub(super) fn transfer(&mut self, value: &mut Held, id: ValueId, side: Side) -> Result<(), Error> {
-        let (mut source, length) = (value.borrowed(), value.shaped.byte_count());
+    pub(super) fn transfer(&mut self, value: &mut FrameValue, id: ValueId, side: Side) -> Result<(), Error> {
+        let mut source = value.borrowed();
         source.drop_copy(side);
-        if let Some(profile) = self.watch.profile {
+        if let Some(profile) = self.monitor.profile {
             self.stream.synchronize()?;
             let start = Instant::now();
-            self.copy(&source, value, (side, 0), length)?;
+            self.copy_into(&source, value, side, 0)?;
             self.stream.synchronize()?;
             let duration = start.elapsed();
             profile.add(self.describe_transfer(value, id, side), 0, start, duration);
         } else {
-            self.copy(&source, value, (side, 0), length)?;
+            self.copy_into(&source, value, side, 0)?;
         }
-        let step = self.survey.is_some().then(|| self.describe_transfer(value, id, side));
-        if let Some((survey, step)) = self.survey.as_mut().zip(step) {
-            survey.note_transfer(id, side, Surveyed::Transfer(Box::new(step)));
+        if let Some(inspection) = self.inspection.take() {
+            inspection.note_transfer(id, side, self.describe_transfer(value, id, side));
+            self.inspection = Some(inspection);
         }
         Ok(())
     }
 
-    fn describe_transfer(&self, value: &Held, id: ValueId, to: Side) -> Step {
-        let program = &self.compiled.program;
-        let input = program.inputs().iter().find(|input| input.value == id);
+    fn describe_transfer(&self, value: &FrameValue, id: ValueId, to: Side) -> Step {
+        let program = self.program();
+        let sources = if let Some(producer) = program.producer(id) {
+            producer.sources().to_vec()
+        } else if let Some(input) = program.inputs().iter().find(|input| input.value == id) {
+            vec![Source::new(&input.name, "input")]
+        } else {
+            Vec::new()
+        };
         Step {
             operation: if to == Side::Host { "download" } else { "upload" },
             instruction: None,
-            sources: match (program.producer(id), input) {
-                (Some(producer), _) => producer.sources().to_vec(),
-                (None, input) => Vec::from_iter(input.map(|input| oarlock_ir::Source::new(&input.name, "input"))),
-            },
+            sources,
             result: Some(Type::fixed(value.shaped.dtype, &value.shaped.shape)),
+            is_reference: false,
             place: self.stream.device().place(),
             lane: 0,
             waits: Vec::new(),
@@ -127,12 +138,14 @@ impl Run<'_> {
     }
 
     /// Makes one of the root region's results a tensor on one side, outside the pool and the budget.
-    pub fn hand_over(&mut self, value: &mut Held, id: ValueId, side: Side) -> Result<DeviceTensor, Error> {
+    pub fn hand_over(&mut self, value: &mut FrameValue, id: ValueId, side: Side) -> Result<DeviceTensor, Error> {
         self.bring(value, id, side)?;
-        let (lease, Shaped { dtype, shape }) = (value.take_lease(side), value.shaped.clone());
-        let Some(lease) = lease else { return Ok(Tensor::from_bytes(dtype, &shape, &[])?.into()) };
-        let block = Block::lent(lease, &self.compiled.memory(side).pool);
-        let block = if block.buffer().place() == Place::Cpu { block } else { block.written_on(self.stream)? };
+        let Shaped { dtype, shape } = value.shaped.clone();
+        let Some(lease) = value.take_lease(side) else { return Ok(Tensor::from_bytes(dtype, &shape, &[])?.into()) };
+        let mut block = Block::lent(lease, &self.runtime.memories[side].pool);
+        if block.buffer().place() != Place::Cpu {
+            block = block.written_on(self.stream)?;
+        }
         Ok(DeviceTensor { dtype, shape, block: Arc::new(block) })
     }
 }

@@ -1,102 +1,116 @@
-//! A segment's specialisations, behind guards on everything that each one read.
+//! A segment's plans, behind guards on everything that each one was made from.
+//!
+//! A plan depends on the shape of each value that enters, and on the elements of those that set a size. There are few
+//! plans and the latest usually fits, so they are simply tried in turn, from the most recently used.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
-use oarlock_ir::Program;
+use oarlock_ir::{Program, ValueId};
 use oarlock_kernels::Sizes;
 
-use super::Specialization;
-use crate::Error;
+use super::{Argument, Plan};
 use crate::base::threads::lock;
 use crate::compile::Segment;
-use crate::run::Held;
-use crate::run::compiled::Compiled;
 
-/// What one entering value was.
+/// What one entering value was when a plan was made.
 struct Guard {
     shape: Sizes,
     elements: Option<Box<[u8]>>,
 }
 
 impl Guard {
-    fn holds(&self, value: &Held) -> bool {
-        self.shape == value.shaped.shape
-            && self.elements.as_ref().is_none_or(|elements| **elements == *value.as_slice())
+    fn holds(&self, argument: Argument<'_>) -> bool {
+        self.shape == argument.shaped.shape
+            && self.elements.as_deref().is_none_or(|elements| elements == argument.host_bytes)
     }
 }
 
 struct Entry {
     guards: Vec<Guard>,
-    observed: bool,
-    plan: Arc<Specialization>,
+    is_observed: bool,
+    plan: Arc<Plan>,
+}
+
+impl Entry {
+    fn fits<'a>(&self, arguments: impl Iterator<Item = Argument<'a>>, is_observed: bool) -> bool {
+        self.is_observed == is_observed && self.guards.iter().zip(arguments).all(|(guard, value)| guard.holds(value))
+    }
 }
 
 /// The most recently used comes last.
 #[derive(Default)]
-pub(crate) struct Cache(Mutex<Vec<Entry>>);
+pub(super) struct Cache(Mutex<Vec<Entry>>);
 
 impl Cache {
-    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        lock(&self.0)
+    pub fn count(&self) -> usize {
+        lock(&self.0).len()
     }
 
-    pub fn count(&self) -> usize {
-        self.entries().len()
+    /// The plan whose guards hold, which becomes the most recently used.
+    pub fn find<'a>(
+        &self,
+        arguments: impl Iterator<Item = Argument<'a>> + Clone,
+        is_observed: bool,
+    ) -> Option<Arc<Plan>> {
+        let mut entries = lock(&self.0);
+        let position = entries.iter().rposition(|entry| entry.fits(arguments.clone(), is_observed))?;
+        let plan = entries[position].plan.clone();
+        entries[position..].rotate_left(1);
+        Some(plan)
+    }
+
+    /// Keeps a plan that was made for these arguments. If `capacity` are kept already, the least recently used goes.
+    pub fn insert(
+        &self,
+        segment: &Segment,
+        arguments: &[Argument<'_>],
+        is_observed: bool,
+        plan: Arc<Plan>,
+        capacity: usize,
+    ) {
+        let mut guards = Vec::with_capacity(arguments.len());
+        for (entering, argument) in segment.entering.iter().zip(arguments) {
+            let elements = if entering.is_guarded { Some(argument.host_bytes.into()) } else { None };
+            guards.push(Guard { shape: argument.shaped.shape.clone(), elements });
+        }
+        let mut entries = lock(&self.0);
+        // Another thread may have made the same plan meanwhile.
+        let evicted = match entries.iter().position(|entry| entry.fits(arguments.iter().copied(), is_observed)) {
+            Some(duplicate) => Some(entries.remove(duplicate)),
+            None if entries.len() >= capacity => Some(entries.remove(0)),
+            None => None,
+        };
+        entries.push(Entry { guards, is_observed, plan });
+        // Dropping a plan's kernels takes a while, so the lock goes first.
+        drop(entries);
+        drop(evicted);
+    }
+
+    /// Why the most recently used plan does not fit, or `None` if there is no plan.
+    pub fn explain_miss(&self, program: &Program, segment: &Segment, arguments: &[Argument<'_>]) -> Option<String> {
+        let entries = lock(&self.0);
+        let latest = entries.last()?;
+        for ((guard, &argument), entering) in latest.guards.iter().zip(arguments).zip(&segment.entering) {
+            if guard.holds(argument) {
+                continue;
+            }
+            let name = describe_value(program, entering.value);
+            return Some(if guard.shape == argument.shaped.shape {
+                format!("{name} sets a size, and its value has changed")
+            } else {
+                format!("{name} has shape {:?}, not {:?}", argument.shaped.shape, guard.shape)
+            });
+        }
+        Some("one run is observed, and the other is not".into())
     }
 }
 
-impl Segment {
-    /// The plan for the values that are in `slots`.
-    pub fn specialization(
-        &self,
-        compiled: &Compiled,
-        slots: &[Option<Held>],
-        observed: bool,
-    ) -> Result<Arc<Specialization>, Error> {
-        let entering = || self.entering.iter().map(|value| Held::at(slots, value.slot));
-        let fits = |entry: &Entry| {
-            entry.observed == observed && entry.guards.iter().zip(entering()).all(|(guard, value)| guard.holds(value))
-        };
-        let mut entries = self.cache.entries();
-        if let Some(position) = entries.iter().rposition(fits) {
-            let plan = entries[position].plan.clone();
-            entries[position..].rotate_left(1);
-            return Ok(plan);
-        }
-        compiled.note_miss(entries.last().map(|latest| self.explain_miss(&compiled.program, latest, slots)));
-        drop(entries);
-
-        let plan = Arc::new(Specialization::new(compiled, self, &entering().collect::<Vec<_>>(), observed)?);
-        let guards = self.entering.iter().zip(entering()).map(|(entering, value)| Guard {
-            shape: value.shaped.shape.clone(),
-            elements: entering.guarded.then(|| value.as_slice().into()),
-        });
-        let entry = Entry { guards: guards.collect(), observed, plan: plan.clone() };
-        let mut entries = self.cache.entries();
-        // Another thread may have made the same plan meanwhile.
-        let stale = entries.iter().position(fits).or((entries.len() >= compiled.options.cache_capacity).then_some(0));
-        let evicted = stale.map(|position| entries.remove(position));
-        entries.push(entry);
-        drop((entries, evicted));
-        Ok(plan)
-    }
-
-    fn explain_miss(&self, program: &Program, latest: &Entry, slots: &[Option<Held>]) -> String {
-        let values = self.entering.iter().map(|entering| (entering.value, Held::at(slots, entering.slot)));
-        let Some((guard, (id, value))) =
-            latest.guards.iter().zip(values).find(|(guard, (_, value))| !guard.holds(value))
-        else {
-            return "one run is observed, and the other is not".into();
-        };
-        let name = match (program.producer(id), program.inputs().iter().find(|input| input.value == id)) {
-            (Some(producer), _) => format!("the result of {}", producer.describe()),
-            (None, Some(input)) => format!("input {:?}", input.name),
-            (None, None) => "a loop's parameter".into(),
-        };
-        if guard.shape == value.shaped.shape {
-            format!("{name} sets a size, and its value has changed")
-        } else {
-            format!("{name} has shape {:?}, not {:?}", value.shaped.shape, guard.shape)
-        }
+fn describe_value(program: &Program, value: ValueId) -> String {
+    if let Some(producer) = program.producer(value) {
+        format!("the result of {}", producer.describe())
+    } else if let Some(input) = program.inputs().iter().find(|input| input.value == value) {
+        format!("input {:?}", input.name)
+    } else {
+        "a loop's parameter".into()
     }
 }

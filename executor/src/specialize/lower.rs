@@ -1,24 +1,33 @@
 //! Walks a segment with known shapes: evaluates its shape arithmetic, resolves its views, and prepares its kernels.
+//!
+//! Three things save copies. A view is only other strides over its operand's bytes, if all its readers take those. The
+//! parts of a concatenation are offered to the collector as lying inside its result, so that their producers write them
+//! there. And a kernel that can work in place offers its operand's buffer for its result.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use index_vec::IndexVec;
 use oarlock_gc::BufferId;
-use oarlock_ir::{Effects, Fact, InstructionId, Op, Type, geometry};
-use oarlock_kernels::{self as kernels, Call, Kernel, Layout, Operand, Part, Request, Window, Work};
+use oarlock_ir::{DType, Effects, Fact, InstructionId, Op, Type, geometry};
+use oarlock_kernels::{self as kernels, Call, Kernel, Layout, Operand, Part, Request, Sizes, Window, Work};
+use oarlock_scheduler::TaskId;
 use smallvec::SmallVec;
 
-use super::lowered::{Holder, Lowered, Site};
-use super::{Detail, Shaped, base, views};
+use super::lowered::{Holder, Lowered, NewStep, Site};
+use super::plan::{BaseId, Detail, LaneId, Output};
+use super::{Argument, Planner, views};
 use crate::Error;
-use crate::compile::accelerator::Side;
-use crate::compile::{Node, Role, Segment};
+use crate::compile::{Leaving, LocalId, Node, NodeId, Role, Segment};
 use crate::front::custom;
-use crate::optimize::evaluate::{self, HostBytes};
-use crate::run::Held;
-use crate::run::compiled::Compiled;
+use crate::front::tensor::Shaped;
+use crate::hardware::{KernelSet, Side};
+use crate::optimize::evaluate::HostBytes;
+use crate::optimize::inference::Inference;
 use crate::weights::Weights;
 
-struct State {
+/// What is known of one of the segment's values.
+struct Local {
     fact: Fact,
     layout: Layout,
     /// `None` for a value that only the host knows, or that is never computed.
@@ -26,18 +35,28 @@ struct State {
     producer: Option<InstructionId>,
 }
 
-struct Lowering<'a> {
-    compiled: &'a Compiled,
-    weights: &'a Weights,
-    segment: &'a Segment,
-    observed: bool,
-    states: Vec<State>,
-    /// For each node so far: its first result, and its step if it has a kernel of its own.
-    prepared: Vec<(usize, Option<usize>)>,
-    out: Lowered,
+impl Local {
+    fn shaped(&self) -> Shaped {
+        Shaped { dtype: self.layout.dtype, shape: self.layout.shape.clone() }
+    }
 }
 
-/// A step that only marks a point in the plan.
+/// What has been made of a node, for its twin to use.
+#[derive(Clone, Copy)]
+struct LoweredNode {
+    first_result: LocalId,
+    /// Its step, if it has a kernel of its own.
+    task: Option<TaskId>,
+}
+
+/// A kernel, and what reports say of it.
+struct Prepared {
+    kernel: Arc<dyn Kernel>,
+    work: Work,
+    result: Option<Type>,
+}
+
+/// A step that only marks the point at which an observer is shown its inputs.
 struct Marker;
 
 impl Kernel for Marker {
@@ -46,333 +65,415 @@ impl Kernel for Marker {
     }
 }
 
-fn dense(fact: &Fact) -> Result<Layout, String> {
-    Layout::of(fact.ty()).ok_or_else(|| format!("its result, {}, cannot be sized", fact.ty()))
+/// Its methods fail with a cause alone, to which [`lower`] adds the instruction.
+struct Lowering<'a> {
+    planner: &'a Planner,
+    segment: &'a Segment,
+    weights: &'a Weights,
+    kernels: &'a dyn KernelSet,
+    locals: IndexVec<LocalId, Local>,
+    nodes: IndexVec<NodeId, LoweredNode>,
+    lowered: Lowered,
 }
 
-fn shaped(layout: &Layout) -> Shaped {
-    Shaped { dtype: layout.dtype, shape: layout.shape.clone() }
-}
-
-pub fn lower(compiled: &Compiled, segment: &Segment, entering: &[&Held], observed: bool) -> Result<Lowered, Error> {
-    let (program, mut states) = (&compiled.program, Vec::with_capacity(segment.accepts.len()));
-    let weights = &compiled.memory(segment.side).weights;
-    for (position, (declared, value)) in segment.entering.iter().zip(entering).enumerate() {
-        let layout = Layout::dense(value.shaped.dtype, &value.shaped.shape);
-        let fact = if declared.guarded { Fact::from_bytes(layout.ty(), value.as_slice()) } else { layout.ty().into() };
-        let site = Site { holder: Holder::Base(base::FIRST_VALUE + position), offset: 0, length: layout.extent() };
-        states.push(State { fact, layout, site: Some(site), producer: None });
-    }
-    for &(value, _) in &segment.constants {
-        let fact = weights.size_fact(value).unwrap_or(program.fact(value)).clone();
-        let layout = Layout::of(fact.ty()).expect("a constant's shape is known");
-        states.push(State { fact, layout, site: weights.plain(value).map(Site::absolute), producer: None });
-    }
-    let kernels = segment.nodes.iter().filter(|node| node.role == Role::Kernel).count();
+pub(super) fn lower(
+    planner: &Planner,
+    segment: &Segment,
+    arguments: &[Argument<'_>],
+    is_observed: bool,
+) -> Result<Lowered, Error> {
     let mut lowering = Lowering {
-        compiled,
-        weights,
+        planner,
         segment,
-        observed,
-        states,
-        prepared: Vec::with_capacity(segment.nodes.len()),
-        out: Lowered::with_capacity(kernels),
+        weights: &planner.weights[segment.side],
+        kernels: planner.hardware.kernels(segment.side),
+        locals: IndexVec::with_capacity(segment.accepts.len()),
+        nodes: IndexVec::with_capacity(segment.nodes.len()),
+        lowered: Lowered::new(segment.side, is_observed, planner.hardware.machine.threads(), segment.kernels().count()),
     };
-    if segment.side == Side::Device {
-        let bytes = segment
-            .entering
-            .iter()
-            .zip(entering)
-            .map(|(declared, value)| usize::from(declared.read) * value.shaped.byte_count());
-        lowering.out.entering.extend(bytes);
-    }
-    let failed = |id, cause| Error::in_instruction(program.instruction(id), cause);
+    let failure = |id, cause| Error::in_instruction(planner.program.instruction(id), cause);
+    lowering.add_arguments(arguments);
+    lowering.add_constants();
     for node in &segment.nodes {
-        lowering.lower_node(node).map_err(|cause| failed(node.instruction, cause))?;
+        lowering.lower_node(node).map_err(|cause| failure(node.instruction, cause))?;
     }
     for (position, leaving) in segment.leaving.iter().enumerate() {
-        let State { layout, producer, fact, .. } = &lowering.states[leaving.local];
-        let (value, producer) = (shaped(layout), producer.expect("only results leave"));
-        let mut bytes = if leaving.with_elements { value.byte_count() } else { 0 };
-        if bytes > 0 && segment.side == Side::Device && fact.is_known() {
-            lowering.out.early.push((position, HostBytes::of(fact).map_err(|cause| failed(producer, cause))?));
-            bytes = 0;
-        }
-        if bytes > 0 {
-            let base = base::FIRST_VALUE + entering.len() + position;
-            lowering.send_out(leaving.local, base, producer).map_err(|cause| failed(producer, cause))?;
-        }
-        lowering.out.leaving.push((value, bytes));
+        let producer = lowering.locals[leaving.local].producer.expect("only results leave");
+        let base = BaseId::FIRST_VALUE + arguments.len() + position;
+        lowering.add_output(leaving, base, producer).map_err(|cause| failure(producer, cause))?;
     }
-    Ok(lowering.out)
+    Ok(lowering.lowered)
 }
 
 impl Lowering<'_> {
-    fn facts(&self, node: &Node) -> SmallVec<[&Fact; 4]> {
-        node.operands.iter().map(|&local| &self.states[local].fact).collect()
+    fn add_arguments(&mut self, arguments: &[Argument<'_>]) {
+        for (position, (entering, argument)) in self.segment.entering.iter().zip(arguments).enumerate() {
+            let layout = Layout::dense(argument.shaped.dtype, &argument.shaped.shape);
+            let ty = layout.ty();
+            let fact = if entering.is_guarded { Fact::from_bytes(ty, argument.host_bytes) } else { ty.into() };
+            let site =
+                Site { holder: Holder::Base(BaseId::FIRST_VALUE + position), offset: 0, length: layout.extent() };
+            if self.segment.side == Side::Device {
+                self.lowered.entering_bytes.push(if entering.is_read { site.length } else { 0 });
+            }
+            self.locals.push(Local { fact, layout, site: Some(site), producer: None });
+        }
     }
 
-    /// What was prepared for the node's twin, if that had the same layouts and sizes.
-    fn reusable(&self, node: &Node, op: &Op) -> Option<(usize, Option<usize>)> {
-        let twin = &self.segment.nodes[node.twin?];
-        let packing =
-            |node: &Node| self.weights.packed(node.instruction).map(|(packed, _)| (packed.operand, packed.packing));
-        let is_alike = |(position, (&ours, &theirs)): (usize, (&usize, &usize))| {
-            let (ours, theirs) = (&self.states[ours], &self.states[theirs]);
-            ours.layout == theirs.layout && (!node.role.reads_early(op, position) || ours.fact == theirs.fact)
-        };
-        let is_same =
-            node.operands.iter().zip(&twin.operands).enumerate().all(is_alike) && packing(node) == packing(twin);
-        is_same.then_some(self.prepared[node.twin?])
-    }
-
-    fn infer(&mut self, node: &Node, op: &Op) -> Result<(), String> {
-        let (compiled, facts) = (self.compiled, self.facts(node));
-        let mut results: SmallVec<[Fact; 1]> = match op {
-            Op::Custom(call) => custom::infer(&*compiled.options.kernels[&call.name], call, &facts)?.into(),
-            _ => oarlock_ir::infer(op, &facts).map_err(|cause| cause.to_string())?.collect(),
-        };
-        if node.role == Role::Host && !results.iter().all(Fact::is_known) {
-            evaluate::on_facts(&compiled.machine, op, &facts, &mut results)?;
+    fn add_constants(&mut self) {
+        for constant in &self.segment.constants {
+            let fact = self.weights.long_size(constant.value).unwrap_or(self.planner.program.fact(constant.value));
+            let layout = Layout::of(fact.ty()).expect("a constant's shape is known");
+            let site = self.weights.plain(constant.value).map(Site::absolute);
+            self.locals.push(Local { fact: fact.clone(), layout, site, producer: None });
         }
-        drop(facts);
-        for fact in results {
-            self.states.push(State { layout: dense(&fact)?, fact, site: None, producer: Some(node.instruction) });
-        }
-        Ok(())
     }
 
     fn lower_node(&mut self, node: &Node) -> Result<(), String> {
-        let (instruction, first) = (self.compiled.program.instruction(node.instruction), self.states.len());
-        let (op, mut step) = (instruction.op(), None);
-        let twin = self.reusable(node, op);
+        let instruction = self.planner.program.instruction(node.instruction);
+        let op = instruction.op();
+        let first_result = self.locals.next_idx();
+        let twin = self.usable_twin(node, op);
         match twin {
-            Some((theirs, _)) => {
-                for local in theirs..theirs + instruction.results().len() {
-                    let State { fact, layout, .. } = &self.states[local];
-                    let fact = if node.role == Role::Host { fact.clone() } else { fact.ty().clone().into() };
-                    let layout = if op.is_view() { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
-                    self.states.push(State { fact, layout, site: None, producer: Some(node.instruction) });
-                }
+            Some(twin) => {
+                self.copy_results(node, op, twin.first_result..twin.first_result + instruction.results().len())
             }
-            None => self.infer(node, op)?,
+            None => self.infer_results(node, op)?,
         }
-        let has_effect = op.effects().contains(Effects::ORDERED);
-        match op {
-            _ if node.role != Role::Kernel => {}
-            _ if !has_effect && self.states[first..].iter().all(|state| state.layout.count() == 0) => {}
-            _ if op.is_view() => self.lower_view(node, op, first)?,
-            Op::Concat { axis } => self.lower_concat(node, *axis, first)?,
-            _ => step = Some(self.lower_kernel(node, op, first, twin.and_then(|(_, step)| step))?),
+
+        let mut task = None;
+        let has_elements = self.locals[first_result..].iter().any(|result| result.layout.count() > 0);
+        if node.role == Role::Kernel && (has_elements || op.effects().contains(Effects::ORDERED)) {
+            if op.is_view() {
+                self.lower_view(node, op, first_result)?;
+            } else if let Op::Concat { axis } = *op {
+                self.lower_concat(node, axis, first_result)?;
+            } else {
+                task = Some(self.lower_kernel(node, op, first_result, twin.and_then(|twin| twin.task))?);
+            }
         }
-        self.prepared.push((first, step));
-        if self.observed && node.role != Role::ShapeOnly {
-            let sites = (first..self.states.len())
-                .map(|local| self.dense_site(local, node.instruction))
-                .collect::<Result<Vec<_>, _>>()?;
-            let shown = self.states[first..].iter().map(|state| shaped(&state.layout)).collect();
-            self.push_step(node.instruction, Arc::new(Marker), &sites, &[], Work::default(), None).shown = Some(shown);
+        self.nodes.push(LoweredNode { first_result, task });
+        if self.lowered.is_observed && node.role != Role::ShapeOnly {
+            self.show_results(node, first_result)?;
         }
         Ok(())
     }
 
-    /// Where a kernel can read a value.
-    fn site(&mut self, local: usize) -> Result<Site, String> {
-        let state = &mut self.states[local];
-        if state.layout.count() == 0 {
-            return Ok(Site::NOWHERE);
-        }
-        if state.site.is_none() {
-            let bytes = state.fact.to_bytes().ok_or("a size is not known before the run")?;
-            state.site = Some(self.out.hold(&bytes));
-        }
-        Ok(state.site.unwrap_or(Site::NOWHERE))
+    fn operand_facts(&self, node: &Node) -> SmallVec<[&Fact; 4]> {
+        node.operands.iter().map(|&operand| &self.locals[operand].fact).collect()
     }
 
-    /// The same in row-major order. A view is copied for this reader alone, so that others see what they always do.
-    fn dense_site(&mut self, local: usize, reader: InstructionId) -> Result<Site, String> {
-        let (site, layout) = (self.site(local)?, &self.states[local].layout);
-        if layout.is_dense() { Ok(site) } else { self.push_copy(reader, site, layout.into(), layout.dtype) }
+    /// The results of the latest node, which start at `first`.
+    fn results(&self, first: LocalId) -> impl Iterator<Item = LocalId> + use<> {
+        (first.index()..self.locals.len()).map(LocalId::new)
+    }
+
+    fn result_layouts(&self, first: LocalId) -> SmallVec<[Layout; 1]> {
+        self.locals[first..].iter().map(|result| result.layout.clone()).collect()
+    }
+
+    /// What was made of the node's twin, if that had the same layouts, sizes and packing.
+    fn usable_twin(&self, node: &Node, op: &Op) -> Option<LoweredNode> {
+        let id = node.twin?;
+        let twin = &self.segment.nodes[id];
+        for (position, (&ours, &theirs)) in node.operands.iter().zip(&twin.operands).enumerate() {
+            let ours = &self.locals[ours];
+            let theirs = &self.locals[theirs];
+            if ours.layout != theirs.layout || (node.role.reads_early(op, position) && ours.fact != theirs.fact) {
+                return None;
+            }
+        }
+        let packing =
+            |node: &Node| self.weights.packed(node.instruction).map(|packed| (packed.operand, packed.packing));
+        if packing(node) == packing(twin) { Some(self.nodes[id]) } else { None }
+    }
+
+    /// Gives a node results like its twin's.
+    fn copy_results(&mut self, node: &Node, op: &Op, twins: Range<LocalId>) {
+        for twin in twins.start.index()..twins.end.index() {
+            let Local { fact, layout, .. } = &self.locals[LocalId::new(twin)];
+            let fact = if node.role == Role::ShapeArithmetic { fact.clone() } else { fact.ty().clone().into() };
+            // The twin's view may have been left as strides. This one has other readers, so it starts out dense.
+            let layout = if op.is_view() { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
+            self.locals.push(Local { fact, layout, site: None, producer: Some(node.instruction) });
+        }
+    }
+
+    fn infer_results(&mut self, node: &Node, op: &Op) -> Result<(), String> {
+        let inference = Inference { machine: &self.planner.hardware.machine, options: &self.planner.options };
+        let operands = self.operand_facts(node);
+        let mut results = inference.apply_rule(op, &operands)?;
+        if node.role == Role::ShapeArithmetic {
+            inference.evaluate(op, &operands, &mut results)?;
+        }
+        drop(operands);
+        for fact in results {
+            let layout = Layout::of(fact.ty()).ok_or_else(|| format!("its result, {}, cannot be sized", fact.ty()))?;
+            self.locals.push(Local { fact, layout, site: None, producer: Some(node.instruction) });
+        }
+        Ok(())
+    }
+
+    /// Where a kernel can read a value. One that only the host knows becomes a literal of the plan.
+    fn site(&mut self, id: LocalId) -> Result<Site, String> {
+        let local = &mut self.locals[id];
+        if local.layout.count() == 0 {
+            return Ok(Site::NOWHERE);
+        }
+        if let Some(site) = local.site {
+            return Ok(site);
+        }
+        let bytes = local.fact.to_bytes().ok_or("a size is not known before the run")?;
+        Ok(*local.site.insert(self.lowered.add_literal(&bytes)))
     }
 
     /// Gives a result a dense buffer of its own.
-    fn allocate(&mut self, local: usize) -> Site {
-        let layout = &self.states[local].layout;
-        let site = self.out.add_buffer(layout.extent(), layout.dtype.size());
-        *self.states[local].site.insert(site)
+    fn allocate(&mut self, id: LocalId) -> Site {
+        let local = &mut self.locals[id];
+        *local.site.insert(self.lowered.add_buffer(local.layout.extent(), local.layout.dtype.size()))
     }
 
     /// The buffer that a value fills exactly, if there is one.
-    fn whole_buffer(&self, local: usize) -> Option<BufferId> {
-        let State { layout, site, .. } = &self.states[local];
-        site.as_ref()?.buffer().filter(|&buffer| layout.is_dense() && layout.extent() == self.out.extents[buffer].0)
+    fn whole_buffer(&self, id: LocalId) -> Option<BufferId> {
+        let Local { layout, site, .. } = &self.locals[id];
+        let buffer = site.as_ref()?.buffer()?;
+        let is_whole = layout.is_dense() && layout.extent() == self.lowered.buffer_infos[buffer].byte_count;
+        if is_whole { Some(buffer) } else { None }
     }
 
-    fn push_step(
-        &mut self,
-        instruction: InstructionId,
-        kernel: Arc<dyn Kernel>,
-        inputs: &[Site],
-        outputs: &[Site],
+    fn add_step(&mut self, id: InstructionId, prepared: Prepared, inputs: &[Site], outputs: &[Site]) -> TaskId {
+        let instruction = self.planner.program.instruction(id);
+        let Prepared { kernel, work, result } = prepared;
+        self.lowered.add_step(NewStep {
+            kernel,
+            inputs,
+            outputs,
+            detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None, written: None },
+            is_ordered: instruction.effects().contains(Effects::ORDERED),
+            is_opaque: matches!(instruction.op(), Op::Custom(_)),
+        })
+    }
+
+    fn prepare_copy(
+        &self,
+        parts: impl IntoIterator<Item = Part>,
+        target: &Layout,
         work: Work,
-        result: Option<Type>,
-    ) -> &mut Detail {
-        let ordered = self.compiled.program.instruction(instruction).effects().contains(Effects::ORDERED);
-        let detail = Detail { instruction, work, result, lane: 0, shown: None, written: None };
-        self.out.add_step(kernel, inputs, outputs, detail, ordered, self.compiled.machine.threads())
+    ) -> Result<Prepared, String> {
+        let kernel = self.kernels.copy(&mut parts.into_iter(), target).map_err(|cause| cause.0)?;
+        Ok(Prepared { kernel: kernel.into(), work, result: Some(target.ty()) })
     }
 
-    fn copy_kernel(&self, parts: impl IntoIterator<Item = Part>, target: &Layout) -> Result<Arc<dyn Kernel>, String> {
-        Ok(match self.compiled.gpu(self.segment.side) {
-            Some(gpu) => gpu.copy(parts, target).map_err(|cause| cause.0)?,
-            None => kernels::copy(&self.compiled.machine, parts, target),
-        }
-        .into())
-    }
-
-    /// Copies a window of `source` to a new buffer, densely.
-    fn push_copy(
-        &mut self,
-        instruction: InstructionId,
-        source: Site,
-        window: Window,
-        dtype: oarlock_ir::DType,
-    ) -> Result<Site, String> {
-        let layout = Layout::dense(dtype, &window.axes.iter().map(|&(length, _)| length).collect::<kernels::Sizes>());
-        let target = self.out.add_buffer(layout.extent(), dtype.size());
-        let kernel = self.copy_kernel([Part { input: 0, source: window, offset: 0 }], &layout)?;
-        self.push_step(instruction, kernel, &[source], &[target], Work::of_copy(&layout), Some(layout.ty()));
+    /// Adds a step that copies a window of `source` to a new buffer, densely.
+    fn copy_window(&mut self, id: InstructionId, source: Site, window: Window, dtype: DType) -> Result<Site, String> {
+        let layout = Layout::dense(dtype, &window.axes.iter().map(|&(length, _)| length).collect::<Sizes>());
+        let target = self.lowered.add_buffer(layout.extent(), dtype.size());
+        let copy =
+            self.prepare_copy([Part { input: 0, source: window, offset: 0 }], &layout, Work::of_copy(&layout))?;
+        self.add_step(id, copy, &[source], &[target]);
         Ok(target)
     }
 
-    fn lower_view(&mut self, node: &Node, op: &Op, first: usize) -> Result<(), String> {
-        let source = self.site(node.operands[0])?;
-        let results: SmallVec<[Layout; 1]> = self.states[first..].iter().map(|state| state.layout.clone()).collect();
-        let from = &self.states[node.operands[0]].layout;
-        let (dtype, windows) = (from.dtype, views::windows(op, &self.facts(node), from, &results));
+    /// Adds a step that copies all of a value to a new buffer, densely. The value itself stays where it is.
+    fn copy_value(&mut self, id: InstructionId, value: LocalId) -> Result<Site, String> {
+        let source = self.site(value)?;
+        let layout = &self.locals[value].layout;
+        self.copy_window(id, source, layout.into(), layout.dtype)
+    }
+
+    fn lower_view(&mut self, node: &Node, op: &Op, first_result: LocalId) -> Result<(), String> {
+        let operand = node.operands[0];
+        let source = self.site(operand)?;
+        let dense_results = self.result_layouts(first_result);
+        let windows = views::windows(op, &self.operand_facts(node), &self.locals[operand].layout, &dense_results);
         let Some(windows) = windows.map_err(|cause| cause.to_string())? else {
-            self.states[first].site = Some(self.push_copy(node.instruction, source, from.into(), dtype)?);
+            self.locals[first_result].site = Some(self.copy_value(node.instruction, operand)?);
             return Ok(());
         };
-        for ((local, window), dense) in (first..).zip(windows).zip(&results).filter(|(_, dense)| dense.count() > 0) {
-            let accepts = self.segment.accepts[local];
-            self.states[local].site =
-                Some(match views::forward_layout(&window, dense).filter(|layout| accepts.allows(layout)) {
-                    Some(layout) => {
-                        let site = Site {
-                            offset: source.offset + window.start * dtype.size(),
-                            length: layout.extent(),
-                            ..source
-                        };
-                        self.states[local].layout = layout;
-                        site
-                    }
-                    None => self.push_copy(node.instruction, source, window, dtype)?,
-                });
+        for ((result, window), dense) in self.results(first_result).zip(windows).zip(&dense_results) {
+            if dense.count() == 0 {
+                continue;
+            }
+            let site = match views::forward_layout(&window, dense) {
+                Some(layout) if self.segment.accepts[result].allows(&layout) => {
+                    let offset = source.offset + window.start * dense.dtype.size();
+                    let site = Site { holder: source.holder, offset, length: layout.extent() };
+                    self.locals[result].layout = layout;
+                    site
+                }
+                _ => self.copy_window(node.instruction, source, window, dense.dtype)?,
+            };
+            self.locals[result].site = Some(site);
         }
         Ok(())
     }
 
-    fn lower_concat(&mut self, node: &Node, axis: i64, result: usize) -> Result<(), String> {
-        let (target, layout) = (self.allocate(result), self.states[result].layout.clone());
+    /// One step copies the parts that their producers cannot write in place. It stays even if there are none, since it
+    /// is what readers of the result wait for.
+    fn lower_concat(&mut self, node: &Node, axis: i64, result: LocalId) -> Result<(), String> {
+        let target = self.allocate(result);
+        let layout = self.locals[result].layout.clone();
+        let element_size = layout.dtype.size();
         let axis = geometry::axis(axis, layout.rank()).map_err(|cause| cause.to_string())?;
         // Only then is each part one run of the result's bytes, into which its producer can write.
-        let whole = target.buffer().filter(|_| layout.shape[..axis].iter().all(|&length| length == 1));
-        let (mut sites, mut parts, mut offset, mut work) = (Vec::new(), Vec::new(), 0, Work::default());
-        for (input, &local) in node.operands.iter().enumerate() {
-            sites.push(self.site(local)?);
-            let (source, bytes) = (&self.states[local].layout, offset * layout.dtype.size());
-            let offer = self.whole_buffer(local).zip(whole);
-            if !offer.is_some_and(|(part, whole)| self.out.buffers.offer_inside(part, whole, bytes)) {
-                parts.push(Part { input, source: source.into(), offset });
+        let parts_are_runs = layout.shape[..axis].iter().all(|&length| length == 1);
+
+        let mut inputs = Vec::new();
+        let mut copied = Vec::new();
+        let mut work = Work::default();
+        let mut offset = 0;
+        for (input, &operand) in node.operands.iter().enumerate() {
+            inputs.push(self.site(operand)?);
+            let is_in_place = parts_are_runs && self.offer_inside(operand, target, offset * element_size);
+            let source = &self.locals[operand].layout;
+            if !is_in_place {
+                copied.push(Part { input, source: source.into(), offset });
                 work.bytes = work.bytes.saturating_add(Work::of_copy(source).bytes);
             }
             offset += source.shape[axis] * layout.strides[axis];
         }
-        let bytes = |part: &Part| {
-            let (start, count) = (part.offset, part.source.axes.iter().map(|&(length, _)| length).product::<usize>());
-            start * layout.dtype.size()..(start + count) * layout.dtype.size()
-        };
-        let written = (whole.is_some() && self.segment.side == Side::Device).then(|| parts.iter().map(bytes).collect());
-        let kernel = self.copy_kernel(parts, &layout)?;
-        self.push_step(node.instruction, kernel, &sites, &[target], work, Some(layout.ty())).written = written;
+
+        let mut written = None;
+        if parts_are_runs && self.segment.side == Side::Device {
+            let byte_range = |part: &Part| {
+                let count: usize = part.source.axes.iter().map(|&(length, _)| length).product();
+                part.offset * element_size..(part.offset + count) * element_size
+            };
+            written = Some(copied.iter().map(byte_range).collect());
+        }
+        let copy = self.prepare_copy(copied, &layout, work)?;
+        let task = self.add_step(node.instruction, copy, &inputs, &[target]);
+        self.lowered.details[task].written = written;
         Ok(())
     }
 
-    fn prepare(&self, node: &Node, op: &Op, first: usize) -> Result<(Arc<dyn Kernel>, Work), String> {
-        let results: SmallVec<[Layout; 1]> = self.states[first..].iter().map(|state| state.layout.clone()).collect();
-        let states = node.operands.iter().map(|&local| &self.states[local]);
-        let operands: SmallVec<[Operand<'_>; 4]> =
-            states.map(|state| Operand { layout: &state.layout, fact: &state.fact }).collect();
-        let request = Request { op, operands: &operands, results: &results };
-        let packing = self.weights.packed(node.instruction).map(|(packed, _)| packed.packing);
-        let kernel = match (op, self.compiled.gpu(self.segment.side)) {
-            (Op::Custom(call), _) => Box::new(custom::Adapter {
-                kernel: self.compiled.options.kernels[&call.name].clone(),
-                call: (**call).clone(),
-                operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
-                results: results.to_vec(),
-            }),
-            (_, Some(gpu)) => gpu.prepare(&request).map_err(|cause| cause.0)?,
-            (_, None) => kernels::prepare(&self.compiled.machine, &request, packing).map_err(|cause| cause.0)?,
-        };
-        Ok((kernel.into(), Work::of(&request)))
+    /// Asks for a value to lie at an offset in `whole`, and says whether it will.
+    fn offer_inside(&mut self, value: LocalId, whole: Site, offset: usize) -> bool {
+        let Some(part) = self.whole_buffer(value) else { return false };
+        self.lowered.buffers.offer_inside(part, whole.buffer().expect("a result has a buffer"), offset)
     }
 
-    /// Gives the node's step. `twin` is an earlier step whose kernel suits it.
-    fn lower_kernel(&mut self, node: &Node, op: &Op, first: usize, twin: Option<usize>) -> Result<usize, String> {
+    /// Adds the node's step. `twin` is an earlier step whose kernel suits it.
+    fn lower_kernel(
+        &mut self,
+        node: &Node,
+        op: &Op,
+        first_result: LocalId,
+        twin: Option<TaskId>,
+    ) -> Result<TaskId, String> {
         let packed = self.weights.packed(node.instruction);
         let mut inputs = SmallVec::<[Site; 4]>::new();
-        for (position, &local) in node.operands.iter().enumerate() {
+        for (position, &operand) in node.operands.iter().enumerate() {
             inputs.push(match packed {
-                Some((packed, bytes)) if packed.operand == position => Site::absolute(bytes),
+                Some(packed) if packed.operand == position => Site::absolute(packed.bytes),
                 _ if op.reads_as_size(position) => Site::NOWHERE,
-                _ => self.site(local)?,
+                _ => self.site(operand)?,
             });
         }
-        let outputs: SmallVec<[Site; 1]> = (first..self.states.len()).map(|local| self.allocate(local)).collect();
-        let (kernel, work) = match twin {
-            Some(step) => (self.out.steps[step].kernel.clone(), self.out.details[step].work),
-            None => self.prepare(node, op, first)?,
+        let outputs: SmallVec<[Site; 1]> = self.results(first_result).map(|result| self.allocate(result)).collect();
+        let prepared = match twin {
+            Some(twin) => {
+                let Detail { work, result, .. } = &self.lowered.details[twin];
+                Prepared { kernel: self.lowered.steps[twin].kernel.clone(), work: *work, result: result.clone() }
+            }
+            None => self.prepare(node, op, first_result)?,
         };
-        let task = self.out.steps.len();
 
-        // The result can take a buffer's place if every operand that lies in it is all of it, and may be overwritten.
-        let can_overwrite = |position: usize| {
-            let local = node.operands[position];
-            kernel.works_in_place(position)
-                && self.whole_buffer(local).is_some()
-                && self.states[local].layout.count() == self.states[first].layout.count()
-        };
-        let is_free =
-            |buffer: &BufferId| (0..inputs.len()).filter(|&at| inputs[at].buffer() == Some(*buffer)).all(can_overwrite);
-        let candidates = (0..inputs.len())
-            .filter(|&position| kernel.works_in_place(position))
-            .filter_map(|position| inputs[position].buffer());
-        let offers: SmallVec<[BufferId; 2]> = candidates.filter(is_free).collect();
-        let result = self.states.get(first).map(|state| state.fact.ty().clone());
-        self.push_step(node.instruction, kernel, &inputs, &outputs, work, result);
-        for (input, output) in offers.into_iter().filter_map(|input| Some((input, outputs.first()?.buffer()?))) {
-            self.out.buffers.offer_in_place(task, input, output);
+        let overwritable = self.overwritable_buffers(node, &*prepared.kernel, &inputs, first_result);
+        let task = self.add_step(node.instruction, prepared, &inputs, &outputs);
+        if let Some(output) = outputs.first().and_then(Site::buffer) {
+            for input in overwritable {
+                self.lowered.buffers.offer_in_place(task, input, output);
+            }
         }
         Ok(task)
     }
 
-    /// Puts a value in a buffer of its own outside the arena, with no copy if it already fills one.
-    fn send_out(&mut self, local: usize, base: usize, producer: InstructionId) -> Result<(), String> {
-        let own = self.whole_buffer(local).filter(|&buffer| self.out.extents[buffer].1.is_none());
-        let buffer = match own.filter(|&buffer| self.out.buffers.mark_external(buffer).is_ok()) {
-            Some(buffer) => buffer,
-            None => {
-                let (source, layout) = (self.site(local)?, &self.states[local].layout);
-                let copy = self.push_copy(producer, source, layout.into(), layout.dtype)?;
-                let buffer = copy.buffer().expect("a copy has a buffer");
-                self.out.buffers.mark_external(buffer).map_err(|cause| cause.to_string())?;
-                buffer
-            }
+    fn prepare(&self, node: &Node, op: &Op, first_result: LocalId) -> Result<Prepared, String> {
+        let results = self.result_layouts(first_result);
+        let operands = node.operands.iter().map(|&operand| &self.locals[operand]);
+        let operands: SmallVec<[_; 4]> =
+            operands.map(|local| Operand { layout: &local.layout, fact: &local.fact }).collect();
+        let request = Request { op, operands: &operands, results: &results };
+        let kernel: Arc<dyn Kernel> = if let Op::Custom(call) = op {
+            Arc::new(custom::Adapter {
+                kernel: self.planner.options.kernels[&call.name].clone(),
+                call: (**call).clone(),
+                operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
+                results: results.to_vec(),
+            })
+        } else {
+            let packing = self.weights.packed(node.instruction).map(|packed| packed.packing);
+            self.kernels.prepare(&request, packing).map_err(|cause| cause.0)?.into()
         };
-        self.out.extents[buffer].1 = Some(base);
-        self.out.tasks.set_bytes(buffer, 0);
+        Ok(Prepared { kernel, work: Work::of(&request), result: results.first().map(Layout::ty) })
+    }
+
+    /// The buffers whose place a kernel's first result could take. Every operand that lies in such a buffer is all of
+    /// it, has as many elements as the result, and may be overwritten.
+    fn overwritable_buffers(
+        &self,
+        node: &Node,
+        kernel: &dyn Kernel,
+        inputs: &[Site],
+        result: LocalId,
+    ) -> SmallVec<[BufferId; 2]> {
+        let can_overwrite = |position: usize| {
+            let operand = node.operands[position];
+            kernel.works_in_place(position)
+                && self.whole_buffer(operand).is_some()
+                && self.locals[operand].layout.count() == self.locals[result].layout.count()
+        };
+        let mut buffers = SmallVec::new();
+        for (position, input) in inputs.iter().enumerate() {
+            if kernel.works_in_place(position)
+                && let Some(buffer) = input.buffer()
+                && (0..inputs.len()).all(|other| inputs[other].buffer() != Some(buffer) || can_overwrite(other))
+            {
+                buffers.push(buffer);
+            }
+        }
+        buffers
+    }
+
+    /// Adds the step at which an observer sees a node's results. A view is copied for the observer alone, so that kernels
+    /// read what they always do.
+    fn show_results(&mut self, node: &Node, first_result: LocalId) -> Result<(), String> {
+        let mut sites = Vec::new();
+        for result in self.results(first_result) {
+            let is_dense = self.locals[result].layout.is_dense();
+            sites.push(if is_dense { self.site(result)? } else { self.copy_value(node.instruction, result)? });
+        }
+        let marker = Prepared { kernel: Arc::new(Marker), work: Work::default(), result: None };
+        let task = self.add_step(node.instruction, marker, &sites, &[]);
+        self.lowered.details[task].shown = Some(self.locals[first_result..].iter().map(Local::shaped).collect());
+        Ok(())
+    }
+
+    fn add_output(&mut self, leaving: &Leaving, base: BaseId, producer: InstructionId) -> Result<(), String> {
+        let local = &self.locals[leaving.local];
+        let mut output = Output { shaped: local.shaped(), byte_count: 0, known: None };
+        if leaving.with_elements && output.shaped.byte_count() > 0 {
+            if self.segment.side == Side::Device && local.fact.is_known() {
+                output.known = Some(HostBytes::of(&local.fact)?);
+            } else {
+                output.byte_count = output.shaped.byte_count();
+                self.move_out_of_arena(leaving.local, base, producer)?;
+            }
+        }
+        self.lowered.outputs.push(output);
+        Ok(())
+    }
+
+    /// Makes a value lie at `base`, with no copy if it fills a buffer that is free to move.
+    fn move_out_of_arena(&mut self, value: LocalId, base: BaseId, producer: InstructionId) -> Result<(), String> {
+        if let Some(buffer) = self.whole_buffer(value)
+            && self.lowered.make_external(buffer, base)
+        {
+            return Ok(());
+        }
+        let copy = self.copy_value(producer, value)?.buffer().expect("a copy has a buffer");
+        assert!(self.lowered.make_external(copy, base), "a new buffer is free to move");
         Ok(())
     }
 }

@@ -1,36 +1,46 @@
 //! A segment's steps and buffers, before they have an order and offsets.
+//!
+//! Here a step is still a *task*, numbered in program order as the scheduler and the collector number it. A buffer has the
+//! same id for both of them too.
 
 use std::sync::Arc;
 
 use oarlock_gc::{BufferId, Buffers};
 use oarlock_kernels::{Bytes, Kernel};
-use oarlock_scheduler::Tasks;
+use oarlock_scheduler::{TaskId, Tasks};
 
-use super::{Detail, Shaped, Step, base};
-use crate::optimize::evaluate::HostBytes;
+use super::plan::{BaseId, Detail, Output, Step};
+use super::stretches::CHECK_INTERVAL;
+use crate::hardware::Side;
+
+/// What kernels are promised of their scratch space, and what buffers get where they can: a cache line.
+pub(super) const CACHE_LINE: usize = 64;
+/// Each literal starts at a multiple of this many bytes, which suits every element type.
+const LITERAL_ALIGNMENT: usize = 16;
 
 /// What holds some bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Holder {
-    /// One of a run's [bases](base).
-    Base(usize),
-    /// A buffer that has yet to be placed. Its id is the same for the scheduler and the collector.
+pub(super) enum Holder {
+    /// Memory that the plan does not place.
+    Base(BaseId),
+    /// A buffer that has yet to be placed.
     Buffer(BufferId),
 }
 
 /// Where a value lies, before buffers have offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
+pub(super) struct Site {
     pub holder: Holder,
     pub offset: usize,
     pub length: usize,
 }
 
 impl Site {
-    pub const NOWHERE: Self = Self { holder: Holder::Base(base::ABSOLUTE), offset: 64, length: 0 };
+    /// No bytes, at an address that is not null and is aligned for anything.
+    pub const NOWHERE: Self = Self { holder: Holder::Base(BaseId::ABSOLUTE), offset: CACHE_LINE, length: 0 };
 
     pub fn absolute(bytes: Bytes) -> Self {
-        Self { holder: Holder::Base(base::ABSOLUTE), offset: bytes.start.expose_provenance(), length: bytes.length }
+        Self { holder: Holder::Base(BaseId::ABSOLUTE), offset: bytes.start.expose_provenance(), length: bytes.length }
     }
 
     pub fn buffer(&self) -> Option<BufferId> {
@@ -38,87 +48,149 @@ impl Site {
     }
 }
 
-/// A segment's steps in program order, with what the scheduler and the collector need to know of them.
-pub struct Lowered {
+/// The estimated time of a step, in nanoseconds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cost {
+    /// On one thread.
+    pub alone: u64,
+    /// With all threads on it.
+    pub shared: u64,
+}
+
+impl Cost {
+    pub fn total(costs: &[Self]) -> Self {
+        let mut total = Self::default();
+        for cost in costs {
+            total.alone = total.alone.saturating_add(cost.alone);
+            total.shared = total.shared.saturating_add(cost.shared);
+        }
+        total
+    }
+}
+
+pub(super) struct BufferInfo {
+    pub byte_count: usize,
+    /// If it leaves the segment, and so lies outside the arena: its base.
+    pub external: Option<BaseId>,
+}
+
+/// A kernel on its way into the plan.
+pub(super) struct NewStep<'a> {
+    pub kernel: Arc<dyn Kernel>,
+    pub inputs: &'a [Site],
+    pub outputs: &'a [Site],
+    pub detail: Detail,
+    /// Whether it must stay in program order with all other such steps.
+    pub is_ordered: bool,
+    /// Whether nothing is known of how long it takes, as with a user's kernel.
+    pub is_opaque: bool,
+}
+
+pub(super) struct Lowered {
+    pub side: Side,
+    pub is_observed: bool,
+    /// By task, as are `details` and `costs`.
     pub steps: Vec<Step>,
     pub details: Vec<Detail>,
+    pub costs: Vec<Cost>,
+    /// They become the plan's addresses.
     pub sites: Vec<Site>,
+    /// What the scheduler needs to know.
     pub tasks: Tasks,
+    /// What the collector needs to know.
     pub buffers: Buffers,
-    /// The time of each step on one thread, and with all threads on it.
-    pub costs: Vec<[u64; 2]>,
-    /// For each buffer, its size and, if it leaves the segment, its base.
-    pub extents: Vec<(usize, Option<usize>)>,
-    pub leaving: Vec<(Shaped, usize)>,
-    pub held: Vec<u64>,
-    pub early: Vec<(usize, HostBytes)>,
-    /// The bytes of each entering value that kernels read.
-    pub entering: Vec<usize>,
+    pub buffer_infos: Vec<BufferInfo>,
+    /// On a device, the bytes that kernels read of each entering value.
+    pub entering_bytes: Vec<usize>,
+    pub outputs: Vec<Output>,
+    pub literals: Vec<u64>,
+    threads: usize,
 }
 
 impl Lowered {
-    pub fn with_capacity(steps: usize) -> Self {
+    /// No steps yet, with room for this many.
+    pub fn new(side: Side, is_observed: bool, threads: usize, steps: usize) -> Self {
+        /// An input, a result and scratch space.
+        const USUAL_SITES_PER_STEP: usize = 3;
         Self {
+            side,
+            is_observed,
             steps: Vec::with_capacity(steps),
             details: Vec::with_capacity(steps),
-            sites: Vec::with_capacity(3 * steps),
+            costs: Vec::with_capacity(steps),
+            sites: Vec::with_capacity(USUAL_SITES_PER_STEP * steps),
             tasks: Tasks::with_capacity(steps, steps),
             buffers: Buffers::with_capacity(steps),
-            costs: Vec::with_capacity(steps),
-            extents: Vec::with_capacity(steps),
-            leaving: Vec::new(),
-            held: Vec::new(),
-            early: Vec::new(),
-            entering: Vec::new(),
+            buffer_infos: Vec::with_capacity(steps),
+            entering_bytes: Vec::new(),
+            outputs: Vec::new(),
+            literals: Vec::new(),
+            threads,
         }
     }
 
-    pub fn add_buffer(&mut self, length: usize, alignment: usize) -> Site {
-        let buffer = self.buffers.add(length, alignment);
-        self.tasks.add_resource(length);
-        self.extents.push((length, None));
-        Site { holder: Holder::Buffer(buffer), offset: 0, length }
+    pub fn add_buffer(&mut self, byte_count: usize, alignment: usize) -> Site {
+        let buffer = self.buffers.add(byte_count, alignment);
+        self.tasks.add_resource(byte_count);
+        self.buffer_infos.push(BufferInfo { byte_count, external: None });
+        Site { holder: Holder::Buffer(buffer), offset: 0, length: byte_count }
+    }
+
+    /// Takes a buffer out of the arena, to lie at `base`. It fails if the buffer has another place already.
+    #[must_use]
+    pub fn make_external(&mut self, buffer: BufferId, base: BaseId) -> bool {
+        if self.buffer_infos[buffer].external.is_some() || self.buffers.mark_external(buffer).is_err() {
+            return false;
+        }
+        self.buffer_infos[buffer].external = Some(base);
+        self.tasks.set_bytes(buffer, 0);
+        true
     }
 
     /// Keeps a result of shape arithmetic in the plan, for kernels to read.
-    pub fn hold(&mut self, bytes: &[u8]) -> Site {
-        let offset = size_of_val(&self.held[..]);
-        self.held.resize(self.held.len() + bytes.len().div_ceil(16) * 2, 0);
-        bytemuck::cast_slice_mut(&mut self.held)[offset..][..bytes.len()].copy_from_slice(bytes);
-        Site { holder: Holder::Base(base::HELD), offset, length: bytes.len() }
+    pub fn add_literal(&mut self, bytes: &[u8]) -> Site {
+        let offset = size_of_val(&self.literals[..]);
+        let end = offset + bytes.len().next_multiple_of(LITERAL_ALIGNMENT);
+        self.literals.resize(end / size_of::<u64>(), 0);
+        bytemuck::cast_slice_mut(&mut self.literals)[offset..][..bytes.len()].copy_from_slice(bytes);
+        Site { holder: Holder::Base(BaseId::LITERALS), offset, length: bytes.len() }
     }
 
     /// Adds a step with its scratch space, and tells the scheduler and the collector what it reads and writes.
-    pub fn add_step(
-        &mut self,
-        kernel: Arc<dyn Kernel>,
-        inputs: &[Site],
-        outputs: &[Site],
-        detail: Detail,
-        ordered: bool,
-        threads: usize,
-    ) -> &mut Detail {
+    pub fn add_step(&mut self, step: NewStep<'_>) -> TaskId {
+        let NewStep { kernel, inputs, outputs, detail, is_ordered, is_opaque } = step;
         let scratch = match kernel.scratch() {
             0 => Site::NOWHERE,
-            bytes => self.add_buffer(bytes, 64),
+            bytes => self.add_buffer(bytes, CACHE_LINE),
         };
-        let reads = || inputs.iter().filter_map(Site::buffer);
-        let writes = || outputs.iter().chain([&scratch]).filter_map(Site::buffer);
+        let reads = inputs.iter().filter_map(Site::buffer);
+        let writes = outputs.iter().chain([&scratch]).filter_map(Site::buffer);
         let alone = detail.work.nanoseconds();
-        let shared = alone / kernel.chunks().clamp(1, threads) as u64;
-        let task = self.tasks.add_task().reads(reads()).writes(writes()).cost(shared).ordered(ordered).id();
-        reads().for_each(|buffer| self.buffers.read(task, buffer));
-        writes().for_each(|buffer| self.buffers.write(task, buffer));
+        let shared = alone / kernel.chunks().clamp(1, self.threads) as u64;
+
+        let task =
+            self.tasks.add_task().reads(reads.clone()).writes(writes.clone()).cost(shared).ordered(is_ordered).id();
+        for buffer in reads {
+            self.buffers.read(task, buffer);
+        }
+        for buffer in writes {
+            self.buffers.write(task, buffer);
+        }
         self.steps.push(Step {
             kernel,
-            first: self.sites.len(),
-            inputs: inputs.len(),
-            outputs: outputs.len(),
+            first_address: self.sites.len(),
+            input_count: inputs.len(),
+            output_count: outputs.len(),
             is_long: detail.work.is_long,
         });
         self.sites.extend(inputs.iter().chain(outputs).chain([&scratch]));
-        self.costs.push([alone, shared]);
         self.details.push(detail);
-        &mut self.details[task]
+        // An observer may take any time too. Such a step counts as long enough to check the deadline after it.
+        self.costs.push(if is_opaque || self.is_observed {
+            Cost { alone: CHECK_INTERVAL, shared: CHECK_INTERVAL }
+        } else {
+            Cost { alone, shared }
+        });
+        task
     }
 }

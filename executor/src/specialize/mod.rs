@@ -1,149 +1,154 @@
-//! Turns a segment and the shapes that enter it into a flat list of prepared kernels at fixed offsets.
+//! Specialising: a segment and the values that enter it become a [`Plan`], a flat list of prepared kernels at fixed offsets.
+//!
+//! A plan is made in three moves. [`lower`] walks the segment with known shapes, and gives steps and buffers. [`arrange`]
+//! asks the scheduler for their order and the collector for their offsets. [`assemble`] writes the outcome down in the
+//! form that a run replays. Plans are kept in a [`cache`], behind guards on everything that they were made from.
 
+mod arrange;
+mod assemble;
 mod cache;
 mod lower;
 mod lowered;
-mod place;
+mod plan;
 mod streams;
 mod stretches;
 mod views;
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use oarlock_ir::{InstructionId, Program, Type};
-use oarlock_kernels::{Bytes, Kernel, Stretch, Work};
+use index_vec::IndexVec;
+use indexmap::IndexSet;
+use oarlock_ir::{InstructionId, Program};
+use tracing::Level;
 
-pub(crate) use cache::Cache;
-pub(crate) use streams::{Command, Queueing};
+use cache::Cache;
+pub(crate) use plan::{LaneId, Plan, Resolved, Step, StepId};
+pub(crate) use streams::{Command, EventId, GraphSlot, Queueing};
+pub(crate) use stretches::Stretch;
+#[cfg(test)]
+pub(crate) use stretches::Wait;
 
-use crate::Error;
-use crate::compile::Segment;
-pub(crate) use crate::front::tensor::Shaped;
-use crate::optimize::evaluate::HostBytes;
-use crate::run::Held;
-use crate::run::compiled::Compiled;
+use crate::base::threads::lock;
+use crate::compile::{CompiledRegion, Segment, SegmentId};
+use crate::front::tensor::Shaped;
+use crate::hardware::{Hardware, PerSide};
+use crate::weights::Weights;
+use crate::{Error, Options};
 
-/// What an [`Address`] counts from. A run puts its bases in a table, in this order.
-pub(crate) mod base {
-    pub const ARENA: usize = 0;
-    /// Address zero, for weights.
-    pub const ABSOLUTE: usize = 1;
-    /// The values that the plan holds.
-    pub const HELD: usize = 2;
-    /// The values that enter, followed by those that leave.
-    pub const FIRST_VALUE: usize = 3;
+/// What specialising sees of a value that enters a segment.
+#[derive(Clone, Copy)]
+pub(crate) struct Argument<'a> {
+    pub shaped: &'a Shaped,
+    /// Its copy on the host. It has one if the segment [guards](crate::compile::Entering::is_guarded) its elements.
+    pub host_bytes: &'a [u8],
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Address {
-    pub base: usize,
-    pub offset: usize,
-    pub length: usize,
+/// How often a plan had to be made, and why.
+#[derive(Clone, Default)]
+pub(crate) struct Misses {
+    pub count: u64,
+    /// Which guard failed the last time that a segment had plans and none of them fitted.
+    pub last_reason: Option<String>,
 }
 
-impl Address {
-    fn in_arena(&self) -> Option<Range<usize>> {
-        (self.base == base::ARENA && self.length > 0).then(|| self.offset..self.offset + self.length)
-    }
+/// Makes and keeps the plans of one compiled program.
+pub(crate) struct Planner {
+    /// Its large constants are only shapes: their elements are in the weights.
+    pub program: Program,
+    pub options: Options,
+    pub weights: PerSide<Weights>,
+    pub hardware: Hardware,
+    caches: IndexVec<SegmentId, Cache>,
+    misses: Mutex<Misses>,
+    /// The instructions whose reference kernels the log has named.
+    logged_as_slow: Mutex<IndexSet<InstructionId>>,
 }
 
-/// A kernel and its stretch of the plan's addresses: the inputs, the outputs, and last the scratch space.
-pub(crate) struct Step {
-    pub kernel: Arc<dyn Kernel>,
-    pub first: usize,
-    pub inputs: usize,
-    pub outputs: usize,
-    /// See [`Work::is_long`].
-    pub is_long: bool,
-}
-
-/// What only errors, observers and reports ask about a step.
-pub(crate) struct Detail {
-    pub instruction: InstructionId,
-    pub work: Work,
-    pub result: Option<Type>,
-    pub lane: usize,
-    /// If the step only stands for showing its inputs to an observer: their types.
-    pub shown: Option<Box<[Shaped]>>,
-    /// On a device, if producers write the rest of its result: the bytes that it writes itself.
-    pub written: Option<Box<[Range<usize>]>>,
-}
-
-/// A segment's plan for one set of entering shapes. It holds offsets, and no memory but a few sizes.
-pub(crate) struct Specialization {
-    pub place: oarlock_device::Place,
-    /// Lane after lane. Work on the simulated device shares them.
-    pub steps: Arc<Vec<Step>>,
-    pub details: Vec<Detail>,
-    pub addresses: Vec<Address>,
-    /// Each lane's stretches. A deadline is checked before each, so they are also cut by cost.
-    pub lanes: Vec<Vec<Stretch>>,
-    /// The steps in trace order.
-    pub order: Vec<usize>,
-    /// Each leaving value, and the bytes to allocate for it: none if only its shape is wanted.
-    pub leaving: Vec<(Shaped, usize)>,
-    pub arena_bytes: usize,
-    pub lower_bound_bytes: usize,
-    /// Whether there is enough work to be worth waking other threads.
-    pub wants_help: bool,
-    /// Results of shape arithmetic that kernels read.
-    pub held: Vec<u64>,
-    /// On a device: those that leave, by their positions in `leaving`. They stay on the host.
-    pub early: Vec<(usize, HostBytes)>,
-    pub queueing: Option<Queueing>,
-}
-
-impl Specialization {
-    pub fn new(compiled: &Compiled, segment: &Segment, entering: &[&Held], observed: bool) -> Result<Self, Error> {
-        place::place(compiled, segment, lower::lower(compiled, segment, entering, observed)?, observed)
+impl Planner {
+    pub fn new(
+        mut program: Program,
+        root: &CompiledRegion,
+        weights: PerSide<Weights>,
+        hardware: Hardware,
+        options: Options,
+    ) -> Self {
+        program.forget_weights();
+        let mut caches = IndexVec::new();
+        root.for_each_segment(&mut |_| _ = caches.push(Cache::default()));
+        Self { program, options, weights, hardware, caches, misses: Mutex::default(), logged_as_slow: Mutex::default() }
     }
 
-    /// Turns the plan's addresses into memory, from a table of [bases](base).
-    #[inline]
-    pub fn resolve(&self, bases: &[usize], ranges: &mut Vec<Bytes>) {
-        ranges.clear();
-        ranges.extend(self.addresses.iter().map(|address| Bytes {
-            start: std::ptr::with_exposed_provenance_mut(bases[address.base] + address.offset),
-            length: address.length,
-        }));
-    }
-
-    pub fn describe_step(&self, program: &Program, step: usize) -> crate::Step {
-        let Detail { instruction: id, work, result, lane, .. } = &self.details[step];
-        let instruction = program.instruction(*id);
-        let stretches = &self.lanes[*lane];
-        let begun = stretches.binary_search_by_key(&step, |stretch| stretch.steps.start);
-        let waits = begun.map_or(&[][..], |stretch| &stretches[stretch].waits);
-        let awaited =
-            |&(lane, ended): &(usize, usize)| self.details[self.lanes[lane][ended - 1].steps.end - 1].instruction;
-        let Step { first, inputs, outputs, .. } = self.steps[step];
-        let (reads, writes) = self.addresses[first..].split_at(inputs);
-        crate::Step {
-            operation: instruction.op().name(),
-            instruction: Some(*id),
-            sources: instruction.sources().to_vec(),
-            result: result.clone(),
-            place: self.place,
-            lane: *lane,
-            waits: waits.iter().map(|&(lane, _)| lane).collect(),
-            awaited: waits.iter().map(awaited).collect(),
-            reads: reads.iter().filter_map(Address::in_arena).collect(),
-            writes: writes[..outputs].iter().filter_map(Address::in_arena).collect(),
-            scratch: writes[outputs].in_arena(),
-            operations: work.operations,
-            bytes: work.bytes,
+    /// The plan of a segment for the values that enter it. In one that `is_observed`, every result is shown.
+    pub fn plan<'a>(
+        &self,
+        segment: &Segment,
+        arguments: impl Iterator<Item = Argument<'a>> + Clone,
+        is_observed: bool,
+    ) -> Result<Arc<Plan>, Error> {
+        match self.caches[segment.id].find(arguments.clone(), is_observed) {
+            Some(plan) => Ok(plan),
+            None => self.make_plan(segment, &arguments.collect::<Vec<_>>(), is_observed),
         }
     }
 
-    /// Each step's results and scratch space, with their bytes, for a message about memory.
-    pub fn values(&self, program: &Program) -> Vec<(usize, String)> {
-        let value = |(step, detail): (&Step, &Detail)| {
-            let bytes =
-                self.addresses[step.first + step.inputs..][..=step.outputs].iter().map(|address| address.length);
-            let node = program.instruction(detail.instruction).describe();
-            Some((bytes.fold(0, usize::saturating_add), format!("{}, the result of {node}", detail.result.as_ref()?)))
-        };
-        self.steps.iter().zip(&self.details).filter_map(value).collect()
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.iter().map(Weights::byte_count).sum()
+    }
+
+    /// The number of plans that are kept, over all segments.
+    pub fn cached_plans(&self) -> usize {
+        self.caches.iter().map(Cache::count).sum()
+    }
+
+    pub fn misses(&self) -> Misses {
+        lock(&self.misses).clone()
+    }
+
+    /// No lock is held meanwhile, so other runs go on with the plans that they have.
+    #[cold]
+    fn make_plan(&self, segment: &Segment, arguments: &[Argument<'_>], is_observed: bool) -> Result<Arc<Plan>, Error> {
+        let cache = &self.caches[segment.id];
+        let reason = cache.explain_miss(&self.program, segment, arguments);
+        self.count_miss(reason.as_deref());
+
+        let mut lowered = lower::lower(self, segment, arguments, is_observed)?;
+        let arrangement = arrange::arrange(self, &mut lowered)?;
+        let plan = Arc::new(assemble::assemble(self, lowered, &arrangement));
+        self.log_plan(segment, &plan, reason.as_deref());
+        cache.insert(segment, arguments, is_observed, plan.clone(), self.options.cache_capacity);
+        Ok(plan)
+    }
+
+    fn count_miss(&self, reason: Option<&str>) {
+        let mut misses = lock(&self.misses);
+        misses.count += 1;
+        if let Some(reason) = reason {
+            misses.last_reason = Some(reason.into());
+        }
+    }
+
+    /// Logs a new plan, and each of its reference kernels that no earlier plan had.
+    fn log_plan(&self, segment: &Segment, plan: &Plan, reason: Option<&str>) {
+        if !tracing::enabled!(Level::INFO) {
+            return;
+        }
+        tracing::info!(
+            segment = segment.id.index(),
+            kernels = plan.steps.len(),
+            lanes = plan.lanes.len(),
+            arena_bytes = plan.arena_bytes,
+            "made a plan, because {}",
+            reason.unwrap_or("the segment had none"),
+        );
+        for (step, detail) in plan.steps.iter().zip(&plan.details) {
+            if step.kernel.is_reference() && lock(&self.logged_as_slow).insert(detail.instruction) {
+                tracing::info!(
+                    operation = self.program.instruction(detail.instruction).op().name(),
+                    result = detail.result.as_ref().map(tracing::field::display),
+                    "{} runs a reference kernel, which is slow",
+                    self.program.instruction(detail.instruction).describe(),
+                );
+            }
+        }
     }
 }

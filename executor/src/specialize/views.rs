@@ -6,13 +6,14 @@ use oarlock_kernels::{Layout, Window};
 use smallvec::{SmallVec, smallvec};
 
 /// How each result reads `source`. `None` if the operation reshapes across gaps, which no strides can express.
-pub fn windows(
+pub(super) fn windows(
     op: &Op,
     facts: &[&Fact],
     source: &Layout,
     results: &[Layout],
 ) -> Result<Option<SmallVec<[Window; 1]>>, RuleError> {
-    let (mut window, shape) = (Window::from(source), &results[0].shape);
+    let mut window = Window::from(source);
+    let shape = &results[0].shape;
     match op {
         Op::Transpose { permutation: Some(order) } => {
             window.axes = order.iter().map(|&axis| window.axes[axis]).collect()
@@ -35,13 +36,13 @@ pub fn windows(
         }
         Op::Split { axis, .. } => {
             let axis = geometry::axis(*axis, source.rank())?;
-            let part = |result: &Layout| {
+            let mut parts = SmallVec::new();
+            for result in results {
                 window.axes[axis].0 = result.shape[axis];
-                let part = window.clone();
+                parts.push(window.clone());
                 window.start += result.shape[axis] * source.strides[axis];
-                part
-            };
-            return Ok(Some(results.iter().map(part).collect()));
+            }
+            return Ok(Some(parts));
         }
         _ => return Ok(source.reshaped(shape).map(|layout| smallvec![Window::from(&layout)])),
     }
@@ -49,7 +50,7 @@ pub fn windows(
 }
 
 /// The layout of a window, unless it runs backwards. Equal tensors get equal strides wherever strides do not matter.
-pub fn forward_layout(window: &Window, dense: &Layout) -> Option<Layout> {
+pub(super) fn forward_layout(window: &Window, dense: &Layout) -> Option<Layout> {
     let strides = window.axes.iter().map(|&(_, stride)| usize::try_from(stride).ok()).collect::<Option<_>>()?;
     let layout = Layout { strides, ..dense.clone() };
     Some(if layout.is_dense() { dense.clone() } else { layout })

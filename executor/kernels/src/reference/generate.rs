@@ -78,7 +78,7 @@ pub fn advance(position: &mut [usize], shape: &[usize]) {
 }
 
 /// Number `counter` of the SplitMix64 sequence that starts from `key`.
-fn split_mix(key: u64, counter: u64) -> u64 {
+pub fn split_mix(key: u64, counter: u64) -> u64 {
     let bits = key.wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

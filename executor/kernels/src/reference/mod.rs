@@ -17,6 +17,7 @@ mod window;
 use oarlock_ir::{Op, RuleError};
 
 pub(crate) use elementwise::{binary, unary};
+pub use generate::split_mix;
 pub(crate) use indexing::out_of_range;
 use number::widest;
 pub(crate) use reduction::Quantization;
@@ -86,6 +87,10 @@ fn kernel(words: usize, run: impl Fn(&Call<'_>) -> Result<(), Error> + Send + Sy
     impl<F: Fn(&Call<'_>) -> Result<(), Error> + Send + Sync> Kernel for Closure<F> {
         fn scratch(&self) -> usize {
             self.0
+        }
+
+        fn is_reference(&self) -> bool {
+            true
         }
 
         fn run(&self, call: &Call<'_>) -> Result<(), Error> {

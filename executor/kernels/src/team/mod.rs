@@ -5,11 +5,9 @@
 //! finish alone: it waits only for chunks that a worker has already claimed.
 
 mod hand_off;
-mod lanes;
 mod threads;
 
 pub use hand_off::{Crew, Team};
-pub use lanes::{Cursors, Stretch};
 
 #[cfg(test)]
 mod tests {

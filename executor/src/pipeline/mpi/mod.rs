@@ -141,7 +141,7 @@ impl Job {
         }
         let names = program.inputs().iter().map(|input| input.name.clone());
         options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
-        let prepared = prepare(program, &options.common)?.0;
+        let prepared = prepare(program, &options.common)?.program;
         let optimized = run_passes(&prepared, &options.common, options.places())?.unwrap_or(prepared);
         if checksum(&optimized.to_string()) != plan.program {
             return differs("model is");

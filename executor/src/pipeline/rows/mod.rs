@@ -11,7 +11,7 @@ use oarlock_ir::{Effects, Fact, Instruction, InstructionId, Op, Program, RegionI
 use slotmap::SecondaryMap;
 
 use super::extract::{Reads, is_live};
-use super::shapes::Shapes;
+use crate::optimize::inference::Inference;
 use crate::{Error, ErrorKind};
 
 /// Something of the whole run, and of the micro-batch's.
@@ -37,7 +37,7 @@ struct State {
 
 struct Proof<'a> {
     program: &'a Program,
-    shapes: &'a Shapes<'a>,
+    inference: &'a Inference<'a>,
     reads: Reads,
     batch: Both<usize>,
     states: SecondaryMap<ValueId, State>,
@@ -54,11 +54,11 @@ pub(super) fn refusal(micro_batches: &str, cause: impl std::fmt::Display) -> Err
 /// `inputs` has each input's fact in the whole run, and its batch axis. A micro-batch has fewer rows, but some.
 pub(super) fn prove(
     program: &Program,
-    shapes: &Shapes<'_>,
+    inference: &Inference<'_>,
     inputs: &[(Fact, Option<usize>)],
     batch: Both<usize>,
 ) -> Result<Vec<Option<Rows>>, Error> {
-    let mut proof = Proof { program, shapes, reads: program.count_reads(), batch, states: SecondaryMap::new() };
+    let mut proof = Proof { program, inference, reads: program.count_reads(), batch, states: SecondaryMap::new() };
     for (input, (fact, axis)) in program.inputs().iter().zip(inputs) {
         let state = match *axis {
             Some(axis) => {
@@ -106,7 +106,8 @@ impl Proof<'_> {
         let instruction = self.program.instruction(id);
         let (op, states) = (instruction.op(), instruction.operands().iter().map(|&value| &self.states[value]));
         let operands: Both<Vec<&Fact>> = [0, 1].map(|run| states.clone().map(|state| &state.facts[run]).collect());
-        let whole = self.shapes.infer(op, &operands[0]).map_err(|cause| Error::in_instruction(instruction, cause))?;
+        let whole =
+            self.inference.predict(op, &operands[0]).map_err(|cause| Error::in_instruction(instruction, cause))?;
         let relations: Vec<Relation> = states.map(|state| state.relation).collect();
         let draws_its_own = matches!(op, Op::Custom(_)) && !op.effects().is_empty();
         if relations.iter().all(|&relation| relation == Relation::Same) && !draws_its_own {
@@ -114,7 +115,7 @@ impl Proof<'_> {
             return Ok(whole.into_iter().map(same).collect());
         }
         let mixed = relations.iter().copied().find(|relation| matches!(relation, Relation::Mixed(..)));
-        let part = self.shapes.infer(op, &operands[1]).map_err(|cause| match mixed {
+        let part = self.inference.predict(op, &operands[1]).map_err(|cause| match mixed {
             Some(Relation::Mixed(culprit, reason)) => self.blame(self.program.instruction(culprit), reason),
             _ => self.blame(instruction, format!("a micro-batch does not fit: {cause}")),
         })?;

@@ -1,0 +1,94 @@
+//! Takes a program through the phases that come before any run.
+
+use indexmap::IndexSet;
+use oarlock_device::CallersContext;
+use oarlock_ir::{Op, Program};
+
+use super::Executor;
+use crate::base::threads::available_threads;
+use crate::compile::{CompiledRegion, compile, refuse_host_kernels};
+use crate::front::signature::Signature;
+use crate::hardware::{Hardware, PerSide, Side, detect_machine, open_device};
+use crate::optimize::{Prepared, prepare, run_passes};
+use crate::run::Runtime;
+use crate::specialize::Planner;
+use crate::weights::{WeightLayout, Weights};
+use crate::{Error, ErrorKind, Options};
+
+impl Executor {
+    /// Optimises a program, compiles it, and lays out and fills its weights.
+    pub(super) fn build(program: Program, options: Options) -> Result<Self, Error> {
+        // What is quick to refuse comes before the passes and the weights.
+        refuse_unregistered_kernels(&program, &options)?;
+        let machine = detect_machine(options.threads.unwrap_or_else(available_threads))?;
+        let contexts = Runtime::start_contexts(machine.threads())?;
+        let device = open_device(&options)?;
+        let _caller = device.keep_callers_context();
+        let hardware = Hardware::new(machine, device, &options)?;
+
+        let Prepared { mut program, variables, bound_inputs } = prepare(program, &options)?;
+        let mut original = None;
+        if let Some(optimized) = run_passes(&program, &options, [options.place])? {
+            program.forget_weights();
+            original = Some(program);
+            program = optimized;
+        }
+
+        let root = compile(&program, &hardware)?;
+        if !options.allow_host {
+            refuse_host_kernels(&program, &root, &hardware)?;
+        }
+        let weights = load_weights(&program, &root, &hardware, &options)?;
+        let signature = Signature::new(&program, bound_inputs, (variables.hidden_inputs, variables.hidden_outputs))?;
+
+        let planner = Planner::new(program, &root, weights, hardware, options);
+        log_compiled(&planner, &root);
+        let runtime = Runtime::new(planner, contexts)?;
+        Ok(Self { runtime, root, original, signature, variables, caller: CallersContext::default() })
+    }
+}
+
+fn refuse_unregistered_kernels(program: &Program, options: &Options) -> Result<(), Error> {
+    let mut unregistered = IndexSet::new();
+    for instruction in program.instructions() {
+        if let Op::Custom(call) = instruction.op()
+            && !options.kernels.contains_key(&call.name)
+        {
+            unregistered.insert(&call.name);
+        }
+    }
+    if unregistered.is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::Model, format!("no kernel is registered for {unregistered:?}")))
+}
+
+fn load_weights(
+    program: &Program,
+    root: &CompiledRegion,
+    hardware: &Hardware,
+    options: &Options,
+) -> Result<PerSide<Weights>, Error> {
+    let layouts = PerSide::try_new(|side| {
+        WeightLayout::new(program, root, hardware, side, hardware.memory_limit(side, options))
+    })?;
+    Ok(PerSide {
+        host: Weights::fill(layouts.host, program, &hardware.device_of(Side::Host)?)?,
+        device: Weights::fill(layouts.device, program, &hardware.device_of(Side::Device)?)?,
+    })
+}
+
+fn log_compiled(planner: &Planner, root: &CompiledRegion) {
+    let count_segments = || {
+        let mut count = 0_usize;
+        root.for_each_segment(&mut |_| count += 1);
+        count
+    };
+    tracing::info!(
+        place = %planner.hardware.device.place(),
+        threads = planner.hardware.machine.threads(),
+        segments = count_segments(),
+        weight_bytes = planner.weight_bytes(),
+        "compiled a program",
+    );
+}

@@ -1,0 +1,101 @@
+//! An NVIDIA GPU as an accelerator. No other file of the executor uses the CUDA kernels.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use oarlock_device::{Buffer, Device, Stream};
+use oarlock_ir::{DType, Op};
+use oarlock_kernels::cuda::{self, Gpu, Handles};
+use oarlock_kernels::{self as kernels, Accepts, Call, Crew, Kernel, Layout, Machine, Packing, Part, Request};
+use slotmap::{Key, KeyData};
+
+use super::{Accelerator, KernelFailure, KernelSet, Launch, Launcher};
+use crate::{Error, ErrorKind, Precision};
+
+/// Loads the libraries that the kernels need.
+pub(super) fn open(device: &Device, precision: Precision) -> Result<Box<dyn Accelerator>, Error> {
+    let gpu = Gpu::new(device, precision == Precision::Tf32).map_err(device_error)?;
+    Ok(Box::new(Cuda(Arc::new(gpu))))
+}
+
+fn device_error(cause: kernels::Error) -> Error {
+    Error::new(ErrorKind::Device, cause)
+}
+
+struct Cuda(Arc<Gpu>);
+
+impl KernelSet for Cuda {
+    fn supports(&self, op: &Op, dtypes: &[DType]) -> bool {
+        cuda::supports(op, dtypes)
+    }
+
+    fn accepts(&self, op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
+        cuda::accepts(op, operand, dtypes)
+    }
+
+    fn packs_for(&self) -> Option<&Machine> {
+        None
+    }
+
+    fn prepare(&self, request: &Request<'_>, _: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error> {
+        self.0.prepare(request)
+    }
+
+    fn copy(&self, parts: &mut dyn Iterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, kernels::Error> {
+        self.0.copy(parts, target)
+    }
+}
+
+impl Accelerator for Cuda {
+    fn kernels(&self) -> &dyn KernelSet {
+        self
+    }
+
+    fn launcher(&self, device: &Device) -> Result<Box<dyn Launcher>, Error> {
+        let flag = device.allocate(cuda::FLAG_BYTES)?;
+        Ok(Box::new(CudaLauncher { handles: Vec::new(), flag, gpu: self.0.clone() }))
+    }
+}
+
+struct CudaLauncher {
+    /// The libraries' state, for each lane.
+    handles: Vec<Handles>,
+    flag: Buffer,
+    gpu: Arc<Gpu>,
+}
+
+impl Launcher for CudaLauncher {
+    fn prepare_lanes(&mut self, lanes: usize) -> Result<(), Error> {
+        while self.handles.len() < lanes {
+            self.handles.push(self.gpu.handles().map_err(device_error)?);
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<(), String> {
+        let target = cuda::Launch {
+            stream: launch.stream.as_raw(),
+            handles: &self.handles[launch.lane],
+            flag: self.flag.address(),
+            tag: launch.id.data().as_ffi(),
+        };
+        // SAFETY: this method's contract covers the ranges, and a kernel on a GPU uses no crew.
+        let call = unsafe { Call::new(launch.inputs, launch.outputs, launch.scratch, Crew::ALONE, launch.seed) };
+        // SAFETY: the handles come from the GPU that prepared the kernel, and belong to this context's lane alone. The
+        // flag has the right size, and lives as long as the context, which waits for its work before it is dropped.
+        let call = unsafe { call.on_gpu(&target) };
+        launch.kernel.run(&call).map_err(|cause| cause.0)
+    }
+
+    fn clear_flag(&mut self, stream: &Stream) -> Result<(), Error> {
+        Ok(stream.upload(&[0; cuda::FLAG_BYTES], &mut self.flag, 0)?)
+    }
+
+    fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error> {
+        let mut bytes = [0; cuda::FLAG_BYTES];
+        stream.download(&self.flag, 0, &mut bytes)?;
+        let Some((tag, cause)) = cuda::read_flag(&bytes) else { return Ok(None) };
+        Ok(Some(KernelFailure { instruction: KeyData::from_ffi(tag).into(), cause }))
+    }
+}

@@ -1,0 +1,183 @@
+//! What an executor runs on: the host's processor, and perhaps an accelerator beside it.
+//!
+//! Later phases reach kernels only through [`KernelSet`], and a device's streams only through [`Launcher`]. So a new kind
+//! of device is one more file here, and nothing else in the executor knows of CUDA or of the simulator.
+
+mod cpu;
+mod cuda;
+mod side;
+mod sim;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use oarlock_device::sim::Simulator;
+use oarlock_device::{Device, Place, Stream};
+use oarlock_ir::{DType, Instruction, InstructionId, Op, Program};
+use oarlock_kernels::{self as kernels, Accepts, Bytes, Kernel, Layout, Machine, Packing, Part, Request};
+use smallvec::SmallVec;
+
+pub(crate) use side::{PerSide, Side};
+
+use crate::{Error, Options, Precision};
+
+/// The scheduler's vector clocks have an entry for each lane, and it allows no more than this.
+const MOST_STREAMS: usize = oarlock_scheduler::LaneOptions::MAX_LANES;
+
+/// The kernels of one side.
+pub(crate) trait KernelSet: Send + Sync {
+    /// Whether there is a kernel for this operation on operands of these element types.
+    fn supports(&self, op: &Op, dtypes: &[DType]) -> bool;
+
+    /// The strides that the operation's kernel takes for one operand.
+    fn accepts(&self, op: &Op, operand: usize, dtypes: &[DType]) -> Accepts;
+
+    /// The processor that weights are packed for, or `None` if these kernels take them in row-major order.
+    fn packs_for(&self) -> Option<&Machine>;
+
+    /// Prepares the kernel of an operation that is [supported](Self::supports).
+    fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error>;
+
+    /// Prepares a kernel that copies each part into a result with the layout `target`.
+    fn copy(&self, parts: &mut dyn Iterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, kernels::Error>;
+}
+
+/// A device with memory of its own, whose kernels are queued on streams.
+pub(crate) trait Accelerator: Send + Sync {
+    fn kernels(&self) -> &dyn KernelSet;
+
+    /// Makes the launcher of one context.
+    fn launcher(&self, device: &Device) -> Result<Box<dyn Launcher>, Error>;
+}
+
+/// What one context needs to queue kernels on an accelerator.
+///
+/// A queued kernel cannot return an error, such as an index that is out of range. So the first one to fail sets a flag,
+/// which stays set until it is cleared.
+pub(crate) trait Launcher: Send {
+    /// Gets ready to launch on this many lanes. This may allocate, so it comes before any capture.
+    fn prepare_lanes(&mut self, lanes: usize) -> Result<(), Error>;
+
+    /// Queues one kernel.
+    ///
+    /// # Safety
+    /// What [`kernels::Call::new`] asks of its ranges must hold of the device's memory until the kernel has run.
+    #[allow(unsafe_code)]
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<(), String>;
+
+    /// Clears the flag for the work that is queued from now on.
+    fn clear_flag(&mut self, stream: &Stream) -> Result<(), Error>;
+
+    /// Waits for the stream's work, and gives the failure that has set the flag, if any.
+    fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error>;
+}
+
+/// One kernel to queue, with its memory as addresses on the device.
+pub(crate) struct Launch<'a> {
+    pub kernel: &'a Arc<dyn Kernel>,
+    pub id: InstructionId,
+    pub instruction: &'a Instruction,
+    pub inputs: &'a [Bytes],
+    pub outputs: &'a [Bytes],
+    pub scratch: Bytes,
+    /// If other kernels write the rest of its only result: the bytes of that result that it writes itself.
+    pub written: Option<&'a [Range<usize>]>,
+    pub stream: &'a Stream,
+    pub lane: usize,
+    pub seed: u64,
+}
+
+/// A kernel that failed after it was queued.
+#[derive(Clone)]
+pub(crate) struct KernelFailure {
+    pub instruction: InstructionId,
+    pub cause: kernels::Error,
+}
+
+pub(crate) struct Hardware {
+    pub machine: Machine,
+    pub accelerator: Option<Box<dyn Accelerator>>,
+    /// The accelerator's device, or the CPU if there is none.
+    pub device: Device,
+}
+
+/// This processor, used with up to `threads` threads.
+pub(crate) fn detect_machine(threads: usize) -> Result<Machine, Error> {
+    Machine::detect(threads).map_err(Error::input)
+}
+
+/// The device that the options ask for.
+pub(crate) fn open_device(options: &Options) -> Result<Device, Error> {
+    Ok(match (&options.shared_device, options.place) {
+        (Some(shared), _) => shared.clone(),
+        (None, Place::Sim) => Simulator::new(options.seed).device().clone(),
+        (None, place) => Device::open(place)?,
+    })
+}
+
+/// Whether a place has kernels for products of 8-bit integers, so that passes may bring them in.
+pub(crate) fn multiplies_integers(place: Place) -> bool {
+    !matches!(place, Place::Cuda(_))
+}
+
+/// Assertions, and the kernels that users register, run on the host whatever the device.
+pub(crate) fn always_runs_on_host(op: &Op) -> bool {
+    matches!(op, Op::Custom(_) | Op::Assert { .. })
+}
+
+/// The element type of each of an instruction's operands.
+pub(crate) fn operand_types(program: &Program, instruction: &Instruction) -> SmallVec<[DType; 8]> {
+    instruction.operands().iter().map(|&value| program.ty(value).dtype()).collect()
+}
+
+impl Hardware {
+    pub fn new(machine: Machine, device: Device, options: &Options) -> Result<Self, Error> {
+        if options.streams > MOST_STREAMS {
+            return Err(Error::input(format!("{} streams are more than the limit of {MOST_STREAMS}", options.streams)));
+        }
+        let accelerator = match device.place() {
+            Place::Cuda(_) => Some(cuda::open(&device, options.precision)?),
+            place if options.precision == Precision::Tf32 => {
+                return Err(Error::input(format!("tf32 is for CUDA, and {place} has none")));
+            }
+            _ => sim::open(&device, machine),
+        };
+        Ok(Self { machine, accelerator, device })
+    }
+
+    /// The side that runs whatever it can.
+    pub fn home(&self) -> Side {
+        if self.accelerator.is_some() { Side::Device } else { Side::Host }
+    }
+
+    /// The budget for one side's weights and values.
+    pub fn memory_limit(&self, side: Side, options: &Options) -> Option<usize> {
+        if side == self.home() { options.memory_limit } else { None }
+    }
+
+    pub fn kernels(&self, side: Side) -> &dyn KernelSet {
+        match (side, &self.accelerator) {
+            (Side::Device, Some(accelerator)) => accelerator.kernels(),
+            _ => &self.machine,
+        }
+    }
+
+    /// The device that holds one side's memory.
+    pub fn device_of(&self, side: Side) -> Result<Device, Error> {
+        match side {
+            Side::Host => Ok(Device::open(Place::Cpu)?),
+            Side::Device => Ok(self.device.clone()),
+        }
+    }
+
+    /// Where an instruction's kernel runs.
+    pub fn side_of(&self, program: &Program, instruction: &Instruction) -> Side {
+        let Some(accelerator) = &self.accelerator else { return Side::Host };
+        let op = instruction.op();
+        if !always_runs_on_host(op) && accelerator.kernels().supports(op, &operand_types(program, instruction)) {
+            Side::Device
+        } else {
+            Side::Host
+        }
+    }
+}
