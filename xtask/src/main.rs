@@ -7,6 +7,7 @@ mod fuzz;
 mod layers;
 mod mpi;
 mod packaging;
+mod phases;
 mod planning;
 mod tools;
 mod valgrind;
@@ -43,7 +44,7 @@ Commands:
                (a cross compiler, micromamba and a download). It is slow: the arguments go to each test
                program, and PROPTEST_CASES sets the number of cases
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
-  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers (Python)
+  lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the executor's phases (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
                  planning  the scheduler and the collector on up to a million tasks
@@ -130,6 +131,7 @@ fn lint() -> Result<()> {
     let module = |arguments: &[&str]| run(python()?.arg("-m").args(arguments));
     let outcomes = [
         layers::check(),
+        phases::check(),
         run(cargo().args(["fmt", "--all", "--check"])),
         run(cargo()
             .args(["clippy", "--workspace", "--all-targets"])

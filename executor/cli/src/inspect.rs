@@ -124,6 +124,7 @@ impl Findings {
         }
         if let Some(plan) = &self.plan {
             text += &plan_text(plan);
+            text += &reference_kernels_text(&plan.steps);
             if with_steps {
                 text += &steps_text(&plan.steps);
             }
@@ -215,6 +216,21 @@ fn plan_text(plan: &Report) -> String {
     format!("Plan:\n{}", output::table(&rows, 1))
 }
 
+/// How many kernels of each operation are slow ones, and the first node of each. It is empty if there are none.
+fn reference_kernels_text(steps: &[Step]) -> String {
+    let mut slow: Vec<&Step> = steps.iter().filter(|step| step.is_reference).collect();
+    if slow.is_empty() {
+        return String::new();
+    }
+    slow.sort_by_key(|step| step.operation);
+    let mut rows = vec![["operation", "first result", "first node", "kernels"].map(String::from).to_vec()];
+    for kind in slow.chunk_by(|left, right| left.operation == right.operation) {
+        let first = kind[0];
+        rows.push(vec![first.operation.into(), result_text(first), node_name(first).into(), kind.len().to_string()]);
+    }
+    format!("Reference kernels, which are slow on large tensors:\n{}", output::table(&rows, 3))
+}
+
 fn steps_text(steps: &[Step]) -> String {
     let mut rows = vec![["operation", "result", "node", "place", "lane", "waits for"].map(String::from).to_vec()];
     for step in steps {
@@ -235,6 +251,7 @@ fn plan_json(plan: &Report, with_steps: bool) -> Value {
     let mut report = json!({
         "instructions": plan.instructions,
         "kernels": plan.steps.len(),
+        "reference_kernels": plan.steps.iter().filter(|step| step.is_reference).count(),
         "segments": plan.segments,
         "lanes": plan.lanes,
         "arena_bytes": plan.arena_bytes,
@@ -248,6 +265,7 @@ fn plan_json(plan: &Report, with_steps: bool) -> Value {
                 "operation": step.operation,
                 "result": result_text(step),
                 "nodes": node_names(step),
+                "is_reference": step.is_reference,
                 "place": step.place.to_string(),
                 "lane": step.lane,
                 "waits": step.waits,

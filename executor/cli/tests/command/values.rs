@@ -76,3 +76,37 @@ fn the_log_says_what_was_read_only_when_it_is_asked_to() {
     assert_eq!(log("") + &log("off"), "");
     assert!(log("loud").contains("must be off, warn, info or debug"));
 }
+
+#[test]
+fn the_log_and_inspect_name_new_plans_and_slow_kernels() {
+    let folder = Folder::new();
+    // Each trip meets a new shape. Floats have a tuned sum, and integers have no tuned remainder.
+    let text = "oarlock 1
+        input %x: f32[2]
+        input %n: i64[2]
+        %yes = constant bool[] true
+        %trips = constant i64[] 2
+        %seven = constant i64[] 7
+        %y, %m = loop %trips, %yes, %x, %n (%trip: i64[], %going: bool[], %floats: f32[?], %integers: i64[?]) {
+          %sum = add %floats, %floats
+          %longer = concat %sum, %floats axis=0
+          %rest = rem %integers, %seven
+          yield %going, %longer, %rest
+        }
+        output %y
+        output %m";
+    folder.write("growing.oar", text);
+    let output = folder.command("run growing.oar --shape x=2 --shape n=2").env("OARLOCK_LOG", "info").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(log.contains("made a plan, because the segment had none"), "{log}");
+    assert!(log.contains("made a plan, because a loop's parameter has shape [4], not [2]"), "{log}");
+    let slow: Vec<&str> = log.lines().filter(|line| line.contains("runs a reference kernel")).collect();
+    assert!(slow.len() == 1 && slow[0].contains("operation=\"rem\""), "{log}");
+
+    let plan = folder.json("inspect growing.oar --steps");
+    assert_eq!(plan["reference_kernels"], 1);
+    for step in plan["steps"].as_array().unwrap() {
+        assert_eq!(step["is_reference"], step["operation"] == "rem");
+    }
+    assert!(folder.succeeds("inspect growing.oar").out.contains("Reference kernels"));
+}
