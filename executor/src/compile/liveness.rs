@@ -36,6 +36,12 @@ impl<'a> Liveness<'a> {
         captures.retain(|&value| self.reads.contains_key(value));
         captures
     }
+
+    /// A live instruction's operands, followed by what its regions capture.
+    pub fn uses(&self, instruction: &Instruction) -> impl Iterator<Item = ValueId> {
+        let captures = instruction.regions().iter().flat_map(|&region| self.captures(region));
+        instruction.operands().iter().copied().chain(captures)
+    }
 }
 
 fn is_ordered(instruction: &Instruction) -> bool {

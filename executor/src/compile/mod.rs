@@ -15,7 +15,7 @@ use indexmap::IndexMap;
 use oarlock_ir::{Instruction, Program};
 
 pub(crate) use liveness::Liveness;
-pub(crate) use region::{Branch, CompiledRegion, Control, Origin, RegionResult, Section, SlotId};
+pub(crate) use region::{Branch, CompiledRegion, Control, LOOP_CONTROLS, Origin, RegionResult, Section, SlotId};
 pub(crate) use roles::{Role, Roles, assign_roles};
 pub(crate) use segment::{Entering, Leaving, LocalId, Node, NodeId, Segment, SegmentId};
 

@@ -12,6 +12,9 @@ use super::{Liveness, Roles};
 use crate::hardware::Hardware;
 use crate::{Error, ErrorKind};
 
+/// How many of a loop's operands, and of its body's parameters, come before the carried values.
+pub(crate) const LOOP_CONTROLS: usize = 2;
+
 define_index_type! {
     /// A place for one value in a region's frame. The first are the region's parameters, and then its captures.
     pub(crate) struct SlotId = usize;

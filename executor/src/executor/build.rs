@@ -39,7 +39,7 @@ impl Executor {
             refuse_host_kernels(&program, &root, &hardware)?;
         }
         let weights = load_weights(&program, &root, &hardware, &options)?;
-        let signature = Signature::new(&program, bound_inputs, (variables.hidden_inputs, variables.hidden_outputs))?;
+        let signature = Signature::new(&program, bound_inputs, variables.hidden_inputs, variables.hidden_outputs)?;
 
         let planner = Planner::new(program, &root, weights, hardware, options);
         log_compiled(&planner, &root);

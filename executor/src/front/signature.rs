@@ -79,18 +79,23 @@ pub(crate) fn output_ports(program: &Program, hidden: usize) -> Vec<Port> {
 }
 
 impl Signature {
-    /// The last `hidden` inputs and outputs stand for variables.
-    pub fn new(program: &Program, bound: Vec<String>, hidden: (usize, usize)) -> Result<Self, Error> {
+    /// The hidden inputs and outputs are the last ones, and stand for variables.
+    pub fn new(
+        program: &Program,
+        bound: Vec<String>,
+        hidden_inputs: usize,
+        hidden_outputs: usize,
+    ) -> Result<Self, Error> {
         let mut defaults = IndexMap::new();
         for input in program.inputs() {
             defaults.insert(input.name.clone(), load_default(input)?);
         }
-        let outputs = output_ports(program, hidden.1);
+        let outputs = output_ports(program, hidden_outputs);
         Ok(Self {
             defaults,
             bound,
             inputs: input_ports(program),
-            own_inputs: program.inputs().len() - hidden.0,
+            own_inputs: program.inputs().len() - hidden_inputs,
             output_names: Arc::new(outputs.iter().map(|port| port.name.clone()).collect()),
             outputs,
             interface: Arc::default(),

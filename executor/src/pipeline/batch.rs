@@ -7,7 +7,7 @@ use oarlock_ir::Type;
 use super::rows::Rows;
 use crate::{Error, Tensor, TensorView};
 
-/// The same type with another length along one axis.
+/// A type with another length along one axis.
 pub(super) fn with_rows(ty: &Type, axis: usize, rows: usize) -> Type {
     let dims = ty.dims().unwrap_or_default().iter().enumerate();
     Type::new(ty.dtype(), dims.map(|(other, &dim)| if other == axis { Some(rows) } else { dim }))
@@ -19,29 +19,37 @@ pub(super) fn shares(rows: usize, count: usize) -> impl Iterator<Item = Range<us
     (0..count).map(move |part| start(part)..start(part + 1))
 }
 
+/// A copy of some of a tensor's rows along one axis. They are one run of bytes for each index of the axes before that.
 pub(super) fn take_rows(tensor: &TensorView<'_>, axis: usize, rows: Range<usize>) -> Result<Tensor, Error> {
     let mut shape = tensor.shape().to_vec();
-    let all = std::mem::replace(&mut shape[axis], rows.len());
-    let row = shape[axis + 1..].iter().product::<usize>() * tensor.dtype().size();
+    let all_rows = std::mem::replace(&mut shape[axis], rows.len());
+    let row_bytes = shape[axis + 1..].iter().product::<usize>() * tensor.dtype().size();
     Tensor::filled(tensor.dtype(), &shape, |bytes| {
-        let blocks =
-            bytes.chunks_exact_mut((rows.len() * row).max(1)).zip(tensor.bytes().chunks_exact((all * row).max(1)));
-        blocks.for_each(|(target, source)| target.copy_from_slice(&source[rows.start * row..rows.end * row]));
+        if bytes.is_empty() {
+            return;
+        }
+        let sources = tensor.bytes().chunks_exact(all_rows * row_bytes);
+        for (target, source) in bytes.chunks_exact_mut(rows.len() * row_bytes).zip(sources) {
+            target.copy_from_slice(&source[rows.start * row_bytes..rows.end * row_bytes]);
+        }
     })
 }
 
-/// `parts` are one output of each micro-batch, in order.
-pub(super) fn join(parts: &[&Tensor], Rows { axis, outer, .. }: Rows) -> Result<Tensor, Error> {
+/// Joins one output of each micro-batch, in order. Each is the same number of runs of bytes, which are interleaved.
+pub(super) fn join(parts: &[&Tensor], rows: Rows) -> Result<Tensor, Error> {
     let mut shape = parts[0].shape().to_vec();
-    shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
-    let blocks = shape[..axis].iter().product::<usize>() * outer;
-    Tensor::filled(parts[0].dtype(), &shape, |mut rest| {
-        for block in (0..blocks).take_while(|_| !parts[0].bytes().is_empty()) {
-            for bytes in parts.iter().map(|part| part.bytes()) {
-                let length = bytes.len() / blocks;
-                let (target, later) = std::mem::take(&mut rest).split_at_mut(length);
-                target.copy_from_slice(&bytes[block * length..][..length]);
-                rest = later;
+    shape[rows.axis] = parts.iter().map(|part| part.shape()[rows.axis]).sum();
+    let runs = shape[..rows.axis].iter().product::<usize>() * rows.outer;
+    Tensor::filled(parts[0].dtype(), &shape, |bytes| {
+        if bytes.is_empty() {
+            return;
+        }
+        let mut written = 0;
+        for run in 0..runs {
+            for part in parts {
+                let length = part.bytes().len() / runs;
+                bytes[written..][..length].copy_from_slice(&part.bytes()[run * length..][..length]);
+                written += length;
             }
         }
     })

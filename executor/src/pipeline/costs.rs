@@ -1,16 +1,25 @@
 //! Estimates what each part of a program takes on sample shapes: time, weights, and the bytes that are live.
+//!
+//! The program is walked with the sample's shapes, as specialising would walk it, but nothing runs. So a size or a number
+//! of trips that depends on data is guessed, and of two branches the dearer is taken.
 
 use indexmap::IndexMap;
 use oarlock_ir::{Constant, Fact, Instruction, InstructionId, Op, Program, RegionId, Type, ValueId};
 use oarlock_kernels::{Layout, Operand, Packing, Request, Work};
 use slotmap::SecondaryMap;
 
-use super::extract::{Reads, is_live, uses};
-use crate::optimize::inference::{Inference, is_small};
+use super::lifetimes::{Groups, crossed_boundaries};
+use crate::Error;
+use crate::compile::{LOOP_CONTROLS, Liveness, Role, Roles, assign_roles};
+use crate::optimize::inference::Inference;
 use crate::weights::choose_packing;
 
-/// Stands for a size or a number of trips that only a run can tell.
+/// Stands for a size or a number of trips that only a run can tell. It is of the order of a short text's length.
 const GUESS: usize = 64;
+/// A type's further unknown axes count as 1, so that one with many stays of a sane size.
+const MOST_GUESSED_AXES: usize = 3;
+/// A loop that ends by its condition is usually given a huge number of trips, so more than this count as unknown.
+const MOST_CREDIBLE_TRIPS: usize = 1 << 20;
 
 /// An instruction that does real work, with the shape arithmetic that can follow it at once. Cuts lie between units,
 /// so a tensor never crosses one for its shape alone.
@@ -47,183 +56,221 @@ pub(super) struct Costs {
     pub crossings: Vec<Crossing>,
 }
 
+impl Costs {
+    /// `inputs` has what is known of each input of one micro-batch.
+    pub fn new(program: &Program, inference: Inference<'_>, inputs: Vec<Fact>) -> Result<Self, Error> {
+        let liveness = Liveness::new(program);
+        let roles = assign_roles(program, &liveness);
+        let facts = program.inputs().iter().map(|input| input.value).zip(inputs.into_iter().map(guess)).collect();
+        let mut walk = Walk { program, inference, roles: &roles, facts, weights: IndexMap::new() };
+
+        let mut units = vec![Unit::default()];
+        let mut unit_of = Groups::new();
+        let mut made_in = SecondaryMap::new();
+        let mut working_units = 0;
+        for &id in program.region(program.root()).instructions() {
+            let Some(&role) = roles.get(id) else { continue };
+            let instruction = program.instruction(id);
+            let mut weights = Vec::new();
+            let nanoseconds = walk.visit(instruction, &mut weights);
+            let position = match unit_to_follow(program, instruction, role, &made_in) {
+                Some(earlier) => earlier,
+                None => {
+                    units.resize_with(working_units + 1, Unit::default);
+                    let unit = &mut units[working_units];
+                    unit.nanoseconds = nanoseconds;
+                    unit.live_bytes =
+                        instruction.results().iter().map(|&value| walk.bytes(value)).fold(0, u64::saturating_add);
+                    working_units += 1;
+                    working_units - 1
+                }
+            };
+            units[position].instructions.push(id);
+            units[position].weights.append(&mut weights);
+            unit_of.insert(id, position);
+            made_in.extend(instruction.results().iter().map(|&result| (result, position)));
+        }
+
+        let crossings = walk.crossings(&liveness, &unit_of, units.len())?;
+        for (unit, before) in units.iter_mut().zip(&crossings) {
+            unit.live_bytes = unit.live_bytes.saturating_add(before.bytes);
+        }
+        Ok(Self { units, weights: walk.weights.into_values().collect(), crossings })
+    }
+}
+
+/// If an instruction costs a run nothing: the earliest unit that it can join, which is that of its latest operand.
+fn unit_to_follow(
+    program: &Program,
+    instruction: &Instruction,
+    role: Role,
+    made_in: &SecondaryMap<ValueId, usize>,
+) -> Option<usize> {
+    let operands = instruction.operands();
+    // Arithmetic on constants alone follows nothing. It stays where it is, beside its readers.
+    let is_of_constants = operands.iter().all(|&operand| program.constant(operand).is_some());
+    if role == Role::Kernel || (role == Role::ShapeArithmetic && is_of_constants && *instruction.op() != Op::Shape) {
+        return None;
+    }
+    Some(operands.iter().filter_map(|&operand| made_in.get(operand).copied()).max().unwrap_or(0))
+}
+
+/// A fact whose shape is known, or else guessed.
+fn guess(fact: Fact) -> Fact {
+    let ty = fact.ty();
+    if ty.element_count().is_some() {
+        return fact;
+    }
+    let Some(dims) = ty.dims() else { return Type::fixed(ty.dtype(), &[GUESS]).into() };
+    let mut guesses = std::iter::repeat_n(GUESS, MOST_GUESSED_AXES);
+    let shape: Vec<usize> = dims.iter().map(|dim| dim.unwrap_or_else(|| guesses.next().unwrap_or(1))).collect();
+    Type::fixed(ty.dtype(), &shape).into()
+}
+
+/// The dense layout of a fact, unless guesses have multiplied to more than any rule would let through.
+fn layout(fact: &Fact) -> Option<Layout> {
+    /// Room for the largest element, and for the small factors that estimates multiply bytes by.
+    const HEADROOM: usize = 64;
+    let mut bound = HEADROOM;
+    for &dim in fact.ty().dims()? {
+        bound = bound.checked_mul(dim?.max(1))?;
+    }
+    Layout::of(fact.ty())
+}
+
+/// What an instruction or a region gives, and how long it takes.
+struct Estimate {
+    results: Vec<Fact>,
+    nanoseconds: u64,
+}
+
+/// Its methods add the weights that they meet to a list, as positions in `weights`.
 struct Walk<'a> {
     program: &'a Program,
-    inference: &'a Inference<'a>,
-    reads: Reads,
+    inference: Inference<'a>,
+    roles: &'a Roles,
     /// Every shape here is known, or guessed.
     facts: SecondaryMap<ValueId, Fact>,
     weights: IndexMap<(Constant, Option<Packing>), Weight>,
 }
 
-fn guessed(fact: Fact) -> Fact {
-    match fact.ty().dims() {
-        _ if fact.ty().element_count().is_some() => fact,
-        // Later axes shrink, so that a type with many unknown ones stays of a sane size.
-        Some(dims) => {
-            let mut guesses = [GUESS; 3].into_iter();
-            Type::new(fact.ty().dtype(), dims.iter().map(|dim| dim.or_else(|| guesses.next().or(Some(1))))).into()
-        }
-        None => Type::fixed(fact.ty().dtype(), &[GUESS]).into(),
-    }
-}
-
-/// Guesses can multiply to more than any rule would let through.
-fn layout(fact: &Fact) -> Option<Layout> {
-    let bound = fact.ty().dims()?.iter().try_fold(64_usize, |bytes, dim| bytes.checked_mul((*dim)?.max(1)));
-    bound.and_then(|_| Layout::of(fact.ty()))
-}
-
-impl Costs {
-    /// `inputs` has what is known of each input of one micro-batch.
-    pub fn new(program: &Program, inference: &Inference<'_>, inputs: Vec<Fact>) -> Self {
-        let parameters = program.inputs().iter().map(|input| input.value);
-        let facts = parameters.clone().zip(inputs.into_iter().map(guessed)).collect();
-        let mut walk = Walk { program, inference, reads: program.count_reads(), facts, weights: IndexMap::new() };
-        // The first crossing at which each value is live, and the last.
-        let mut lives: SecondaryMap<ValueId, (usize, usize)> = parameters.map(|value| (value, (0, 0))).collect();
-        let (mut units, mut sizes, mut opened) = (vec![Unit::default()], SecondaryMap::<ValueId, ()>::new(), 0);
-        for &id in program.region(program.root()).instructions() {
-            let (instruction, mut weights) = (program.instruction(id), Vec::new());
-            let Some(nanoseconds) = walk.instruction(instruction, &mut weights) else { continue };
-            let mut used = uses(program, instruction, &walk.reads);
-            used.retain(|&value| lives.contains_key(value));
-            let is_size = walk.is_size_arithmetic(instruction, &used, &sizes);
-            let position = match is_size {
-                true => used.iter().map(|&value| lives[value].0.saturating_sub(1)).max().unwrap_or(0),
-                false => {
-                    opened += 1;
-                    units.resize_with(opened, Unit::default);
-                    opened - 1
-                }
-            };
-            let unit = &mut units[position];
-            unit.instructions.push(id);
-            unit.nanoseconds = unit.nanoseconds.saturating_add(if is_size { 0 } else { nanoseconds });
-            unit.weights.append(&mut weights);
-            used.iter().for_each(|&value| lives[value].1 = lives[value].1.max(position));
-            for &value in instruction.results() {
-                lives.insert(value, (position + 1, position));
-                sizes.extend(is_size.then_some((value, ())));
-                unit.live_bytes = unit.live_bytes.saturating_add(if is_size { 0 } else { walk.bytes(value) });
-            }
-        }
-        for output in program.outputs() {
-            lives.get_mut(output.value).into_iter().for_each(|life| life.1 = units.len());
-        }
-        let mut changes = vec![[0_i128; 2]; units.len() + 2];
-        for (value, &(first, last)) in &lives {
-            for (position, sign) in [(first, 1), (last + 1, -1)] {
-                changes[position][0] += sign;
-                changes[position][1] += sign * i128::from(walk.bytes(value));
-            }
-        }
-        let running = changes[..=units.len()].iter().scan([0, 0], |sum, change| {
-            *sum = [sum[0] + change[0], sum[1] + change[1]];
-            Some(Crossing { values: sum[0] as u64, bytes: sum[1].try_into().unwrap_or(u64::MAX) })
-        });
-        let crossings: Vec<Crossing> = running.collect();
-        for (unit, before) in units.iter_mut().zip(&crossings) {
-            unit.live_bytes = unit.live_bytes.saturating_add(before.bytes);
-        }
-        Self { units, weights: walk.weights.into_values().collect(), crossings }
-    }
-}
-
 impl Walk<'_> {
     fn fact(&self, value: ValueId) -> Fact {
-        self.facts.get(value).cloned().unwrap_or_else(|| guessed(self.program.fact(value).clone()))
+        self.facts.get(value).cloned().unwrap_or_else(|| guess(self.program.fact(value).clone()))
     }
 
     fn bytes(&self, value: ValueId) -> u64 {
-        let ty = self.fact(value).ty().clone();
-        (ty.element_count().unwrap_or(0) as u64).saturating_mul(ty.dtype().size() as u64)
+        let fact = self.fact(value);
+        (fact.ty().element_count().unwrap_or(0) as u64).saturating_mul(fact.ty().dtype().size() as u64)
     }
 
-    /// Whether it is never computed, or only works on shapes. `used` leaves out constants.
-    fn is_size_arithmetic(
-        &self,
-        instruction: &Instruction,
-        used: &[ValueId],
-        sizes: &SecondaryMap<ValueId, ()>,
-    ) -> bool {
-        let (op, results) = (instruction.op(), instruction.results());
-        let is_unread = results.iter().all(|&value| self.reads.get(value).is_none_or(|&reads| reads == 0));
-        let is_of_sizes = !used.is_empty()
-            && used.iter().all(|&value| sizes.contains_key(value))
-            && instruction.operands().iter().chain(results).all(|&value| is_small(self.fact(value).ty()));
-        let is_plain = instruction.effects().is_empty() && instruction.regions().is_empty();
-        is_plain && (*op == Op::Shape || is_unread || is_of_sizes)
-    }
-
-    /// Its time, unless it is a constant or dead. Its weights are added to `weights`.
-    fn instruction(&mut self, instruction: &Instruction, weights: &mut Vec<usize>) -> Option<u64> {
-        let (op, results) = (instruction.op(), instruction.results());
-        if !is_live(instruction, &self.reads) || matches!(op, Op::Constant(_)) {
-            return None;
+    /// What crosses each boundary between units, from running sums of what starts and stops being live there.
+    fn crossings(&self, liveness: &Liveness<'_>, unit_of: &Groups, unit_count: usize) -> Result<Vec<Crossing>, Error> {
+        #[derive(Clone, Copy, Default)]
+        struct Change {
+            values: i64,
+            bytes: i128,
         }
-        for (position, &value) in instruction.operands().iter().enumerate() {
-            weights.extend(self.program.constant(value).map(|constant| self.weight(instruction, position, constant)));
+
+        let mut changes = vec![Change::default(); unit_count + 2];
+        for (value, boundaries) in crossed_boundaries(self.program, liveness, unit_of, unit_count)? {
+            let bytes = i128::from(self.bytes(value));
+            changes[boundaries.start].values += 1;
+            changes[boundaries.start].bytes += bytes;
+            changes[boundaries.end].values -= 1;
+            changes[boundaries.end].bytes -= bytes;
+        }
+        let mut live = Change::default();
+        let mut crossings = Vec::with_capacity(unit_count + 1);
+        for change in &changes[..=unit_count] {
+            live.values += change.values;
+            live.bytes += change.bytes;
+            crossings.push(Crossing { values: live.values as u64, bytes: live.bytes.try_into().unwrap_or(u64::MAX) });
+        }
+        Ok(crossings)
+    }
+
+    /// Notes the facts of a live instruction's results, and gives its time.
+    fn visit(&mut self, instruction: &Instruction, weights: &mut Vec<usize>) -> u64 {
+        for (position, &operand) in instruction.operands().iter().enumerate() {
+            if let Some(constant) = self.program.constant(operand) {
+                weights.push(self.add_weight(instruction, position, constant));
+            }
         }
         let operands: Vec<Fact> = instruction.operands().iter().map(|&value| self.fact(value)).collect();
-        let (facts, nanoseconds) = match *instruction.regions() {
-            [] => self.kernel(op, &operands),
-            [body] => self.repeat(body, &operands, weights),
-            ref branches => {
-                let [first, second] = [0, 1].map(|branch| self.region(branches[branch], weights));
-                let takes_first = operands[0].scalar().map_or(first.1 >= second.1, |holds| holds.to_i64() != 0);
-                if takes_first { first } else { second }
+        let estimate = match *instruction.regions() {
+            [] => self.estimate_kernel(instruction.op(), &operands),
+            [body] => self.estimate_loop(body, &operands, weights),
+            [then, otherwise, ..] => {
+                let then = self.estimate_region(then, weights);
+                let otherwise = self.estimate_region(otherwise, weights);
+                let takes_then = match operands[0].scalar() {
+                    Some(condition) => condition.to_i64() != 0,
+                    None => then.nanoseconds >= otherwise.nanoseconds,
+                };
+                if takes_then { then } else { otherwise }
             }
         };
-        self.facts.extend(results.iter().copied().zip(facts));
-        Some(nanoseconds)
+        self.facts.extend(instruction.results().iter().copied().zip(estimate.results));
+        estimate.nanoseconds
     }
 
-    fn weight(&mut self, instruction: &Instruction, operand: usize, constant: &Constant) -> usize {
-        let (machine, op) = (self.inference.machine, instruction.op());
+    fn add_weight(&mut self, instruction: &Instruction, operand: usize, constant: &Constant) -> usize {
+        let machine = self.inference.machine;
         let packing = choose_packing(machine, self.program, instruction, operand);
-        let bytes = packing.map_or(constant.byte_count(), |packing| packing.bytes());
-        let enlarged = packing.and_then(|packing| packing.enlarged(machine, op)).map_or(0, |packing| packing.bytes());
-        let weight = Weight { bytes: bytes as u64, growth: enlarged.saturating_sub(bytes) as u64 };
+        let mut weight = Weight { bytes: constant.byte_count() as u64, growth: 0 };
+        if let Some(packing) = packing {
+            weight.bytes = packing.bytes() as u64;
+            if let Some(enlarged) = packing.enlarged(machine, instruction.op()) {
+                weight.growth = enlarged.bytes().saturating_sub(packing.bytes()) as u64;
+            }
+        }
         self.weights.insert_full((constant.clone(), packing), weight).0
     }
 
-    /// Where a guess does not fit, the results are left to be guessed afresh.
-    fn kernel(&self, op: &Op, operands: &[Fact]) -> (Vec<Fact>, u64) {
+    /// Where a guess does not fit the operation, there are no results, and they are guessed afresh when they are used.
+    fn estimate_kernel(&self, op: &Op, operands: &[Fact]) -> Estimate {
         let results = self.inference.predict(op, &operands.iter().collect::<Vec<_>>()).unwrap_or_default();
-        let results: Vec<Fact> = results.into_iter().map(guessed).collect();
+        let results: Vec<Fact> = results.into_iter().map(guess).collect();
         let layouts = |facts: &[Fact]| facts.iter().map(layout).collect::<Option<Vec<_>>>();
-        let work = match layouts(operands).zip(layouts(&results)) {
-            Some((given, made)) if !op.is_view() && !made.is_empty() => {
-                let operands: Vec<_> =
-                    given.iter().zip(operands).map(|(layout, fact)| Operand { layout, fact }).collect();
-                Work::of(&Request { op, operands: &operands, results: &made })
+        let mut work = Work::default();
+        if !op.is_view()
+            && !results.is_empty()
+            && let Some(given) = layouts(operands)
+            && let Some(made) = layouts(&results)
+        {
+            let operands: Vec<_> = given.iter().zip(operands).map(|(layout, fact)| Operand { layout, fact }).collect();
+            work = Work::of(&Request { op, operands: &operands, results: &made });
+        }
+        Estimate { results, nanoseconds: work.nanoseconds() }
+    }
+
+    fn estimate_region(&mut self, id: RegionId, weights: &mut Vec<usize>) -> Estimate {
+        let region = self.program.region(id);
+        let mut nanoseconds = 0_u64;
+        for &instruction in region.instructions() {
+            if self.roles.contains_key(instruction) {
+                nanoseconds = nanoseconds.saturating_add(self.visit(self.program.instruction(instruction), weights));
             }
-            _ => Work::default(),
-        };
-        (results, work.nanoseconds())
+        }
+        Estimate { results: region.results().iter().map(|&value| self.fact(value)).collect(), nanoseconds }
     }
 
-    fn region(&mut self, id: RegionId, weights: &mut Vec<usize>) -> (Vec<Fact>, u64) {
-        let (program, region) = (self.program, self.program.region(id));
-        let times = region.instructions().iter().filter_map(|&id| self.instruction(program.instruction(id), weights));
-        let nanoseconds = times.fold(0, u64::saturating_add);
-        (region.results().iter().map(|&value| self.fact(value)).collect(), nanoseconds)
-    }
-
-    fn repeat(&mut self, body: RegionId, operands: &[Fact], weights: &mut Vec<usize>) -> (Vec<Fact>, u64) {
-        /// A loop that ends by its condition is usually given a huge number of trips.
-        const MOST_TRIPS: usize = 1 << 20;
-        let trips = operands[0].scalar().and_then(|trips| usize::try_from(trips.to_i64()).ok());
-        let trips = trips.filter(|&trips| trips <= MOST_TRIPS).unwrap_or(GUESS);
-        let carried = operands[2..].iter().map(|fact| Fact::from(fact.ty().clone()));
-        self.facts.extend(self.program.region(body).parameters()[2..].iter().copied().zip(carried.clone()));
-        let (yielded, nanoseconds) = self.region(body, weights);
-        let stack = |layer: &Fact| {
-            let dims = [Some(trips)].into_iter().chain(layer.ty().dims().unwrap_or_default().iter().copied());
-            Type::new(layer.ty().dtype(), dims).into()
+    /// Every trip is taken to be like the first.
+    fn estimate_loop(&mut self, body: RegionId, operands: &[Fact], weights: &mut Vec<usize>) -> Estimate {
+        let trips = match operands[0].scalar().map(|trips| usize::try_from(trips.to_i64())) {
+            Some(Ok(trips)) if trips <= MOST_CREDIBLE_TRIPS => trips,
+            _ => GUESS,
         };
-        let stacks = yielded[operands.len() - 1..].iter().map(stack);
-        (carried.chain(stacks).collect(), nanoseconds.saturating_mul(trips as u64))
+        let mut results: Vec<Fact> = operands[LOOP_CONTROLS..].iter().map(|fact| fact.ty().clone().into()).collect();
+        let carried = &self.program.region(body).parameters()[LOOP_CONTROLS..];
+        self.facts.extend(carried.iter().copied().zip(results.iter().cloned()));
+        let trip = self.estimate_region(body, weights);
+        // The body yields its condition, the carried values, and then the layers.
+        for layer in &trip.results[1 + carried.len()..] {
+            let dims = std::iter::once(Some(trips)).chain(layer.ty().dims().unwrap_or_default().iter().copied());
+            results.push(Type::new(layer.ty().dtype(), dims).into());
+        }
+        Estimate { results, nanoseconds: trip.nanoseconds.saturating_mul(trips as u64) }
     }
 }

@@ -1,74 +1,92 @@
-//! The pipeline: a task that feeds micro-batches, one for each stage, and one that collects the results.
+//! One run of a pipeline: batches go in at one end, micro-batches pass through the stages, and results come out.
+//!
+//! Each step of the task graph is one micro-batch. The first task [feeds](Feeder) them, each stage is a task, and the last
+//! task [collects](Collector) a batch's micro-batches and joins their results. Tensors never travel along the edges:
+//! they wait in the micro-batch's scope, which every task finds by the step's number.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use indexmap::IndexSet;
 use oarlock_ir::Type;
 
 use super::rows::Rows;
-use super::runner::{Drive, Flow, guarded};
-use super::splitter::{Given, Named, Split, Splitter, borrowed};
-use super::worker::{Terms, Worker, fetch};
-use super::{Partition, Runner, Task, TaskGraph, Turn, batch};
+use super::runner::{Handlers, Outcome, guarded};
+use super::splitter::{NamedInputs, Split};
+use super::worker::{BatchOptions, fetch};
+use super::{Pipeline, Turn, batch};
 use crate::base::threads::lock;
 use crate::front::scope::Writer;
 use crate::optimize::variables::OpenScope;
+use crate::run::Deadline;
 use crate::run::finite::FiniteCheck;
-use crate::{
-    Cancellation, Error, ErrorKind, Failure, Interface, Observer, Outputs, Port, RunOptions, Scope, Statistics, Tensor,
-    TensorView, Value,
-};
+use crate::{Cancellation, Error, Observer, Outputs, RunOptions, Scope, Tensor};
 
 /// The stages that run in other processes, all of them after those of this one.
 pub(super) trait Remote: Send + Sync {
     fn stages(&self) -> usize;
     /// Returns once the next stage has room, and has the micro-batch.
-    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool, stop: &Cancellation) -> Result<(), Error>;
+    fn send(
+        &self,
+        scope: &Scope,
+        batch: BatchOptions<'_>,
+        check_finite: bool,
+        stop: &Cancellation,
+    ) -> Result<(), Error>;
     /// Waits for the results of the oldest micro-batch, and puts them in its scope.
-    fn receive(&self, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error>;
+    fn receive(&self, scope: &Scope, batch: BatchOptions<'_>, stop: &Cancellation) -> Result<(), Error>;
     /// A run has failed with micro-batches under way.
     fn fail(&self, error: &Error);
 }
 
-/// A compiled model whose stages work on different micro-batches at once. Calls from several threads take turns.
-///
-/// An error, a panic or a timeout in one stage stops them all, and comes back with the stage's number. On threads,
-/// the pipeline is as good as new after it.
-pub struct Pipeline {
-    splitter: Splitter,
-    workers: Vec<Worker>,
-    remote: Option<Box<dyn Remote>>,
-    runner: Runner,
-    /// The inputs that a stage or an output wants.
-    wanted: IndexSet<String>,
-    /// The name in a micro-batch's scope of each output, and then of each variable that is stored.
-    results: Vec<String>,
-    outputs: Vec<Port>,
-    interface: Interface,
-    output_names: Arc<IndexSet<String>>,
+/// What one task of a pipeline's graph does.
+#[derive(Clone, Copy)]
+pub(super) enum Duty {
+    Feed,
+    /// Runs this stage, in this process.
+    Compute(usize),
+    /// Passes micro-batches to the stages in other processes.
+    Send,
+    /// Takes their results back.
+    Receive,
+    Collect,
+}
+
+/// A batch as it comes in.
+pub(super) struct Arrival<'a> {
+    pub inputs: NamedInputs<'a>,
+    /// When its time limit started to count.
+    pub time: Instant,
+}
+
+/// The caller's ends of one run.
+pub(super) struct Endpoints<'f, 'a> {
+    /// Gives the next batch, if there is one.
+    pub next_batch: &'f mut dyn FnMut() -> Option<Arrival<'a>>,
+    pub deliver: &'f (dyn Fn(Outputs) -> Result<(), Error> + Sync),
+    /// Is called at the first failure, so that a `next_batch` that blocks can be woken.
+    pub abandon: &'f (dyn Fn() + Sync),
 }
 
 /// A batch on its way.
-struct Minibatch<'a> {
+struct Batch<'a> {
     /// Holds the inputs that are not split.
     scope: Scope,
-    types: Vec<Type>,
+    input_types: Vec<Type>,
     joins: Vec<Option<Rows>>,
-    parts: usize,
-    terms: Terms<'a>,
+    part_count: usize,
+    options: BatchOptions<'a>,
     finite: Option<FiniteCheck<'a>>,
     /// The right to store the model's variables in the caller's scope.
     writer: Mutex<Option<Writer<'a>>>,
 }
 
-impl Minibatch<'_> {
-    fn terms(&self) -> Terms<'_> {
-        Terms {
-            observer: self.finite.as_ref().map(|finite| finite as &dyn Observer).or(self.terms.observer),
-            ..self.terms
+impl Batch<'_> {
+    /// The options for a stage in this process, where an observer does the check for NaNs.
+    fn local_options(&self) -> BatchOptions<'_> {
+        match &self.finite {
+            Some(finite) => BatchOptions { observer: Some(finite as &dyn Observer), ..self.options },
+            None => self.options,
         }
     }
 }
@@ -76,308 +94,231 @@ impl Minibatch<'_> {
 struct MicroBatch<'a> {
     /// Holds its rows of the inputs, and the values that cross stages.
     scope: Scope,
-    whole: Arc<Minibatch<'a>>,
+    batch: Arc<Batch<'a>>,
 }
 
 /// What is under way, by step. Credits bound its length.
-pub(super) struct Window<T>(Mutex<(usize, VecDeque<Arc<T>>)>);
+pub(super) struct InFlight<T>(Mutex<Queue<T>>);
 
-impl<T> Window<T> {
+struct Queue<T> {
+    first_step: usize,
+    items: VecDeque<Arc<T>>,
+}
+
+impl<T> InFlight<T> {
     pub fn new() -> Self {
-        Self(Mutex::new((0, VecDeque::new())))
+        Self(Mutex::new(Queue { first_step: 0, items: VecDeque::new() }))
     }
 
     pub fn push(&self, item: T) {
-        lock(&self.0).1.push_back(Arc::new(item));
+        lock(&self.0).items.push_back(Arc::new(item));
     }
 
     pub fn at(&self, step: usize) -> Arc<T> {
-        let (first, items) = &*lock(&self.0);
-        items[step - first].clone()
+        let queue = lock(&self.0);
+        queue.items[step - queue.first_step].clone()
     }
 
+    /// Takes the oldest out.
     pub fn pop(&self) -> Arc<T> {
-        let (first, items) = &mut *lock(&self.0);
-        *first += 1;
-        items.pop_front().expect("the last task follows the first")
+        let mut queue = lock(&self.0);
+        queue.first_step += 1;
+        queue.items.pop_front().expect("the last task follows the first")
     }
 }
 
-/// Gives the next batch, and the time from which its deadline counts.
-type Batches<'f, 'a> = dyn FnMut() -> Option<(Named<'a>, Instant)> + 'f;
-type Deliver<'f> = dyn FnMut(Outputs) -> Result<(), Error> + Send + 'f;
-
 impl Pipeline {
-    /// Compiles every stage in this process. Each reads its own weights, and has its own threads.
-    pub fn new(partition: Partition) -> Result<Self, Error> {
-        Self::with_remote(partition, None)
-    }
+    /// Runs every batch that the endpoints give. One that is refused ends the run, once those before it have been delivered.
+    pub(super) fn flow(&self, endpoints: Endpoints<'_, '_>, options: RunOptions<'_>) -> Result<(), Error> {
+        self.check_options(&options)?;
+        let stop = Cancellation::following(options.cancellation);
+        let deadline = options.timeout.map(Deadline::from_now);
+        let reservation = self.runner.reserve(|| {
+            if let Some(deadline) = deadline {
+                deadline.check().map_err(|error| error.with_line("it waited for another run to end"))?;
+            }
+            if stop.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+        })?;
 
-    pub(super) fn with_remote(partition: Partition, remote: Option<Box<dyn Remote>>) -> Result<Self, Error> {
-        let Partition { splitter, pieces, outputs, interface, whole, .. } = partition;
-        drop(whole);
-        let (options, far) = (&splitter.options, remote.as_ref().map_or(0, |remote| remote.stages()));
-        let (wanted, near) = (pieces.stages[0].arriving.iter().cloned().collect(), pieces.stages.len() - far);
-        let worker = |(stage, piece)| Worker::new(stage, piece, options, near);
-        let workers = pieces.stages.into_iter().take(near).enumerate().map(worker).collect::<Result<Vec<_>, _>>()?;
-
-        let mut tasks: Vec<_> =
-            (0..near).map(|stage| (Task::compute(format!("stage {stage}")), options.credits)).collect();
-        if far > 0 {
-            tasks.push((Task::compute("the sender"), options.credits));
-            tasks.push((Task::compute("the receiver"), options.credits.saturating_mul(2 * far)));
-        }
-        tasks.push((Task::sink("the consumer of results"), options.credits));
-        let mut graph = TaskGraph::new();
-        let mut previous = graph.add(Task::source("the source of batches"));
-        for (task, credits) in tasks {
-            let next = graph.add(task);
-            graph.connect(std::mem::replace(&mut previous, next), next, credits);
-        }
-        let output_names = Arc::new(outputs.iter().map(|port| port.name.clone()).collect());
-        Ok(Self {
-            runner: graph.start()?,
-            splitter,
-            workers,
-            remote,
-            wanted,
-            results: pieces.results,
-            outputs,
-            interface,
-            output_names,
-        })
-    }
-
-    /// The inputs, in the model's order.
-    pub fn inputs(&self) -> &[Port] {
-        self.splitter.inputs()
-    }
-
-    /// The outputs, in the model's order.
-    pub fn outputs(&self) -> &[Port] {
-        &self.outputs
-    }
-
-    /// What the model takes and gives in its own terms, and what it says about itself.
-    pub fn interface(&self) -> &Interface {
-        &self.interface
-    }
-
-    /// Runs one batch of values, which may be sequences or absent as well as tensors.
-    pub fn run_values(
-        &self,
-        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
-        options: RunOptions<'_>,
-    ) -> Result<Outputs<Value>, Error> {
-        self.interface.run_values(inputs, |tensors| self.run_with(tensors, options))
-    }
-
-    /// The memory and caches of each stage in this process.
-    pub fn statistics(&self) -> Vec<Statistics> {
-        self.workers.iter().map(|worker| worker.executor.statistics()).collect()
-    }
-
-    /// Runs one batch.
-    pub fn run<'a>(
-        &self,
-        inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
-    ) -> Result<Outputs, Error> {
-        self.run_with(inputs, RunOptions::default())
-    }
-
-    /// The same, with a deadline, a scope or other options. An observer sees each micro-batch, from several threads.
-    pub fn run_with<'a>(
-        &self,
-        inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
-        options: RunOptions<'_>,
-    ) -> Result<Outputs, Error> {
-        let (mut only, mut result) = (Some((borrowed(inputs), Instant::now())), None);
-        self.flow(
-            &mut || only.take(),
-            options,
-            &mut |outputs| {
-                result = Some(outputs);
-                Ok(())
+        let in_flight = InFlight::new();
+        let Endpoints { next_batch, deliver, abandon } = endpoints;
+        let root = options.scope.cloned().unwrap_or_default();
+        let mut feeder = Feeder { pipeline: self, next_batch, root, options, open: None, refusal: None };
+        let collector = Collector { pipeline: self, parts: Mutex::default(), deliver };
+        let handlers = Handlers {
+            on_callers_thread: &mut |_| feeder.feed(&in_flight),
+            on_other_threads: &|turn| {
+                match self.duties[turn.task.0] {
+                    Duty::Collect => collector.collect(in_flight.pop())?,
+                    duty => self.pass_on(duty, turn, &in_flight.at(turn.steps.start))?,
+                }
+                Ok(Outcome::Continue)
             },
-            &|| (),
-        )?;
-        Ok(result.expect("a batch that did not fail has results"))
-    }
-
-    /// Runs batch after batch without draining the stages in between, and hands each one's results to `deliver`, in
-    /// order and on another thread. A batch is taken only when there is room, and a timeout is for each by itself.
-    ///
-    /// A batch that is refused ends the stream, once those before it have been delivered. Any other failure, or an
-    /// error from `deliver`, stops it at once. If the model writes variables, each batch waits for the one before.
-    ///
-    /// The call cannot return while `batches` blocks. So a failure drops `deliver` at once: if that owns the sender of a
-    /// channel that `batches` reads, the wait ends.
-    pub fn stream<B: IntoIterator<Item = (impl AsRef<str>, Tensor)>>(
-        &self,
-        batches: impl IntoIterator<Item = B>,
-        options: RunOptions<'_>,
-        deliver: impl FnMut(Outputs) -> Result<(), Failure> + Send,
-    ) -> Result<(), Error> {
-        let owned =
-            |batch: B| batch.into_iter().map(|(name, tensor)| (name.as_ref().into(), Given::Owned(tensor))).collect();
-        let mut batches = batches.into_iter().map(|batch| (owned(batch), Instant::now()));
-        let failed = |cause| Error::new(ErrorKind::Task, format!("the consumer of results failed: {cause}"));
-        // It is taken out while it runs, so that a failure never waits for it.
-        let consumer = Mutex::new((Some(deliver), false));
-        let abandon = &|| drop(std::mem::replace(&mut *lock(&consumer), (None, true)));
-        let deliver = &mut |outputs| {
-            let Some(mut deliver) = lock(&consumer).0.take() else { return Ok(()) };
-            deliver(outputs).map_err(failed)?;
-            let (slot, abandoned) = &mut *lock(&consumer);
-            *slot = (!*abandoned).then_some(deliver);
-            Ok(())
+            on_failure: &|error| {
+                if let Some(remote) = &self.remote {
+                    remote.fail(error);
+                }
+                abandon();
+            },
+            stop,
         };
-        if options.scope.is_some() && !self.splitter.variables.written_outputs.is_empty() {
-            return batches
-                .map(Some)
-                .try_for_each(|mut only| self.flow(&mut || only.take(), options, deliver, abandon));
+        reservation.run(usize::MAX, handlers)?;
+        match feeder.refusal {
+            Some(refusal) => Err(refusal),
+            None => Ok(()),
         }
-        self.flow(&mut || batches.next(), options, deliver, abandon)
     }
 
-    fn flow(
-        &self,
-        batches: &mut Batches<'_, '_>,
-        options: RunOptions<'_>,
-        deliver: &mut Deliver<'_>,
-        abandon: &(dyn Fn() + Sync),
-    ) -> Result<(), Error> {
+    fn check_options(&self, options: &RunOptions<'_>) -> Result<(), Error> {
         if self.remote.is_some() && (options.observer.is_some() || options.profile.is_some()) {
             return Err(Error::input("stages in other processes cannot be observed or profiled"));
         }
         if options.stream.is_some() {
             return Err(Error::input("a pipeline's stages run on streams of their own, not the caller's"));
         }
-        let (start, stop) = (Instant::now(), Cancellation::following(options.cancellation));
-        let claim = self.runner.claim(|| match options.timeout {
-            Some(limit) if start.elapsed() >= limit => {
-                Err(Error::timed_out(limit).with_line("it waited for another run to end"))
-            }
-            _ if stop.is_cancelled() => Err(Error::cancelled()),
-            _ => Ok(()),
-        })?;
-        let root = Scope::new();
-        let (root, window) = (options.scope.unwrap_or(&root), Window::new());
-        let (mut open, mut refusal) = (None, None);
-        let mut feed = |_: &Turn<'_>| {
-            if open.is_none() {
-                let Some((inputs, since)) = batches() else { return Ok(Flow::End) };
-                match guarded("the splitter", || self.admit(inputs, since, root, options)) {
-                    Ok((whole, split)) => open = Some((whole, split, 0)),
-                    Err(error) => refusal = Some(error),
-                }
-            }
-            let Some((whole, split, part)) = &mut open else { return Ok(Flow::End) };
-            window.push(self.take_part(whole, split, *part)?);
-            *part += 1;
-            open.take_if(|(whole, _, part)| *part == whole.parts);
-            Ok(Flow::Continue)
-        };
-        let collected = Mutex::new((Vec::new(), deliver));
-        let others = |turn: &Turn<'_>| {
-            let (task, micro_batch) = (turn.task.0 - 1, window.at(turn.steps.start));
-            let MicroBatch { scope, whole } = &*micro_batch;
-            match (self.workers.get(task), &self.remote) {
-                (Some(worker), _) => worker
-                    .run(turn.steps.start, scope, whole.terms(), turn.stop)
-                    .map_err(|error| self.splitter.explain(error, worker.stage, &whole.types))?,
-                (_, Some(remote)) if task == self.workers.len() => {
-                    remote.send(scope, whole.terms, whole.finite.is_some(), turn.stop)?
-                }
-                (_, Some(remote)) if task == self.workers.len() + 1 => remote.receive(scope, whole.terms, turn.stop)?,
-                _ => {
-                    let (parts, deliver) = &mut *lock(&collected);
-                    parts.push(self.results.iter().map(|name| fetch(scope, name)).collect::<Result<_, _>>()?);
-                    let whole = whole.clone();
-                    drop((window.pop(), micro_batch));
-                    if parts.len() == whole.parts {
-                        let outputs = self.conclude(&whole, std::mem::take(parts))?;
-                        drop(whole);
-                        deliver(outputs)?;
-                    }
-                }
-            }
-            Ok(Flow::Continue)
-        };
-        let failed = |error: &Error| {
-            self.remote.iter().for_each(|remote| remote.fail(error));
-            abandon();
-        };
-        claim.drive(usize::MAX, Drive { first: &mut feed, others: &others, failed: &failed, stop })?;
-        refusal.map_or(Ok(()), Err)
+        Ok(())
     }
 
-    fn admit<'a, 'b>(
-        &'a self,
-        inputs: Named<'b>,
-        since: Instant,
-        root: &Scope,
-        options: RunOptions<'a>,
-    ) -> Result<(Arc<Minibatch<'a>>, Split<'b>), Error> {
-        let OpenScope { loaded, writer } = self.splitter.variables.open(options.scope, true)?;
-        let (mut split, scope) = (self.splitter.split(inputs, loaded)?, root.child());
-        let (finite, mut types) = (options.check_finite.then(|| FiniteCheck::new(options.observer)), Vec::new());
-        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
-            let view = tensor.view();
-            finite.iter().try_for_each(|finite| finite.check_input(name, &view))?;
-            types.push(Type::fixed(view.dtype(), view.shape()));
-            if axis.is_none() && self.wanted.contains(name) {
-                scope.set(name, tensor.to_tensor()?)?;
+    /// The turn of a task between the feeder and the collector.
+    fn pass_on(&self, duty: Duty, turn: &Turn<'_>, MicroBatch { scope, batch }: &MicroBatch<'_>) -> Result<(), Error> {
+        let remote = || self.remote.as_ref().expect("only a pipeline with remote stages sends and receives");
+        match duty {
+            Duty::Compute(stage) => {
+                let outcome = self.workers[stage].run(turn.steps.start, scope, batch.local_options(), turn.stop);
+                outcome.map_err(|error| self.splitter.explain(error, stage, &batch.input_types))
             }
+            Duty::Send => remote().send(scope, batch.options, batch.finite.is_some(), turn.stop),
+            Duty::Receive => remote().receive(scope, batch.options, turn.stop),
+            Duty::Feed | Duty::Collect => unreachable!("those are at the ends"),
         }
-        let terms = Terms {
-            deadline: options.timeout.and_then(|limit| Some((since.checked_add(limit)?, limit))),
-            seed: options.seed.unwrap_or(self.splitter.options.common.seed),
-            observer: options.observer,
-            profile: options.profile,
-        };
-        let (joins, parts) = (std::mem::take(&mut split.joins), split.parts.len());
-        Ok((Arc::new(Minibatch { scope, types, joins, parts, terms, finite, writer: Mutex::new(writer) }), split))
-    }
-
-    fn take_part<'a>(
-        &self,
-        whole: &Arc<Minibatch<'a>>,
-        split: &Split<'_>,
-        part: usize,
-    ) -> Result<MicroBatch<'a>, Error> {
-        let scope = whole.scope.child();
-        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
-            if let Some(axis) = axis.filter(|_| self.wanted.contains(name)) {
-                scope.set(name, batch::take_rows(&tensor.view(), axis, split.parts[part].clone())?)?;
-            }
-        }
-        Ok(MicroBatch { scope, whole: whole.clone() })
-    }
-
-    /// Puts a batch's results together, and stores its variables.
-    fn conclude(&self, whole: &Minibatch<'_>, parts: Vec<Vec<Tensor>>) -> Result<Outputs, Error> {
-        let output = |(position, rows): (usize, &Option<Rows>)| match *rows {
-            Some(rows) => batch::join(&parts.iter().map(|part| &part[position]).collect::<Vec<_>>(), rows),
-            None => Ok(parts[0][position].clone()),
-        };
-        let tensors = whole.joins.iter().enumerate().map(output).collect::<Result<Vec<_>, _>>()?;
-        let outputs = Outputs { names: self.output_names.clone(), tensors: tensors[..self.outputs.len()].to_vec() };
-        whole.finite.iter().try_for_each(|finite| finite.check_outputs(&outputs))?;
-        if let Some(writer) = lock(&whole.writer).take() {
-            writer.commit(
-                self.splitter.variables.written_outputs.iter().map(|&position| tensors[position].clone().into()),
-            );
-        }
-        Ok(outputs)
     }
 }
 
-impl fmt::Debug for Pipeline {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pipeline")
-            .field("inputs", &self.inputs())
-            .field("outputs", &self.outputs)
-            .finish_non_exhaustive()
+/// A batch that has micro-batches left to feed.
+struct OpenBatch<'a, 'inputs> {
+    batch: Arc<Batch<'a>>,
+    split: Split<'inputs>,
+    next_part: usize,
+}
+
+/// The first task, on the caller's thread. It takes a batch only when there is room for its first micro-batch.
+struct Feeder<'a, 'f, 'inputs> {
+    pipeline: &'a Pipeline,
+    next_batch: &'f mut dyn FnMut() -> Option<Arrival<'inputs>>,
+    /// The scope that each batch's is a child of.
+    root: Scope,
+    options: RunOptions<'a>,
+    open: Option<OpenBatch<'a, 'inputs>>,
+    /// Why a batch was not admitted. It is no failure of the run, whose earlier batches go on.
+    refusal: Option<Error>,
+}
+
+impl<'a, 'inputs> Feeder<'a, '_, 'inputs> {
+    fn feed(&mut self, in_flight: &InFlight<MicroBatch<'a>>) -> Result<Outcome, Error> {
+        let Some(mut open) = self.open.take().or_else(|| self.open_next()) else { return Ok(Outcome::End) };
+        let scope = open.batch.scope.child();
+        for (name, input) in self.pipeline.splitter.input_names().zip(&open.split.inputs) {
+            if input.axis.is_some() && self.pipeline.wanted_inputs.contains(name) {
+                scope.set(name, input.part(&open.split.parts[open.next_part])?)?;
+            }
+        }
+        in_flight.push(MicroBatch { scope, batch: open.batch.clone() });
+        open.next_part += 1;
+        if open.next_part < open.batch.part_count {
+            self.open = Some(open);
+        }
+        Ok(Outcome::Continue)
+    }
+
+    fn open_next(&mut self) -> Option<OpenBatch<'a, 'inputs>> {
+        let arrival = (self.next_batch)()?;
+        match guarded("the splitter", || self.admit(arrival)) {
+            Ok(open) => Some(open),
+            Err(refusal) => {
+                self.refusal = Some(refusal);
+                None
+            }
+        }
+    }
+
+    /// Checks a batch, decides how to split it, and puts what is not split in a new scope.
+    fn admit(&self, arrival: Arrival<'inputs>) -> Result<OpenBatch<'a, 'inputs>, Error> {
+        let splitter = &self.pipeline.splitter;
+        let options = self.options;
+        let OpenScope { loaded, writer } = splitter.variables.open(options.scope, true)?;
+        let mut split = splitter.split(arrival.inputs, loaded)?;
+        let scope = self.root.child();
+        let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
+        for (name, input) in splitter.input_names().zip(&split.inputs) {
+            if let Some(finite) = &finite {
+                finite.check_input(name, &input.tensor.view())?;
+            }
+            if input.axis.is_none() && self.pipeline.wanted_inputs.contains(name) {
+                scope.set(name, input.tensor.to_tensor()?)?;
+            }
+        }
+        let batch = Batch {
+            scope,
+            input_types: split.input_types(),
+            joins: std::mem::take(&mut split.joins),
+            part_count: split.parts.len(),
+            options: BatchOptions {
+                deadline: options.timeout.map(|limit| Deadline { start: arrival.time, limit }),
+                seed: options.seed.unwrap_or(splitter.options.common.seed),
+                observer: options.observer,
+                profile: options.profile,
+            },
+            finite,
+            writer: Mutex::new(writer),
+        };
+        Ok(OpenBatch { batch: Arc::new(batch), split, next_part: 0 })
+    }
+}
+
+/// The last task.
+struct Collector<'a> {
+    pipeline: &'a Pipeline,
+    /// The results of the oldest batch's micro-batches so far.
+    parts: Mutex<Vec<Vec<Tensor>>>,
+    deliver: &'a (dyn Fn(Outputs) -> Result<(), Error> + Sync),
+}
+
+impl Collector<'_> {
+    /// Scopes are freed as early as they can be, since `deliver` may take any time.
+    fn collect(&self, micro_batch: Arc<MicroBatch<'_>>) -> Result<(), Error> {
+        let results = self.pipeline.result_names.iter().map(|name| fetch(&micro_batch.scope, name));
+        let results = results.collect::<Result<_, _>>()?;
+        let batch = micro_batch.batch.clone();
+        drop(micro_batch);
+
+        let mut parts = lock(&self.parts);
+        parts.push(results);
+        if parts.len() < batch.part_count {
+            return Ok(());
+        }
+        let outputs = self.conclude(&batch, &std::mem::take(&mut *parts))?;
+        drop(batch);
+        (self.deliver)(outputs)
+    }
+
+    /// Puts a batch's results together, and stores its variables.
+    fn conclude(&self, batch: &Batch<'_>, parts: &[Vec<Tensor>]) -> Result<Outputs, Error> {
+        let mut tensors = Vec::with_capacity(batch.joins.len());
+        for (position, &rows) in batch.joins.iter().enumerate() {
+            tensors.push(match rows {
+                Some(rows) => batch::join(&parts.iter().map(|part| &part[position]).collect::<Vec<_>>(), rows)?,
+                None => parts[0][position].clone(),
+            });
+        }
+        let names = self.pipeline.output_names.clone();
+        let outputs = Outputs { tensors: tensors[..self.pipeline.outputs.len()].to_vec(), names };
+        if let Some(finite) = &batch.finite {
+            finite.check_outputs(&outputs)?;
+        }
+        if let Some(writer) = lock(&batch.writer).take() {
+            let written = &self.pipeline.splitter.variables.written_outputs;
+            writer.commit(written.iter().map(|&position| tensors[position].clone().into()));
+        }
+        Ok(outputs)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::Error;
 
@@ -127,15 +127,30 @@ impl TaskGraph {
 pub(super) struct Progress {
     /// The steps that each task has ended.
     pub ended: Vec<usize>,
+    /// The steps of the whole run.
     pub steps: usize,
 }
 
 /// What a thread does next.
 pub(super) enum Next {
-    Run(usize, Range<usize>),
+    Run {
+        task: usize,
+        steps: Range<usize>,
+    },
     /// This task is held back by this edge.
-    Wait(usize, Edge),
+    Wait {
+        task: usize,
+        edge: Edge,
+    },
+    /// All its tasks have ended.
     Leave,
+}
+
+/// Which thread a task has asked for.
+#[derive(PartialEq, Eq, Hash)]
+enum ThreadKey {
+    Shared(usize),
+    OwnedBy(usize),
 }
 
 /// A well-formed graph, by task and by thread.
@@ -151,7 +166,8 @@ pub(super) struct Wiring {
 
 impl Wiring {
     pub fn new(graph: &TaskGraph) -> Result<Self, Error> {
-        let (tasks, mut edges) = (graph.tasks.clone(), vec![Vec::new(); graph.tasks.len()]);
+        let tasks = graph.tasks.clone();
+        let mut edges = vec![Vec::new(); graph.tasks.len()];
         if tasks.is_empty() {
             return Err(Error::input("the task graph has no tasks"));
         }
@@ -162,7 +178,8 @@ impl Wiring {
             edges[edge.from].push(edge);
             edges[edge.to].push(edge);
         }
-        let (mut threads, mut thread_of) = (IndexMap::<_, Vec<usize>>::new(), Vec::new());
+        let mut threads = IndexMap::<ThreadKey, Vec<usize>>::new();
+        let mut thread_of = Vec::new();
         for (index, Task { name, role, period, thread }) in tasks.iter().enumerate() {
             let takes = edges[index].iter().any(|edge| edge.to == index);
             let gives = edges[index].iter().any(|edge| edge.from == index);
@@ -170,12 +187,16 @@ impl Wiring {
                 Role::Source if takes || !gives => Some("is a source, so it needs edges out and none in"),
                 Role::Compute if !takes || !gives => Some("computes, so it needs edges in and out"),
                 Role::Sink if !takes || gives => Some("is a sink, so it needs edges in and none out"),
-                _ => (*period == 0).then_some("cannot run once every 0 steps"),
+                _ if *period == 0 => Some("cannot run once every 0 steps"),
+                _ => None,
             };
             if let Some(needs) = needs {
                 return Err(Error::input(format!("task {name:?} {needs}")));
             }
-            let entry = threads.entry(thread.ok_or(index));
+            let entry = threads.entry(match *thread {
+                Some(number) => ThreadKey::Shared(number),
+                None => ThreadKey::OwnedBy(index),
+            });
             thread_of.push(entry.index());
             entry.or_default().push(index);
         }
@@ -195,47 +216,56 @@ impl Wiring {
         self.edges[task].iter().map(move |edge| self.thread_of[if edge.from == task { edge.to } else { edge.from }])
     }
 
+    /// A thread's next task is the first that no edge within the thread holds back. It waits for that one even if a later
+    /// task could run, which is what keeps its order apart from timing.
     pub fn next(&self, thread: usize, Progress { ended, steps }: &Progress) -> Next {
-        let mut stuck = Next::Leave;
+        let mut first_held_back = None;
         for &task in self.threads[thread].iter().filter(|&&task| ended[task] < *steps) {
             let end = ended[task].saturating_add(self.tasks[task].period).min(*steps);
-            let mut closed = self.edges[task].iter().filter(|edge| match edge.to == task {
-                true => ended[edge.from] < end,
-                false => end - ended[edge.to] > edge.credits,
-            });
-            match closed.clone().find(|edge| self.thread_of[edge.from] == self.thread_of[edge.to]) {
-                Some(&edge) if matches!(stuck, Next::Leave) => stuck = Next::Wait(task, edge),
-                Some(_) => {}
-                None => return closed.next().map_or(Next::Run(task, ended[task]..end), |&edge| Next::Wait(task, edge)),
+            let holds_back = |edge: &Edge| {
+                if edge.to == task { ended[edge.from] < end } else { end - ended[edge.to] > edge.credits }
+            };
+            let mut closed = self.edges[task].iter().copied().filter(holds_back);
+            if let Some(edge) = closed.clone().find(|edge| self.thread_of[edge.from] == self.thread_of[edge.to]) {
+                first_held_back.get_or_insert(Next::Wait { task, edge });
+                continue;
             }
+            return match closed.next() {
+                Some(edge) => Next::Wait { task, edge },
+                None => Next::Run { task, steps: ended[task]..end },
+            };
         }
-        stuck
+        first_held_back.unwrap_or(Next::Leave)
     }
 
-    /// No turn ever holds another back, and each thread's order is fixed, so one rehearsal stands for every timing.
+    /// Fails if a run of this many steps would deadlock. No turn ever holds another back, and each thread's order is
+    /// fixed, so one rehearsal stands for every timing.
     pub fn check(&self, steps: usize) -> Result<(), Error> {
+        const MOST_WAITS_SHOWN: usize = 8;
         let mut progress = self.progress(steps);
-        let mut woken: indexmap::IndexSet<usize> = (0..self.threads.len()).collect();
+        let mut woken: IndexSet<usize> = (0..self.threads.len()).collect();
         while let Some(thread) = woken.pop() {
-            while let Next::Run(task, steps) = self.next(thread, &progress) {
+            while let Next::Run { task, steps } = self.next(thread, &progress) {
                 progress.ended[task] = steps.end;
                 woken.extend(self.neighbours(task));
             }
         }
-        let wait = |thread| {
-            let Next::Wait(task, Edge { from, to, credits }) = self.next(thread, &progress) else { return None };
-            let (name, step) = (self.name(task), progress.ended[task]);
-            Some(match to == task {
-                true => format!("at step {step}, {name:?} waits for {:?}", self.name(from)),
-                false => {
-                    format!("at step {step}, {name:?} needs more than its {credits} credits to {:?}", self.name(to))
-                }
-            })
-        };
-        let mut waits = (0..self.threads.len()).filter_map(wait).peekable();
-        match waits.peek() {
-            Some(_) => Err(waits.take(8).fold(Error::input("the task graph would deadlock"), Error::with_line)),
-            None => Ok(()),
+        let waits = (0..self.threads.len()).filter_map(|thread| self.describe_wait(thread, &progress));
+        let waits: Vec<String> = waits.take(MOST_WAITS_SHOWN).collect();
+        if waits.is_empty() {
+            return Ok(());
         }
+        Err(waits.iter().fold(Error::input("the task graph would deadlock"), Error::with_line))
+    }
+
+    fn describe_wait(&self, thread: usize, progress: &Progress) -> Option<String> {
+        let Next::Wait { task, edge } = self.next(thread, progress) else { return None };
+        let name = self.name(task);
+        let step = progress.ended[task];
+        Some(if edge.to == task {
+            format!("at step {step}, {name:?} waits for {:?}", self.name(edge.from))
+        } else {
+            format!("at step {step}, {name:?} needs more than its {} credits to {:?}", edge.credits, self.name(edge.to))
+        })
     }
 }

@@ -24,12 +24,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// Making a partition: `costs` estimates each part of the program, `cuts` chooses where stages end, and `extract` makes their
+// programs. Running one: `splitter` checks a batch and has `rows` prove that it may be split, and `flow` moves the
+// micro-batches through each stage's `worker`, on the threads of `runner`.
 mod batch;
 mod costs;
 mod cuts;
 mod extract;
 mod flow;
 mod graph;
+mod lifetimes;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod options;
@@ -37,12 +41,13 @@ mod partition;
 mod rows;
 mod runner;
 mod splitter;
+mod stages;
 mod worker;
 
-pub use flow::Pipeline;
 pub use graph::{Task, TaskGraph, TaskId};
 #[cfg(feature = "mpi")]
 pub use mpi::Job;
 pub use options::PipelineOptions;
 pub use partition::{Partition, Stage};
 pub use runner::{Runner, Turn};
+pub use stages::Pipeline;

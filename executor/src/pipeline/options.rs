@@ -14,6 +14,7 @@ pub struct PipelineOptions {
     pub(super) credits: usize,
     pub(super) cuts: Vec<String>,
     pub(super) batch_axes: IndexMap<String, Option<usize>>,
+    /// The options of the stages that differ from the common ones.
     pub(super) own: IndexMap<usize, Options>,
 }
 
@@ -27,8 +28,15 @@ impl PipelineOptions {
     /// One stage and one micro-batch. `common` is for each stage: its threads, its place and its memory limit.
     /// If it names no number of threads, the stages of one process share out those that are available.
     pub fn new(common: Options) -> Self {
-        let (cuts, batch_axes, own) = Default::default();
-        Self { common, stages: None, micro_batches: 1, credits: 4, cuts, batch_axes, own }
+        Self {
+            common,
+            stages: None,
+            micro_batches: 1,
+            credits: 4,
+            cuts: Vec::new(),
+            batch_axes: IndexMap::new(),
+            own: IndexMap::new(),
+        }
     }
 
     /// The number of stages. By default it is one more than the named cuts.

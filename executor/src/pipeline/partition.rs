@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use indexmap::IndexSet;
 use oarlock_ir::{InstructionId, Op, Program, Source};
-use slotmap::SecondaryMap;
 
+use super::PipelineOptions;
 use super::costs::Costs;
-use super::cuts::Cutter;
-use super::extract::{Piece, Pieces, extract};
-use super::splitter::{Named, Splitter, borrowed};
+use super::cuts::Balancer;
+use super::extract::{Extracted, extract};
+use super::lifetimes::Groups;
+use super::splitter::{NamedInputs, Splitter, borrowed};
 use super::worker::Worker;
-use super::{PipelineOptions, batch};
 use crate::front::signature::output_ports;
 use crate::optimize::run_passes;
 use crate::{Error, Interface, Model, Port, Report, RunOptions, Scope, TensorView};
@@ -39,13 +39,14 @@ pub struct Stage {
 /// A program cut into stages of about equal cost.
 pub struct Partition {
     pub(super) splitter: Splitter,
-    pub(super) pieces: Pieces,
+    pub(super) extracted: Extracted,
     pub(super) outputs: Vec<Port>,
     pub(super) interface: Interface,
-    /// The optimised program, and the stage of each instruction of its root region.
+    /// The optimised program.
     pub(super) whole: Program,
+    /// The stage of each instruction of its root region, which other ranks are told.
     #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
-    pub(super) homes: Vec<Option<usize>>,
+    pub(super) stage_of: Groups,
     stages: Vec<Stage>,
 }
 
@@ -70,44 +71,29 @@ impl Partition {
         Self::cut(model, options, borrowed(sample))
     }
 
-    fn cut(model: Model, options: PipelineOptions, sample: Named<'_>) -> Result<Self, Error> {
-        let count = options.stage_count();
-        check(&options, count)?;
+    fn cut(model: Model, options: PipelineOptions, sample: NamedInputs<'_>) -> Result<Self, Error> {
+        check_options(&options)?;
         let (program, interface) = model.into_parts();
-        let (splitter, mut program) = Splitter::new(program, &interface, options)?;
-        let (options, inputs) = (&splitter.options, splitter.sample(sample)?);
-        if let Some(optimized) = run_passes(&program, &options.common, options.places())? {
-            program = optimized;
-        }
-        let costs = Costs::new(&program, &splitter.inference(), inputs);
-        if count > costs.units.len() {
-            let units = costs.units.len();
-            return Err(Error::input(format!("cannot make {count} stages: the model has work for {units} at most")));
-        }
-        let limits: Vec<_> = (0..count).map(|stage| options.of_stage(stage).memory_limit).collect();
-        let ends = Cutter::new(&costs, &named_cuts(&program, &costs, &options.cuts)?).cut(&limits);
-        let ranges: Vec<Range<usize>> = [0].iter().chain(&ends).zip(&ends).map(|(&start, &end)| start..end).collect();
+        let (splitter, prepared) = Splitter::new(program, &interface, options)?;
+        let options = &splitter.options;
+        let sample_facts = splitter.sample_facts(sample)?;
+        let whole = run_passes(&prepared, &options.common, options.places())?.unwrap_or(prepared);
 
-        let mut stage_of = SecondaryMap::<InstructionId, usize>::new();
-        for (stage, units) in ranges.iter().enumerate() {
-            stage_of
-                .extend(costs.units[units.clone()].iter().flat_map(|unit| &unit.instructions).map(|&id| (id, stage)));
+        let costs = Costs::new(&whole, splitter.inference(), sample_facts)?;
+        let unit_ranges = choose_units(&whole, &costs, options)?;
+        let mut stage_of = Groups::new();
+        for (stage, units) in unit_ranges.iter().enumerate() {
+            for unit in &costs.units[units.clone()] {
+                stage_of.extend(unit.instructions.iter().map(|&id| (id, stage)));
+            }
         }
-        let root = program.region(program.root()).instructions();
-        let homes: Vec<_> = root.iter().map(|&id| stage_of.get(id).copied()).collect();
-        let pieces = extract(&program, &homes, count)?;
-        let describe = |(units, piece): (Range<usize>, &Piece)| describe(&program, &costs, units, &piece.program);
-        let stages = ranges.into_iter().zip(&pieces.stages).map(describe).collect();
-        let mut outputs = output_ports(&program, splitter.variables.hidden_outputs);
-        Ok(Self {
-            interface: interface.with_outputs(&mut outputs),
-            outputs,
-            whole: program,
-            splitter,
-            pieces,
-            homes,
-            stages,
-        })
+        let extracted = extract(&whole, &stage_of, unit_ranges.len())?;
+
+        let stages = unit_ranges.into_iter().zip(&extracted.stages);
+        let stages = stages.map(|(units, stage)| describe(&whole, &costs, units, &stage.program)).collect();
+        let mut outputs = output_ports(&whole, splitter.variables.hidden_outputs);
+        let interface = interface.with_outputs(&mut outputs);
+        Ok(Self { splitter, extracted, outputs, interface, whole, stage_of, stages })
     }
 
     /// Each stage's share.
@@ -117,7 +103,7 @@ impl Partition {
 
     /// Each stage's program. Values that cross are its inputs and outputs.
     pub fn programs(&self) -> impl ExactSizeIterator<Item = &Program> {
-        self.pieces.stages.iter().map(|piece| &piece.program)
+        self.extracted.stages.iter().map(|stage| &stage.program)
     }
 
     /// Each stage's plan for the first micro-batch of these inputs, which is run through all stages but the last. Only
@@ -128,35 +114,50 @@ impl Partition {
         options: RunOptions<'_>,
     ) -> Result<Vec<Report>, Error> {
         let loaded = self.splitter.variables.open(options.scope, false)?.loaded;
-        let (split, scope) = (self.splitter.split(borrowed(inputs), loaded)?, Scope::new());
-        for (name, (tensor, axis)) in self.splitter.names().zip(&split.inputs) {
-            let rows = |axis| batch::take_rows(&tensor.view(), axis, split.parts[0].clone());
-            scope.set(name, axis.map_or_else(|| tensor.to_tensor(), rows)?)?;
+        let split = self.splitter.split(borrowed(inputs), loaded)?;
+        let scope = Scope::new();
+        for (name, input) in self.splitter.input_names().zip(&split.inputs) {
+            scope.set(name, input.part(&split.parts[0])?)?;
         }
         let count = self.stages.len();
-        let report = |(stage, piece): (usize, &Piece)| {
-            Worker::new(stage, piece.clone(), &self.splitter.options, count)?.inspect(
-                &scope,
-                options,
-                stage + 1 < count,
-            )
-        };
-        self.pieces.stages.iter().enumerate().map(report).collect()
+        let mut reports = Vec::with_capacity(count);
+        for (stage, program) in self.extracted.stages.iter().enumerate() {
+            let worker = Worker::new(stage, program.clone(), &self.splitter.options, count)?;
+            reports.push(worker.inspect(&scope, options, stage + 1 < count)?);
+        }
+        Ok(reports)
     }
 }
 
-fn check(options: &PipelineOptions, count: usize) -> Result<(), Error> {
+fn check_options(options: &PipelineOptions) -> Result<(), Error> {
+    /// Each stage has a thread, and with the feeder and the collector they must stay under the limit on those.
     const MOST_STAGES: usize = 512;
-    let stray = options.own.keys().find(|&&stage| stage >= count);
-    Err(Error::input(match stray {
-        _ if !(1..=MOST_STAGES).contains(&count) => {
-            format!("a pipeline has from 1 to {MOST_STAGES} stages, not {count}")
-        }
-        _ if options.micro_batches == 0 || options.credits == 0 => "a pipeline needs a micro-batch and a credit".into(),
-        _ if options.cuts.len() >= count => format!("{} cuts are too many for {count} stages", options.cuts.len()),
-        Some(stage) => format!("options are given for stage {stage}, but the stages are numbered 0 to {}", count - 1),
-        None => return Ok(()),
-    }))
+    let count = options.stage_count();
+    let fault = if !(1..=MOST_STAGES).contains(&count) {
+        format!("a pipeline has from 1 to {MOST_STAGES} stages, not {count}")
+    } else if options.micro_batches == 0 || options.credits == 0 {
+        "a pipeline needs a micro-batch and a credit".into()
+    } else if options.cuts.len() >= count {
+        format!("{} cuts are too many for {count} stages", options.cuts.len())
+    } else if let Some(stage) = options.own.keys().find(|&&stage| stage >= count) {
+        format!("options are given for stage {stage}, but the stages are numbered 0 to {}", count - 1)
+    } else {
+        return Ok(());
+    };
+    Err(Error::input(fault))
+}
+
+/// The units of each stage.
+fn choose_units(program: &Program, costs: &Costs, options: &PipelineOptions) -> Result<Vec<Range<usize>>, Error> {
+    let count = options.stage_count();
+    if count > costs.units.len() {
+        let units = costs.units.len();
+        return Err(Error::input(format!("cannot make {count} stages: the model has work for {units} at most")));
+    }
+    let limits: Vec<_> = (0..count).map(|stage| options.of_stage(stage).memory_limit).collect();
+    let ends = Balancer::new(costs, &named_cuts(program, costs, &options.cuts)?).cut(&limits);
+    let starts = std::iter::once(0).chain(ends.iter().copied());
+    Ok(starts.zip(&ends).map(|(start, &end)| start..end).collect())
 }
 
 /// The position after the last unit that has part of each node, in order.
@@ -177,8 +178,10 @@ fn named_cuts(program: &Program, costs: &Costs, nodes: &[String]) -> Result<Vec<
     Ok(cuts.into_iter().collect())
 }
 
+/// What a stage of these units takes. `own` is its program.
 fn describe(whole: &Program, costs: &Costs, range: Range<usize>, own: &Program) -> Stage {
-    let (units, narrow) = (&costs.units[range.clone()], |bytes: u64| bytes.try_into().unwrap_or(usize::MAX));
+    let units = &costs.units[range.clone()];
+    let narrow = |bytes: u64| bytes.try_into().unwrap_or(usize::MAX);
     let weights: IndexSet<usize> = units.iter().flat_map(|unit| &unit.weights).copied().collect();
     let last = units[units.len() - 1].instructions.iter().find_map(|&id| whole.instruction(id).sources().first());
     Stage {

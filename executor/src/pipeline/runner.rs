@@ -11,6 +11,9 @@ use crate::base::error::catch_panic;
 use crate::base::threads::{lock, start_pool};
 use crate::{Cancellation, Error, ErrorKind, Failure};
 
+/// How often a run that waits for another looks at its deadline and its cancellation.
+const PATIENCE_INTERVAL: Duration = Duration::from_millis(10);
+
 /// One run of one task.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -23,20 +26,21 @@ pub struct Turn<'a> {
     pub stop: &'a Cancellation,
 }
 
-/// Whether there was a step for a source to make.
-#[derive(PartialEq)]
-pub(super) enum Flow {
+/// How a turn went.
+pub(super) enum Outcome {
     Continue,
+    /// The source had no step to make, so the run ends with the steps before this one.
     End,
 }
 
 /// What one run does. Its first task is a source that may end it.
-pub(super) struct Drive<'a> {
-    /// The turns of the first thread, which is the caller's.
-    pub first: &'a mut dyn FnMut(&Turn<'_>) -> Result<Flow, Error>,
-    pub others: &'a (dyn Fn(&Turn<'_>) -> Result<Flow, Error> + Sync),
+pub(super) struct Handlers<'a> {
+    /// Takes the turns of the first thread, which is the caller's.
+    pub on_callers_thread: &'a mut dyn FnMut(&Turn<'_>) -> Result<Outcome, Error>,
+    pub on_other_threads: &'a (dyn Fn(&Turn<'_>) -> Result<Outcome, Error> + Sync),
     /// Sees the first failure while the other tasks may still be running.
-    pub failed: &'a (dyn Fn(&Error) + Sync),
+    pub on_failure: &'a (dyn Fn(&Error) + Sync),
+    /// Is given at the first failure.
     pub stop: Cancellation,
 }
 
@@ -51,9 +55,9 @@ pub struct Runner {
 }
 
 /// The right to use a runner's threads.
-pub(super) struct Claim<'a>(&'a Runner);
+pub(super) struct Reservation<'a>(&'a Runner);
 
-impl Drop for Claim<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         *lock(&self.0.holder) = None;
         self.0.freed.notify_all();
@@ -81,94 +85,122 @@ impl Runner {
     /// task's name.
     pub fn run(&self, steps: usize, body: impl Fn(&Turn<'_>) -> Result<(), Failure> + Sync) -> Result<(), Error> {
         self.wiring.check(steps)?;
-        let others = |turn: &Turn<'_>| {
-            let named = |cause| format!("{} failed: {cause}", self.wiring.name(turn.task.0));
-            body(turn).map(|()| Flow::Continue).map_err(|cause| Error::new(ErrorKind::Task, named(cause)))
+        let take_turn = |turn: &Turn<'_>| match body(turn) {
+            Ok(()) => Ok(Outcome::Continue),
+            Err(cause) => {
+                Err(Error::new(ErrorKind::Task, format!("{} failed: {cause}", self.wiring.name(turn.task.0))))
+            }
         };
-        let drive =
-            Drive { first: &mut |turn| others(turn), others: &others, failed: &|_| {}, stop: Cancellation::new() };
-        self.claim(|| Ok(()))?.drive(steps, drive)
+        let handlers = Handlers {
+            on_callers_thread: &mut |turn| take_turn(turn),
+            on_other_threads: &take_turn,
+            on_failure: &|_| {},
+            stop: Cancellation::new(),
+        };
+        self.reserve(|| Ok(()))?.run(steps, handlers)
     }
 
-    /// Waits for any other run to end, for as long as `patience` allows.
-    pub(super) fn claim(&self, patience: impl Fn() -> Result<(), Error>) -> Result<Claim<'_>, Error> {
-        let (caller, mut holder) = (std::thread::current().id(), lock(&self.holder));
+    /// Waits for any other run to end, for as long as `may_wait` succeeds.
+    pub(super) fn reserve(&self, may_wait: impl Fn() -> Result<(), Error>) -> Result<Reservation<'_>, Error> {
+        let caller = std::thread::current().id();
+        let mut holder = lock(&self.holder);
         if *holder == Some(caller) || self.pool.as_ref().is_some_and(|pool| pool.current_thread_index().is_some()) {
             return Err(Error::input("a pipeline or a task graph cannot be run from inside its own run"));
         }
         while holder.is_some() {
-            patience()?;
-            holder =
-                self.freed.wait_timeout(holder, Duration::from_millis(10)).unwrap_or_else(PoisonError::into_inner).0;
+            may_wait()?;
+            holder = self.freed.wait_timeout(holder, PATIENCE_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
         }
         *holder = Some(caller);
-        Ok(Claim(self))
+        Ok(Reservation(self))
     }
 }
 
-impl Claim<'_> {
+impl Reservation<'_> {
     /// Runs up to `steps` steps, which must not deadlock.
-    pub fn drive(self, steps: usize, Drive { first, others, failed, stop }: Drive<'_>) -> Result<(), Error> {
+    pub fn run(self, steps: usize, handlers: Handlers<'_>) -> Result<(), Error> {
+        let Handlers { on_callers_thread, on_other_threads, on_failure, stop } = handlers;
         let Runner { wiring, pool, .. } = self.0;
+        let state = Mutex::new(State { progress: wiring.progress(steps), failure: None });
         let wakers = wiring.threads.iter().map(|_| Condvar::new()).collect();
-        let run = Shared { wiring, state: Mutex::new((wiring.progress(steps), None)), wakers, failed, stop };
+        let shared = Shared { wiring, state, wakers, on_failure, stop };
         let ended = Barrier::new(wiring.threads.len());
         match pool {
             Some(pool) => pool.in_place_scope(|scope| {
                 scope.spawn_broadcast(|_, thread| {
-                    run.serve(thread.index() + 1, &mut |turn| others(turn));
+                    shared.serve(thread.index() + 1, &mut |turn| on_other_threads(turn));
                     ended.wait();
                 });
-                run.serve(0, first);
-                // A caller from another rayon pool takes up that pool's jobs as the scope ends, and one may run this.
+                shared.serve(0, on_callers_thread);
+                // A caller from another rayon pool takes up that pool's jobs as the scope ends, and one of those may run
+                // this graph. So the reservation is given up first.
                 ended.wait();
                 drop(self);
             }),
-            None => run.serve(0, first),
+            None => shared.serve(0, on_callers_thread),
         }
-        lock(&run.state).1.take().map_or(Ok(()), Err)
+        match shared.state.into_inner().unwrap_or_else(PoisonError::into_inner).failure {
+            Some(failure) => Err(failure),
+            None => Ok(()),
+        }
     }
 }
 
+struct State {
+    progress: Progress,
+    /// The first failure, which ends the run.
+    failure: Option<Error>,
+}
+
+/// What the threads of one run share.
 struct Shared<'a> {
     wiring: &'a Wiring,
-    /// With the first failure.
-    state: Mutex<(Progress, Option<Error>)>,
+    state: Mutex<State>,
+    /// One for each thread, so that a turn wakes only its task's neighbours.
     wakers: Vec<Condvar>,
-    failed: &'a (dyn Fn(&Error) + Sync),
+    on_failure: &'a (dyn Fn(&Error) + Sync),
     stop: Cancellation,
 }
 
 impl Shared<'_> {
-    fn serve(&self, thread: usize, body: &mut dyn FnMut(&Turn<'_>) -> Result<Flow, Error>) {
+    /// Takes one thread's turns until it has none left, or a task has failed.
+    fn serve(&self, thread: usize, body: &mut dyn FnMut(&Turn<'_>) -> Result<Outcome, Error>) {
         let mut state = lock(&self.state);
-        while state.1.is_none() {
-            let (task, steps) = match self.wiring.next(thread, &state.0) {
-                Next::Run(task, steps) => (task, steps),
-                Next::Wait(..) => {
-                    state = self.wakers[thread].wait(state).unwrap_or_else(PoisonError::into_inner);
-                    continue;
+        while state.failure.is_none() {
+            match self.wiring.next(thread, &state.progress) {
+                Next::Run { task, steps } => {
+                    drop(state);
+                    let turn = Turn { task: TaskId(task), steps, stop: &self.stop };
+                    let outcome = guarded(self.wiring.name(task), || body(&turn));
+                    state = lock(&self.state);
+                    self.note(&mut state, &turn, outcome);
                 }
+                Next::Wait { .. } => state = self.wakers[thread].wait(state).unwrap_or_else(PoisonError::into_inner),
                 Next::Leave => return,
-            };
-            drop(state);
-            let turn = Turn { task: TaskId(task), steps, stop: &self.stop };
-            let outcome = guarded(self.wiring.name(task), || body(&turn));
-            state = lock(&self.state);
-            match outcome {
-                Ok(Flow::Continue) => {
-                    state.0.ended[task] = turn.steps.end;
-                    self.wiring.neighbours(task).for_each(|thread| self.wakers[thread].notify_one());
-                    continue;
-                }
-                Ok(Flow::End) => state.0.steps = turn.steps.start,
-                Err(error) if state.1.is_none() => {
-                    (self.failed)(state.1.insert(error));
-                    self.stop.cancel();
-                }
-                Err(_) => {}
             }
-            self.wakers.iter().for_each(Condvar::notify_one);
+        }
+    }
+
+    /// Notes how a turn went, and wakes the threads that this may concern.
+    fn note(&self, state: &mut State, turn: &Turn<'_>, outcome: Result<Outcome, Error>) {
+        match outcome {
+            Ok(Outcome::Continue) => {
+                state.progress.ended[turn.task.0] = turn.steps.end;
+                for thread in self.wiring.neighbours(turn.task.0) {
+                    self.wakers[thread].notify_one();
+                }
+                return;
+            }
+            Ok(Outcome::End) => state.progress.steps = turn.steps.start,
+            Err(error) if state.failure.is_none() => {
+                (self.on_failure)(state.failure.insert(error));
+                self.stop.cancel();
+            }
+            // It may well be the cancellation that the first failure has caused.
+            Err(_) => {}
+        }
+        for waker in &self.wakers {
+            waker.notify_one();
         }
     }
 }

@@ -10,12 +10,9 @@ use oarlock_kernels::{Bytes, Sizes};
 
 use super::{Frame, FrameValue, Run, Values, filled};
 use crate::Error;
-use crate::compile::{Branch, CompiledRegion, Control, SlotId};
+use crate::compile::{Branch, CompiledRegion, Control, LOOP_CONTROLS, SlotId};
 use crate::front::tensor::{Shaped, check_size};
 use crate::hardware::Side;
-
-/// How many of a loop's operands, and of its body's parameters, come before the carried values.
-const LOOP_CONTROLS: usize = 2;
 
 /// A loop in progress.
 struct Loop<'a> {

@@ -1,8 +1,12 @@
 //! What a binding to another language needs: its own signals, its own device memory, and results that it can change.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use oarlock_executor::{Cancellation, DType, ErrorKind, Input, Options, Place, RunOptions};
+use oarlock_executor::ir::{Instruction, Program};
+use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
+use oarlock_executor::{Cancellation, DType, ErrorKind, Input, Options, Place, RunOptions, TensorView};
 
 use crate::{COUNTING, compile, count, floats, y};
 
@@ -52,4 +56,26 @@ fn memory_that_others_own_is_read_on_the_device_and_refused_on_the_cpu() {
     assert_eq!(outputs["y"].download().unwrap().as_slice::<f32>().unwrap(), [4.0, 6.0]);
     let error = compile(DOUBLING, Options::default()).queue([("x", tail)], RunOptions::default()).unwrap_err();
     assert_eq!(error.to_string(), "input \"x\" is on a device, and the executor is not");
+}
+
+#[test]
+fn a_pipeline_runs_on_new_threads_with_the_weights_that_it_has() {
+    let program = Program::parse("oarlock 1\ninput %x: f32[?]\n%a = neg %x\n%y = add %a, %a\noutput %y").unwrap();
+    let options = PipelineOptions::new(Options::default().threads(2).optimize(false)).stages(2).micro_batches(2);
+    let x = floats(&[1.0, 2.0]);
+    let mut pipeline = Pipeline::new(Partition::new(program, options, [("x", x.view())]).unwrap()).unwrap();
+    let threads_of_a_run = |pipeline: &Pipeline| {
+        let threads = Mutex::new(HashSet::new());
+        let note_thread = |_: &Instruction, _: &[TensorView<'_>]| {
+            threads.lock().unwrap().insert(std::thread::current().id());
+            Ok(())
+        };
+        let outputs = pipeline.run_with([("x", x.view())], RunOptions::default().observer(&note_thread)).unwrap();
+        assert_eq!(y(&outputs), [-2.0, -4.0]);
+        threads.into_inner().unwrap()
+    };
+    let before = threads_of_a_run(&pipeline);
+    pipeline.restart_after_fork().unwrap();
+    let after = threads_of_a_run(&pipeline);
+    assert!(after.len() == 2 && after.is_disjoint(&before));
 }

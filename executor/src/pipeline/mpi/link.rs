@@ -10,35 +10,44 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
 use crate::base::threads::lock;
+use crate::run::Deadline;
 use crate::{Cancellation, Error};
 
 /// MPI counts in 32 bits, so bytes travel in pieces. Small ones also let two transfers of one rank take turns.
-const PIECE: usize = 4 << 20;
+const MESSAGE_BYTES: usize = 4 << 20;
+/// How long a transfer of bytes is polled without sleeping: about what one whole message takes on one machine.
+const EAGER_FOR_BYTES: Duration = Duration::from_millis(1);
 
 pub(super) struct Link {
     pub rank: usize,
     pub ranks: usize,
     /// Whether MPI may still be called. Holding it keeps one thread in MPI at a time.
     is_open: Mutex<bool>,
-    watches: Mutex<Vec<Arc<Watch>>>,
+    timeouts: Mutex<Vec<Arc<Timeout>>>,
 }
 
 /// Pauses for a share of the time that has been waited, so that a wait costs little and ends not much late.
-struct Patience {
+struct Backoff {
     since: Instant,
     /// For this long it only yields. Without single-copy transfers, bytes move only while both ranks poll.
     eager: Duration,
 }
 
-impl Patience {
+impl Backoff {
     fn new(eager: Duration) -> Self {
         Self { since: Instant::now(), eager }
     }
 
     fn pause(&self) {
-        match self.since.elapsed() {
-            waited if waited < self.eager => std::thread::yield_now(),
-            waited => std::thread::sleep((waited / 16).clamp(Duration::from_micros(20), Duration::from_millis(1))),
+        /// A wait ends at most one part in this many late.
+        const LATENESS_DIVISOR: u32 = 16;
+        const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
+        const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+        let waited = self.since.elapsed();
+        if waited < self.eager {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep((waited / LATENESS_DIVISOR).clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
         }
     }
 }
@@ -51,7 +60,7 @@ impl Link {
             rank: world.rank() as usize,
             ranks: world.size() as usize,
             is_open: Mutex::new(true),
-            watches: Mutex::default(),
+            timeouts: Mutex::default(),
         }
     }
 
@@ -64,12 +73,12 @@ impl Link {
         call(&SimpleCommunicator::world())
     }
 
-    /// Ends the job if the watch fails while `transfer` waits for another rank.
-    pub fn watching<T>(&self, watch: Watch, transfer: impl FnOnce() -> T) -> T {
-        let watch = Arc::new(watch);
-        lock(&self.watches).push(watch.clone());
+    /// Ends the job if the timeout fails while `transfer` waits for another rank.
+    pub fn with_timeout<T>(&self, timeout: Timeout, transfer: impl FnOnce() -> T) -> T {
+        let timeout = Arc::new(timeout);
+        lock(&self.timeouts).push(timeout.clone());
         let result = transfer();
-        lock(&self.watches).retain(|other| !Arc::ptr_eq(other, &watch));
+        lock(&self.timeouts).retain(|other| !Arc::ptr_eq(other, &timeout));
         result
     }
 
@@ -87,14 +96,14 @@ impl Link {
     }
 
     fn finish<'a, D: ?Sized>(&self, mut request: Request<'a, D, impl Scope<'a>>, eager: Duration) {
-        let patience = Patience::new(eager);
+        let backoff = Backoff::new(eager);
         while let Err(pending) = self.call(|_| request.test()) {
             request = pending;
             // A transfer that has begun cannot be called off, so giving up ends the job.
-            if let Some(error) = lock(&self.watches).iter().find_map(|watch| watch.check().err()) {
+            if let Some(error) = lock(&self.timeouts).iter().find_map(|timeout| timeout.check().err()) {
                 self.abort(error);
             }
-            patience.pause();
+            backoff.pause();
         }
     }
 
@@ -108,7 +117,7 @@ impl Link {
 
     /// Waits for as long as `goes_on` allows.
     pub fn receive_words(&self, from: usize, goes_on: impl Fn() -> Result<(), Error>) -> Result<Vec<u64>, Error> {
-        let patience = Patience::new(Duration::ZERO);
+        let backoff = Backoff::new(Duration::ZERO);
         loop {
             let count = |status: Status| status.count(u64::equivalent_datatype()) as usize;
             if let Some(count) = self.call(|world| world.process_at_rank(from as i32).immediate_probe().map(count)) {
@@ -121,46 +130,47 @@ impl Link {
                 return Ok(words);
             }
             goes_on()?;
-            patience.pause();
+            backoff.pause();
         }
     }
 
     pub fn send_bytes(&self, to: usize, bytes: &[u8]) {
-        for piece in bytes.chunks(PIECE) {
+        for piece in bytes.chunks(MESSAGE_BYTES) {
             mpi::request::scope(|scope| {
                 let request = self.call(|world| world.process_at_rank(to as i32).immediate_send(scope, piece));
-                self.finish(request, Duration::from_millis(1));
+                self.finish(request, EAGER_FOR_BYTES);
             });
         }
     }
 
     pub fn receive_bytes(&self, from: usize, bytes: &mut [u8]) {
-        for piece in bytes.chunks_mut(PIECE) {
+        for piece in bytes.chunks_mut(MESSAGE_BYTES) {
             mpi::request::scope(|scope| {
                 let request =
                     self.call(|world| world.process_at_rank(from as i32).immediate_receive_into(scope, piece));
-                self.finish(request, Duration::from_millis(1));
+                self.finish(request, EAGER_FOR_BYTES);
             });
         }
     }
 }
 
 /// When to stop waiting for another rank.
-pub struct Watch {
-    pub deadline: Option<(Instant, Duration)>,
+pub struct Timeout {
+    pub deadline: Option<Deadline>,
     pub stop: Cancellation,
     /// What to say of that rank if the deadline passes.
     pub silence: String,
 }
 
-impl Watch {
+impl Timeout {
     pub fn check(&self) -> Result<(), Error> {
         /// A stage that is late has this long to say so itself.
         const GRACE: Duration = Duration::from_secs(1);
-        match self.deadline {
-            Some((end, limit)) if Instant::now() - end > GRACE => Err(Error::timed_out(limit).with_line(&self.silence)),
-            _ if self.stop.is_cancelled() => Err(Error::cancelled()),
-            _ => Ok(()),
+        if let Some(Deadline { start, limit }) = self.deadline
+            && start.elapsed() > limit.saturating_add(GRACE)
+        {
+            return Err(Error::timed_out(limit).with_line(&self.silence));
         }
+        if self.stop.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
     }
 }

@@ -12,16 +12,17 @@ use std::sync::Arc;
 
 use oarlock_ir::Program;
 
-use super::extract::extract;
-use super::flow::{Remote, Window};
-use super::runner::{Drive, Flow, guarded};
-use super::worker::{Terms, Worker};
+use super::extract::{StageProgram, extract};
+use super::flow::{InFlight, Remote};
+use super::lifetimes::Groups;
+use super::runner::{Handlers, Outcome, guarded};
+use super::worker::{BatchOptions, Worker};
 use super::{Partition, Pipeline, PipelineOptions, Task, TaskGraph, Turn};
 use crate::optimize::{prepare, run_passes};
 use crate::run::finite::FiniteCheck;
 use crate::{Cancellation, Error, ErrorKind, Observer, Scope};
-use link::{Link, Watch};
-use wire::{Plan, Ticket, checksum, options_checksum, weights_checksum};
+use link::{Link, Timeout};
+use wire::{Agreement, Ticket, checksum, options_checksum, weights_checksum};
 
 /// This process's part in an MPI job. Rank 0 [leads](Self::lead) one pipeline, which all others [serve](Self::serve).
 ///
@@ -102,18 +103,22 @@ impl Job {
         if self.ranks() == 1 {
             return Pipeline::new(partition);
         }
-        let (link, options, stages) = (&self.link, &partition.splitter.options, &partition.pieces.stages);
-        let plan = Plan {
+        let link = &self.link;
+        let options = &partition.splitter.options;
+        let stages = &partition.extracted.stages;
+        let instructions = partition.whole.region(partition.whole.root()).instructions();
+        let agreement = Agreement {
             options: options_checksum(options),
             program: checksum(&partition.whole.to_string()),
             overridable: options.common.overridable.iter().map(|name| checksum(name)).collect(),
-            homes: partition.homes.clone(),
+            stages: instructions.iter().map(|&id| partition.stage_of.get(id).copied()).collect(),
         };
-        (1..self.ranks()).for_each(|rank| link.send_words(rank, &plan.to_words()));
-        for (rank, piece) in stages.iter().enumerate().skip(1) {
-            link.send_words(rank, &[weights_checksum(&piece.program).unwrap_or_else(|error| link.abort(error))]);
+        (1..self.ranks()).for_each(|rank| link.send_words(rank, &agreement.to_words()));
+        for (rank, stage) in stages.iter().enumerate().skip(1) {
+            link.send_words(rank, &[weights_checksum(&stage.program).unwrap_or_else(|error| link.abort(error))]);
         }
-        let (sent, received) = (stages[0].leaving.clone(), stages[stages.len() - 1].leaving.clone());
+        let sent = stages[0].leaving.clone();
+        let received = stages[stages.len() - 1].leaving.clone();
         let ring = Ring { link: link.clone(), sent, received };
         let pipeline = Pipeline::with_remote(partition, Some(Box::new(ring))).unwrap_or_else(|error| link.abort(error));
         (1..self.ranks()).try_for_each(|rank| link.receive_words(rank, || Ok(())).map(drop))?;
@@ -125,79 +130,123 @@ impl Job {
     pub fn serve(&self, program: Program, options: PipelineOptions) -> Result<(), Error> {
         self.begin(false, options.stage_count())?;
         let words = self.link.receive_words(0, || Ok(()))?;
-        if !words.is_empty() {
-            Plan::from_words(&words)
-                .and_then(|plan| self.follow(program, options, &plan))
-                .unwrap_or_else(|error| self.link.abort(error));
+        // With no words, rank 0 has left without leading a pipeline.
+        if !words.is_empty()
+            && let Err(error) = self.follow(program, options, &words)
+        {
+            self.link.abort(error);
         }
         Ok(())
     }
 
-    fn follow(&self, program: Program, mut options: PipelineOptions, plan: &Plan) -> Result<(), Error> {
-        let (link, stage) = (&*self.link, self.rank());
+    fn follow(&self, program: Program, mut options: PipelineOptions, words: &[u64]) -> Result<(), Error> {
+        let own = self.own_stage(program, &mut options, &Agreement::from_words(words)?)?;
+        let relay = Relay {
+            link: &self.link,
+            arriving: own.arriving.clone(),
+            leaving: own.leaving.clone(),
+            worker: Worker::new(self.rank(), own, &options, 1)?,
+            in_flight: InFlight::new(),
+        };
+        relay.run(options.credits)
+    }
+
+    /// Cuts the program as rank 0 has, and gives this rank's stage if all is the same as there.
+    fn own_stage(
+        &self,
+        program: Program,
+        options: &mut PipelineOptions,
+        agreement: &Agreement,
+    ) -> Result<StageProgram, Error> {
         let differs = |what: &str| Err(Error::new(ErrorKind::Model, format!("its {what} not the same as on rank 0")));
-        if options_checksum(&options) != plan.options {
+        if options_checksum(options) != agreement.options {
             return differs("version, stages, micro-batches, cuts, batch axes, seed or optimisation are");
         }
         let names = program.inputs().iter().map(|input| input.name.clone());
-        options.common.overridable = names.filter(|name| plan.overridable.contains(&checksum(name))).collect();
+        options.common.overridable = names.filter(|name| agreement.overridable.contains(&checksum(name))).collect();
         let prepared = prepare(program, &options.common)?.program;
-        let optimized = run_passes(&prepared, &options.common, options.places())?.unwrap_or(prepared);
-        if checksum(&optimized.to_string()) != plan.program {
+        let whole = run_passes(&prepared, &options.common, options.places())?.unwrap_or(prepared);
+        if checksum(&whole.to_string()) != agreement.program {
             return differs("model is");
         }
-        let piece = extract(&optimized, &plan.homes, self.ranks())?.stages.swap_remove(stage);
-        drop(optimized);
-        if [weights_checksum(&piece.program)?] != link.receive_words(0, || Ok(()))?[..] {
+        let instructions = whole.region(whole.root()).instructions().iter().zip(&agreement.stages);
+        let stage_of: Groups = instructions.filter_map(|(&id, &stage)| Some((id, stage?))).collect();
+        let own = extract(&whole, &stage_of, self.ranks())?.stages.swap_remove(self.rank());
+        drop(whole);
+        if [weights_checksum(&own.program)?] != self.link.receive_words(0, || Ok(()))?[..] {
             return differs("model's weights are");
         }
-        let (arriving, leaving) = (piece.arriving.clone(), piece.leaving.clone());
-        let worker = Worker::new(stage, piece, &options, 1)?;
+        Ok(own)
+    }
+}
 
+/// A micro-batch on a rank other than 0.
+struct Received {
+    ticket: Ticket,
+    scope: Scope,
+}
+
+/// What a rank other than 0 does: it receives micro-batches, runs its stage on them, and sends them on.
+struct Relay<'a> {
+    link: &'a Link,
+    worker: Worker,
+    arriving: Vec<String>,
+    leaving: Vec<String>,
+    in_flight: InFlight<Received>,
+}
+
+impl Relay<'_> {
+    /// Tells rank 0 that it is ready, and works until the rank before it says that nothing more will come.
+    fn run(&self, credits: usize) -> Result<(), Error> {
         let mut graph = TaskGraph::new();
-        let tasks = [Task::source("the receiver"), Task::compute(format!("stage {stage}")), Task::sink("the sender")];
-        let [receiver, compute, sender] = tasks.map(|task| graph.add(task));
-        graph.connect(receiver, compute, options.credits);
-        graph.connect(compute, sender, options.credits);
+        let receiver = graph.add(Task::source("the receiver"));
+        let stage = graph.add(Task::compute(format!("stage {}", self.link.rank)));
+        let sender = graph.add(Task::sink("the sender"));
+        graph.connect(receiver, stage, credits);
+        graph.connect(stage, sender, credits);
         let runner = graph.start()?;
-        link.send_words(0, &[]);
+        self.link.send_words(0, &[]);
 
-        let (root, window, next) = (Scope::new(), Window::new(), (stage + 1) % self.ranks());
-        let mut receive = |_: &Turn<'_>| {
-            let (words, scope) = (link.receive_words(stage - 1, || Ok(()))?, root.child());
-            if words.is_empty() {
-                return Ok(Flow::End);
-            }
-            window.push((Ticket::receive(link, stage - 1, &words, &scope, &arriving)?, scope));
-            Ok(Flow::Continue)
-        };
-        let others = |turn: &Turn<'_>| {
-            let (ticket, scope) = &*if turn.task == compute { window.at(turn.steps.start) } else { window.pop() };
-            if turn.task == compute {
-                let finite = ticket.check_finite.then(|| FiniteCheck::new(None));
-                let observer = finite.as_ref().map(|finite| finite as &dyn Observer);
-                worker.run(
-                    turn.steps.start,
-                    scope,
-                    Terms { deadline: ticket.deadline, seed: ticket.seed, observer, profile: None },
-                    turn.stop,
-                )?;
-            } else {
-                ticket.send(link, next, scope, &leaving)?;
-            }
-            Ok(Flow::Continue)
-        };
-        let drive = Drive {
-            first: &mut receive,
-            others: &others,
-            failed: &|error| link.abort(error),
+        let next_rank = (self.link.rank + 1) % self.link.ranks;
+        let handlers = Handlers {
+            on_callers_thread: &mut |_| self.receive(),
+            on_other_threads: &|turn| {
+                if turn.task == stage {
+                    self.compute(turn)?;
+                } else {
+                    let done = self.in_flight.pop();
+                    done.ticket.send(self.link, next_rank, &done.scope, &self.leaving)?;
+                }
+                Ok(Outcome::Continue)
+            },
+            on_failure: &|error| self.link.abort(error),
             stop: Cancellation::new(),
         };
-        runner.claim(|| Ok(()))?.drive(usize::MAX, drive)?;
-        if next > 0 {
-            link.send_words(next, &[]);
+        runner.reserve(|| Ok(()))?.run(usize::MAX, handlers)?;
+        if next_rank > 0 {
+            self.link.send_words(next_rank, &[]);
         }
         Ok(())
+    }
+
+    fn receive(&self) -> Result<Outcome, Error> {
+        let previous_rank = self.link.rank - 1;
+        let words = self.link.receive_words(previous_rank, || Ok(()))?;
+        if words.is_empty() {
+            return Ok(Outcome::End);
+        }
+        let scope = Scope::new();
+        let ticket = Ticket::receive(self.link, previous_rank, &words, &scope, &self.arriving)?;
+        self.in_flight.push(Received { ticket, scope });
+        Ok(Outcome::Continue)
+    }
+
+    fn compute(&self, turn: &Turn<'_>) -> Result<(), Error> {
+        let Received { ticket, scope } = &*self.in_flight.at(turn.steps.start);
+        let finite = FiniteCheck::new(None);
+        let observer = if ticket.check_finite { Some(&finite as &dyn Observer) } else { None };
+        let batch = BatchOptions { deadline: ticket.deadline, seed: ticket.seed, observer, profile: None };
+        self.worker.run(turn.steps.start, scope, batch, turn.stop)
     }
 }
 
@@ -219,21 +268,30 @@ impl Remote for Ring {
         self.link.ranks - 1
     }
 
-    fn send(&self, scope: &Scope, terms: Terms<'_>, check_finite: bool, stop: &Cancellation) -> Result<(), Error> {
-        let send = || Ticket::new(terms, check_finite).send(&self.link, 1, scope, &self.sent);
-        self.link.watching(
-            Watch { deadline: terms.deadline, stop: stop.clone(), silence: "stage 1 takes no input".into() },
+    fn send(
+        &self,
+        scope: &Scope,
+        batch: BatchOptions<'_>,
+        check_finite: bool,
+        stop: &Cancellation,
+    ) -> Result<(), Error> {
+        let send = || Ticket::new(batch, check_finite).send(&self.link, 1, scope, &self.sent);
+        self.link.with_timeout(
+            Timeout { deadline: batch.deadline, stop: stop.clone(), silence: "stage 1 takes no input".into() },
             send,
         )?;
         self.sent.iter().try_for_each(|name| scope.remove(name).map(drop))
     }
 
-    fn receive(&self, scope: &Scope, terms: Terms<'_>, stop: &Cancellation) -> Result<(), Error> {
+    fn receive(&self, scope: &Scope, batch: BatchOptions<'_>, stop: &Cancellation) -> Result<(), Error> {
         let last = self.stages();
-        let watch =
-            Watch { deadline: terms.deadline, stop: stop.clone(), silence: format!("stage {last} has sent no result") };
-        let words = self.link.receive_words(last, || watch.check())?;
-        self.link.watching(watch, || Ticket::receive(&self.link, last, &words, scope, &self.received)).map(drop)
+        let timeout = Timeout {
+            deadline: batch.deadline,
+            stop: stop.clone(),
+            silence: format!("stage {last} has sent no result"),
+        };
+        let words = self.link.receive_words(last, || timeout.check())?;
+        self.link.with_timeout(timeout, || Ticket::receive(&self.link, last, &words, scope, &self.received)).map(drop)
     }
 
     fn fail(&self, error: &Error) {

@@ -7,9 +7,11 @@ use oarlock_ir::{Constant, DType, Op, Program};
 
 use super::link::Link;
 use crate::pipeline::PipelineOptions;
-use crate::pipeline::worker::{Terms, fetch};
+use crate::pipeline::worker::{BatchOptions, fetch};
+use crate::run::Deadline;
 use crate::{Error, ErrorKind, Scope, Tensor};
 
+/// The word for something that is absent.
 const NONE: u64 = u64::MAX;
 
 fn garbled() -> Error {
@@ -39,27 +41,30 @@ fn push_list(words: &mut Vec<u64>, list: impl ExactSizeIterator<Item = u64>) {
 }
 
 /// What rank 0 has decided, and checksums of what it decided it from.
-pub(super) struct Plan {
+pub(super) struct Agreement {
     pub options: u64,
     pub program: u64,
     /// The inputs with defaults that runs may override, by their names' checksums.
     pub overridable: Vec<u64>,
-    pub homes: Vec<Option<usize>>,
+    /// The stage of each instruction of the root region, or `None` for constants and dead code.
+    pub stages: Vec<Option<usize>>,
 }
 
-impl Plan {
+impl Agreement {
     pub fn to_words(&self) -> Vec<u64> {
         let mut words = vec![self.options, self.program];
         push_list(&mut words, self.overridable.iter().copied());
-        push_list(&mut words, self.homes.iter().map(|home| home.map_or(NONE, |stage| stage as u64)));
+        push_list(&mut words, self.stages.iter().map(|stage| stage.map_or(NONE, |stage| stage as u64)));
         words
     }
 
     pub fn from_words(words: &[u64]) -> Result<Self, Error> {
         let mut reader = Reader(words);
-        let (options, program, overridable) = (reader.word()?, reader.word()?, reader.list()?.to_vec());
-        let homes = reader.list()?.iter().map(|&word| (word != NONE).then_some(word as usize)).collect();
-        Ok(Self { options, program, overridable, homes })
+        let options = reader.word()?;
+        let program = reader.word()?;
+        let overridable = reader.list()?.to_vec();
+        let stages = reader.list()?.iter().map(|&word| if word == NONE { None } else { Some(word as usize) }).collect();
+        Ok(Self { options, program, overridable, stages })
     }
 }
 
@@ -76,7 +81,9 @@ pub(super) fn options_checksum(options: &PipelineOptions) -> u64 {
 
 /// Of a program's constants, which are read in pieces and not kept.
 pub(super) fn weights_checksum(program: &Program) -> Result<u64, Error> {
-    let (mut hasher, mut piece) = (crc32fast::Hasher::new(), vec![0; 1 << 20]);
+    const PIECE_BYTES: usize = 1 << 20;
+    let mut hasher = crc32fast::Hasher::new();
+    let mut piece = vec![0; PIECE_BYTES];
     for instruction in program.instructions() {
         let Op::Constant(constant) = instruction.op() else { continue };
         let stored = constant.as_transposed().map_or(constant, |(base, _)| base);
@@ -90,25 +97,27 @@ pub(super) fn weights_checksum(program: &Program) -> Result<u64, Error> {
     Ok(hasher.finalize().into())
 }
 
-/// How a micro-batch is to be run. Clocks differ, so a deadline travels as the time that is left.
+/// How a micro-batch is to be run. Clocks differ, so a deadline travels as the time that has been spent of it.
 #[derive(Clone, Copy)]
 pub(super) struct Ticket {
-    pub deadline: Option<(Instant, Duration)>,
+    pub deadline: Option<Deadline>,
     pub seed: u64,
     pub check_finite: bool,
 }
 
 impl Ticket {
-    pub fn new(terms: Terms<'_>, check_finite: bool) -> Self {
-        Self { deadline: terms.deadline, seed: terms.seed, check_finite }
+    pub fn new(batch: BatchOptions<'_>, check_finite: bool) -> Self {
+        Self { deadline: batch.deadline, seed: batch.seed, check_finite }
     }
 
     /// Sends the values of these names.
     pub fn send(self, link: &Link, to: usize, scope: &Scope, names: &[String]) -> Result<(), Error> {
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(NONE);
-        let [left, limit] =
-            self.deadline.map_or([NONE; 2], |(end, limit)| [end - Instant::now(), limit].map(nanoseconds));
-        let mut words = vec![self.seed, self.check_finite.into(), left, limit];
+        let mut words = vec![self.seed, self.check_finite.into()];
+        words.extend(match self.deadline {
+            Some(deadline) => [nanoseconds(deadline.start.elapsed()), nanoseconds(deadline.limit)],
+            None => [NONE; 2],
+        });
         let tensors = names.iter().map(|name| fetch(scope, name)).collect::<Result<Vec<_>, _>>()?;
         for tensor in &tensors {
             words.push(DType::ALL.iter().position(|&dtype| dtype == tensor.dtype()).map_or(NONE, |code| code as u64));
@@ -122,13 +131,19 @@ impl Ticket {
     /// Takes the tensors that `words` announced, and gives them these names.
     pub fn receive(link: &Link, from: usize, words: &[u64], scope: &Scope, names: &[String]) -> Result<Self, Error> {
         let mut reader = Reader(words);
-        let (seed, check_finite, left, limit) = (reader.word()?, reader.word()? != 0, reader.word()?, reader.word()?);
-        let end = Instant::now().checked_add(Duration::from_nanos(left)).filter(|_| left != NONE);
+        let seed = reader.word()?;
+        let check_finite = reader.word()? != 0;
+        let spent = Duration::from_nanos(reader.word()?);
+        let start = Instant::now().checked_sub(spent).unwrap_or_else(Instant::now);
+        let deadline = match reader.word()? {
+            NONE => None,
+            limit => Some(Deadline { start, limit: Duration::from_nanos(limit) }),
+        };
         for name in names {
             let dtype = *DType::ALL.get(reader.word()? as usize).ok_or_else(garbled)?;
             let shape: Vec<usize> = reader.list()?.iter().map(|&size| size as usize).collect();
             scope.set(name, Tensor::filled(dtype, &shape, |bytes| link.receive_bytes(from, bytes))?)?;
         }
-        Ok(Self { deadline: end.map(|end| (end, Duration::from_nanos(limit))), seed, check_finite })
+        Ok(Self { deadline, seed, check_finite })
     }
 }
