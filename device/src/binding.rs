@@ -57,8 +57,8 @@ impl<'pool, State> Binding<'pool, State> {
         Self { pool, slots: SmallVec::new() }
     }
 
-    fn slot_of(&mut self, device: &Device) -> Option<usize> {
-        self.slots.iter_mut().position(|slot| slot.lease.parts().0.device() == device)
+    fn slot_of(&self, device: &Device) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.lease.stream().device() == device)
     }
 
     fn position(&self, handle: Handle<'pool>) -> Result<usize, Error> {
@@ -66,16 +66,17 @@ impl<'pool, State> Binding<'pool, State> {
     }
 
     fn add_slot(&mut self, lease: Lease<'pool, State>) -> Handle<'pool> {
-        let (pool, generation) = (std::ptr::from_ref(self.pool).addr(), self.pool.next_generation());
+        let pool = std::ptr::from_ref(self.pool).addr();
+        let generation = self.pool.next_generation();
         let handle = Handle { pool, generation, borrow: PhantomData };
         self.slots.push(Slot { handle, lease });
         handle
     }
 
-    /// Puts `lease` in a slot, with its work ordered after that of the one that it replaces.
-    fn sync_slot(&mut self, position: usize, mut lease: Lease<'pool, State>) -> Result<Slot<'pool, State>, Error> {
+    /// Puts `lease` in a slot, with its work ordered after that of the one that it replaces, and gives that one back.
+    fn sync_slot(&mut self, position: usize, lease: Lease<'pool, State>) -> Result<Slot<'pool, State>, Error> {
         let slot = &mut self.slots[position];
-        lease.parts().0.wait(&slot.lease.parts().0.record()?)?;
+        lease.stream().wait(&slot.lease.stream().record()?)?;
         Ok(Slot { handle: slot.handle, lease: std::mem::replace(&mut slot.lease, lease) })
     }
 
@@ -90,8 +91,7 @@ impl<'pool, State> Binding<'pool, State> {
     /// The context that a handle stands for now.
     pub fn context(&mut self, handle: Handle<'pool>) -> Result<Context<'_, State>, Error> {
         let position = self.position(handle)?;
-        let (stream, own_stream, state) = self.slots[position].lease.parts();
-        Ok(Context { stream, own_stream, state })
+        Ok(self.slots[position].lease.context())
     }
 
     /// Sends its device's work to `stream` from now on, after the work so far. The host does not block. Handles that
@@ -104,7 +104,7 @@ impl<'pool, State> Binding<'pool, State> {
         }
     }
 
-    /// The same until the result is dropped. Then the earlier context is back, with its work after that on `stream`.
+    /// [Switches](Self::switch) to `stream` until the result is dropped. Then the earlier context is back, with its work after that on `stream`.
     pub fn switch_scoped(&mut self, stream: &Stream) -> Result<Switched<'_, 'pool, State>, Error> {
         let handle = self.handle(stream.device())?;
         let parked = self.sync_slot(self.position(handle)?, self.pool.lease(stream.device(), Some(stream))?)?;

@@ -79,7 +79,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(backend) = self.device().and_then(Device::backend).filter(|_| !self.is_empty()) {
+        if let Some(backend) = self.device().and_then(Device::backend)
+            && !self.is_empty()
+        {
             backend.free(self.address());
         }
     }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Binding, Device, Error, Event, Stream};
+use crate::{Binding, Context, Device, Error, Event, Stream};
+
+const HELD: &str = "a lease holds its context until it is dropped";
 
 pub(crate) struct Entry<State> {
     pub state: State,
@@ -82,14 +84,23 @@ impl<State> ContextPool<State> {
         self.generations.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// An idle context for a caller's stream of this id, or for its own stream.
+    ///
+    /// The best is the one that served the same stream last, since the stream itself orders the new work after the old.
+    /// A caller's stream may also take over another caller's context: one whose work has ended, or, once the limit is
+    /// reached, the oldest.
     fn take_idle(&self, device: &Device, guest: Option<u64>) -> Option<Box<Entry<State>>> {
         let mut idle = self.idle();
-        let of_device = || idle.iter().enumerate().filter(|(_, entry)| entry.own_stream.device() == device);
-        let external = || of_device().filter(|(_, entry)| guest.is_some() && entry.guest.is_some());
-        let (position, _) = (of_device().rfind(|(_, entry)| entry.guest == guest))
-            .or_else(|| external().rfind(|(_, entry)| entry.returned.is_complete()))
-            .or_else(|| external().next().filter(|_| external().count() >= self.external_limit))?;
-        Some(idle.remove(position))
+        let of_device = (0..idle.len()).filter(|&position| idle[position].own_stream.device() == device);
+        let mut found = of_device.clone().rfind(|&position| idle[position].guest == guest);
+        if found.is_none() && guest.is_some() {
+            let mut external = of_device.filter(|&position| idle[position].guest.is_some());
+            found = external.clone().rfind(|&position| idle[position].returned.is_complete());
+            if found.is_none() && external.clone().count() >= self.external_limit {
+                found = external.next();
+            }
+        }
+        Some(idle.remove(found?))
     }
 
     /// Leases a context whose work goes to `guest`, or else to its own stream.
@@ -98,11 +109,14 @@ impl<State> ContextPool<State> {
         let mut entry = match self.take_idle(device, id) {
             Some(entry) => entry,
             None => {
-                let (own_stream, state) = (device.create_stream()?, (self.create)(device)?);
+                let own_stream = device.create_stream()?;
+                let state = (self.create)(device)?;
                 Box::new(Entry { state, own_stream, guest: id, returned: Event::default() })
             }
         };
-        if let Some(guest) = guest.filter(|_| entry.guest != id) {
+        if let Some(guest) = guest
+            && entry.guest != id
+        {
             guest.wait(&entry.returned)?;
             entry.guest = id;
         }
@@ -111,22 +125,25 @@ impl<State> ContextPool<State> {
 }
 
 impl<State> Lease<'_, State> {
-    /// The stream that work goes to now, the context's own, and its state.
-    pub fn parts(&mut self) -> (&Stream, &Stream, &mut State) {
-        let Entry { state, own_stream, .. } =
-            &mut **self.entry.as_mut().expect("a context is held until it is dropped");
-        (self.guest.as_ref().unwrap_or(own_stream), own_stream, state)
+    /// The stream that work goes to now.
+    pub fn stream(&self) -> &Stream {
+        self.guest.as_ref().unwrap_or(&self.entry.as_ref().expect(HELD).own_stream)
+    }
+
+    pub fn context(&mut self) -> Context<'_, State> {
+        let Entry { state, own_stream, .. } = &mut **self.entry.as_mut().expect(HELD);
+        Context { stream: self.guest.as_ref().unwrap_or(own_stream), own_stream, state }
     }
 }
 
 impl<State> Drop for Lease<'_, State> {
     fn drop(&mut self) {
         // A context whose stream has failed, or that a panic interrupted, is not used again.
-        if let (Ok(event), Some(mut entry)) = (self.parts().0.record(), self.entry.take()) {
-            entry.returned = event;
-            if !std::thread::panicking() {
-                self.pool.idle().push(entry);
-            }
+        let Ok(event) = self.stream().record() else { return };
+        let mut entry = self.entry.take().expect(HELD);
+        entry.returned = event;
+        if !std::thread::panicking() {
+            self.pool.idle().push(entry);
         }
     }
 }

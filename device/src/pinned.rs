@@ -20,16 +20,15 @@ pub struct PinnedBuffer {
 
 impl PinnedBuffer {
     pub(crate) fn new(device: &Device, length: usize) -> Result<Self, Error> {
-        let backend = device.backend().filter(|_| length > 0);
-        let (address, ordinary) = match backend.map_or(Ok(None), |backend| backend.allocate_pinned(length))? {
-            Some(address) => (address, None),
-            None => {
-                let memory = HostMemory::new(length, Lifetime::Short)
-                    .ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
-                (memory.address(), Some(memory))
-            }
-        };
-        Ok(Self { device: device.clone(), address, length, ordinary, copied: None })
+        if length > 0
+            && let Some(backend) = device.backend()
+            && let Some(address) = backend.allocate_pinned(length)?
+        {
+            return Ok(Self { device: device.clone(), address, length, ordinary: None, copied: None });
+        }
+        let memory =
+            HostMemory::new(length, Lifetime::Short).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
+        Ok(Self { device: device.clone(), address: memory.address(), length, ordinary: Some(memory), copied: None })
     }
 
     /// Its size in bytes.

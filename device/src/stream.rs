@@ -71,6 +71,7 @@ impl Stream {
         self.handle.raw
     }
 
+    /// The address of a range of a buffer, if the buffer is of this stream's device and holds the range.
     pub(crate) fn locate(&self, buffer: &Buffer, offset: usize, length: usize) -> Result<usize, Error> {
         match buffer.device() {
             Some(owner) => self.device().check_owns("buffer", owner)?,
@@ -80,6 +81,7 @@ impl Stream {
         check_range(offset, length, buffer.len()).map(|_| buffer.address() + offset)
     }
 
+    /// [Locates](Self::locate) a range with an address that may be written through.
     pub(crate) fn locate_mut(&self, buffer: &mut Buffer, offset: usize, length: usize) -> Result<usize, Error> {
         let address = self.locate(buffer, offset, length)?;
         Ok(buffer.host_bytes_mut().map_or(address, |bytes| bytes[offset..].as_mut_ptr().expose_provenance()))
@@ -107,7 +109,8 @@ impl Stream {
         unsafe { self.copy_raw(source, target, length) }
     }
 
-    /// Any of the three copies above, by address. The host's end has been read or written when this returns.
+    /// An [upload](Self::upload), a [download](Self::download) or a [copy](Self::copy), by address.
+    /// The host's end has been read or written when this returns.
     ///
     /// # Safety
     /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy ends.
@@ -116,17 +119,19 @@ impl Stream {
             Address::Host(address) => End::Pageable(address),
             Address::Device(address) => End::Device(address),
         };
-        // SAFETY: passed on to the caller.
+        // SAFETY: the contracts are the same, and an end that is marked as pageable is not used after the call.
         unsafe { self.copy_between(end(source), end(target), length) }
     }
 
+    /// A copy whose ends may be pinned.
+    ///
     /// # Safety
-    /// As for [`copy_raw`](Self::copy_raw).
+    /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy ends.
     pub(crate) unsafe fn copy_between(&self, source: End, target: End, length: usize) -> Result<(), Error> {
         match self.device().backend() {
             _ if length == 0 => Ok(()),
             Some(backend) if matches!(source, End::Device(_)) || matches!(target, End::Device(_)) => {
-                // SAFETY: passed on to the caller.
+                // SAFETY: this method's contract makes both ends valid. The length is not 0, and one end is on the device.
                 unsafe { backend.copy(self.as_raw(), source, target, length) }
             }
             _ => {
@@ -143,7 +148,8 @@ impl Stream {
     /// An event that is complete when the work queued so far has ended.
     pub fn record(&self) -> Result<Event, Error> {
         let Some(backend) = self.device().backend() else { return Ok(Event(None)) };
-        let (device, raw) = (self.device().clone(), backend.record(self.as_raw())?);
+        let device = self.device().clone();
+        let raw = backend.record(self.as_raw())?;
         Ok(Event(Some(Arc::new(Owned { device, raw, destroy: |backend, raw| backend.destroy_event(raw) }))))
     }
 
@@ -177,7 +183,8 @@ impl Stream {
         let abandon = Abandon(backend, self.as_raw());
         queue()?;
         std::mem::forget(abandon);
-        let (device, raw) = (self.device().clone(), backend.end_capture(self.as_raw())?);
+        let device = self.device().clone();
+        let raw = backend.end_capture(self.as_raw())?;
         Ok(Graph(Owned { device, raw, destroy: |backend, raw| backend.destroy_graph(raw) }))
     }
 

@@ -28,7 +28,8 @@ fn main() -> Result<()> {
     let mut job: Value = serde_json::from_reader(std::io::stdin().lock())?;
     let options = Options::default().threads(from_value(job["threads"].take())?);
     let executor = Executor::load(from_value::<String>(job["model"].take())?, options)?;
-    let (mut last, mut times) = (None::<Outputs>, Vec::new());
+    let mut last = None::<Outputs>;
+    let mut times = Vec::new();
     for call in from_value::<Vec<Map<String, Value>>>(job["calls"].take())? {
         let fed_back =
             job["feedback"].as_object().into_iter().flatten().filter(|(input, _)| !call.contains_key(*input));

@@ -35,7 +35,8 @@ fn compare_modes() -> Result<()> {
         let executor = |mode| Ok(Executor::new(ensemble(towers, width)?, Options::default().threads(2).mode(mode))?);
         let executors =
             [Mode::Trace, Mode::Parallel, Mode::Auto].into_iter().map(executor).collect::<Result<Vec<_>>>()?;
-        let (x, mut times) = (vec![0.5_f32; rows * width], [const { Vec::new() }; 3]);
+        let x = vec![0.5_f32; rows * width];
+        let mut times = [const { Vec::new() }; 3];
         // In bursts, with a pause, so that one executor's workers are asleep before the next one's turn.
         for _ in 0..10 {
             for (executor, times) in executors.iter().zip(&mut times) {
@@ -65,8 +66,8 @@ fn encoder(width: usize) -> Result<Program> {
 
 fn many_shapes() -> Result<()> {
     const WIDTH: usize = 8;
-    let (executor, x) =
-        (Executor::new(encoder(WIDTH)?, Options::default().threads(1))?, vec![0.5_f32; 100 * 100 * WIDTH]);
+    let executor = Executor::new(encoder(WIDTH)?, Options::default().threads(1))?;
+    let x = vec![0.5_f32; 100 * 100 * WIDTH];
     println!("\nMemory while a transformer block runs on 10,000 different shapes, shuffled.\n");
     println!("| Shapes so far | Heap KiB | Of which idle buffers | Cached plans |\n|---|---|---|---|");
     for turn in 1..=10_000 {
@@ -74,7 +75,8 @@ fn many_shapes() -> Result<()> {
         let shape = [number / 100 + 1, number % 100 + 1, WIDTH];
         executor.run([("x", TensorView::new(&shape, &x[..shape.iter().product()])?)])?;
         if turn % 2500 == 0 || turn == 1000 {
-            let (heap, statistics) = (HEAP.current_usage() >> 10, executor.statistics());
+            let heap = HEAP.current_usage() >> 10;
+            let statistics = executor.statistics();
             println!("| {turn} | {heap} | {} | {} |", statistics.idle_bytes >> 10, statistics.cached_plans);
         }
     }

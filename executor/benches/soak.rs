@@ -52,8 +52,8 @@ fn program() -> Result<Program> {
 
 /// The shape and tokens of one of the requests whose answers are known.
 fn request(number: usize) -> ([usize; 2], Vec<i64>) {
-    let (shape, mut random) =
-        ([number / MOST_TOKENS + 1, number % MOST_TOKENS + 1], fastrand::Rng::with_seed(number as u64));
+    let shape = [number / MOST_TOKENS + 1, number % MOST_TOKENS + 1];
+    let mut random = fastrand::Rng::with_seed(number as u64);
     (shape, (0..shape[0] * shape[1]).map(|_| random.i64(0..WORDS as i64)).collect())
 }
 
@@ -65,7 +65,8 @@ fn digest(outputs: &Outputs) -> u64 {
 
 /// Makes one call, checks how it ends, and gives that as a position in [`OUTCOMES`].
 fn call(executor: &Executor, answers: &[u64], canceller: &Sender<Cancellation>, random: &mut fastrand::Rng) -> usize {
-    let (number, signal) = (random.usize(..answers.len()), Cancellation::new());
+    let number = random.usize(..answers.len());
+    let signal = Cancellation::new();
     let ((mut shape, mut ids), mut name, mut options) = (request(number), "ids", RunOptions::default());
     let (expected, outcome, is_certain) = match random.u8(..20) {
         0 => {
@@ -115,8 +116,9 @@ fn main() -> Result<()> {
 
     let before = HEAP.current_usage();
     let executor = Executor::new(program()?, Options::default().threads(2).memory_limit(BUDGET))?;
-    let (counts, ended, (canceller, signals)) =
-        (OUTCOMES.map(|_| AtomicU64::new(0)), AtomicBool::new(false), channel());
+    let counts = OUTCOMES.map(|_| AtomicU64::new(0));
+    let ended = AtomicBool::new(false);
+    let (canceller, signals) = channel();
     println!("{CALLERS} threads on one executor, with a budget of {} KiB.\n", BUDGET >> 10);
     println!(
         "| Minutes | {} | Peak KiB in the budget | Peak heap KiB |\n|{}",
@@ -126,7 +128,10 @@ fn main() -> Result<()> {
     let peaks: Vec<[usize; 2]> = std::thread::scope(|threads| {
         threads.spawn(|| signals.into_iter().for_each(|signal: Cancellation| signal.cancel()));
         for (seed, canceller) in (0..CALLERS).zip(std::iter::repeat_n(canceller, CALLERS as usize)) {
-            let (executor, answers, counts, ended) = (&executor, &answers, &counts, &ended);
+            let executor = &executor;
+            let answers = &answers;
+            let counts = &counts;
+            let ended = &ended;
             threads.spawn(move || {
                 let mut random = fastrand::Rng::with_seed(seed);
                 while !ended.load(Relaxed) {

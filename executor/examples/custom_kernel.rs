@@ -33,11 +33,13 @@ impl<'a> Machine<'a> {
         if text("kernel_type", "LINEAR") != "RBF" || text("post_transform", "NONE") != "NONE" || is_one_class {
             return Err("only plain regression with an RBF kernel is implemented".into());
         }
-        let (coefficients, vectors) = (floats("coefficients")?, floats("support_vectors")?);
+        let coefficients = floats("coefficients")?;
+        let vectors = floats("support_vectors")?;
         if !vectors.len().is_multiple_of(coefficients.len()) {
             return Err("the support vectors and their coefficients differ in number".into());
         }
-        let (gamma, offset) = (floats("kernel_params")?[0], floats("rho")?[0]);
+        let gamma = floats("kernel_params")?[0];
+        let offset = floats("rho")?[0];
         Ok(Self { gamma, offset, coefficients, vectors, features: vectors.len() / coefficients.len() })
     }
 

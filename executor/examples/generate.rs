@@ -55,14 +55,17 @@ fn main() -> Result<()> {
         _ => return Err("usage: generate model.onnx tokenizer.json PROMPT [TOKENS]".into()),
     };
     let tokenizer = Tokenizer::from_file(tokenizer).map_err(|cause| format!("{tokenizer}: {cause}"))?;
-    let (mut fresh, end) = (tokenizer.encode(prompt, None)?.into_token_ids(), tokenizer.get_token_id("<|endoftext|>"));
+    let mut fresh = tokenizer.encode(prompt, None)?.into_token_ids();
+    let end = tokenizer.get_token_id("<|endoftext|>");
     if fresh.is_empty() {
         return Err("the prompt is empty".into());
     }
     let (executor, empty) = load(model)?;
 
     // Another child of `empty` would be another text, on the same executor.
-    let (scope, mut cached, mut unprinted) = (empty.child(), 0, Vec::new());
+    let scope = empty.child();
+    let mut cached = 0;
+    let mut unprinted = Vec::new();
     print!("{prompt}");
     for _ in 0..most {
         let token = step(&executor, &scope, cached, &fresh)?;

@@ -47,7 +47,8 @@ impl Encoder {
         let cells = || rows.iter().flat_map(|row| (0..length).map(|position| row.get(position)));
         let ids: Vec<i64> = cells().map(|token| token.map_or(0, |&id| id.into())).collect();
         let mask: Vec<i64> = cells().map(|token| token.is_some().into()).collect();
-        let (types, shape) = (vec![0_i64; ids.len()], [rows.len(), length]);
+        let types = vec![0_i64; ids.len()];
+        let shape = [rows.len(), length];
         let outputs = self.executor.run([
             ("input_ids", TensorView::new(&shape, &ids)?),
             ("attention_mask", TensorView::new(&shape, &mask)?),

@@ -21,8 +21,11 @@ fn listen(executor: &Executor, scope: &Scope, path: &str) -> Result<Vec<[f32; 2]
     if (format.sample_rate, format.channels, format.bits_per_sample) != (RATE, 1, 16) {
         return Err("it is not 16-bit mono at 16 kHz".into());
     }
-    let (rate, mut samples) = (Tensor::new(&[], &[i64::from(RATE)])?, audio.samples::<i16>());
-    let (mut window, mut speech, mut was_speech) = ([0.0_f32; CONTEXT + CHUNK], Vec::<[f32; 2]>::new(), false);
+    let rate = Tensor::new(&[], &[i64::from(RATE)])?;
+    let mut samples = audio.samples::<i16>();
+    let mut window = [0.0_f32; CONTEXT + CHUNK];
+    let mut speech = Vec::<[f32; 2]>::new();
+    let mut was_speech = false;
     for chunk in 0..samples.len() / CHUNK {
         window.copy_within(CHUNK.., 0);
         for (slot, sample) in window[CONTEXT..].iter_mut().zip(&mut samples) {

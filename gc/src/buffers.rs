@@ -1,4 +1,8 @@
 //! The planner's input: buffers, their views, the tasks that use them, and offers to share bytes.
+//!
+//! Buffers nest in two ways. A *view* names some of the bytes of its *owner*, and using it uses all of that. A *part* is a
+//! buffer that has been placed inside a *whole*, and has uses of its own. Owner and whole are both a buffer's *parent*, and
+//! following parents to the top gives its *root*: the buffer that really needs bytes.
 
 use std::collections::BTreeMap;
 
@@ -30,9 +34,9 @@ impl Buffer {
         self.owner as usize
     }
 
-    /// What holds these bytes, and at which offset: a view's owner, or the whole that a part was placed in.
-    pub(crate) fn parent(&self) -> Option<(BufferId, usize)> {
-        self.is_held.then_some((self.holder as usize, self.offset))
+    /// What holds these bytes: a view's owner, or the whole that a part was placed in.
+    pub(crate) fn parent(&self) -> Option<Parent> {
+        if self.is_held { Some(Parent { buffer: self.holder as usize, offset: self.offset }) } else { None }
     }
 
     fn held_by(self, holder: u32, offset: usize) -> Self {
@@ -40,6 +44,14 @@ impl Buffer {
     }
 }
 
+/// A buffer that holds the bytes of another, and where in it they start.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Parent {
+    pub(crate) buffer: BufferId,
+    pub(crate) offset: usize,
+}
+
+/// A task's read or write of a buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Use {
     task: u32,
@@ -196,8 +208,10 @@ impl Buffers {
     /// misaligned, stick out, overlap another part or contain itself.
     #[must_use = "the part must be copied if the offer is refused"]
     pub fn offer_inside(&mut self, part: BufferId, whole: BufferId, offset: usize) -> bool {
-        let (Some(given), Some(target)) = (self.get(part), self.get(whole)) else { return false };
-        let (inner, outer) = (self.buffers[given.owner()], self.buffers[target.owner()]);
+        let Some(given) = self.get(part) else { return false };
+        let Some(target) = self.get(whole) else { return false };
+        let inner = self.buffers[given.owner()];
+        let outer = self.buffers[target.owner()];
         let is_movable = given.size == inner.size && !inner.external && inner.parent().is_none();
         if !is_movable || offset.checked_add(inner.size).is_none_or(|end| end > target.size) {
             return false;
@@ -231,7 +245,10 @@ impl Buffers {
         if self.len() + self.uses.len() + self.offers.len() > MOST_ENTRIES {
             return Err(Error::TooLarge);
         }
-        self.mistake.clone().map_or(Ok(()), Err)
+        match &self.mistake {
+            Some(mistake) => Err(mistake.clone()),
+            None => Ok(()),
+        }
     }
 
     fn add_use(&mut self, task: TaskId, buffer: BufferId, writes: bool) {
@@ -253,15 +270,16 @@ impl Buffers {
     }
 
     fn get(&mut self, buffer: BufferId) -> Option<Buffer> {
-        self.is_declared(buffer).then(|| self.buffers[buffer])
+        if self.is_declared(buffer) { Some(self.buffers[buffer]) } else { None }
     }
 
+    /// Where a view starts in the buffer that it shows. Anything else is all of itself.
     fn offset_in_owner(&self, buffer: BufferId) -> usize {
         let named = &self.buffers[buffer];
-        named.parent().filter(|_| named.owner() != buffer).map_or(0, |(_, offset)| offset)
+        if named.owner() == buffer { 0 } else { named.offset }
     }
 
-    /// Halves the path as it goes, so that deep nesting is not walked again and again.
+    /// The outermost whole that a buffer is part of. It halves the path as it goes, so that deep nesting is not walked again and again.
     fn outermost(&mut self, mut buffer: BufferId) -> BufferId {
         while self.buffers[buffer].outer as usize != buffer {
             self.buffers[buffer].outer = self.buffers[self.buffers[buffer].outer as usize].outer;

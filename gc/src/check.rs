@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::rows::Rows;
+use crate::lists::Lists;
 use crate::{BufferId, Buffers, Error, Item, Location, Order};
 
 /// The first fault that a checker found.
@@ -48,7 +48,8 @@ pub fn check_offsets(items: &[Item], offsets: &[u64], height: u64) -> Result<(),
     by_start.sort_by_key(|&item| items[item].lower);
     let mut holders = Holders::default();
     for index in by_start {
-        let (item, offset) = (items[index], offsets[index]);
+        let item = items[index];
+        let offset = offsets[index];
         let end = offset.checked_add(item.size).filter(|&end| end <= height).ok_or(Violation::OutOfBounds(index))?;
         if !offset.is_multiple_of(item.alignment) {
             return Err(Violation::Misaligned(index));
@@ -72,27 +73,7 @@ pub fn check_locations(
     let history = History::new(buffers, order, locations)?;
     let mut tenants = Vec::new();
     for (id, buffer) in buffers.buffers.iter().enumerate().filter(|&(id, _)| history.matters[history.roots[id]]) {
-        let Location { external: space, offset } = locations[id];
-        let declared = match buffer.parent() {
-            Some((parent, within)) => {
-                Some(Location { offset: locations[parent].offset.saturating_add(within), ..locations[parent] })
-            }
-            None => buffer.external.then_some(Location::in_external(id, 0)),
-        };
-        if declared.is_some_and(|declared| declared != locations[id]) {
-            return Err(Violation::Misplaced(id));
-        }
-        let (limit, base_alignment) = match space.map(|external| buffers.buffers.get(external)) {
-            None => (arena_size, buffer.alignment()),
-            Some(Some(external)) if external.external => (external.size, external.alignment()),
-            Some(_) => return Err(Violation::Misplaced(id)),
-        };
-        if offset.checked_add(buffer.size).is_none_or(|end| end > limit) {
-            return Err(Violation::OutOfBounds(id));
-        }
-        if !offset.is_multiple_of(buffer.alignment()) || base_alignment < buffer.alignment() {
-            return Err(Violation::Misaligned(id));
-        }
+        check_location(buffers, id, locations, arena_size)?;
         if buffer.owner() == id
             && (history.is_live_from_start(id) || history.to_end[id] || history.uses(id).next().is_some())
         {
@@ -103,7 +84,8 @@ pub fn check_locations(
     // A task that hands bytes over comes first in the new holder's life, so it may tie with the old holder's start
     // only if that one was live from the start of the run.
     tenants.sort_by_cached_key(|&id| {
-        (!history.is_live_from_start(id)).then(|| history.uses(id).map(|(first, _)| first).min().unwrap_or(order.len()))
+        let first_use = history.uses(id).map(|span| span.first).min().unwrap_or(order.len());
+        if history.is_live_from_start(id) { None } else { Some(first_use) }
     });
     let mut holders = Holders::default();
     let mut parts = Vec::new();
@@ -123,14 +105,52 @@ pub fn check_locations(
     Ok(())
 }
 
+/// Checks one buffer's location by itself: against its declaration, the bounds and its alignment.
+fn check_location(buffers: &Buffers, id: BufferId, locations: &[Location], arena_size: usize) -> Result<(), Violation> {
+    let buffer = &buffers.buffers[id];
+    let location = locations[id];
+    let declared = match buffer.parent() {
+        Some(parent) => {
+            let outer = locations[parent.buffer];
+            Location { offset: outer.offset.saturating_add(parent.offset), ..outer }
+        }
+        None if buffer.external => Location::in_external(id, 0),
+        None => location,
+    };
+    if declared != location {
+        return Err(Violation::Misplaced(id));
+    }
+
+    let mut limit = arena_size;
+    let mut is_aligned = location.offset.is_multiple_of(buffer.alignment());
+    if let Some(external) = location.external {
+        let external =
+            buffers.buffers.get(external).filter(|holder| holder.external).ok_or(Violation::Misplaced(id))?;
+        limit = external.size;
+        is_aligned &= external.alignment() >= buffer.alignment();
+    }
+    if location.offset.checked_add(buffer.size).is_none_or(|end| end > limit) {
+        return Err(Violation::OutOfBounds(id));
+    }
+    if is_aligned { Ok(()) } else { Err(Violation::Misaligned(id)) }
+}
+
 /// The external buffer that some bytes are in, or `None` for the arena.
 type Space = Option<BufferId>;
 
-/// The latest holder of every byte, as disjoint runs: where each starts, to its end and holder.
+/// The latest holder of every byte, as disjoint runs, by where each starts.
 #[derive(Default)]
-struct Holders(BTreeMap<(Space, u64), (u64, BufferId)>);
+struct Holders(BTreeMap<(Space, u64), Run>);
+
+/// Bytes that one buffer holds.
+#[derive(Clone, Copy)]
+struct Run {
+    end: u64,
+    holder: BufferId,
+}
 
 impl Holders {
+    /// Gives some bytes to `taker`, if it may evict each buffer that holds any of them.
     fn take(
         &mut self,
         space: Space,
@@ -141,7 +161,7 @@ impl Holders {
         if bytes.is_empty() {
             return Ok(());
         }
-        while let Some((&(_, start), &(end, holder))) = self.0.range((space, 0)..(space, bytes.end)).next_back()
+        while let Some((&(_, start), &Run { end, holder })) = self.0.range((space, 0)..(space, bytes.end)).next_back()
             && end > bytes.start
         {
             if !may_evict(holder) {
@@ -149,15 +169,52 @@ impl Holders {
             }
             self.0.remove(&(space, start));
             if start < bytes.start {
-                self.0.insert((space, start), (bytes.start, holder));
+                self.0.insert((space, start), Run { end: bytes.start, holder });
             }
             if end > bytes.end {
-                self.0.insert((space, bytes.end), (end, holder));
+                self.0.insert((space, bytes.end), Run { end, holder });
             }
         }
-        self.0.insert((space, bytes.start), (bytes.end, taker));
+        self.0.insert((space, bytes.start), Run { end: bytes.end, holder: taker });
         Ok(())
     }
+}
+
+/// The first and the last position that use some bytes.
+#[derive(Clone, Copy)]
+struct Span {
+    first: usize,
+    last: usize,
+}
+
+fn widen(span: &mut Option<Span>, other: Span) {
+    let span = span.get_or_insert(other);
+    span.first = span.first.min(other.first);
+    span.last = span.last.max(other.last);
+}
+
+/// One use. They are ordered by position and then by root, and a read comes before a write of the same buffer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Touch {
+    position: usize,
+    root: BufferId,
+    buffer: BufferId,
+    writes: bool,
+}
+
+/// A root's first use. At one position, a read comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Opening {
+    position: usize,
+    writes: bool,
+}
+
+/// An in-place offer, at its task's position.
+#[derive(Clone, Copy, Default)]
+struct Offer {
+    position: usize,
+    input: BufferId,
+    output: BufferId,
 }
 
 /// What the declarations say about each buffer's bytes.
@@ -165,34 +222,35 @@ struct History<'a> {
     buffers: &'a Buffers,
     order: &'a Order,
     locations: &'a [Location],
-    children: Rows<BufferId>,
+    children: Lists<BufferId>,
     roots: Vec<BufferId>,
     /// By root: whether it has any bytes that are used, kept or external.
     matters: Vec<bool>,
-    /// By root: the position of its first use, and whether that only writes.
-    openings: Vec<Option<(usize, bool)>>,
+    /// By root.
+    openings: Vec<Option<Opening>>,
     to_end: Vec<bool>,
-    /// For each owner and lane, the first and last position that uses it or a whole around it.
-    spans: Vec<Option<(usize, usize)>>,
-    /// Sorted `(position, root, buffer, writes)`.
-    touches: Vec<(usize, BufferId, BufferId, bool)>,
-    /// By the output's owner: `(position, input, output)`.
-    offers: Rows<(usize, BufferId, BufferId)>,
+    /// For each owner and lane, the uses of it and of the wholes around it.
+    spans: Vec<Option<Span>>,
+    /// Sorted.
+    touches: Vec<Touch>,
+    /// By the output's owner.
+    offers: Lists<Offer>,
 }
 
 impl<'a> History<'a> {
     fn new(buffers: &'a Buffers, order: &'a Order, locations: &'a [Location]) -> Result<Self, Error> {
-        let (all, count, width) = (&buffers.buffers, buffers.len(), order.lane_count());
-        let widen = |span: &mut Option<(usize, usize)>, (first, last): (usize, usize)| {
-            *span = Some(span.map_or((first, last), |span| (span.0.min(first), span.1.max(last))));
-        };
+        let all = &buffers.buffers;
+        let count = buffers.len();
+        let width = order.lane_count();
         let mut spans = vec![None; count * width];
         for used in &buffers.uses {
             let position = order.position(used.task())?;
-            widen(&mut spans[all[used.buffer()].owner() * width + order.lane_at(position)], (position, position));
+            let span = &mut spans[all[used.buffer()].owner() * width + order.lane_at(position)];
+            widen(span, Span { first: position, last: position });
         }
 
-        let children = Rows::group(count, (0..count).filter_map(|id| Some((all[id].parent()?.0, id))));
+        // What holds of a parent holds of its children, from the roots down.
+        let children = Lists::group(count, (0..count).filter_map(|id| Some((all[id].parent()?.buffer, id))));
         let mut roots: Vec<BufferId> = (0..count).collect();
         let mut to_end: Vec<bool> = all.iter().map(|buffer| buffer.kept || buffer.external).collect();
         let mut pending: Vec<BufferId> = (0..count).filter(|&id| all[id].parent().is_none()).collect();
@@ -210,11 +268,15 @@ impl<'a> History<'a> {
         }
 
         let mut touches = Vec::with_capacity(buffers.uses.len());
-        let mut openings: Vec<Option<(usize, bool)>> = vec![None; count];
+        let mut openings: Vec<Option<Opening>> = vec![None; count];
         for used in &buffers.uses {
-            let (position, root) = (order.position(used.task())?, roots[used.buffer()]);
-            touches.push((position, root, used.buffer(), used.writes));
-            openings[root] = openings[root].into_iter().chain([(position, used.writes)]).min();
+            let position = order.position(used.task())?;
+            let root = roots[used.buffer()];
+            touches.push(Touch { position, root, buffer: used.buffer(), writes: used.writes });
+            let opening = Opening { position, writes: used.writes };
+            if openings[root].is_none_or(|earlier| opening < earlier) {
+                openings[root] = Some(opening);
+            }
         }
         touches.sort_unstable();
         let mut matters = vec![false; count];
@@ -223,19 +285,21 @@ impl<'a> History<'a> {
         }
         let mut offers = Vec::new();
         for offer in &buffers.offers {
-            offers.push((all[offer.output].owner(), (order.position(offer.task)?, offer.input, offer.output)));
+            let position = order.position(offer.task)?;
+            offers.push((all[offer.output].owner(), Offer { position, input: offer.input, output: offer.output }));
         }
-        let offers = Rows::group(count, offers.iter().copied());
+        let offers = Lists::group(count, offers.iter().copied());
         Ok(Self { buffers, order, locations, children, roots, matters, openings, to_end, spans, touches, offers })
     }
 
-    fn uses(&self, owner: BufferId) -> impl Iterator<Item = (usize, usize)> {
+    /// A span for each lane that uses an owner.
+    fn uses(&self, owner: BufferId) -> impl Iterator<Item = Span> {
         let width = self.order.lane_count();
         self.spans[owner * width..][..width].iter().flatten().copied()
     }
 
     fn is_live_from_start(&self, owner: BufferId) -> bool {
-        self.openings[self.roots[owner]].is_none_or(|(_, writes)| !writes)
+        self.openings[self.roots[owner]].is_none_or(|opening| !opening.writes)
     }
 
     fn may_follow(&self, holder: BufferId, taker: BufferId) -> bool {
@@ -243,19 +307,19 @@ impl<'a> History<'a> {
             |last, first| self.order.precedes(last, first) || (last == first && self.hands_over(last, holder, taker));
         !self.to_end[holder]
             && !self.is_live_from_start(taker)
-            && self.uses(holder).all(|(_, last)| self.uses(taker).all(|(first, _)| is_ordered(last, first)))
+            && self.uses(holder).all(|old| self.uses(taker).all(|new| is_ordered(old.last, new.first)))
     }
 
     /// Whether the task at `position` offered this reuse, and reaches the old bytes only by reading the input.
     fn hands_over(&self, position: usize, holder: BufferId, taker: BufferId) -> bool {
-        let root = self.roots[holder];
-        let start = self.touches.partition_point(|touch| (touch.0, touch.1) < (position, root));
-        let touches = self.touches[start..].iter().take_while(|touch| (touch.0, touch.1) == (position, root));
-        self.offers[taker].iter().any(|&(offered_at, input, output)| {
-            offered_at == position
-                && self.locations[input] == self.locations[output]
-                && self.buffers.buffers[input].size == self.buffers.buffers[output].size
-                && touches.clone().all(|&(_, _, buffer, writes)| buffer == input && !writes)
+        let key = (position, self.roots[holder]);
+        let start = self.touches.partition_point(|touch| (touch.position, touch.root) < key);
+        let touches = self.touches[start..].iter().take_while(|touch| (touch.position, touch.root) == key);
+        self.offers[taker].iter().any(|offer| {
+            offer.position == position
+                && self.locations[offer.input] == self.locations[offer.output]
+                && self.buffers.buffers[offer.input].size == self.buffers.buffers[offer.output].size
+                && touches.clone().all(|touch| touch.buffer == offer.input && !touch.writes)
         })
     }
 }

@@ -2,12 +2,16 @@
 //!
 //! Taking one always moves the input into the output, so a chain of them ends up wherever its last buffer lies: in
 //! the arena, in a concatenation or in an external result.
+//!
+//! Offers are judged greedily, in the order of their tasks. One is taken if the input's bytes die at the task, on every
+//! lane, and the output's are born there. Each input is overwritten once and each output is born once, so no later offer
+//! can undo what an earlier one relied on.
 
 use crate::buffers::InPlaceOffer;
-use crate::liveness::Liveness;
+use crate::liveness::{Liveness, Touch};
 use crate::{BufferId, Buffers, Error, Order};
 
-/// The tables are empty when nothing was offered.
+/// The offers that were taken. The tables are empty when nothing was offered.
 #[derive(Default)]
 pub(crate) struct Sharing {
     successors: Vec<Option<BufferId>>,
@@ -44,26 +48,31 @@ pub(crate) fn accept_offers(buffers: &Buffers, order: &Order, liveness: &Livenes
     let mut starts: Vec<usize> =
         liveness.lives.iter().map(|life| life.map_or(0, |life| life.span(order).start)).collect();
     for (position, &InPlaceOffer { input, output, .. }) in offers {
-        let (source, target) = (liveness.anchors.root(input), buffers.buffers[output].owner());
+        let source = liveness.anchors.root(input);
+        let target = buffers.buffers[output].owner();
         let whole = liveness.anchors.root(target);
+
         let size = buffers.buffers[source].size;
-        let is_candidate = [input, output, target].iter().all(|&buffer| buffers.buffers[buffer].size == size)
-            && source != whole
-            && successors[source].is_none()
-            && creators[target] == Some(position)
-            && liveness.lives[whole].is_some_and(|life| !life.from_start)
+        let are_same_size = [input, output, target].iter().all(|&buffer| buffers.buffers[buffer].size == size);
+        let is_born_here =
+            creators[target] == Some(position) && liveness.lives[whole].is_some_and(|life| !life.from_start);
+        let ends_here = successors[source].is_none()
             && liveness.lives[source].is_some_and(|life| !life.to_end && life.last_use() == position);
-        let dies_here = || {
-            touches[source].iter().all(|touch| {
-                order.precedes(touch.position, position)
-                    || (touch.position == position && touch.buffer == input && !touch.writes)
-            })
+        if !are_same_size || source == whole || !is_born_here || !ends_here {
+            continue;
+        }
+
+        let is_external = buffers.buffers[whole].external;
+        let has_no_place_yet = target == whole && !is_external;
+        // Bringing a large whole to life early could cost more than the input saves.
+        let costs_nothing = is_external || starts[whole] <= starts[source];
+        let can_move = has_no_place_yet || (alignments[source] <= alignments[target] && costs_nothing);
+        // Being last in the sequence is not enough under lanes, and the task itself must only read the input.
+        let is_out_of_the_way = |touch: &Touch| {
+            order.precedes(touch.position, position)
+                || (touch.position == position && touch.buffer == input && !touch.writes)
         };
-        let external = buffers.buffers[whole].external;
-        let can_move = target == whole && !external
-            // Bringing a large whole to life early could cost more than the input saves.
-            || alignments[source] <= alignments[target] && (external || starts[whole] <= starts[source]);
-        if is_candidate && can_move && dies_here() {
+        if can_move && touches[source].iter().all(is_out_of_the_way) {
             successors[source] = Some(target);
             creators[target] = None;
             alignments[target] = alignments[target].max(alignments[source]);
@@ -73,21 +82,31 @@ pub(crate) fn accept_offers(buffers: &Buffers, order: &Order, liveness: &Livenes
     Ok(Sharing { successors, alignments })
 }
 
+/// A write of a buffer. The least is the first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Write {
+    position: usize,
+    /// The view that it goes through, or the buffer itself.
+    through: BufferId,
+}
+
 /// For each buffer with no parts, the position of the task that only writes it, through one view, before anything
 /// else touches its bytes, be it through a whole around it.
 fn creators(buffers: &Buffers, order: &Order) -> Result<Vec<Option<usize>>, Error> {
-    let (count, width) = (buffers.len(), order.lane_count());
-    // For each owner and lane, the position of the first use.
+    let count = buffers.len();
+    let width = order.lane_count();
+    // For each owner and lane, the position of the first use other than the owner's first write.
     let mut firsts: Vec<Option<usize>> = vec![None; count * width];
-    let mut writers: Vec<Option<(usize, BufferId)>> = vec![None; count];
+    let mut writers: Vec<Option<Write>> = vec![None; count];
     for used in buffers.uses.iter().filter(|used| used.writes) {
-        let (position, writer) = (order.position(used.task())?, &mut writers[buffers.buffers[used.buffer()].owner()]);
-        *writer = Some(writer.map_or((position, used.buffer()), |earlier| earlier.min((position, used.buffer()))));
+        let write = Write { position: order.position(used.task())?, through: used.buffer() };
+        lower(&mut writers[buffers.buffers[used.buffer()].owner()], write);
     }
     for used in &buffers.uses {
-        let (position, owner) = (order.position(used.task())?, buffers.buffers[used.buffer()].owner());
-        if !used.writes || writers[owner] != Some((position, used.buffer())) {
-            lower(&mut firsts[owner * width + order.lane_at(position)], Some(position));
+        let position = order.position(used.task())?;
+        let owner = buffers.buffers[used.buffer()].owner();
+        if !used.writes || writers[owner] != Some(Write { position, through: used.buffer() }) {
+            lower(&mut firsts[owner * width + order.lane_at(position)], position);
         }
     }
 
@@ -96,7 +115,10 @@ fn creators(buffers: &Buffers, order: &Order) -> Result<Vec<Option<usize>>, Erro
     let mut has_parts = vec![false; count];
     let mut path = Vec::new();
     for mut buffer in (0..count).filter(|&buffer| buffers.buffers[buffer].owner() == buffer) {
-        while let Some((whole, _)) = buffers.buffers[buffer].parent().filter(|_| !inherited[buffer]) {
+        while !inherited[buffer]
+            && let Some(parent) = buffers.buffers[buffer].parent()
+        {
+            let whole = parent.buffer;
             inherited[buffer] = true;
             has_parts[whole] = true;
             path.push((buffer, whole));
@@ -104,25 +126,27 @@ fn creators(buffers: &Buffers, order: &Order) -> Result<Vec<Option<usize>>, Erro
         }
         while let Some((part, whole)) = path.pop() {
             for lane in 0..width {
-                let first = firsts[whole * width + lane];
-                lower(&mut firsts[part * width + lane], first);
+                if let Some(first) = firsts[whole * width + lane] {
+                    lower(&mut firsts[part * width + lane], first);
+                }
             }
-            if let Some((position, _)) = writers[whole] {
-                lower(&mut firsts[part * width + order.lane_at(position)], Some(position));
+            if let Some(Write { position, .. }) = writers[whole] {
+                lower(&mut firsts[part * width + order.lane_at(position)], position);
             }
         }
     }
 
     let creator = |buffer: BufferId| {
-        let (position, _) = writers[buffer].filter(|_| !has_parts[buffer])?;
-        let others = &firsts[buffer * width..][..width];
-        others.iter().flatten().all(|&other| order.precedes(position, other)).then_some(position)
+        let position = writers[buffer]?.position;
+        let mut others = firsts[buffer * width..][..width].iter().flatten();
+        if !has_parts[buffer] && others.all(|&other| order.precedes(position, other)) { Some(position) } else { None }
     };
     Ok((0..count).map(creator).collect())
 }
 
-fn lower(first: &mut Option<usize>, candidate: Option<usize>) {
-    if let Some(candidate) = candidate {
-        *first = Some(first.map_or(candidate, |first| first.min(candidate)));
+/// Keeps the least of the candidates so far.
+fn lower<T: Ord + Copy>(least: &mut Option<T>, candidate: T) {
+    if least.is_none_or(|least| candidate < least) {
+        *least = Some(candidate);
     }
 }

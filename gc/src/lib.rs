@@ -5,6 +5,7 @@ mod buffers;
 mod check;
 mod error;
 mod in_place;
+mod lists;
 mod liveness;
 mod options;
 mod order;
@@ -12,7 +13,6 @@ mod pack;
 mod plan;
 mod pool;
 mod releases;
-mod rows;
 
 pub use buffers::Buffers;
 pub use check::{Violation, check_locations, check_offsets};

@@ -1,8 +1,13 @@
 //! Gathers the uses of every view and part under the buffer that holds their bytes.
+//!
+//! Time is counted in *positions*, which are indices in the order's sequence. A root is live from the first position that
+//! uses any of its bytes to the last. If that first use reads, the contents come from before the run, so it is live from
+//! the start. If any of it is kept or external, it is live to the end.
 
 use std::ops::Range;
 
-use crate::rows::Rows;
+use crate::buffers::Parent;
+use crate::lists::Lists;
 use crate::{BufferId, Buffers, Error, Order};
 
 /// Where a buffer lies within the outermost buffer that holds it.
@@ -18,13 +23,13 @@ pub(crate) struct Anchors(Vec<Anchor>);
 
 impl Anchors {
     /// Follows each buffer's parents to the top, in linear time however deep they go.
-    pub(crate) fn new(count: usize, parent: impl Fn(BufferId) -> Option<(BufferId, usize)>) -> Self {
+    pub(crate) fn new(count: usize, parent: impl Fn(BufferId) -> Option<Parent>) -> Self {
         if (0..count).all(|buffer| parent(buffer).is_none()) {
             return Self(Vec::new());
         }
-        let one_step = |buffer| {
-            let (root, offset) = parent(buffer).unwrap_or((buffer, 0));
-            Anchor { root, offset }
+        let one_step = |buffer| match parent(buffer) {
+            Some(parent) => Anchor { root: parent.buffer, offset: parent.offset },
+            None => Anchor { root: buffer, offset: 0 },
         };
         let mut anchors: Vec<Anchor> = (0..count).map(one_step).collect();
         let mut path = Vec::new();
@@ -50,6 +55,7 @@ impl Anchors {
     }
 }
 
+/// A use of a buffer, at its position in the order.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Touch {
     pub(crate) position: usize,
@@ -74,11 +80,9 @@ impl Life {
 
     /// The positions at which it is live. A run of no tasks counts as one position, so that kept buffers stay apart.
     pub(crate) fn span(self, order: &Order) -> Range<usize> {
-        (if self.from_start { 0 } else { self.start as usize })..(if self.to_end {
-            order.len().max(1)
-        } else {
-            self.end as usize
-        })
+        let start = if self.from_start { 0 } else { self.start as usize };
+        let end = if self.to_end { order.len().max(1) } else { self.end as usize };
+        start..end
     }
 
     pub(crate) fn join(self, other: Self) -> Self {
@@ -88,6 +92,31 @@ impl Life {
             from_start: self.from_start || other.from_start,
             to_end: self.to_end || other.to_end,
         }
+    }
+}
+
+/// The uses of one root so far. Taking only minima and maxima of these leaves no branch to wait for a cache miss.
+#[derive(Clone, Copy)]
+struct Extent {
+    /// Twice the position of the first use, and one more if that writes. So a read wins over a write at one position.
+    opening: u32,
+    /// The position after the last use, or 0 if there is none.
+    end: u32,
+}
+
+impl Extent {
+    const UNUSED: Self = Self { opening: u32::MAX, end: 0 };
+
+    fn add_use(&mut self, position: u32, writes: bool) {
+        self.opening = (2 * position + u32::from(writes)).min(self.opening);
+        self.end = (position + 1).max(self.end);
+    }
+
+    fn life(self) -> Option<Life> {
+        if self.end == 0 {
+            return None;
+        }
+        Some(Life { start: self.opening / 2, end: self.end, from_start: self.opening.is_multiple_of(2), to_end: false })
     }
 }
 
@@ -103,19 +132,11 @@ impl Liveness {
         buffers.validate()?;
         order.validate()?;
         let anchors = Anchors::new(buffers.len(), |buffer| buffers.buffers[buffer].parent());
-        // Each root's first use, as twice its position and one more if it writes, and the position after its last.
-        // Taking only minima and maxima leaves no branch to wait for a cache miss.
-        let mut extents = vec![(u32::MAX, 0); buffers.len()];
+        let mut extents = vec![Extent::UNUSED; buffers.len()];
         for used in &buffers.uses {
-            let position = order.position(used.task())? as u32;
-            let (opening, end) = &mut extents[anchors.root(used.buffer())];
-            *opening = (2 * position + u32::from(used.writes)).min(*opening);
-            *end = (position + 1).max(*end);
+            extents[anchors.root(used.buffer())].add_use(order.position(used.task())? as u32, used.writes);
         }
-        let life = |&(opening, end): &(u32, u32)| {
-            (end > 0).then_some(Life { start: opening / 2, end, from_start: opening % 2 == 0, to_end: false })
-        };
-        let mut lives: Vec<Option<Life>> = extents.iter().map(life).collect();
+        let mut lives: Vec<Option<Life>> = extents.into_iter().map(Extent::life).collect();
         for (id, _) in buffers.buffers.iter().enumerate().filter(|(_, buffer)| buffer.kept || buffer.external) {
             let unused = Life { start: 0, end: 1, from_start: true, to_end: true };
             lives[anchors.root(id)].get_or_insert(unused).to_end = true;
@@ -124,12 +145,12 @@ impl Liveness {
     }
 
     /// Each root's uses, with their positions in the `order` that this was made from.
-    pub(crate) fn touches(&self, buffers: &Buffers, order: &Order) -> Rows<Touch> {
+    pub(crate) fn touches(&self, buffers: &Buffers, order: &Order) -> Lists<Touch> {
         let touches = buffers.uses.iter().map(|used| {
             let touch =
                 Touch { position: order.position_of_known(used.task()), buffer: used.buffer(), writes: used.writes };
             (self.anchors.root(used.buffer()), touch)
         });
-        Rows::group(buffers.len(), touches)
+        Lists::group(buffers.len(), touches)
     }
 }

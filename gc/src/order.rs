@@ -1,6 +1,6 @@
 //! Happens-before between tasks, held as lanes with vector clocks.
 
-use crate::rows::Rows;
+use crate::lists::Lists;
 use crate::{Error, MOST_ENTRIES, TaskId};
 
 /// Lanes with numbers below this keep them: the unused ones among them cost little.
@@ -83,6 +83,10 @@ impl Order {
         serial.with_lanes(sequence, lanes, happens_before)
     }
 
+    /// Works out each task's vector clock. `lanes` has the lane at each position.
+    ///
+    /// The tasks of a lane that happen before a given task are a prefix of that lane, so one number describes them. A
+    /// cursor moves along the lane for as long as `happens_before` holds, and the clock is the position where it stops.
     fn with_lanes(
         self,
         sequence: &[TaskId],
@@ -90,7 +94,7 @@ impl Order {
         happens_before: impl Fn(TaskId, TaskId) -> bool,
     ) -> Result<Self, Error> {
         let lane_count = lanes.iter().max().map_or(1, |last| last + 1);
-        let members = Rows::group(lane_count, lanes.iter().copied().zip(0_u32..));
+        let members = Lists::group(lane_count, lanes.iter().copied().zip(0_u32..));
         let mut clocks = Vec::with_capacity(sequence.len() * lane_count);
         // What one lane knows of another only grows, so a cursor for each pair of lanes never moves back.
         let mut cursors = vec![0; lane_count * lane_count];

@@ -1,13 +1,18 @@
 //! Gives every buffer a location: buffers that share bytes become one block, and blocks are packed into an arena.
+//!
+//! A *block* is a root together with its views, its parts, and the inputs that were overwritten in place to make any of
+//! them. It is one size and one span of time, which is all that the packer needs to know on one lane. On several, it is
+//! also told which blocks are sure not to be live together.
 
 use std::ops::Range;
 
+use crate::buffers::Parent;
 use crate::in_place::accept_offers;
 use crate::liveness::{Anchor, Anchors, Life, Liveness};
 use crate::pack::{Block, Concurrency, pack_blocks};
 use crate::{BufferId, Buffers, Error, Options, Order, Violation, check_locations};
 
-/// How many uses are looked up at a time.
+/// How many uses are looked up at a time: enough to overlap their cache misses, and few enough to stay in the first cache.
 const BATCH: usize = 256;
 
 /// Where a buffer's first byte is.
@@ -51,53 +56,33 @@ impl Buffers {
     pub fn plan(&self, order: &Order, options: Options) -> Result<Plan, Error> {
         let liveness = Liveness::new(self, order)?;
         let sharing = accept_offers(self, order, &liveness)?;
-        let homes = Anchors::new(self.len(), |buffer| {
-            self.buffers[buffer].parent().or(sharing.successor(buffer).map(|successor| (successor, 0)))
+        let homes = Anchors::new(self.len(), |buffer| match sharing.successor(buffer) {
+            Some(successor) => Some(Parent { buffer: successor, offset: 0 }),
+            None => self.buffers[buffer].parent(),
         });
-        let mut lives: Vec<Option<Life>> = vec![None; self.len()];
-        for (buffer, life) in liveness.lives.iter().enumerate() {
-            if let Some(life) = *life {
-                let joined = &mut lives[homes.root(buffer)];
-                *joined = Some(joined.map_or(life, |other| other.join(life)));
-            }
-        }
+        let lives = joined_lives(&liveness, &homes);
 
         let mut blocks = Vec::with_capacity(self.len());
         let mut block_indices = vec![None; self.len()];
         for (root, buffer) in self.buffers.iter().enumerate() {
-            if let Some(life) = lives[root].filter(|_| !buffer.external && buffer.size > 0) {
+            let Some(life) = lives[root] else { continue };
+            if !buffer.external && buffer.size > 0 {
+                let alignment = sharing.alignment(self, root);
                 block_indices[root] = Some(blocks.len() as u32);
-                blocks.push(Block::new(
-                    life.span(order),
-                    buffer.size as u64,
-                    sharing.alignment(self, root) as u64,
-                    options,
-                )?);
+                blocks.push(Block::new(life.span(order), buffer.size as u64, alignment as u64, options)?);
             }
         }
-        let concurrency = (order.lane_count() > 1).then(|| {
-            let mut concurrency = Concurrency::new(order, blocks.len());
-            // Looking blocks up in a loop of its own keeps one cache miss from waiting for another.
-            let mut touches = Vec::with_capacity(BATCH);
-            for batch in self.uses.chunks(BATCH) {
-                touches.extend(
-                    batch
-                        .iter()
-                        .map(|used| (block_indices[homes.root(used.buffer())], order.position_of_known(used.task()))),
-                );
-                for (block, position) in touches.drain(..) {
-                    if let Some(block) = block {
-                        concurrency.add_use(block as usize, position);
-                    }
-                }
-            }
-            for (life, block) in lives.iter().zip(&block_indices) {
-                if let (Some(life), Some(block)) = (*life, *block) {
+        let mut concurrency = None;
+        if order.lane_count() > 1 {
+            let concurrency = concurrency.insert(Concurrency::new(order, blocks.len()));
+            self.note_uses(concurrency, order, |buffer| block_indices[homes.root(buffer)]);
+            for (&life, &block) in lives.iter().zip(&block_indices) {
+                if let (Some(life), Some(block)) = (life, block) {
                     concurrency.extend_to_run(block as usize, life);
                 }
             }
-            concurrency
-        });
+        }
+        // Tables go as soon as they can, since a large program is planned at the speed of fresh pages.
         drop((lives, sharing));
         let packing = pack_blocks(&blocks, concurrency.as_ref(), options)?;
         // No allocation can be larger than `isize::MAX`.
@@ -123,6 +108,32 @@ impl Buffers {
             lower_bound: packing.lower_bound() as usize,
         })
     }
+
+    /// Tells `concurrency` of every use of a buffer that is in a block.
+    fn note_uses(&self, concurrency: &mut Concurrency<'_>, order: &Order, block_of: impl Fn(BufferId) -> Option<u32>) {
+        // Looking blocks up in a loop of its own keeps one cache miss from waiting for another.
+        let mut looked_up = Vec::with_capacity(BATCH);
+        for batch in self.uses.chunks(BATCH) {
+            looked_up.extend(batch.iter().map(|used| (block_of(used.buffer()), order.position_of_known(used.task()))));
+            for (block, position) in looked_up.drain(..) {
+                if let Some(block) = block {
+                    concurrency.add_use(block as usize, position);
+                }
+            }
+        }
+    }
+}
+
+/// The life of each buffer that has bytes of its own, joined with the lives of all that have moved into it.
+fn joined_lives(liveness: &Liveness, homes: &Anchors) -> Vec<Option<Life>> {
+    let mut lives: Vec<Option<Life>> = vec![None; liveness.lives.len()];
+    for (buffer, &life) in liveness.lives.iter().enumerate() {
+        if let Some(life) = life {
+            let joined = lives[homes.root(buffer)].get_or_insert(life);
+            *joined = joined.join(life);
+        }
+    }
+    lives
 }
 
 impl Plan {

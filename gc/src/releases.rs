@@ -1,10 +1,13 @@
 //! Finds each buffer's last users, and so what each task can release.
+//!
+//! A last user is one that happens before no other user. Going through a buffer's users from the latest back, each is
+//! kept unless it happens before one that was kept. In a sequence that leaves one, and under lanes at most one for each.
 
 use std::cmp::Reverse;
 
 use crate::buffers::Use;
+use crate::lists::Lists;
 use crate::liveness::{Anchors, Life, Liveness};
-use crate::rows::Rows;
 use crate::{BufferId, Buffers, Error, Order, TaskId};
 
 /// When separately allocated buffers can be given back. All of it is known before the run.
@@ -14,9 +17,29 @@ use crate::{BufferId, Buffers, Error, Order, TaskId};
 #[derive(Clone, Debug)]
 pub struct Releases {
     anchors: Anchors,
-    last_users: Rows<TaskId>,
-    lists: Rows<BufferId>,
+    last_users: Lists<TaskId>,
+    lists: Lists<BufferId>,
     unused: Vec<BufferId>,
+}
+
+/// A task that uses a buffer, and its position in the order.
+#[derive(Clone, Copy, Default)]
+struct User {
+    position: u32,
+    task: u32,
+}
+
+impl User {
+    /// Whether this user is sure to have ended once `later` has.
+    fn is_covered_by(self, later: Self, order: &Order) -> bool {
+        self.position == later.position || order.precedes(self.position as usize, later.position as usize)
+    }
+}
+
+/// A buffer, and one of its last users.
+struct Release {
+    task: u32,
+    buffer: u32,
 }
 
 impl Buffers {
@@ -31,32 +54,37 @@ impl Buffers {
         };
         let candidates: Vec<bool> = self.uses.iter().map(may_be_last).collect();
         let uses = self.uses.iter().zip(&candidates).filter(|&(_, &is_candidate)| is_candidate).map(|(used, _)| {
-            (anchors.root(used.buffer()), (order.position_of_known(used.task()) as u32, used.task() as u32))
+            let user = User { position: order.position_of_known(used.task()) as u32, task: used.task() as u32 };
+            (anchors.root(used.buffer()), user)
         });
-        let mut uses = Rows::group(self.len(), uses);
+        let mut uses = Lists::group(self.len(), uses);
         drop((ends, candidates));
 
-        let mut last_users = Rows::with_capacity(self.len(), self.len());
-        let mut released: Vec<(u32, u32)> = Vec::with_capacity(self.len());
+        let mut last_users = Lists::with_capacity(self.len(), self.len());
+        let mut released: Vec<Release> = Vec::with_capacity(self.len());
         let mut unused = Vec::new();
-        let mut latest: Vec<(usize, u32)> = Vec::new();
+        let mut latest: Vec<User> = Vec::new();
         for (buffer, life) in lives.iter().enumerate() {
-            uses.row_mut(buffer).sort_unstable_by_key(|&(position, _)| Reverse(position));
+            uses.list_mut(buffer).sort_unstable_by_key(|user| Reverse(user.position));
             // No two of `latest` share a lane, so this is linear in the uses for a bounded number of lanes.
-            for (position, task) in uses[buffer].iter().map(|&(position, task)| (position as usize, task)) {
-                if !latest.iter().any(|&(later, _)| position == later || order.precedes(position, later)) {
-                    latest.push((position, task));
+            for &user in &uses[buffer] {
+                if !latest.iter().any(|&later| user.is_covered_by(later, order)) {
+                    latest.push(user);
                 }
             }
             match life {
                 Some(life) if life.to_end => {}
-                Some(_) => released.extend(latest.iter().map(|&(_, task)| (task, buffer as u32))),
-                None => unused.extend((anchors.root(buffer) == buffer).then_some(buffer)),
+                Some(_) => {
+                    released.extend(latest.iter().map(|user| Release { task: user.task, buffer: buffer as u32 }))
+                }
+                None if anchors.root(buffer) == buffer => unused.push(buffer),
+                None => {}
             }
-            last_users.push_row(latest.drain(..).rev().map(|(_, task)| task as usize));
+            last_users.push(latest.drain(..).rev().map(|user| user.task as usize));
         }
         drop((uses, lives));
-        let lists = Rows::group(order.len(), released.iter().map(|&(task, buffer)| (task as usize, buffer as usize)));
+        let lists =
+            Lists::group(order.len(), released.iter().map(|release| (release.task as usize, release.buffer as usize)));
         Ok(Releases { anchors, last_users, lists, unused })
     }
 }

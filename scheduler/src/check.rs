@@ -3,7 +3,7 @@
 //! A plan is right if it runs each task once, cannot deadlock, and keeps these pairs in program order: two tasks that
 //! touch one resource when either writes it, and two tasks with ordered effects. It must also keep each explicit edge.
 
-use crate::rows::Rows;
+use crate::lists::Lists;
 use crate::tasks::MOST_ENTRIES;
 use crate::{Error, TaskId, Tasks};
 
@@ -37,6 +37,20 @@ pub enum Violation {
     },
 }
 
+/// Where a plan puts a task. They are ordered by lane, and then within it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Slot {
+    lane: usize,
+    position: usize,
+}
+
+/// A run in which each task starts once the edges allow it.
+struct Rehearsal {
+    /// The tasks that wait directly for each task.
+    followers: Lists<TaskId>,
+    order: Vec<TaskId>,
+}
+
 /// Checks a trace order, in linear time.
 pub fn check_order(tasks: &Tasks, order: &[TaskId]) -> Result<(), Violation> {
     let slots = locate(tasks, &[order])?;
@@ -51,18 +65,20 @@ pub fn check_lanes(
 ) -> Result<(), Violation> {
     let slots = locate(tasks, lanes)?;
     let within_lanes = lanes.iter().flat_map(|lane| lane.as_ref().windows(2).map(|pair| (pair[0], pair[1])));
-    let (followers, order) = simulate(tasks.len(), within_lanes.chain(waits))?;
+    let Rehearsal { followers, order } = rehearse(tasks.len(), within_lanes.chain(waits))?;
     let width = lanes.len();
+    // For each task and lane, how many of the lane's tasks are sure to have ended when the task starts.
     let mut ended = vec![0; tasks.len() * width];
     for task in order {
         for &follower in &followers[task] {
             for lane in 0..width {
-                let known = if lane == slots[task].0 { slots[task].1 + 1 } else { ended[task * width + lane] };
+                let known =
+                    if lane == slots[task].lane { slots[task].position + 1 } else { ended[task * width + lane] };
                 ended[follower * width + lane] = known.max(ended[follower * width + lane]);
             }
         }
     }
-    require(obligations(tasks)?, |before, after| slots[before].1 < ended[after * width + slots[before].0])
+    require(obligations(tasks)?, |before, after| slots[before].position < ended[after * width + slots[before].lane])
 }
 
 /// Checks a downstream map given as `(before, after)` edges.
@@ -70,17 +86,18 @@ pub fn check_lanes(
 /// Dependencies with no edge of their own are traced 64 at a time over the tasks between their ends, so a graph
 /// with very many long ones takes more than linear time.
 pub fn check_edges(tasks: &Tasks, edges: impl IntoIterator<Item = (TaskId, TaskId)>) -> Result<(), Violation> {
-    let (mut followers, order) = simulate(tasks.len(), edges.into_iter())?;
+    let Rehearsal { mut followers, order } = rehearse(tasks.len(), edges.into_iter())?;
     let mut positions = vec![0; order.len()];
     for (position, &task) in order.iter().enumerate() {
         positions[task] = position;
-        followers.row_mut(task).sort_unstable();
+        followers.list_mut(task).sort_unstable();
     }
     let mut indirect = obligations(tasks)?;
     require(indirect.iter().copied(), |before, after| positions[before] < positions[after])?;
     indirect.retain(|(before, after)| followers[*before].binary_search(after).is_err());
     indirect.sort_unstable_by_key(|&(before, after)| (positions[before], after));
 
+    // Each task of a batch has a bit, which flows down the edges. A pair is ordered if its first's bit reaches its second.
     let by_source: Vec<_> = indirect.chunk_by(|left, right| left.0 == right.0).collect();
     for batch in by_source.chunks(u64::BITS as usize) {
         let start = positions[batch[0][0].0];
@@ -105,8 +122,12 @@ fn require(
     pairs: impl IntoIterator<Item = (TaskId, TaskId)>,
     ordered: impl Fn(TaskId, TaskId) -> bool,
 ) -> Result<(), Violation> {
-    let broken = pairs.into_iter().find(|&(before, after)| !ordered(before, after));
-    broken.map_or(Ok(()), |(before, after)| Err(Violation::Unordered { before, after }))
+    for (before, after) in pairs {
+        if !ordered(before, after) {
+            return Err(Violation::Unordered { before, after });
+        }
+    }
+    Ok(())
 }
 
 /// Pairs that must be ordered, from which all other such pairs follow: each access with the nearest write on
@@ -115,17 +136,22 @@ fn obligations(tasks: &Tasks) -> Result<Vec<(TaskId, TaskId)>, Error> {
     tasks.validate()?;
     let accesses = (0..tasks.len())
         .flat_map(|task| tasks.accesses_of(task).iter().map(move |access| (access.resource(), (task, access.writes))));
-    let histories = Rows::group(tasks.resources.len(), accesses);
+    let histories = Lists::group(tasks.resources.len(), accesses);
     let mut pairs = Vec::new();
-    for resource in 0..histories.row_count() {
-        let (mut previous_writer, mut next_writer) = (None, None);
+    for resource in 0..histories.list_count() {
+        let mut previous_writer = None;
+        let mut next_writer = None;
         for &(task, writes) in &histories[resource] {
             pairs.extend(previous_writer.map(|writer| (writer, task)));
-            previous_writer = writes.then_some(task).or(previous_writer);
+            if writes {
+                previous_writer = Some(task);
+            }
         }
         for &(task, writes) in histories[resource].iter().rev() {
             pairs.extend(next_writer.map(|writer| (task, writer)));
-            next_writer = writes.then_some(task).or(next_writer);
+            if writes {
+                next_writer = Some(task);
+            }
         }
     }
     pairs.retain(|(before, after)| before != after);
@@ -135,12 +161,12 @@ fn obligations(tasks: &Tasks) -> Result<Vec<(TaskId, TaskId)>, Error> {
     Ok(pairs)
 }
 
-/// Each task's lane and index within it.
-fn locate(tasks: &Tasks, lanes: &[impl AsRef<[TaskId]>]) -> Result<Vec<(usize, usize)>, Violation> {
+/// Each task's slot, if each has exactly one.
+fn locate(tasks: &Tasks, lanes: &[impl AsRef<[TaskId]>]) -> Result<Vec<Slot>, Violation> {
     let mut slots = vec![None; tasks.len()];
     for (lane, members) in lanes.iter().enumerate() {
-        for (index, &task) in members.as_ref().iter().enumerate() {
-            if slots.get_mut(task).ok_or(Violation::Unknown(task))?.replace((lane, index)).is_some() {
+        for (position, &task) in members.as_ref().iter().enumerate() {
+            if slots.get_mut(task).ok_or(Violation::Unknown(task))?.replace(Slot { lane, position }).is_some() {
                 return Err(Violation::Repeated(task));
             }
         }
@@ -148,11 +174,8 @@ fn locate(tasks: &Tasks, lanes: &[impl AsRef<[TaskId]>]) -> Result<Vec<(usize, u
     slots.into_iter().enumerate().map(|(task, slot)| slot.ok_or(Violation::Missing(task))).collect()
 }
 
-/// Runs tasks as `edges` release them. Returns each task's followers, and the order of that run.
-fn simulate(
-    count: usize,
-    edges: impl Iterator<Item = (TaskId, TaskId)>,
-) -> Result<(Rows<TaskId>, Vec<TaskId>), Violation> {
+/// Runs tasks as `edges` release them. It fails if some task is never released.
+fn rehearse(count: usize, edges: impl Iterator<Item = (TaskId, TaskId)>) -> Result<Rehearsal, Violation> {
     let edges: Vec<_> = edges.collect();
     if edges.len() > 2 * MOST_ENTRIES {
         return Err(Error::TooLarge.into());
@@ -164,7 +187,7 @@ fn simulate(
         }
         blockers[after] += 1;
     }
-    let followers = Rows::group(count, edges.iter().copied());
+    let followers = Lists::group(count, edges.iter().copied());
     let mut order: Vec<TaskId> = (0..count).filter(|&task| blockers[task] == 0).collect();
     let mut done = 0;
     while let Some(&task) = order.get(done) {
@@ -178,6 +201,6 @@ fn simulate(
     }
     match blockers.iter().position(|&blockers| blockers > 0) {
         Some(task) => Err(Violation::Deadlock(task)),
-        None => Ok((followers, order)),
+        None => Ok(Rehearsal { followers, order }),
     }
 }

@@ -2,9 +2,9 @@
 
 use std::num::NonZeroU32;
 
+use crate::lists::Lists;
 use crate::order::sort_by_key;
 use crate::reduce::remove_redundant_edges;
-use crate::rows::Rows;
 use crate::{Error, TaskId, Tasks};
 
 /// The dependencies between tasks: hazards through aliases, ordered effects and explicit edges.
@@ -13,8 +13,8 @@ use crate::{Error, TaskId, Tasks};
 #[derive(Clone, Debug)]
 pub struct Graph {
     pub(crate) tasks: Tasks,
-    pub(crate) upstream: Rows<TaskId>,
-    pub(crate) downstream: Rows<TaskId>,
+    pub(crate) upstream: Lists<TaskId>,
+    pub(crate) downstream: Lists<TaskId>,
     /// Program order, changed only as far as explicit edges demand.
     pub(crate) topological: Vec<TaskId>,
 }
@@ -96,7 +96,11 @@ impl Link {
 }
 
 /// Each task's dependencies, with no repeats.
-fn required_edges(tasks: &Tasks) -> Rows<TaskId> {
+///
+/// One pass in program order keeps, for each resource, its last writer and the tasks that have read it since. A read
+/// depends on that writer. A write depends on those readers, and starts a new history. Each read is thus passed on to
+/// one later write at most, so there are at most two edges for each access.
+fn required_edges(tasks: &Tasks) -> Lists<TaskId> {
     #[derive(Clone, Copy, Default)]
     struct History {
         writer: Option<Link>,
@@ -104,46 +108,53 @@ fn required_edges(tasks: &Tasks) -> Rows<TaskId> {
         newest_read: Option<Link>,
     }
 
-    let explicit = Rows::group(tasks.len(), tasks.edges.iter().map(|&(before, after)| (after, before)));
+    /// An entry in a linked list of one resource's readers. All the lists share one array.
+    #[derive(Clone, Copy)]
+    struct Read {
+        reader: Link,
+        older: Option<Link>,
+    }
+
+    let explicit = Lists::group(tasks.len(), tasks.edges.iter().map(|&(before, after)| (after, before)));
     let mut histories = vec![History::default(); tasks.resources.len()];
-    // One linked list of readers for each resource, all in one array.
-    let mut reads: Vec<(Link, Option<Link>)> = Vec::with_capacity(tasks.accesses.len());
+    let mut reads: Vec<Read> = Vec::with_capacity(tasks.accesses.len());
     let mut last_ordered = None;
-    let mut required = Rows::with_capacity(tasks.len(), tasks.accesses.len());
-    let mut row = Vec::new();
+    let mut required = Lists::with_capacity(tasks.len(), tasks.accesses.len());
+    let mut list = Vec::new();
     for task in 0..tasks.len() {
         for access in tasks.accesses_of(task) {
             let history = &mut histories[access.resource()];
             // Readers already follow the last writer, so a write needs that writer only if there are none.
             if !access.writes || history.newest_read.is_none() {
-                row.extend(history.writer.map(Link::index));
+                list.extend(history.writer.map(Link::index));
             }
             if access.writes {
                 while let Some(read) = history.newest_read {
-                    let (reader, older) = reads[read.index()];
-                    row.push(reader.index());
+                    let Read { reader, older } = reads[read.index()];
+                    list.push(reader.index());
                     history.newest_read = older;
                 }
                 history.writer = Some(Link::to(task));
             } else {
-                reads.push((Link::to(task), history.newest_read.replace(Link::to(reads.len()))));
+                let older = history.newest_read.replace(Link::to(reads.len()));
+                reads.push(Read { reader: Link::to(task), older });
             }
         }
         if tasks.tasks[task].ordered {
-            row.extend(last_ordered.replace(task));
+            list.extend(last_ordered.replace(task));
         }
-        row.retain(|&other| other != task);
-        row.extend(&explicit[task]);
-        row.sort_unstable();
-        row.dedup();
-        required.push_row(row.drain(..));
+        list.retain(|&other| other != task);
+        list.extend(&explicit[task]);
+        list.sort_unstable();
+        list.dedup();
+        required.push(list.drain(..));
     }
     required
 }
 
 /// One cycle among the tasks that a topological sort could not reach.
-fn find_cycle(upstream: &Rows<TaskId>, sorted: &[TaskId]) -> Vec<TaskId> {
-    let mut stuck = vec![true; upstream.row_count()];
+fn find_cycle(upstream: &Lists<TaskId>, sorted: &[TaskId]) -> Vec<TaskId> {
+    let mut stuck = vec![true; upstream.list_count()];
     for &task in sorted {
         stuck[task] = false;
     }

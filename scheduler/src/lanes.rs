@@ -1,6 +1,8 @@
 //! Spreads tasks over a bounded number of lanes, and works out the waits between them.
+//!
+//! A task's *rank* is its index in the order that is being scheduled, and its *position* is its index within its lane.
 
-use crate::rows::Rows;
+use crate::lists::Lists;
 use crate::{Error, Graph, TaskId, Violation, check_lanes, check_order};
 
 /// How many lanes [`Graph::schedule`] may use, and what crossing between them costs.
@@ -54,10 +56,10 @@ struct Slot {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     order: Vec<TaskId>,
-    lanes: Rows<TaskId>,
+    lanes: Lists<TaskId>,
     slots: Vec<Slot>,
     /// By rank, as are `awaited` and `clocks`, so that following the order goes straight through memory.
-    waits: Rows<Wait>,
+    waits: Lists<Wait>,
     awaited: Vec<bool>,
     /// For each task and lane, how many of the lane's tasks are sure to have ended when the task starts.
     clocks: Vec<usize>,
@@ -72,93 +74,148 @@ impl Graph {
         let ranks = self.validate_order(order)?;
         // From here on tasks go by rank, so that each pass reads its tables from front to back.
         let edges = self.upstream.pairs().map(|(task, before)| (ranks[task] as usize, ranks[before]));
-        let upstream = Rows::group(order.len(), edges);
-        let serial = self.total_cost();
-        let (assignment, makespan) = (options.lanes > 1)
-            .then(|| assign(&upstream, order.iter().map(|&task| self.tasks.tasks[task].cost).collect(), options))
-            .filter(|&(_, makespan)| makespan < serial)
-            .unwrap_or_else(|| (vec![0; order.len()], serial));
-        Ok(Schedule::connect(&upstream, order, &ranks, &assignment, makespan))
+        let upstream = Lists::group(order.len(), edges);
+        let mut assignment = Assignment { lanes: vec![0; order.len()], makespan: self.total_cost() };
+        if options.lanes > 1 {
+            let costs = order.iter().map(|&task| self.tasks.tasks[task].cost).collect();
+            let spread = assign(&upstream, costs, options);
+            if spread.makespan < assignment.makespan {
+                assignment = spread;
+            }
+        }
+        Ok(Schedule::connect(&upstream, order, &ranks, &assignment))
     }
 }
 
-/// Each task's lane, and when the last task ends. Tasks go by rank.
-fn assign(upstream: &Rows<u32>, costs: Vec<u64>, options: LaneOptions) -> (Vec<u8>, u64) {
-    let mut assignment = vec![0_u8; costs.len()];
+/// A lane for each task, by rank.
+struct Assignment {
+    lanes: Vec<u8>,
+    /// When the last task ends.
+    makespan: u64,
+}
+
+/// A lane that a task could take. The least is the best: the earliest start, then no wait, then the smallest idle gap,
+/// which also keeps unused lanes unused.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Choice {
+    start: u64,
+    is_away: bool,
+    idle_gap: u64,
+    lane: usize,
+}
+
+/// List scheduling: each task in turn takes the lane where it can start soonest. Tasks go by rank.
+///
+/// An input from another lane arrives a wait's cost after it ends. So the task can start no sooner than its latest input
+/// arrives, on every lane but that input's own, its *home*. There, only the inputs from other lanes count. Two times
+/// thus serve for all lanes, and a task costs its inputs plus the lanes rather than their product.
+fn assign(upstream: &Lists<u32>, costs: Vec<u64>, options: LaneOptions) -> Assignment {
+    #[derive(Clone, Copy)]
+    struct Input {
+        arrival: u64,
+        lane: usize,
+    }
+
+    let mut lanes = vec![0_u8; costs.len()];
     // A task's cost gives way to its end once it has a lane.
     let mut ends = costs;
     let mut lane_ends = vec![0_u64; options.lanes];
     for task in 0..ends.len() {
-        let inputs = upstream[task].iter().map(|&before| {
-            (ends[before as usize].saturating_add(options.wait_cost), usize::from(assignment[before as usize]))
+        let inputs = upstream[task].iter().map(|&before| Input {
+            arrival: ends[before as usize].saturating_add(options.wait_cost),
+            lane: usize::from(lanes[before as usize]),
         });
-        // Only the lane of the input that arrives last can do better than waiting for that input.
-        let latest = inputs.clone().max_by_key(|&(arrival, _)| arrival);
-        let (away_start, home) = latest.map_or((0, None), |(arrival, lane)| (arrival, Some(lane)));
-        let home_start = inputs.filter(|&(_, lane)| Some(lane) != home).map(|(arrival, _)| arrival).max().unwrap_or(0);
+        let latest = inputs.clone().max_by_key(|input| input.arrival);
+        let home = latest.map(|input| input.lane);
+        let away_start = latest.map_or(0, |input| input.arrival);
+        let home_start = inputs.filter(|input| Some(input.lane) != home).map(|input| input.arrival).max().unwrap_or(0);
         let choices = lane_ends.iter().enumerate().map(|(lane, &lane_end)| {
-            let away = Some(lane) != home;
-            let start = lane_end.max(if away { away_start } else { home_start });
-            // On a tie, avoid a wait, then leave the smallest idle gap, which also keeps unused lanes unused.
-            (start, away, start - lane_end, lane)
+            let is_away = Some(lane) != home;
+            let start = lane_end.max(if is_away { away_start } else { home_start });
+            Choice { start, is_away, idle_gap: start - lane_end, lane }
         });
-        let (start, _, _, lane) = choices.min().unwrap_or_default();
-        assignment[task] = lane as u8;
-        ends[task] = start.saturating_add(ends[task]);
-        lane_ends[lane] = ends[task];
+        let best = choices.min().unwrap_or_default();
+        lanes[task] = best.lane as u8;
+        ends[task] = best.start.saturating_add(ends[task]);
+        lane_ends[best.lane] = ends[task];
     }
-    (assignment, lane_ends.into_iter().max().unwrap_or(0))
+    Assignment { lanes, makespan: lane_ends.into_iter().max().unwrap_or(0) }
+}
+
+/// A task on another lane that the task in hand may have to wait for.
+#[derive(Clone, Copy)]
+struct Candidate {
+    rank: usize,
+    wait: Wait,
 }
 
 impl Schedule {
-    /// Adds the fewest waits that make an assignment respect the graph. `upstream` and `assignment` go by rank.
-    fn connect(upstream: &Rows<u32>, order: &[TaskId], ranks: &[u32], assignment: &[u8], makespan: u64) -> Self {
+    /// Adds the fewest waits that make an assignment respect the graph. `upstream` goes by rank.
+    ///
+    /// Each lane has a vector clock: for every lane, how many of its tasks are sure to have ended by now. Tasks are taken
+    /// in order, and each is given its waits in two sieves.
+    ///
+    /// 1. An input that the lane's clock already covers needs no wait. Of the others, only the latest on each lane is a
+    ///    candidate, since a lane runs in order.
+    /// 2. A candidate that had ended before another candidate started is implied by that one, and is dropped.
+    ///
+    /// The clock then takes in those of the tasks waited for. What is left cannot be implied by anything else, so no
+    /// wait can be spared. Say that `d` reads `a`, `b` and `c`, which are on three other lanes, and that `b` waited for
+    /// `a`. If `d`'s lane has waited before for a task after `c`, the first sieve drops `c`. The second drops `a`, which
+    /// `b`'s clock covers. So `d` waits for `b` alone.
+    fn connect(upstream: &Lists<u32>, order: &[TaskId], ranks: &[u32], assignment: &Assignment) -> Self {
         let count = order.len();
-        let width = assignment.iter().max().map_or(0, |&last| usize::from(last) + 1);
-        let lane_at = |rank: usize| usize::from(assignment[rank]);
-        let lanes = Rows::group(width, (0..count).map(|rank| (lane_at(rank), order[rank])));
+        let width = assignment.lanes.iter().max().map_or(0, |&last| usize::from(last) + 1);
+        let lane_at = |rank: usize| usize::from(assignment.lanes[rank]);
+        let lanes = Lists::group(width, (0..count).map(|rank| (lane_at(rank), order[rank])));
 
         let mut positions: Vec<u32> = Vec::with_capacity(count);
         let mut clocks = Vec::with_capacity(count * width);
         let mut awaited = vec![false; count];
-        let mut waits = Rows::with_capacity(count, 0);
+        let mut waits = Lists::with_capacity(count, 0);
         let mut lane_clocks = vec![0; width * width];
         // For each pair of lanes, the rank after the latest task that the first has needed from the second.
         let mut lane_horizons = vec![0; width * width];
-        let mut needed: Vec<(usize, Wait)> = Vec::with_capacity(width);
-        let mut row = Vec::with_capacity(width);
+        let mut candidates: Vec<Candidate> = Vec::with_capacity(width);
+        let mut kept = Vec::with_capacity(width);
         for rank in 0..count {
             let own_lane = lane_at(rank);
             let clock = &mut lane_clocks[own_lane * width..][..width];
             let horizons = &mut lane_horizons[own_lane * width..][..width];
             horizons[own_lane] = rank;
+
             for before in upstream[rank].iter().map(|&before| before as usize) {
                 let lane = lane_at(before);
-                // The horizon rules out most distant inputs without a look at their positions.
+                // The horizon rules out most distant inputs without a look at their positions, which would miss the cache.
                 if horizons[lane] <= before && clock[lane] <= positions[before] as usize {
                     let wait = Wait { task: order[before], lane, position: positions[before] as usize };
-                    (horizons[lane], clock[lane]) = (before + 1, wait.position + 1);
-                    needed.retain(|(_, other)| other.lane != lane);
-                    needed.push((before, wait));
+                    horizons[lane] = before + 1;
+                    clock[lane] = wait.position + 1;
+                    candidates.retain(|other| other.wait.lane != lane);
+                    candidates.push(Candidate { rank: before, wait });
                 }
             }
-            for &(before, wait) in &needed {
-                if needed.iter().all(|(other, _)| clocks[other * width + wait.lane] <= wait.position) {
+
+            for &Candidate { rank: before, wait } in &candidates {
+                let is_implied = candidates.iter().any(|other| clocks[other.rank * width + wait.lane] > wait.position);
+                if !is_implied {
                     for (entry, &seen) in clock.iter_mut().zip(&clocks[before * width..]) {
                         *entry = usize::max(seen, *entry);
                     }
                     awaited[before] = true;
-                    row.push(wait);
+                    kept.push(wait);
                 }
             }
-            needed.clear();
-            waits.push_row(row.drain(..));
+            candidates.clear();
+            waits.push(kept.drain(..));
             clocks.extend_from_slice(clock);
             positions.push(clock[own_lane] as u32);
             clock[own_lane] += 1;
         }
-        let slot = |&rank: &u32| Slot { rank, position: positions[rank as usize], lane: assignment[rank as usize] };
-        Self { order: order.to_vec(), lanes, slots: ranks.iter().map(slot).collect(), waits, awaited, clocks, makespan }
+        let slot =
+            |&rank: &u32| Slot { rank, position: positions[rank as usize], lane: assignment.lanes[rank as usize] };
+        let slots = ranks.iter().map(slot).collect();
+        Self { order: order.to_vec(), lanes, slots, waits, awaited, clocks, makespan: assignment.makespan }
     }
 
     fn rank_of(&self, task: TaskId) -> usize {
@@ -172,7 +229,7 @@ impl Schedule {
 
     /// The number of lanes in use.
     pub fn lane_count(&self) -> usize {
-        self.lanes.row_count()
+        self.lanes.list_count()
     }
 
     /// A lane's tasks, in the order that it runs them.

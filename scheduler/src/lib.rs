@@ -6,10 +6,10 @@ mod dot;
 mod error;
 mod graph;
 mod lanes;
+mod lists;
 mod memory;
 mod order;
 mod reduce;
-mod rows;
 mod tasks;
 
 pub use check::{Violation, check_edges, check_lanes, check_order};

@@ -6,9 +6,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use crate::lists::Lists;
 use crate::order::ranks;
-use crate::rows::Rows;
 use crate::{Graph, TaskId, Tasks};
+
+/// An order within one part in this many of the bound is not worth another pass over the graph.
+const TOLERANCE: u64 = 1000;
 
 /// A resource, and its users that have yet to run.
 #[derive(Clone, Copy)]
@@ -27,7 +30,7 @@ pub(crate) struct Footprints {
     /// The bytes that each task brings to life. Hazards make a first writer the first user in every valid order.
     allocated: Vec<u64>,
     /// The resources that each task uses, each once.
-    used: Rows<u32>,
+    used: Lists<u32>,
     users: Vec<Users>,
 }
 
@@ -35,9 +38,9 @@ impl Footprints {
     pub(crate) fn new(tasks: &Tasks) -> Self {
         let mut initial = 0_u64;
         let mut allocated = vec![0_u64; tasks.len()];
-        let mut used = Rows::with_capacity(tasks.len(), tasks.accesses.len());
+        let mut used = Lists::with_capacity(tasks.len(), tasks.accesses.len());
         let mut is_touched = vec![false; tasks.resources.len()];
-        let mut row = Vec::new();
+        let mut list = Vec::new();
         for (task, allocated) in allocated.iter_mut().enumerate() {
             let accesses = tasks.accesses_of(task);
             // Reads go first, so that updating a resource that nothing wrote counts it from the start.
@@ -47,10 +50,10 @@ impl Footprints {
                     *sum = sum.saturating_add(tasks.resources[access.resource()].bytes as u64);
                 }
             }
-            row.extend(accesses.iter().map(|access| access.resource() as u32));
-            row.sort_unstable();
-            row.dedup();
-            used.push_row(row.drain(..));
+            list.extend(accesses.iter().map(|access| access.resource() as u32));
+            list.sort_unstable();
+            list.dedup();
+            used.push(list.drain(..));
         }
         let mut users = Vec::with_capacity(tasks.resources.len());
         for (resource, is_touched) in tasks.resources.iter().zip(is_touched) {
@@ -67,7 +70,7 @@ impl Footprints {
         Self { initial, allocated, used, users }
     }
 
-    /// `ranks` is the inverse of `order`. No branch here depends on a scattered load, so cache misses overlap.
+    /// The most bytes that are live at once. `ranks` is the inverse of `order`. No branch here depends on a scattered load, so cache misses overlap.
     pub(crate) fn peak(&self, order: &[TaskId], ranks: &[u32]) -> u64 {
         let mut last_uses = vec![0; self.users.len()];
         self.used.pairs().for_each(|(task, resource)| {
@@ -77,7 +80,8 @@ impl Footprints {
         for (users, last_use) in self.users.iter().zip(last_uses) {
             released[last_use as usize] = released[last_use as usize].saturating_add(users.bytes);
         }
-        let (mut live, mut peak) = (self.initial, self.initial);
+        let mut live = self.initial;
+        let mut peak = self.initial;
         for (&task, released) in order.iter().zip(released) {
             live = live.saturating_add(self.allocated[task]);
             peak = peak.max(live);
@@ -93,6 +97,7 @@ impl Footprints {
     }
 }
 
+/// The order with the lowest peak among `program` and those of the heuristics. On a tie, the earlier one wins.
 pub(crate) fn lowest_order(graph: &Graph, program: Vec<TaskId>) -> Vec<TaskId> {
     let is_only_order = program.windows(2).all(|pair| graph.upstream[pair[1]].contains(&pair[0]));
     if is_only_order {
@@ -100,22 +105,27 @@ pub(crate) fn lowest_order(graph: &Graph, program: Vec<TaskId>) -> Vec<TaskId> {
     }
     let footprints = Footprints::new(&graph.tasks);
     let bound = (0..program.len()).map(|task| footprints.touched(task)).fold(footprints.initial, u64::max);
-    let (mut lowest, mut best) = (footprints.peak(&program, &ranks(&program)), program);
+    let mut lowest = footprints.peak(&program, &ranks(&program));
+    let mut best = program;
     for heuristic in [depth_first, greedy] {
-        // A thousandth is not worth another pass.
-        if lowest <= bound.saturating_add(bound / 1000) {
+        if lowest <= bound.saturating_add(bound / TOLERANCE) {
             break;
         }
         let order = heuristic(graph, &footprints);
         let peak = footprints.peak(&order, &ranks(&order));
         if peak < lowest {
-            (lowest, best) = (peak, order);
+            lowest = peak;
+            best = order;
         }
     }
     best
 }
 
 /// Runs the ready task that grows the live bytes least.
+///
+/// A task's growth is what it allocates, less what it is the last user of. That falls whenever a resource is left with one
+/// user, and [`Users::combined`] names that user with no list to search. So each use of a resource costs at most one entry
+/// in the heap of ready tasks.
 fn greedy(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
     struct Candidate {
         growth: i64,
@@ -136,8 +146,8 @@ fn greedy(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
         let only = &mut candidates[users.combined as usize];
         only.growth = only.growth.saturating_sub_unsigned(users.bytes);
     }
-    let entry = |candidate: &Candidate, task| (candidate.waiting == 0).then_some(Reverse((candidate.growth, task)));
-    let mut ready: BinaryHeap<_> = (0..count).filter_map(|task| entry(&candidates[task], task)).collect();
+    let sources = (0..count).filter(|&task| candidates[task].waiting == 0);
+    let mut ready: BinaryHeap<_> = sources.map(|task| Reverse((candidates[task].growth, task))).collect();
     let mut order = Vec::with_capacity(count);
     while let Some(Reverse((_, task))) = ready.pop() {
         // A task is queued again each time its growth falls, which leaves stale entries.
@@ -146,7 +156,8 @@ fn greedy(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
         }
         order.push(task);
         // Counting down everything before acting on any of it lets the cache misses overlap.
-        let (used, downstream) = (&footprints.used[task], &graph.downstream[task]);
+        let used = &footprints.used[task];
+        let downstream = &graph.downstream[task];
         for &resource in used {
             users[resource as usize].count -= 1;
             users[resource as usize].combined ^= task as u32;
@@ -164,8 +175,10 @@ fn greedy(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
                 }
             }
         }
-        for entry in downstream.iter().filter_map(|&next| entry(&candidates[next], next)) {
-            ready.push(entry);
+        for &next in downstream {
+            if candidates[next].waiting == 0 {
+                ready.push(Reverse((candidates[next].growth, next)));
+            }
         }
     }
     order
@@ -173,21 +186,36 @@ fn greedy(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
 
 /// Finishes one operand before starting the next, first the one whose peak most exceeds what it leaves behind.
 /// That is Sethi and Ullman's rule with sizes; shared operands make the peaks estimates.
+///
+/// A task's *surplus* is that excess: the peak of computing it, less its own results. A first pass in topological order
+/// sorts each task's operands by falling surplus and works out its own. A second walks back from each task that nothing
+/// waits for, and runs each task once its operands have run.
 fn depth_first(graph: &Graph, footprints: &Footprints) -> Vec<TaskId> {
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
+    struct Operand {
+        surplus: Reverse<u64>,
+        task: u32,
+        allocated: u64,
+    }
+
     let count = graph.tasks.len();
     let mut operands = graph.upstream.map(|task| task as u32);
     let mut surpluses = vec![0_u64; count];
-    let mut keys = Vec::new();
+    let mut sorted = Vec::new();
     for &task in &graph.topological {
-        let row = operands.row_mut(task);
-        let key = |&before: &u32| (Reverse(surpluses[before as usize]), before, footprints.allocated[before as usize]);
-        keys.extend(row.iter().map(key));
-        keys.sort_unstable();
-        let (mut held, mut peak) = (0_u64, 0);
-        for (operand, (Reverse(surplus), before, allocated)) in row.iter_mut().zip(keys.drain(..)) {
-            *operand = before;
-            held = held.saturating_add(allocated);
-            peak = surplus.saturating_add(held).max(peak);
+        let list = operands.list_mut(task);
+        sorted.extend(list.iter().map(|&before| Operand {
+            surplus: Reverse(surpluses[before as usize]),
+            task: before,
+            allocated: footprints.allocated[before as usize],
+        }));
+        sorted.sort_unstable();
+        let mut held = 0_u64;
+        let mut peak = 0;
+        for (place, operand) in list.iter_mut().zip(sorted.drain(..)) {
+            *place = operand.task;
+            held = held.saturating_add(operand.allocated);
+            peak = operand.surplus.0.saturating_add(held).max(peak);
         }
         surpluses[task] = peak.saturating_sub(footprints.allocated[task]).max(held);
     }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::rows::Rows;
+use crate::lists::Lists;
 use crate::{Error, Graph, TaskId, memory};
 
 /// How [`Graph::order`] chooses among the tasks that are ready.
@@ -71,17 +71,20 @@ impl Graph {
             }
             done[task] = true;
         }
-        done.iter().position(|&done| !done).map_or_else(|| Ok(ranks(order)), |task| Err(Error::InvalidOrder(task)))
+        match done.iter().position(|&done| !done) {
+            Some(missing) => Err(Error::InvalidOrder(missing)),
+            None => Ok(ranks(order)),
+        }
     }
 }
 
 /// A topological sort that takes the greatest key first, then the lowest id. It omits tasks stuck behind a cycle.
 pub(crate) fn sort_by_key<Key: Ord>(
-    upstream: &Rows<TaskId>,
-    downstream: &Rows<TaskId>,
+    upstream: &Lists<TaskId>,
+    downstream: &Lists<TaskId>,
     key: impl Fn(TaskId) -> Key,
 ) -> Vec<TaskId> {
-    let count = upstream.row_count();
+    let count = upstream.list_count();
     let entry = |task| (key(task), Reverse(task));
     let mut waiting: Vec<u32> = (0..count).map(|task| upstream[task].len() as u32).collect();
     let mut ready: BinaryHeap<_> = (0..count).filter(|&task| waiting[task] == 0).map(entry).collect();

@@ -129,9 +129,13 @@ impl Tasks {
             return Err(Error::UnknownResource(resource));
         }
         let unknown = self.edges.iter().map(|&(before, after)| before.max(after)).find(|&task| task >= self.len());
-        unknown.map_or(Ok(()), |task| Err(Error::UnknownTask(task)))
+        match unknown {
+            Some(task) => Err(Error::UnknownTask(task)),
+            None => Ok(()),
+        }
     }
 
+    /// The resource behind an alias. One that is not declared is noted as a mistake.
     fn root(&mut self, resource: ResourceId) -> Option<ResourceId> {
         if resource >= self.resources.len() {
             self.unknown_resource.get_or_insert(resource);

@@ -19,16 +19,20 @@ impl Simulated {
 
     pub fn with<R>(&self, act: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let (result, retired) = (act(&mut engine), std::mem::take(&mut engine.retired));
-        drop((engine, retired));
+        let result = act(&mut engine);
+        let retired = std::mem::take(&mut engine.retired);
+        // Work may own buffers, whose drop locks the engine.
+        drop(engine);
+        drop(retired);
         result
     }
 }
 
 impl Backend for Simulated {
     fn allocate(&self, bytes: usize) -> Result<usize, Error> {
-        let address = self.with(|engine| engine.calls.admit(Call::Allocate).then(|| engine.heap.allocate(bytes)));
-        address.flatten().ok_or(Error::OutOfMemory { place: Place::Sim, bytes })
+        let address =
+            self.with(|engine| if engine.calls.admit(Call::Allocate) { engine.heap.allocate(bytes) } else { None });
+        address.ok_or(Error::OutOfMemory { place: Place::Sim, bytes })
     }
 
     fn free(&self, address: usize) {

@@ -1,4 +1,8 @@
 //! The simulated device's queues: what is ordered after what, and which work runs next.
+//!
+//! Each stream has a vector clock, which says how much of every stream's work is ordered before its next piece. Recording
+//! an event copies the clock, and waiting for one joins it in. The host has a clock too, of what it has seen end, which
+//! all later work is ordered after. Work is judged against its clock as it is queued, and runs whenever the seed says.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,31 +16,55 @@ use crate::{Error, Place};
 
 /// Past this many queued pieces of work, queueing one more runs one.
 const QUEUE_DEPTH: usize = 1024;
+/// A program that is wrong in a loop must not fill the memory with faults.
 const KEPT_FAULTS: usize = 100;
 
 pub fn refusal(cause: &str) -> Error {
     Error::failed(Place::Sim, cause)
 }
 
-/// For each kind of call, how many there have been and which is to go wrong.
+/// How many calls of one kind there have been, and the number of the one that is to go wrong.
 #[derive(Default)]
-pub struct Calls([(u64, Option<u64>); Call::LaunchGraph as usize + 1]);
+struct Counter {
+    count: u64,
+    doomed: Option<u64>,
+}
+
+/// A counter for each kind of call.
+#[derive(Default)]
+pub struct Calls([Counter; Call::LaunchGraph as usize + 1]);
 
 impl Calls {
+    /// Whether some call has yet to go wrong.
     pub fn is_injected(&self) -> bool {
-        self.0.iter().any(|&(count, doomed)| doomed >= Some(count))
+        self.0.iter().any(|counter| counter.doomed >= Some(counter.count))
     }
 
     pub fn count(&self, call: Call) -> u64 {
-        self.0[call as usize].0
+        self.0[call as usize].count
     }
 
     /// Counts a call, and says whether it goes right.
     pub fn admit(&mut self, call: Call) -> bool {
-        let (count, doomed) = &mut self.0[call as usize];
-        *count += 1;
-        *doomed != Some(*count - 1)
+        let counter = &mut self.0[call as usize];
+        let goes_right = counter.doomed != Some(counter.count);
+        counter.count += 1;
+        goes_right
     }
+}
+
+/// A piece of work that has yet to run, and what it is ordered after.
+struct Queued {
+    work: Work,
+    after: Clock,
+}
+
+/// A stream's part in a capture.
+#[derive(Clone, Copy)]
+pub struct Member {
+    capture: Raw,
+    /// Streams are numbered by when they joined.
+    number: usize,
 }
 
 /// A stream's work, which outlives the stream.
@@ -45,17 +73,24 @@ struct Lane {
     is_open: bool,
     /// What the next piece of work will be ordered after.
     clock: Clock,
-    /// Each piece, and what it is ordered after.
-    queue: VecDeque<(Work, Clock)>,
+    queue: VecDeque<Queued>,
 }
 
 /// A captured call, on a stream that is numbered by when it joined the capture.
 #[derive(Clone)]
 enum Command {
-    Launch(usize, Work),
-    Record(usize),
-    /// The stream, and the position of the `Record`.
-    Wait(usize, usize),
+    Launch {
+        stream: usize,
+        work: Work,
+    },
+    Record {
+        stream: usize,
+    },
+    /// `record` is the position of the command that it waits for.
+    Wait {
+        stream: usize,
+        record: usize,
+    },
 }
 
 /// The first stream began the capture. In a finished graph, the others are its own.
@@ -110,7 +145,9 @@ impl Engine {
     }
 
     pub fn statistics(&self) -> Statistics {
-        let (streams, events, graphs) = (self.streams.len(), self.events.len(), self.graphs.len());
+        let streams = self.streams.len();
+        let events = self.events.len();
+        let graphs = self.graphs.len();
         Statistics { bytes: self.heap.byte_count(), streams, events, graphs, queued: self.queued() }
     }
 
@@ -120,12 +157,22 @@ impl Engine {
     }
 
     fn keep_fault(&mut self, fault: &Fault) {
-        self.faults.extend((self.faults.len() < KEPT_FAULTS).then(|| fault.clone()));
+        if self.faults.len() < KEPT_FAULTS {
+            self.faults.push(fault.clone());
+        }
     }
 
     fn report_later(&mut self, fault: Fault) {
         self.keep_fault(&fault);
         self.unreported.get_or_insert(fault);
+    }
+
+    /// Fails with the fault that no call has reported yet, if there is one.
+    fn report(&mut self) -> Result<(), Error> {
+        match self.unreported.take() {
+            Some(fault) => Err(fault.into()),
+            None => Ok(()),
+        }
     }
 
     fn new_handle(&mut self) -> Raw {
@@ -140,10 +187,10 @@ impl Engine {
     /// Runs one piece of work, drawn from those that are ready, and says whether there was any.
     fn advance(&mut self) -> bool {
         let is_ready =
-            |lane: &usize| self.lanes[*lane].queue.front().is_some_and(|(_, after)| self.ended.covers(after));
+            |lane: &usize| self.lanes[*lane].queue.front().is_some_and(|next| self.ended.covers(&next.after));
         let ready: Vec<usize> = (0..self.lanes.len()).filter(is_ready).collect();
         let Some(lane) = self.random.choice(ready) else { return false };
-        let (work, _) = self.lanes[lane].queue.pop_front().expect("the lane has work");
+        let work = self.lanes[lane].queue.pop_front().expect("the lane has work").work;
         self.ended.set(lane, self.ended.at(lane) + 1);
         // Unwinding from here would leave copies queued whose host memory it frees.
         if catch_unwind(AssertUnwindSafe(|| work.run(&mut self.heap))).is_err() {
@@ -161,8 +208,8 @@ impl Engine {
     /// A lost wait or record must not let a copy outlive its pinned memory, so none stays queued while one may be lost.
     pub fn inject(&mut self, call: Call, after: Option<u64>) {
         self.drain();
-        let (count, doomed) = &mut self.calls.0[call as usize];
-        *doomed = after.map(|after| count.saturating_add(after));
+        let counter = &mut self.calls.0[call as usize];
+        counter.doomed = after.map(|after| counter.count.saturating_add(after));
     }
 
     pub fn free(&mut self, address: usize) {
@@ -185,16 +232,23 @@ impl Engine {
     }
 
     pub fn destroy_stream(&mut self, stream: Raw) {
-        self.streams.remove(&stream).into_iter().for_each(|lane| self.lanes[lane].is_open = false);
+        if let Some(lane) = self.streams.remove(&stream) {
+            self.lanes[lane].is_open = false;
+        }
     }
 
     fn lane_of(&self, stream: Raw) -> Result<usize, Error> {
         self.streams.get(&stream).copied().ok_or_else(|| refusal("the stream has been destroyed"))
     }
 
-    /// The capture that a stream takes part in, and its number there.
-    pub fn capture_of(&self, stream: Raw) -> Option<(Raw, usize)> {
-        self.captures.iter().find_map(|(&id, capture)| Some((id, capture.streams.iter().position(|&s| s == stream)?)))
+    /// The capture that a stream takes part in, if any.
+    pub fn capture_of(&self, stream: Raw) -> Option<Member> {
+        for (&capture, recording) in &self.captures {
+            if let Some(number) = recording.streams.iter().position(|&member| member == stream) {
+                return Some(Member { capture, number });
+            }
+        }
+        None
     }
 
     fn add_command(&mut self, capture: Raw, command: Command) -> usize {
@@ -209,8 +263,8 @@ impl Engine {
         if !self.calls.admit(Call::Launch) {
             return Err(refusal("a launch was made to fail"));
         }
-        if let Some((capture, number)) = self.capture_of(stream) {
-            self.add_command(capture, Command::Launch(number, work));
+        if let Some(Member { capture, number }) = self.capture_of(stream) {
+            self.add_command(capture, Command::Launch { stream: number, work });
             return Ok(());
         }
         self.lanes[lane].clock.join(&self.host);
@@ -219,7 +273,7 @@ impl Engine {
         let stamp = Stamp { lane, tick: after.at(lane) + 1, name: work.name.clone() };
         self.heap.note(&work, &stamp);
         self.lanes[lane].clock.set(lane, stamp.tick);
-        self.lanes[lane].queue.push_back((work, after));
+        self.lanes[lane].queue.push_back(Queued { work, after });
         if self.queued() > QUEUE_DEPTH {
             self.advance();
         }
@@ -229,8 +283,8 @@ impl Engine {
     pub fn record(&mut self, stream: Raw) -> Result<Raw, Error> {
         let lane = self.lane_of(stream)?;
         let point = match self.capture_of(stream) {
-            Some((capture, number)) => {
-                Point::Captured { capture, command: self.add_command(capture, Command::Record(number)) }
+            Some(Member { capture, number }) => {
+                Point::Captured { capture, command: self.add_command(capture, Command::Record { stream: number }) }
             }
             None if self.calls.admit(Call::Record) => Point::Queued(self.lanes[lane].clock.clone()),
             None => Point::Queued(Clock::default()),
@@ -241,19 +295,20 @@ impl Engine {
     }
 
     pub fn wait(&mut self, stream: Raw, event: Raw) -> Result<(), Error> {
-        let (lane, member) = (self.lane_of(stream)?, self.capture_of(stream));
+        let lane = self.lane_of(stream)?;
+        let member = self.capture_of(stream);
         match (&self.events[&event], member) {
             (Point::Queued(clock), None) => {
                 if self.calls.admit(Call::Wait) {
                     self.lanes[lane].clock.join(clock);
                 }
             }
-            (&Point::Captured { capture, command }, Some((own, number))) if own == capture => {
-                self.add_command(capture, Command::Wait(number, command));
+            (&Point::Captured { capture, command }, Some(member)) if member.capture == capture => {
+                self.add_command(capture, Command::Wait { stream: member.number, record: command });
             }
             (&Point::Captured { capture, command }, None) if self.captures.contains_key(&capture) => {
                 let joined = self.captures.get_mut(&capture).expect("the capture is under way");
-                joined.commands.push(Command::Wait(joined.streams.len(), command));
+                joined.commands.push(Command::Wait { stream: joined.streams.len(), record: command });
                 joined.streams.push(stream);
             }
             _ => return Err(refusal("a wait crosses the edge of a capture")),
@@ -263,9 +318,16 @@ impl Engine {
 
     /// Polling lets a little work run, so that a host that only polls still gets to the end.
     pub fn is_complete(&mut self, event: Raw) -> bool {
-        (0..self.random.usize(0..3)).for_each(|_| _ = self.advance());
+        const MOST_PIECES_PER_POLL: usize = 2;
+        for _ in 0..self.random.usize(0..=MOST_PIECES_PER_POLL) {
+            self.advance();
+        }
         let Point::Queued(clock) = &self.events[&event] else { return false };
-        self.ended.covers(clock).then(|| self.host.join(clock)).is_some()
+        let has_ended = self.ended.covers(clock);
+        if has_ended {
+            self.host.join(clock);
+        }
+        has_ended
     }
 
     pub fn synchronize(&mut self, event: Raw) -> Result<(), Error> {
@@ -273,14 +335,14 @@ impl Engine {
         if self.calls.admit(Call::Synchronize) {
             self.finish(&clock.clone());
         }
-        self.unreported.take().map_or(Ok(()), |fault| Err(fault.into()))
+        self.report()
     }
 
     /// Blocks the host for a stream's work, whatever is injected.
     pub fn finish_stream(&mut self, stream: Raw) -> Result<(), Error> {
         self.calls.admit(Call::Synchronize);
         self.finish(&self.lanes[self.lane_of(stream)?].clock.clone());
-        self.unreported.take().map_or(Ok(()), |fault| Err(fault.into()))
+        self.report()
     }
 
     fn finish(&mut self, clock: &Clock) {
@@ -303,7 +365,7 @@ impl Engine {
     }
 
     pub fn end_capture(&mut self, stream: Raw) -> Result<Raw, Error> {
-        let (id, _) = self.capture_of(stream).ok_or_else(|| refusal("the stream is not being captured"))?;
+        let id = self.capture_of(stream).ok_or_else(|| refusal("the stream is not being captured"))?.capture;
         let mut graph = self.captures.remove(&id).expect("the capture is under way");
         graph.streams[1..].iter_mut().for_each(|stream| *stream = self.create_stream());
         self.graphs.insert(id, graph);
@@ -314,19 +376,24 @@ impl Engine {
         if !self.calls.admit(Call::LaunchGraph) {
             return Err(refusal("a launch was made to fail"));
         }
-        let (commands, mut streams) = (self.graphs[&graph].commands.clone(), self.graphs[&graph].streams.clone());
+        let commands = self.graphs[&graph].commands.clone();
+        let mut streams = self.graphs[&graph].streams.clone();
         streams[0] = stream;
         let mut events = BTreeMap::new();
         let outcome = commands.into_iter().enumerate().try_for_each(|(position, command)| match command {
-            Command::Launch(number, work) => self.launch(streams[number], work),
-            Command::Record(number) => self.record(streams[number]).map(|event| _ = events.insert(position, event)),
-            Command::Wait(number, record) => self.wait(streams[number], events[&record]),
+            Command::Launch { stream, work } => self.launch(streams[stream], work),
+            Command::Record { stream } => {
+                events.insert(position, self.record(streams[stream])?);
+                Ok(())
+            }
+            Command::Wait { stream, record } => self.wait(streams[stream], events[&record]),
         });
         events.into_values().for_each(|event| self.destroy_event(event));
         if outcome.is_err() {
             // The caller cannot reach the graph's own streams, so what they were given ends before this one goes on.
             for &side in &streams[1..] {
-                let (clock, lane) = (self.lanes[self.lane_of(side)?].clock.clone(), self.lane_of(stream)?);
+                let clock = self.lanes[self.lane_of(side)?].clock.clone();
+                let lane = self.lane_of(stream)?;
                 self.lanes[lane].clock.join(&clock);
             }
         }
@@ -336,9 +403,10 @@ impl Engine {
     pub fn destroy_graph(&mut self, graph: Raw) {
         let Some(Recording { streams, commands }) = self.graphs.remove(&graph) else { return };
         streams[1..].iter().for_each(|&stream| self.destroy_stream(stream));
-        let works = commands
-            .into_iter()
-            .filter_map(|command| if let Command::Launch(_, work) = command { Some(work) } else { None });
-        self.retired.extend(works);
+        for command in commands {
+            if let Command::Launch { work, .. } = command {
+                self.retired.push(work);
+            }
+        }
     }
 }

@@ -13,6 +13,7 @@ use crate::host::{HostMemory, Lifetime};
 const FIRST_ADDRESS: usize = 1 << (usize::BITS - 2);
 /// The unused bytes that follow each buffer, at least.
 const GAP: usize = 256;
+/// So many of the latest frees keep the name of their last user, for messages.
 const REMEMBERED_FREES: usize = 256;
 
 struct Allocation {
@@ -21,16 +22,22 @@ struct Allocation {
     last_user: Option<Arc<str>>,
 }
 
+struct Freed {
+    addresses: Range<usize>,
+    last_user: Option<Arc<str>>,
+}
+
 #[derive(Default)]
 pub struct Heap {
     allocations: BTreeMap<usize, Allocation>,
     used: usize,
-    freed: VecDeque<(Range<usize>, Option<Arc<str>>)>,
+    freed: VecDeque<Freed>,
 }
 
 impl Heap {
     pub fn allocate(&mut self, length: usize) -> Option<usize> {
-        let (bytes, address) = (HostMemory::new(length, Lifetime::Long)?, FIRST_ADDRESS + self.used);
+        let bytes = HostMemory::new(length, Lifetime::Long)?;
+        let address = FIRST_ADDRESS + self.used;
         self.used = address.checked_add(length.next_multiple_of(GAP) + GAP)? - FIRST_ADDRESS;
         self.allocations.insert(address, Allocation { bytes, shadow: Shadow::default(), last_user: None });
         Some(address)
@@ -44,7 +51,7 @@ impl Heap {
     pub fn free(&mut self, address: usize) {
         let Some(Allocation { bytes, last_user, .. }) = self.allocations.remove(&address) else { return };
         self.freed.truncate(REMEMBERED_FREES - 1);
-        self.freed.push_front((address..address + bytes.len(), last_user));
+        self.freed.push_front(Freed { addresses: address..address + bytes.len(), last_user });
     }
 
     pub fn byte_count(&self) -> usize {
@@ -60,14 +67,15 @@ impl Heap {
     /// Judges work that comes after `clock`.
     pub fn check(&mut self, work: &Work, clock: &Clock) -> Result<(), Fault> {
         for (range, writes) in work.accesses() {
-            let (user, given_out) = (|| work.name.to_string(), FIRST_ADDRESS..FIRST_ADDRESS + self.used);
+            let user = || work.name.to_string();
+            let given_out = FIRST_ADDRESS..FIRST_ADDRESS + self.used;
             match self.nearest(range).filter(|(allocation, offsets)| offsets.start < allocation.bytes.len() + GAP) {
                 Some((allocation, offsets)) if offsets.end <= allocation.bytes.len() => {
                     allocation.shadow.check(&offsets, writes, &work.name, clock)?
                 }
                 None if given_out.contains(&range.start) => {
-                    let freed = self.freed.iter().find(|(freed, _)| freed.contains(&range.start));
-                    let last_user = freed.and_then(|(_, name)| name.as_deref()).map(String::from);
+                    let freed = self.freed.iter().find(|freed| freed.addresses.contains(&range.start));
+                    let last_user = freed.and_then(|freed| freed.last_user.as_deref()).map(String::from);
                     return Err(Fault::UseAfterFree { user: user(), last_user });
                 }
                 _ => return Err(Fault::OutOfBounds { user: user() }),
@@ -87,15 +95,18 @@ impl Heap {
 
     /// The bytes of a range that has been judged.
     pub fn bytes(&mut self, range: &Range<usize>) -> &mut [u8] {
-        match self.nearest(range).filter(|_| !range.is_empty()) {
-            Some((allocation, offsets)) => &mut allocation.bytes[offsets],
-            None => &mut [],
+        match self.nearest(range) {
+            Some((allocation, offsets)) if !range.is_empty() => &mut allocation.bytes[offsets],
+            _ => &mut [],
         }
     }
 
-    /// Where the host finds such a range.
+    /// Where the host finds a range that has been judged, unless it is empty.
     pub fn host_address(&mut self, range: &Range<usize>) -> Option<usize> {
-        let (allocation, offsets) = self.nearest(range).filter(|_| !range.is_empty())?;
+        if range.is_empty() {
+            return None;
+        }
+        let (allocation, offsets) = self.nearest(range)?;
         Some(allocation.bytes.address() + offsets.start)
     }
 }

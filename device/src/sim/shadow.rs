@@ -43,20 +43,23 @@ impl Shadow {
     pub fn check(&self, range: &Range<usize>, writes: bool, name: &str, clock: &Clock) -> Result<(), Fault> {
         let mut written_to = range.start;
         for (start, span) in self.overlapping(range) {
-            let readers = span.readers.iter().filter(|_| writes).map(|reader| (reader, false));
+            // Reads do not race with reads.
+            let readers = if writes { &span.readers[..] } else { &[] };
+            let readers = readers.iter().map(|reader| (reader, false));
             let mut rivals = [(&span.writer, true)].into_iter().chain(readers);
             if let Some((rival, earlier_writes)) = rivals.find(|(rival, _)| !rival.is_before(clock)) {
-                let (earlier, later) = (rival.name.to_string(), name.into());
+                let earlier = rival.name.to_string();
+                let later = name.into();
                 return Err(Fault::Race { earlier, earlier_writes, later, later_writes: writes });
             }
             if start <= written_to {
                 written_to = span.end;
             }
         }
-        match writes || written_to >= range.end {
-            true => Ok(()),
-            false => Err(Fault::Unwritten { reader: name.into(), offset: written_to }),
+        if !writes && written_to < range.end {
+            return Err(Fault::Unwritten { reader: name.into(), offset: written_to });
         }
+        Ok(())
     }
 
     fn split_at(&mut self, offset: usize) {

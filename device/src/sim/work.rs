@@ -58,13 +58,16 @@ impl Memory<'_> {
         self.heap.bytes(&self.work.reads[position])
     }
 
-    /// The same for a write.
+    /// The bytes of the range that was added as a write in this position, counting from 0.
     pub fn write(&mut self, position: usize) -> &mut [u8] {
         self.heap.bytes(&self.work.writes[position])
     }
 
     /// Where the host finds a range of one of the work's buffers while it runs, for code that needs several at once.
-    #[doc(hidden)]
+    ///
+    /// The pointer is valid until the work's body returns. The simulator judges only what the work has declared, so
+    /// read through it only the ranges that were added as reads, and write only those that were added as writes. For an
+    /// empty range it dangles, and is aligned to [`Buffer::ALIGNMENT`].
     pub fn pointer(&mut self, addresses: Range<usize>) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.heap.host_address(&addresses).unwrap_or(Buffer::ALIGNMENT))
     }

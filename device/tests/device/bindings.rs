@@ -21,9 +21,12 @@ fn first_byte(stream: &Stream, buffer: &Buffer) -> u8 {
 
 #[test]
 fn a_handle_taken_before_a_switch_allocates_and_launches_on_the_new_stream() {
-    let (simulator, pool) = (Simulator::new(1), workspaces());
-    let (device, mut binding) = (simulator.device(), pool.bind());
-    let (handle, shared) = (binding.handle(device).unwrap(), device.allocate(4).unwrap());
+    let simulator = Simulator::new(1);
+    let pool = workspaces();
+    let device = simulator.device();
+    let mut binding = pool.bind();
+    let handle = binding.handle(device).unwrap();
+    let shared = device.allocate(4).unwrap();
     simulator.launch(binding.context(handle).unwrap().stream, fill("before", all_of(&shared), 5)).unwrap();
 
     let callers = device.create_stream().unwrap();
@@ -40,9 +43,14 @@ fn a_handle_taken_before_a_switch_allocates_and_launches_on_the_new_stream() {
 
 #[test]
 fn a_switch_leaves_other_bindings_alone_and_a_stale_handle_is_an_error() {
-    let (simulator, pool, other_pool) = (Simulator::new(1), workspaces(), workspaces());
-    let (device, mut first, mut second) = (simulator.device(), pool.bind(), pool.bind());
-    let (a, b) = (first.handle(device).unwrap(), second.handle(device).unwrap());
+    let simulator = Simulator::new(1);
+    let pool = workspaces();
+    let other_pool = workspaces();
+    let device = simulator.device();
+    let mut first = pool.bind();
+    let mut second = pool.bind();
+    let a = first.handle(device).unwrap();
+    let b = second.handle(device).unwrap();
     let before = second.context(b).unwrap().stream.id();
     first.switch(&device.create_stream().unwrap()).unwrap();
     assert_eq!(second.context(b).unwrap().stream.id(), before);
@@ -65,10 +73,14 @@ fn a_state_that_cannot_be_made_gives_its_own_error_and_leaves_nothing() {
 
 #[test]
 fn a_scoped_switch_is_undone_by_a_return_and_by_a_panic() {
-    let (simulator, pool) = (Simulator::new(2), workspaces());
-    let (device, mut binding) = (simulator.device(), pool.bind());
-    let (handle, callers) = (binding.handle(device).unwrap(), device.create_stream().unwrap());
-    let (own, buffer) = (binding.context(handle).unwrap().stream.clone(), device.allocate(1).unwrap());
+    let simulator = Simulator::new(2);
+    let pool = workspaces();
+    let device = simulator.device();
+    let mut binding = pool.bind();
+    let handle = binding.handle(device).unwrap();
+    let callers = device.create_stream().unwrap();
+    let own = binding.context(handle).unwrap().stream.clone();
+    let buffer = device.allocate(1).unwrap();
     simulator.launch(&own, fill("start", all_of(&buffer), 0)).unwrap();
     for panics in [false, true] {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -84,9 +96,12 @@ fn a_scoped_switch_is_undone_by_a_return_and_by_a_panic() {
 
 #[test]
 fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
-    let (simulator, pool) = (Simulator::new(3), workspaces());
-    let (device, mut binding) = (simulator.device(), pool.bind());
-    let (streams, counter) = ([(); 2].map(|()| device.create_stream().unwrap()), device.allocate(1).unwrap());
+    let simulator = Simulator::new(3);
+    let pool = workspaces();
+    let device = simulator.device();
+    let mut binding = pool.bind();
+    let streams = [(); 2].map(|()| device.create_stream().unwrap());
+    let counter = device.allocate(1).unwrap();
     let handle = binding.switch(&streams[0]).unwrap();
     simulator.launch(&streams[0], fill("start", all_of(&counter), 0)).unwrap();
     let mut held = Vec::new();
@@ -105,8 +120,10 @@ fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
 
 #[test]
 fn a_new_stream_at_a_destroyed_ones_address_waits_for_the_context_and_contexts_stay_few() {
-    let (simulator, pool) = (Simulator::new(4), workspaces().external_limit(2));
-    let (device, mut addresses) = (simulator.device(), Vec::new());
+    let simulator = Simulator::new(4);
+    let pool = workspaces().external_limit(2);
+    let device = simulator.device();
+    let mut addresses = Vec::new();
     for round in 0..50 {
         let owner = device.create_stream().unwrap();
         addresses.push(owner.as_raw());

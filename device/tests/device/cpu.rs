@@ -19,7 +19,8 @@ fn buffers_are_aligned_zeros_of_the_size_asked_for() {
 #[test]
 fn an_impossible_size_or_range_is_an_error() {
     assert!(matches!(cpu().allocate(usize::MAX / 2), Err(Error::OutOfMemory { .. })));
-    let (stream, mut buffer) = (cpu().create_stream().unwrap(), cpu().allocate(4).unwrap());
+    let stream = cpu().create_stream().unwrap();
+    let mut buffer = cpu().allocate(4).unwrap();
     assert!(matches!(stream.upload(&[1, 2], &mut buffer, 3), Err(Error::OutOfRange { .. })));
     assert!(matches!(stream.download(&buffer, usize::MAX, &mut [0]), Err(Error::OutOfRange { .. })));
 }

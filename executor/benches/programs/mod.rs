@@ -18,7 +18,8 @@ pub fn layer(builder: &mut Builder, x: ValueId, width: usize, seed: usize) -> Re
 
 /// One block of a transformer.
 pub fn encoder_block(builder: &mut Builder, x: ValueId, width: usize) -> Result<ValueId> {
-    let (queries, keys) = (layer(builder, x, width, 0)?, layer(builder, x, width, 1)?);
+    let queries = layer(builder, x, width, 0)?;
+    let keys = layer(builder, x, width, 1)?;
     let keys = builder.apply(Op::Transpose { permutation: Some(vec![0, 2, 1]) }, &[keys])?;
     let scores = builder.apply(MATMUL, &[queries, keys])?;
     let shares = builder.apply(Op::Softmax { axis: -1, log: false }, &[scores])?;

@@ -31,8 +31,10 @@ pub fn from_drawing(text: &str) -> Option<Image> {
         let places = marks.iter().map(|mark| mark[axis]);
         Some((places.clone().min()?, (places.clone().max()? - places.min()? + 1) as f32))
     };
-    let ((top, rows), (left, columns)) = (bounds(0)?, bounds(1)?);
-    let (height, width) = (SIDE as f32, (SIDE as f32 * columns / rows).clamp(2.0, WIDEST));
+    let (top, rows) = bounds(0)?;
+    let (left, columns) = bounds(1)?;
+    let height = SIDE as f32;
+    let width = (SIDE as f32 * columns / rows).clamp(2.0, WIDEST);
 
     // How much of a pixel a mark covers along one axis, on which `count` marks span `extent` pixels in the middle.
     let cover = |pixel: usize, mark: usize, count: f32, extent: f32| {

@@ -25,7 +25,8 @@ fn region(
     finish: impl FnOnce(&[ValueId], &[ValueId]) -> Vec<ValueId>,
 ) -> RegionId {
     let (types, tensors): (Vec<_>, Vec<_>) = parameters.into_iter().unzip();
-    let (outer, values) = (make.pool.borrow().len(), make.builder.borrow_mut().begin_region(types).unwrap());
+    let outer = make.pool.borrow().len();
+    let values = make.builder.borrow_mut().begin_region(types).unwrap();
     make.depth.update(|depth| depth + 1);
     for (&value, tensors) in values.iter().zip(tensors) {
         make.pool.borrow_mut().push(make.define(value, tensors, false));
@@ -45,7 +46,8 @@ fn offer_all(make: &Generator, results: &[ValueId]) -> Option<ValueId> {
 }
 
 fn branch(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let (holds, like) = (condition(make, x), [x, make.earlier()]);
+    let holds = condition(make, x);
+    let like = [x, make.earlier()];
     let like = &like[..make.number(1..3)];
     let regions = [(); 2].map(|()| {
         region(make, Vec::new(), |_, made| {
@@ -69,7 +71,8 @@ fn repeat(make: &Generator, x: ValueId) -> Option<ValueId> {
     let starts = if make.one_in(4) { condition(make, x) } else { make.constant(Constant::scalar(true)) };
     let twin = make.shaped(make.dtype(x), &make.shape(x))?;
     let initial = [x, make.pick(&[twin, twin, x, make.earlier()]), make.earlier()];
-    let (initial, changes_shape) = (&initial[..make.pick(&[0, 1, 1, 2, 2, 3])], make.one_in(3));
+    let initial = &initial[..make.pick(&[0, 1, 1, 2, 2, 3])];
+    let changes_shape = make.one_in(3);
 
     let own = [Constant::scalar(0_i64), Constant::scalar(true)].map(|first| (first.ty(), [first.clone(), first]));
     let carried = initial.iter().map(|&value| {

@@ -64,7 +64,9 @@ fn number(tensor: &Constant) -> Result<i64> {
 }
 
 fn repeat(program: &Program, body: RegionId, operands: &[Constant], values: &mut Values) -> Result<Vec<Constant>> {
-    let (mut goes_on, mut carried, mut trips) = (number(&operands[1])? != 0, operands[2..].to_vec(), Vec::new());
+    let mut goes_on = number(&operands[1])? != 0;
+    let mut carried = operands[2..].to_vec();
+    let mut trips = Vec::new();
     let arguments = |trip: usize, carried: &[Constant]| {
         [&[Constant::scalar(trip as i64), Constant::scalar(true)], carried].concat()
     };

@@ -12,6 +12,7 @@ mod views;
 use oarlock_executor::{Executor, Mode, Options, TensorView, optimize};
 use oarlock_ir::{Constant, DType, Program, verify};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use generator::{Case, cases};
 use interpreter::{bytes, peak};
@@ -34,7 +35,8 @@ fn compare(got: &[Constant], wanted: &[Constant], tolerance: Option<f32>, how: &
         if bytes(got) == bytes(wanted) {
             continue;
         }
-        let (dtype, limit) = (got.dtype(), tolerance.map(|share| f64::from(share * peak(wanted).max(1.0))));
+        let dtype = got.dtype();
+        let limit = tolerance.map(|share| f64::from(share * peak(wanted).max(1.0)));
         let [got, wanted] = [got, wanted].map(|tensor| bytes(tensor).chunks_exact(dtype.size()));
         for (index, (got, wanted)) in got.zip(wanted).enumerate().filter(|(_, (got, wanted))| got != wanted) {
             let [got, wanted] = [got, wanted].map(|bytes| dtype.read(bytes).to_f64());
@@ -66,7 +68,8 @@ fn check_runs(Case { program, feeds }: &Case, optimize: bool) -> Result<(), Test
 }
 
 fn check_text(program: &Program) -> Result<(), TestCaseError> {
-    let (folder, text) = (tempfile::tempdir()?, program.to_string());
+    let folder = tempfile::tempdir()?;
+    let text = program.to_string();
     program.save(folder.path().join("case.oar"))?;
     let opened = Program::open(folder.path().join("case.oar"))?;
     prop_assert_eq!(opened.to_string(), text);
@@ -78,9 +81,11 @@ fn check_text(program: &Program) -> Result<(), TestCaseError> {
     compare(&constants(&opened), &constants(program), None, "constants")
 }
 
-/// `PROPTEST_CASES` overrides the number of cases.
+/// The same cases on every run, unless `PROPTEST_RNG_SEED` or `PROPTEST_CASES` asks for others.
 fn config(cases: u32) -> ProptestConfig {
-    ProptestConfig { cases, failure_persistence: None, ..ProptestConfig::default() }
+    let default = ProptestConfig::default();
+    let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed };
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..default }
 }
 
 proptest! {

@@ -41,7 +41,8 @@ fn chain(make: &Generator, x: ValueId) -> Option<ValueId> {
 
 /// Parts that are computed just for it, parts that are used elsewhere too, and the same part twice.
 pub fn concat(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((axis, signed), mut parts) = (make.axis(x)?, vec![x]);
+    let (axis, signed) = make.axis(x)?;
+    let mut parts = vec![x];
     for _ in 0..make.number(..4) {
         let mut shape = make.shape(x);
         shape[axis] = make.pick(&[shape[axis], make.some_size()]);
@@ -64,7 +65,8 @@ pub fn reduce(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn matmul(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let (mut shape, x_is_left) = (make.shape(x), make.one_in(2));
+    let mut shape = make.shape(x);
+    let x_is_left = make.one_in(2);
     let summed = shape[shape.len().checked_sub(if x_is_left || shape.len() == 1 { 1 } else { 2 })?];
     shape.truncate(shape.len().saturating_sub(2));
     shape.drain(..make.number(..=shape.len()));
@@ -103,7 +105,8 @@ fn jump(make: &Generator, x: ValueId) -> Option<ValueId> {
 
 /// Pads the axes from `first` on.
 pub fn pad_from(make: &Generator, x: ValueId, first: usize) -> Option<ValueId> {
-    let (rank, most_cropped) = (make.shape(x).len(), make.pick(&[0, 0, 0, -1]));
+    let rank = make.shape(x).len();
+    let most_cropped = make.pick(&[0, 0, 0, -1]);
     let pad = |entry: usize| if entry % rank < first { 0 } else { make.pick(&[0, 0, 1, 1, 2, most_cropped]) };
     let value = make.apply(Op::Cast(make.dtype(x)), &[make.float(make.pick(&[0.0, 0.0, 1.0]))])?;
     let mode = make.pick(&[PadMode::Constant, make.pick(PadMode::ALL)]);
@@ -144,7 +147,8 @@ fn gather(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn scatter(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((axis, signed), mut shape) = (make.axis(x)?, make.shape(x));
+    let (axis, signed) = make.axis(x)?;
+    let mut shape = make.shape(x);
     let reduction = make.pick(&[None, Some(Reduction::Sum), Some(Reduction::Max)]);
     if make.one_in(2) {
         shape[0] = [2, 2];
@@ -157,7 +161,8 @@ fn scatter(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn along_axis(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((_, axis), [first, second, third]) = (make.axis(x)?, [(); 3].map(|()| make.one_in(2)));
+    let (_, axis) = make.axis(x)?;
+    let [first, second, third] = [(); 3].map(|()| make.one_in(2));
     match make.number(..7) {
         0 | 1 => make.apply(Op::Softmax { axis, log: first }, &[make.floats(x)?]),
         2 | 3 => {
@@ -185,7 +190,8 @@ fn non_zero(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn range(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((axis, signed), step) = (make.axis(x)?, make.pick(&[1_i64, 1, 2]));
+    let (axis, signed) = make.axis(x)?;
+    let step = make.pick(&[1_i64, 1, 2]);
     let mut limit = make.apply(Op::Squeeze, &[views::length(make, x, axis)?])?;
     if make.one_in(2) {
         limit = make.binary(BinaryOp::Min, limit, make.unary(UnaryOp::Abs, make.input(DType::I64, &[]))?)?;

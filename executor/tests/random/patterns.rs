@@ -103,7 +103,8 @@ fn normalize(make: &Generator, x: ValueId) -> Option<ValueId> {
     let centered = if make.one_in(3) { x } else { shared(make, make.binary(Sub, x, mean(x)?)?) };
     let (op, second) = if make.one_in(2) { (Pow, make.float(2.0)) } else { (Mul, centered) };
     let variance = make.either(Add, mean(make.binary(op, centered, second)?)?, nearly(make, 0.25))?;
-    let (deviation, top) = (make.unary(UnaryOp::Sqrt, variance)?, if make.one_in(16) { x } else { centered });
+    let deviation = make.unary(UnaryOp::Sqrt, variance)?;
+    let top = if make.one_in(16) { x } else { centered };
     let y = match make.number(..4) {
         0 => make.either(Mul, top, make.unary(UnaryOp::Reciprocal, deviation)?),
         1 => make.either(Mul, top, make.binary(Div, nearly(make, 1.0), deviation)?),
@@ -113,7 +114,8 @@ fn normalize(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn dense(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((x, depth), width) = (with_fixed_axis(make, x, 1)?, make.some_size()[0]);
+    let (x, depth) = with_fixed_axis(make, x, 1)?;
+    let width = make.some_size()[0];
     let weights = if make.one_in(3) {
         let table = make.weights(DType::F32, &[width, depth], depth);
         if make.one_in(2) {
@@ -131,9 +133,11 @@ fn dense(make: &Generator, x: ValueId) -> Option<ValueId> {
 }
 
 fn quantized(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((x, depth), width) = (with_fixed_axis(make, x, 1)?, make.some_size()[0]);
+    let (x, depth) = with_fixed_axis(make, x, 1)?;
+    let width = make.some_size()[0];
     let [levels, scale, zero] = make.push(Op::DynamicQuantize, &[make.exact(x)])?.try_into().ok()?;
-    let (dtype, per_column) = (make.pick(&[DType::I8, DType::U8]), &[width][..make.number(..2)]);
+    let dtype = make.pick(&[DType::I8, DType::U8]);
+    let per_column = &[width][..make.number(..2)];
     let weights = make.weights(dtype, &[depth, width], 1);
     let weights = if make.one_in(6) { make.input_of(make.tensors(weights)) } else { weights };
     let weights_zero = match make.one_in(3) {
@@ -148,15 +152,18 @@ fn quantized(make: &Generator, x: ValueId) -> Option<ValueId> {
 
 fn attention(make: &Generator, x: ValueId) -> Option<ValueId> {
     let (mut queries, _) = with_fixed_axis(make, x, 2)?;
-    let (mut batch, positions) = (make.shape(queries), make.some_size());
-    let (depth, rows) = (batch.pop()?, batch.pop()?);
+    let mut batch = make.shape(queries);
+    let positions = make.some_size();
+    let depth = batch.pop()?;
+    let rows = batch.pop()?;
     let matrices = |rows, columns| {
         let shared_axes = batch.iter().map(|&size| if make.one_in(8) { [1, 1] } else { size });
         make.shaped(DType::F32, &shared_axes.chain([rows, columns]).collect::<Vec<_>>())
     };
     let permutation = Some((0..batch.len()).chain([batch.len() + 1, batch.len()]).collect());
     let mut keys = make.apply(Op::Transpose { permutation }, &[matrices(positions, depth)?])?;
-    let (values, scale) = (matrices(positions, make.some_size())?, 1.0 / (depth[0].max(depth[1]) as f32 + 1.0));
+    let values = matrices(positions, make.some_size())?;
+    let scale = 1.0 / (depth[0].max(depth[1]) as f32 + 1.0);
     let mask = match make.number(..4) {
         0 => None,
         1 => Some(make.apply(Op::Select, &[make.input(DType::Bool, &[positions]), make.float(0.0), make.float(-9.0)])?),
@@ -224,7 +231,8 @@ fn window(make: &Generator, x: ValueId) -> Option<(Window, Vec<usize>)> {
         true => Vec::from_iter((0..axes).map(|_| make.pick(choices))),
         false => vec![make.pick(choices); axes],
     };
-    let (mut window, taps) = (Window::new(axes), each(&[1, 1, 2, 3, 3, 5]));
+    let mut window = Window::new(axes);
+    let taps = each(&[1, 1, 2, 3, 3, 5]);
     (window.strides, window.dilations) = (each(&[1, 1, 1, 2, 2, 3]), each(&[1, 1, 1, 1, 2]));
     window.padding = match make.number(..8) {
         0 => Padding::SameUpper,
@@ -236,7 +244,8 @@ fn window(make: &Generator, x: ValueId) -> Option<(Window, Vec<usize>)> {
 }
 
 fn conv(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((window, taps), channels) = (window(make, x)?, make.shape(x)[1][0]);
+    let (window, taps) = window(make, x)?;
+    let channels = make.shape(x)[1][0];
     let mut conv = Conv::new(window);
     conv.groups = make.pick(&[1, 1, 1, channels.max(1), 2 - channels % 2]);
     let inputs = channels / conv.groups;
@@ -264,7 +273,8 @@ fn resize(make: &Generator, x: ValueId) -> Option<ValueId> {
     let mut resize = Resize::new(make.pick(&[Interpolation::Nearest, make.pick(Interpolation::ALL)]));
     resize.coordinates = make.pick(&[Coordinates::Asymmetric, Coordinates::HalfPixel, Coordinates::AlignCorners]);
     resize.rounding = make.pick(Rounding::ALL);
-    let (rank, first) = (make.shape(x).len(), make.pick(&[0, 0, 2]));
+    let rank = make.shape(x).len();
+    let first = make.pick(&[0, 0, 2]);
     resize.axes = (first > 0).then(|| (first..rank).map(|axis| axis as i64).collect());
     let scale = |axis| if axis < 2 { 1.0 } else { make.pick(&[2.0_f32, 2.0, 1.0, 1.5, 0.5]) };
     let mut target = make.constant(Constant::vector(&Vec::from_iter((first..rank).map(scale))));

@@ -70,16 +70,20 @@ fn is_refusal(error: &Error) -> bool {
 
 /// The number of stages, unless the batch cannot be split.
 fn check(case: &Case, micro_batches: usize, random: &mut Rng) -> Result<Option<usize>, TestCaseError> {
-    let (Case { program, feeds }, simulator) = (case, Simulator::new(random.u64(..)));
+    let Case { program, feeds } = case;
+    let simulator = Simulator::new(random.u64(..));
     let pipeline = match partition(case, micro_batches, &simulator, random) {
         Err(error) if micro_batches > 1 && is_refusal(&error) => return Ok(None),
         partition => Pipeline::new(partition?)?,
     };
-    let (whole, root) = (Executor::new(program.clone(), Options::default().threads(1))?, Scope::new());
-    let (_bystander, options) = (root.child(), RunOptions::default().scope(&root));
+    let whole = Executor::new(program.clone(), Options::default().threads(1))?;
+    let root = Scope::new();
+    let _bystander = root.child();
+    let options = RunOptions::default().scope(&root);
     let is_clean = || root.children() == 1 && pipeline.statistics().iter().all(|stage| stage.live_bytes == 0);
 
-    let (fuse, panics) = (AtomicIsize::new(random.isize(0..12)), random.bool());
+    let fuse = AtomicIsize::new(random.isize(0..12));
+    let panics = random.bool();
     let saboteur = |_: &Instruction, _: &[TensorView<'_>]| match fuse.fetch_sub(1, SeqCst) {
         0 if panics => std::panic::resume_unwind(Box::new("planted")),
         0 => Err("planted".into()),
@@ -112,7 +116,8 @@ fn check(case: &Case, micro_batches: usize, random: &mut Rng) -> Result<Option<u
 /// Tries `count` cases, or `PROPTEST_CASES`, and gives the share that were run, and of those the share in several stages.
 fn try_cases(count: u64, most_steps: usize, micro_batches: std::ops::Range<usize>) -> (f64, f64) {
     let count = std::env::var("PROPTEST_CASES").map_or(count, |count| count.parse().unwrap());
-    let (mut run, mut staged) = (0, 0);
+    let mut run = 0;
+    let mut staged = 0;
     for seed in 0..count {
         let mut random = Rng::with_seed(seed);
         let steps = Vec::from_iter((0..random.usize(1..=most_steps)).map(|_| random.u64(..)));

@@ -13,7 +13,8 @@ use crate::{compare, config, run};
 /// Products of earlier matrices. Each reads all of its operands and works in no one's place, so that every edge of the
 /// plan stands for bytes that really are shared.
 fn products(seed: u64) -> Program {
-    let (mut random, mut text) = (fastrand::Rng::with_seed(seed), "oarlock 1\ninput %0: f32[48, 48]\n".to_string());
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut text = "oarlock 1\ninput %0: f32[48, 48]\n".to_string();
     let count = random.usize(4..14);
     let mut is_used = vec![false; count];
     for value in 1..count {
@@ -30,7 +31,8 @@ proptest! {
 
     #[test]
     fn streams_give_the_bits_of_a_serial_run(case in cases(), streams in 1..=4_usize, seed: u64, optimize: bool) {
-        let (Case { program, feeds }, simulator) = (case, Simulator::new(seed));
+        let Case { program, feeds } = case;
+        let simulator = Simulator::new(seed);
         let options = Options::default().optimize(optimize).threads(1);
         let serial = Executor::new(program.clone(), options.clone())?;
         let executor = Executor::new(program.clone(), options.shared_device(simulator.device()).streams(streams))?;
@@ -45,13 +47,16 @@ proptest! {
 /// That includes the waits that start the other streams after the upload, and those that join them at the end.
 #[test]
 fn leaving_out_any_wait_of_a_plan_or_the_record_that_it_waits_for_is_caught() {
-    let (x, mut waits) = (Tensor::new(&[48, 48], &[0.01_f32; 48 * 48]).unwrap(), 0);
+    let x = Tensor::new(&[48, 48], &[0.01_f32; 48 * 48]).unwrap();
+    let mut waits = 0;
     for seed in 0..24 {
-        let (program, simulator) = (products(seed), Simulator::new(seed));
+        let program = products(seed);
+        let simulator = Simulator::new(seed);
         let options = Options::default().optimize(false).threads(1).graphs(false).streams(2 + seed as usize % 3);
         let compile = || Executor::new(program.clone(), options.clone().shared_device(simulator.device())).unwrap();
         let run = |executor: &Executor| executor.run_with([("0", x.view())], RunOptions::default()).map(drop);
-        let (executor, before) = (compile(), simulator.count(Call::Wait));
+        let executor = compile();
+        let before = simulator.count(Call::Wait);
         let plan = executor.inspect([("0", x.view())]).unwrap();
         let count = simulator.count(Call::Wait) - before;
         assert!(count >= plan.steps.iter().map(|step| step.waits.len() as u64).sum());

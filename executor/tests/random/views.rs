@@ -14,7 +14,8 @@ pub fn transpose(make: &Generator, x: ValueId) -> Option<ValueId> {
 
 /// An axis's length as `i64[1]`, computed in one of the usual ways.
 pub fn length(make: &Generator, x: ValueId, axis: usize) -> Option<ValueId> {
-    let (shape, axis) = (make.apply(Op::Shape, &[x])?, axis as i64);
+    let shape = make.apply(Op::Shape, &[x])?;
+    let axis = axis as i64;
     if make.one_in(2) {
         return make.apply(Op::Slice, &[shape, make.ints(&[axis]), make.ints(&[axis + 1])]);
     }
@@ -23,7 +24,8 @@ pub fn length(make: &Generator, x: ValueId, axis: usize) -> Option<ValueId> {
 }
 
 fn slice(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let ((axis, signed), step) = (make.axis(x)?, make.pick(&[1, 1, 1, 2, 3, -1, -2]));
+    let (axis, signed) = make.axis(x)?;
+    let step = make.pick(&[1, 1, 1, 2, 3, -1, -2]);
     let (start, end) = match step > 0 {
         true => (make.pick(&[0, 0, 1, 2, -2]), make.pick(&[i64::MAX, i64::MAX, -1, 3])),
         false => (make.pick(&[-1, i64::MAX, 2]), make.pick(&[i64::MIN, i64::MIN, 0])),

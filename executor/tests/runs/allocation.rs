@@ -73,9 +73,11 @@ fn a_repeated_run_allocates_nothing_but_its_results() {
 
 #[test]
 fn a_million_trips_run_in_constant_memory() {
-    let (executor, x) = (compile(COUNTING, Options::default().threads(1).memory_limit(4096)), floats(&[0.0, 5.0]));
+    let executor = compile(COUNTING, Options::default().threads(1).memory_limit(4096));
+    let x = floats(&[0.0, 5.0]);
     let run = |trips: &Tensor| executor.run([("x", x.view()), ("n", trips.view())]).unwrap();
-    let (few, many) = (count(3), count(1_000_000));
+    let few = count(3);
+    let many = count(1_000_000);
     run(&few);
     let before = ALLOCATIONS.get();
     let outputs = run(&many);

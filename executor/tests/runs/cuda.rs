@@ -79,10 +79,12 @@ fn streams_and_graphs_give_the_same_bits_and_the_cpus_result() {
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
 fn two_threads_share_an_executor_on_streams_that_come_and_go() {
-    let (cpu, gpu) = (compile(BLOCK, Options::default()), compile(BLOCK, on_gpu().streams(2)));
+    let cpu = compile(BLOCK, Options::default());
+    let gpu = compile(BLOCK, on_gpu().streams(2));
     let work = |thread: u64| {
         for call in 0..6 {
-            let (inputs, stream) = (block_inputs(10 * thread + call, 20), gpu.device().create_stream().unwrap());
+            let inputs = block_inputs(10 * thread + call, 20);
+            let stream = gpu.device().create_stream().unwrap();
             assert_close(
                 &y(&run(&gpu, &inputs, RunOptions::default().stream(&stream)).unwrap()),
                 &result(&cpu, &inputs),
@@ -112,7 +114,8 @@ fn a_result_stays_on_the_device_for_the_next_run_on_another_stream() {
 #[ignore = "needs a GPU or its stand-in"]
 fn an_index_out_of_range_is_the_cpus_error_and_leaves_no_trace() {
     let text = "input %x: f32[?]\ninput %at: i64[3]\n%y = gather %x, %at axis=0 @\"lookup\"(Gather)\noutput %y";
-    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu()));
+    let cpu = compile(text, Options::default());
+    let gpu = compile(text, on_gpu());
     for indices in [[0, 3, -9], [2, -1, 0], [1, 1, 1], [0, -4, 5], [0, 1, 2_i64]] {
         let inputs = [("x", floats(&[5.0, 6.0, 7.0])), ("at", Tensor::new(&[3], &indices).unwrap())];
         let [got, wanted] = [&gpu, &cpu].map(|executor| {
@@ -138,7 +141,8 @@ fn an_instruction_with_no_kernel_is_refused_unless_the_host_may_run_it() {
     let program = oarlock_executor::ir::Program::parse(&format!("oarlock 1\n{text}")).unwrap();
     let refusal = Executor::new(program, on_gpu()).err().unwrap().to_string();
     assert!(refusal.contains("\"squeeze\"") && refusal.contains("allow_host"), "{refusal}");
-    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu().allow_host(true)));
+    let cpu = compile(text, Options::default());
+    let gpu = compile(text, on_gpu().allow_host(true));
     for last in [3.0, 4.0, 5.0] {
         let inputs = [("x", floats(&[0.0, 1.0, last]))];
         assert_eq!(result(&gpu, &inputs), result(&cpu, &inputs));
@@ -167,7 +171,8 @@ fn random_values_follow_the_seed_and_the_trip_however_often_a_plan_repeats() {
         }
         output %y
     ";
-    let (cpu, gpu) = (compile(text, Options::default()), compile(text, on_gpu()));
+    let cpu = compile(text, Options::default());
+    let gpu = compile(text, on_gpu());
     for seed in [1, 1, 2, 3] {
         let [got, wanted] = [&gpu, &cpu]
             .map(|executor| y(&run(executor, &[("n", count(4))], RunOptions::default().seed(seed)).unwrap()));

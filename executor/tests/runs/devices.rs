@@ -64,7 +64,8 @@ fn host_instructions_and_copies_are_in_the_plan() {
 
 #[test]
 fn a_failed_allocation_or_launch_anywhere_leaves_the_executor_as_good_as_new() {
-    let (x, n) = (floats(&[0.0, 0.0]), count(3));
+    let x = floats(&[0.0, 0.0]);
+    let n = count(3);
     let run = |executor: &Executor| executor.run([("x", x.view()), ("n", n.view())]);
     for call in [Call::Allocate, Call::Launch, Call::LaunchGraph] {
         for failures in 0.. {
@@ -108,9 +109,11 @@ fn a_launch_that_fails_among_several_streams_leaves_no_race_for_the_next_run() {
 #[test]
 fn an_index_out_of_range_is_the_same_error_as_on_the_cpu_in_a_graph_too() {
     let options = || Options::default().optimize(false);
-    let ((simulator, executor), cpu) = (simulated(LOOKUP, 0, options()), compile(LOOKUP, options()));
+    let (simulator, executor) = simulated(LOOKUP, 0, options());
+    let cpu = compile(LOOKUP, options());
     for index in [7, 1, 9, 0, -3] {
-        let (x, i) = (floats(&[0.0, 1.0]), count(index));
+        let x = floats(&[0.0, 1.0]);
+        let i = count(index);
         let inputs = || [("x", x.view()), ("i", i.view())];
         let wanted = cpu.run(inputs()).map(|outputs| y(&outputs));
         assert_eq!(executor.run(inputs()).map(|outputs| y(&outputs)), wanted);
@@ -160,7 +163,8 @@ fn tensors_stay_on_the_device_and_pass_between_callers_streams_without_blocking_
 fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
     let (simulator, executor) = simulated("input %x: f32[?]\n%y = neg %x\noutput %y", 0, Options::default());
     let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
-    let (mut value, mut held) = (DeviceTensor::from(floats(&[3.0])), Vec::new());
+    let mut value = DeviceTensor::from(floats(&[3.0]));
+    let mut held = Vec::new();
     for turn in 1..=10_000 {
         let options = RunOptions::default().stream(&streams[turn % 2]);
         value = executor.queue([("x", &value)], options).unwrap().into_tensors().remove(0);
@@ -179,9 +183,11 @@ fn two_threads_on_two_streams_share_one_executor_within_a_budget() {
         let (simulator, executor) = simulated(TOWERS, 0, Options::default().memory_limit(limit));
         std::thread::scope(|threads| {
             for rows in [31, 32] {
-                let (executor, x) = (&executor, ramp(&[rows, 64]));
+                let executor = &executor;
+                let x = ramp(&[rows, 64]);
                 threads.spawn(move || {
-                    let (stream, wanted) = (executor.device().create_stream().unwrap(), towers_on_the_cpu(&x));
+                    let stream = executor.device().create_stream().unwrap();
+                    let wanted = towers_on_the_cpu(&x);
                     for _ in 0..20 {
                         let outputs = executor.run_with([("x", x.view())], RunOptions::default().stream(&stream));
                         assert_eq!(y(&outputs.unwrap()), wanted);
@@ -196,7 +202,9 @@ fn two_threads_on_two_streams_share_one_executor_within_a_budget() {
 #[test]
 fn a_stream_that_gets_a_destroyed_ones_address_is_a_new_stream() {
     let (simulator, executor) = simulated(TOWERS, 0, Options::default());
-    let (x, mut results, mut addresses) = (ramp(&[8, 64]), Vec::new(), Vec::new());
+    let x = ramp(&[8, 64]);
+    let mut results = Vec::new();
+    let mut addresses = Vec::new();
     for _ in 0..20 {
         let owner = executor.device().create_stream().unwrap();
         // SAFETY: `owner` is dropped last.
@@ -214,7 +222,8 @@ fn a_stream_that_gets_a_destroyed_ones_address_is_a_new_stream() {
 /// A value that crosses between segments goes back to the pool while its stream may still be reading it.
 #[test]
 fn losing_the_record_behind_a_released_buffer_is_caught() {
-    let (mut caught, x) = (0, floats(&[1.0; 64]));
+    let mut caught = 0;
+    let x = floats(&[1.0; 64]);
     for lost in (0..8).map(Some).chain([None]) {
         let (simulator, executor) = simulated("input %x: f32[?]\n%y = neg %x\noutput %y", 1, Options::default());
         let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
@@ -233,8 +242,10 @@ fn losing_the_record_behind_a_released_buffer_is_caught() {
 
 #[test]
 fn what_belongs_elsewhere_is_refused() {
-    let ((_, executor), other) = (simulated(TOWERS, 0, Options::default()), Simulator::new(0));
-    let (x, stream) = (ramp(&[1, 64]), other.device().create_stream().unwrap());
+    let (_, executor) = simulated(TOWERS, 0, Options::default());
+    let other = Simulator::new(0);
+    let x = ramp(&[1, 64]);
+    let stream = other.device().create_stream().unwrap();
     let error = executor.run_with([("x", x.view())], RunOptions::default().stream(&stream)).unwrap_err();
     assert!(error.to_string().contains("the stream belongs to another device"), "{error}");
     let foreign = DeviceTensor::upload(&x.view(), &stream).unwrap();
@@ -254,7 +265,8 @@ fn an_observer_sees_on_a_device_what_it_sees_on_the_cpu() {
             log.lock().unwrap().extend(results.iter().map(|result| (instruction.op().name(), result.bytes().to_vec())));
             Ok(())
         };
-        let (x, n) = (floats(&[0.5, 0.0]), count(2));
+        let x = floats(&[0.5, 0.0]);
+        let n = count(2);
         executor.run_with([("x", x.view()), ("n", n.view())], RunOptions::default().observer(&observer)).unwrap();
         log.into_inner().unwrap()
     };

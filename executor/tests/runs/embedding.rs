@@ -14,10 +14,12 @@ const DOUBLING: &str = "input %x: f32[?]\n%y = add %x, %x\noutput %y";
 
 #[test]
 fn a_condition_stops_a_run_once_it_holds() {
-    let (executor, asked) = (compile(COUNTING, Options::default()), AtomicUsize::new(0));
+    let executor = compile(COUNTING, Options::default());
+    let asked = AtomicUsize::new(0);
     let signal = Cancellation::when(move || asked.fetch_add(1, Ordering::Relaxed) >= 100);
     let run = |trips| {
-        let (x, n) = (floats(&[0.0]), count(trips));
+        let x = floats(&[0.0]);
+        let n = count(trips);
         executor.run_with([("x", x.view()), ("n", n.view())], RunOptions::default().cancellation(&signal))
     };
     assert_eq!(y(&run(3).unwrap()), [3.0]);
@@ -48,7 +50,8 @@ fn new_threads_leave_the_budget_whole() {
 #[allow(unsafe_code)]
 fn memory_that_others_own_is_read_on_the_device_and_refused_on_the_cpu() {
     let executor = compile(DOUBLING, Options::default().device(Place::Sim));
-    let (stream, mut buffer) = (executor.device().create_stream().unwrap(), executor.device().allocate(12).unwrap());
+    let stream = executor.device().create_stream().unwrap();
+    let mut buffer = executor.device().allocate(12).unwrap();
     stream.upload(floats(&[1.0, 2.0, 3.0]).bytes(), &mut buffer, 0).unwrap();
     // SAFETY: the buffer was written on the run's stream, and outlives the download.
     let tail = unsafe { Input::from_device_address(DType::F32, &[2], buffer.address() + 4) }.unwrap();

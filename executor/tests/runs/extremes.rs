@@ -79,7 +79,9 @@ fn scales_that_prevent_an_overflow_stay_before_the_product() {
 #[test]
 fn watching_a_run_does_not_change_its_bits() {
     let text = "input %q: f32[1, 37]\ninput %k: f32[29, 37]\n%s = sin %k\n%t = transpose %s\n%y = attention %q, %t, %s scale=0.3\noutput %y";
-    let (executor, q, k) = (compile(text, Options::default()), ramp(&[1, 37]), ramp(&[29, 37]));
+    let executor = compile(text, Options::default());
+    let q = ramp(&[1, 37]);
+    let k = ramp(&[29, 37]);
     let run = |check| {
         y(&executor.run_with([("q", q.view()), ("k", k.view())], RunOptions::default().check_finite(check)).unwrap())
     };

@@ -60,7 +60,8 @@ fn each_instruction_can_fail_panic_or_be_cancelled_in_turn() {
     assert_eq!(seen.load(SeqCst), 18);
 
     for (turn, way) in (0..18).flat_map(|turn| ["error", "panic", "cancel"].map(|way| (turn, way))) {
-        let (fuse, signal) = (AtomicIsize::new(turn), Cancellation::new());
+        let fuse = AtomicIsize::new(turn);
+        let signal = Cancellation::new();
         let trip = |_: &Instruction, _: &[TensorView<'_>]| match (fuse.fetch_sub(1, SeqCst), way) {
             (0, "error") => Err("planted".into()),
             (0, "panic") => quiet_panic(),
@@ -89,7 +90,9 @@ fn each_instruction_can_fail_panic_or_be_cancelled_in_turn() {
 
 #[test]
 fn an_endless_loop_stops_at_its_deadline_or_when_another_thread_says() {
-    let (executor, x, forever) = (compile(COUNTING, Options::default()), floats(&[0.0]), count(i64::MAX));
+    let executor = compile(COUNTING, Options::default());
+    let x = floats(&[0.0]);
+    let forever = count(i64::MAX);
     let run = |options| executor.run_with([("x", x.view()), ("n", forever.view())], options).unwrap_err().kind();
     assert_eq!(run(RunOptions::default().timeout(Duration::from_millis(5))), ErrorKind::Timeout);
     assert_eq!(executor.statistics().live_bytes, 0);
@@ -126,7 +129,8 @@ fn a_kernel_whose_work_outgrows_its_operands_stops_halfway() {
     ];
     for (operation, shapes, dtypes) in cases {
         for (&dtype, threads) in dtypes.iter().flat_map(|dtype| [(dtype, 1), (dtype, 2)]) {
-            let (mut text, mut inputs) = (String::new(), Vec::new());
+            let mut text = String::new();
+            let mut inputs = Vec::new();
             for (number, sizes) in shapes.iter().enumerate() {
                 let dtype = if operation.contains("4bit") && number == 1 { U8 } else { dtype };
                 let shape: Vec<usize> = sizes.split(", ").flat_map(str::parse).collect();

@@ -27,7 +27,8 @@ fn a_size_that_does_not_fit_names_the_node_as_it_was_before_fusion() {
 #[test]
 fn a_default_is_compiled_in_unless_it_is_named_as_overridable() {
     let text = "input %x: f32[1]\ninput %bias: f32[1] = f32[1] [10]\n%y = add %x, %bias\noutput %y";
-    let (bound, open) = (compile(text, Options::default()), compile(text, Options::default().overridable(["bias"])));
+    let bound = compile(text, Options::default());
+    let open = compile(text, Options::default().overridable(["bias"]));
     let one = floats(&[1.0]);
     let [short, full] =
         [&["x"][..], &["x", "bias"]].map(|names| names.iter().map(|name| (name, one.view())).collect::<Vec<_>>());

@@ -75,7 +75,8 @@ fn threads_share_an_executor_and_take_turns_under_a_budget() {
         let executor = compile(OUTER, options.threads(3).cache_capacity(2));
         std::thread::scope(|scope| {
             for thread in 0..6 {
-                let (executor, wanted) = (&executor, &wanted);
+                let executor = &executor;
+                let wanted = &wanted;
                 scope.spawn(move || {
                     for which in (thread..thread + 40).map(|turn| turn % lengths.len()) {
                         assert_eq!(y(&executor.run([("x", ramp(&[lengths[which]]).view())]).unwrap()), wanted[which]);
@@ -99,7 +100,8 @@ fn too_many_threads_or_streams_are_refused_by_their_limit() {
 #[test]
 fn the_weights_and_the_buffers_that_are_kept_share_the_budget() {
     let text = format!("input %x: f32[512]\n%w = constant f32[512] {:?}\n%y = add %x, %w\noutput %y", [1; 512]);
-    let (executor, x) = (compile(&text, Options::default().memory_limit(3 * 2048)), ramp(&[512]));
+    let executor = compile(&text, Options::default().memory_limit(3 * 2048));
+    let x = ramp(&[512]);
     drop([(); 5].map(|()| executor.run([("x", x.view())]).unwrap()));
     let statistics = executor.statistics();
     assert!(statistics.idle_bytes > 0 && statistics.weight_bytes + statistics.idle_bytes <= 3 * 2048, "{statistics:?}");

@@ -15,7 +15,8 @@ fn run(program: &Program, x: &Tensor, optimize: bool) -> (Vec<f32>, Vec<&'static
 }
 
 fn dequantize(builder: &mut Builder, bytes: ValueId, zero: Constant, scale: Constant) -> ValueId {
-    let (zero, scale) = (builder.constant(zero), builder.constant(scale));
+    let zero = builder.constant(zero);
+    let scale = builder.constant(scale);
     let [bytes, zero] = [bytes, zero].map(|value| builder.apply(Op::Cast(DType::F32), &[value]).unwrap());
     let steps = builder.binary(BinaryOp::Sub, bytes, zero).unwrap();
     builder.binary(BinaryOp::Mul, steps, scale).unwrap()
@@ -26,9 +27,13 @@ fn dequantize(builder: &mut Builder, bytes: ValueId, zero: Constant, scale: Cons
 fn a_convolution_of_dequantised_bytes_runs_on_integers() {
     for seed in 0..40 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (axes, outputs, channels) = (random.usize(1..=2), random.usize(1..20), if seed % 8 == 0 { 3 } else { 16 });
+        let axes = random.usize(1..=2);
+        let outputs = random.usize(1..20);
+        let channels = if seed % 8 == 0 { 3 } else { 16 };
         let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
-        let (mut window, taps, sizes) = (Window::new(axes), draw(3), draw(6));
+        let mut window = Window::new(axes);
+        let taps = draw(3);
+        let sizes = draw(6);
         (window.strides, window.dilations) = (draw(3), draw(2));
         window.padding = Padding::Explicit(draw(3).iter().zip(draw(3)).map(|(a, b)| [a - 1, b - 1]).collect());
         let image: Vec<_> = [2, channels].into_iter().chain(sizes.iter().map(|size| size + 4)).collect();
@@ -46,8 +51,10 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
         let result = builder.apply(Op::Conv(Box::new(Conv::new(window))), &[x, weights]).unwrap();
         builder.output("y", result);
 
-        let (program, x) = (builder.finish().unwrap(), Tensor::new(&image, &bytes(&image)).unwrap());
-        let ((got, operations, _), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+        let program = builder.finish().unwrap();
+        let x = Tensor::new(&image, &bytes(&image)).unwrap();
+        let (got, operations, _) = run(&program, &x, true);
+        let (wanted, ..) = run(&program, &x, false);
         assert_eq!(operations.contains(&"matmul_integer"), channels == 16, "seed {seed}");
         assert!(channels == 3 || got == wanted, "seed {seed}\n{program}");
     }
@@ -62,14 +69,17 @@ fn an_exact_convolution_of_bytes_runs_on_integers() {
     let weights = builder.constant(Constant::from_bytes(DType::I8, &[4, 3, 5], &bytes(60)).unwrap());
     let zero = builder.constant(Constant::scalar(200_u8));
     let [x, weights, zero] = [x, weights, zero].map(|value| builder.apply(Op::Cast(DType::F64), &[value]).unwrap());
-    let (x, mut window) = (builder.binary(BinaryOp::Sub, x, zero).unwrap(), Window::new(1));
+    let x = builder.binary(BinaryOp::Sub, x, zero).unwrap();
+    let mut window = Window::new(1);
     window.padding = Padding::Explicit(vec![[2, 1]]);
     let ops = [Op::Cast(DType::I32), Op::Cast(DType::F32)];
     let sums = builder.apply(Op::Conv(Box::new(Conv::new(window))), &[x, weights]).unwrap();
     let result = ops.into_iter().fold(sums, |x, op| builder.apply(op, &[x]).unwrap());
     builder.output("y", result);
-    let (program, x) = (builder.finish().unwrap(), Tensor::new(&[2, 3, 9], &bytes(54)).unwrap());
-    let ((got, operations, _), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+    let program = builder.finish().unwrap();
+    let x = Tensor::new(&[2, 3, 9], &bytes(54)).unwrap();
+    let (got, operations, _) = run(&program, &x, true);
+    let (wanted, ..) = run(&program, &x, false);
     assert!(operations.contains(&"matmul_integer"), "{operations:?}");
     assert_eq!(got, wanted);
 }
@@ -79,8 +89,8 @@ fn a_table_of_halves_is_stored_once_and_stays_narrow() {
     let table: Vec<_> = (0..64 * 40).map(|index| ((index % 23) as f32 - 11.0) / 8.0).collect();
     let halves = table.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()).collect::<Vec<_>>();
     let mut builder = Builder::new();
-    let (x, weights) =
-        (builder.input("x", Type::new(DType::I64, [None])), Constant::from_bytes(DType::BF16, &[64, 40], &halves));
+    let x = builder.input("x", Type::new(DType::I64, [None]));
+    let weights = Constant::from_bytes(DType::BF16, &[64, 40], &halves);
     let weights = builder.constant(weights.unwrap());
     let rows = builder.apply(Op::Gather { axis: 0 }, &[weights, x]).unwrap();
     let columns = builder.apply(Op::Transpose { permutation: None }, &[weights]).unwrap();
@@ -108,14 +118,17 @@ fn a_convolution_keeps_its_halves_narrow_and_unscaled() {
         let bytes = Vec::from_iter(values.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()));
         builder.constant(Constant::from_bytes(DType::BF16, shape, &bytes).unwrap())
     };
-    let (weights, scales) = (halves(&[64, 32, 2], &numbers(4096)), halves(&[64, 1], &[3.0; 64]));
+    let weights = halves(&[64, 32, 2], &numbers(4096));
+    let scales = halves(&[64, 1], &[3.0; 64]);
     let x = builder.apply(Op::Cast(DType::BF16), &[x]).unwrap();
     let sums = builder.apply(Op::Conv(Box::new(Conv::new(Window::new(1)))), &[x, weights]).unwrap();
     let scaled = builder.binary(BinaryOp::Mul, sums, scales).unwrap();
     let result = builder.apply(Op::Cast(DType::F32), &[scaled]).unwrap();
     builder.output("y", result);
-    let (program, x) = (builder.finish().unwrap(), Tensor::new(&[1, 32, 5], &numbers(160)).unwrap());
-    let ((got, _, weight_bytes), (wanted, ..)) = (run(&program, &x, true), run(&program, &x, false));
+    let program = builder.finish().unwrap();
+    let x = Tensor::new(&[1, 32, 5], &numbers(160)).unwrap();
+    let (got, _, weight_bytes) = run(&program, &x, true);
+    let (wanted, ..) = run(&program, &x, false);
     assert_eq!((got, weight_bytes), (wanted, 2 * 4096 + 4 * 64));
 }
 

@@ -88,7 +88,8 @@ fn cuts_follow_names_and_memory_limits() {
     assert_eq!(last_nodes(&cut(&[64; 7], alone().cut_after("t4").cut_after("m0")).unwrap()), ["m0", "m4", "m5"]);
     assert_eq!(last_nodes(&cut(&[64; 8], alone().stages(3).cut_after("m0")).unwrap()), ["m0", "m3", "m6"]);
 
-    let (x, limit) = (ramp(&[16, 64]), 48 << 10);
+    let x = ramp(&[16, 64]);
+    let limit = 48 << 10;
     let partition = cut(&[64; 7], alone().stages(2).stage(0, |own| own.memory_limit(limit))).unwrap();
     assert_eq!(last_nodes(&partition), ["m1", "m5"]);
     let wanted = Executor::new(layers(&[64; 7]), Options::default()).unwrap().run([("x", x.view())]).unwrap();
@@ -152,8 +153,10 @@ fn inputs_are_split_along_their_own_axes_or_shared() {
         %y = transpose %scaled
         output %y",
     );
-    let (x, state) = (ramp(&[3, 2]), Tensor::new(&[2, 3], &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap());
-    let (bias, common) = (floats(&[100.0, 200.0]), Options::default().overridable(["gain"]));
+    let x = ramp(&[3, 2]);
+    let state = Tensor::new(&[2, 3], &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
+    let bias = floats(&[100.0, 200.0]);
+    let common = Options::default().overridable(["gain"]);
     let inputs = [("x", x.view()), ("state", state.view()), ("bias", bias.view())];
     let options = PipelineOptions::new(common.clone()).stages(2).micro_batches(2);
     let error = Partition::new(program.clone(), options.clone(), inputs.clone()).unwrap_err();
@@ -168,7 +171,8 @@ fn inputs_are_split_along_their_own_axes_or_shared() {
 
 #[test]
 fn values_skip_stages_and_batches_of_any_length_are_joined_in_order() {
-    let (pipeline, profile) = (three_stages(unfused().micro_batches(3)), Profile::new());
+    let pipeline = three_stages(unfused().micro_batches(3));
+    let profile = Profile::new();
     for rows in [0, 1, 2, 3, 8] {
         let x = Vec::from_iter((0..rows).map(|row| row as f32));
         let outputs = pipeline.run_with([("x", floats(&x).view())], RunOptions::default().profile(&profile)).unwrap();
@@ -187,8 +191,10 @@ fn values_skip_stages_and_batches_of_any_length_are_joined_in_order() {
 
 #[test]
 fn a_stream_is_not_drained_between_batches_and_is_held_back_by_its_credits() {
-    let (pipeline, root) = (three_stages(unfused().micro_batches(2).credits(2)), Scope::new());
-    let (taken, mut delivered) = (AtomicUsize::new(0), 0);
+    let pipeline = three_stages(unfused().micro_batches(2).credits(2));
+    let root = Scope::new();
+    let taken = AtomicUsize::new(0);
+    let mut delivered = 0;
     let batches =
         (0..50).map(|batch| [("x", floats(&[batch as f32, 0.0]))]).inspect(|_| _ = taken.fetch_add(1, SeqCst));
     let stream = pipeline.stream(batches, RunOptions::default().scope(&root), |outputs| {
@@ -205,7 +211,8 @@ fn a_stream_is_not_drained_between_batches_and_is_held_back_by_its_credits() {
 
 #[test]
 fn a_stream_ends_at_a_bad_batch_or_when_its_consumer_fails() {
-    let (pipeline, mut delivered) = (three_stages(unfused().micro_batches(2)), 0);
+    let pipeline = three_stages(unfused().micro_batches(2));
+    let mut delivered = 0;
     let batches = (0..).map(|batch| [("x", if batch == 3 { count(0) } else { floats(&[1.0, 2.0]) })]);
     let tally = |_| {
         delivered += 1;
@@ -221,7 +228,8 @@ fn a_stream_ends_at_a_bad_batch_or_when_its_consumer_fails() {
 
 #[test]
 fn a_failure_ends_a_stream_whose_next_batch_waits_for_its_last_result() {
-    let (pipeline, (sender, receiver)) = (three_stages(unfused()), std::sync::mpsc::channel());
+    let pipeline = three_stages(unfused());
+    let (sender, receiver) = std::sync::mpsc::channel();
     sender.send([("x", floats(&[1.0]))]).unwrap();
     let stop_at_ten = |_: &Instruction, results: &[TensorView<'_>]| {
         if results[0].as_slice::<f32>().is_ok_and(|x| x[0].abs() >= 10.0) { Err("too large".into()) } else { Ok(()) }
@@ -233,9 +241,11 @@ fn a_failure_ends_a_stream_whose_next_batch_waits_for_its_last_result() {
 
 #[test]
 fn all_stages_work_at_once_on_threads_that_are_kept() {
-    let (pipeline, threads) = (three_stages(unfused().micro_batches(3)), Mutex::new(std::collections::HashSet::new()));
+    let pipeline = three_stages(unfused().micro_batches(3));
+    let threads = Mutex::new(std::collections::HashSet::new());
     for _ in 0..3 {
-        let (seen, inside) = ([(); 3].map(|()| AtomicUsize::new(0)), AtomicUsize::new(0));
+        let seen = [(); 3].map(|()| AtomicUsize::new(0));
+        let inside = AtomicUsize::new(0);
         let meet = |instruction: &Instruction, _: &[TensorView<'_>]| {
             let stage = stage_of(instruction);
             threads.lock().unwrap().insert(std::thread::current().id());
@@ -252,10 +262,12 @@ fn all_stages_work_at_once_on_threads_that_are_kept() {
 
 #[test]
 fn pipelines_and_their_callers_live_side_by_side() {
-    let (pipelines, root) = ([2, 3].map(|parts| three_stages(unfused().micro_batches(parts))), Scope::new());
+    let pipelines = [2, 3].map(|parts| three_stages(unfused().micro_batches(parts)));
+    let root = Scope::new();
     std::thread::scope(|threads| {
         for caller in 0..4 {
-            let (pipeline, options) = (&pipelines[caller % 2], RunOptions::default().scope(&root));
+            let pipeline = &pipelines[caller % 2];
+            let options = RunOptions::default().scope(&root);
             threads.spawn(move || {
                 for _ in 0..20 {
                     let outputs = pipeline.run_with([("x", floats(&[caller as f32; 4]).view())], options).unwrap();
@@ -283,8 +295,12 @@ const ENDLESS: &str = r#"
 
 #[test]
 fn a_failure_a_timeout_or_a_cancellation_stops_a_stage_that_would_never_end() {
-    let (trips, armed, signal) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)), Cancellation::new());
-    let (seen, counted, is_armed) = (trips.clone(), trips.clone(), armed.clone());
+    let trips = Arc::new(AtomicUsize::new(0));
+    let armed = Arc::new(AtomicBool::new(false));
+    let signal = Cancellation::new();
+    let seen = trips.clone();
+    let counted = trips.clone();
+    let is_armed = armed.clone();
     let gate = Gate(move |call: &Custom| match call.attributes.is_empty() && is_armed.swap(false, SeqCst) {
         true => {
             wait_until(|| seen.load(SeqCst) > 0);
@@ -294,9 +310,11 @@ fn a_failure_a_timeout_or_a_cancellation_stops_a_stage_that_would_never_end() {
     });
     let trip = Gate(move |_: &Custom| Ok(_ = counted.fetch_add(1, SeqCst)));
     let options = PipelineOptions::new(Options::default().threads(1).kernel("gate", gate).kernel("trip", trip));
-    let (x, root) = (floats(&[1.0]), Scope::new());
+    let x = floats(&[1.0]);
+    let root = Scope::new();
     let partition = Partition::new(parse(ENDLESS), options.stages(3), [("x", x.view()), ("n", count(1).view())]);
-    let (pipeline, _bystander) = (Pipeline::new(partition.unwrap()).unwrap(), root.child());
+    let pipeline = Pipeline::new(partition.unwrap()).unwrap();
+    let _bystander = root.child();
     let fails = |lengths: &[i64], options: RunOptions<'_>| {
         let batches = lengths.iter().map(|&n| [("x", x.clone()), ("n", count(n))]);
         let error = pipeline.stream(batches, options.scope(&root), |_| Ok(())).unwrap_err();
@@ -354,12 +372,15 @@ const TALLY: &str = r#"
 
 #[test]
 fn stores_take_effect_together_and_only_if_every_stage_succeeds() {
-    let (root, x) = (Scope::new(), floats(&[1.0, 2.0]));
+    let root = Scope::new();
+    let x = floats(&[1.0, 2.0]);
     root.set("total", Tensor::new(&[], &[10.0_f32]).unwrap()).unwrap();
-    let (scope, inputs) = (root.child(), |at| [("x", x.clone()), ("at", count(at))]);
+    let scope = root.child();
+    let inputs = |at| [("x", x.clone()), ("at", count(at))];
     let start = |options| Pipeline::new(Partition::new(parse(TALLY), options, [("x", x.view())]).unwrap()).unwrap();
     let number = |scope: &Scope, name| scope.get(name).unwrap().map(|value| value.as_slice::<f32>().unwrap()[0]);
-    let (pipeline, options) = (start(unfused().cut_after("add")), RunOptions::default().scope(&scope));
+    let pipeline = start(unfused().cut_after("add"));
+    let options = RunOptions::default().scope(&scope);
     assert_eq!((pipeline.inputs().len(), pipeline.outputs().len()), (2, 1));
 
     let error = pipeline.stream([inputs(0), inputs(1), inputs(2)], options, |_| Ok(())).unwrap_err();
@@ -389,7 +410,9 @@ fn micro_batches_share_what_is_loaded_and_split_what_is_carried() {
         %y = add %scaled, %x
         output %y"#,
     );
-    let (scope, x, mut seen) = (Scope::new(), floats(&[1.0, 2.0, 3.0]), Vec::new());
+    let scope = Scope::new();
+    let x = floats(&[1.0, 2.0, 3.0]);
+    let mut seen = Vec::new();
     scope.set("gain", Tensor::new(&[], &[10.0_f32]).unwrap()).unwrap();
     scope.set("state", floats(&[0.0; 3])).unwrap();
     let options =

@@ -80,7 +80,8 @@ fn auto_takes_lanes_for_many_small_branches_and_not_for_few_steps() {
 
 #[test]
 fn a_table_that_a_gather_and_a_matmul_share_is_stored_once() {
-    let (table, mut builder) = (ramp(&[320, 8]), Builder::new());
+    let table = ramp(&[320, 8]);
+    let mut builder = Builder::new();
     let ids = builder.input("ids", Type::fixed(DType::I64, &[1]));
     let weights = builder.constant(Constant::from_bytes(DType::F32, table.shape(), table.bytes()).unwrap());
     let rows = builder.apply(Op::Gather { axis: 0 }, &[weights, ids]).unwrap();
@@ -108,7 +109,8 @@ fn layers_that_only_look_alike_do_not_share_a_kernel() {
         %y = concat %a, %b, %c axis=0
         output %y
     ";
-    let (x, z) = (crate::floats(&[1.0]), crate::floats(&[1.0, -1.0]));
+    let x = crate::floats(&[1.0]);
+    let z = crate::floats(&[1.0, -1.0]);
     let outputs = compile(text, Options::default().optimize(false)).run([("x", x.view()), ("z", z.view())]).unwrap();
     assert_eq!(Vec::from_iter(crate::y(&outputs).into_iter().map(f32::is_sign_negative)), [false, true, true, false]);
 }

@@ -22,7 +22,8 @@ fn scope_with(variables: &[(&str, f32)]) -> Scope {
 #[test]
 fn lookups_fall_through_and_children_are_freed_by_ownership() {
     let root = scope_with(&[("a", 1.0), ("b", 2.0)]);
-    let (child, sibling) = (root.child(), root.child());
+    let child = root.child();
+    let sibling = root.child();
     child.set("a", floats(&[3.0])).unwrap();
     assert_eq!([value(&child, "a"), value(&child, "b"), value(&sibling, "a")], [[3.0], [2.0], [1.0]]);
     drop(sibling);
@@ -95,7 +96,8 @@ fn stores_take_effect_together_and_only_on_success() {
     let fails = Arc::new(AtomicBool::new(true));
     let switch = fails.clone();
     let gate = Gate(move |_: &ir::Custom| if switch.load(Ordering::Relaxed) { Err("closed".into()) } else { Ok(()) });
-    let (executor, scope) = (compile(GATED, Options::default().kernel("gate", gate)), scope_with(&[("a", 1.0)]));
+    let executor = compile(GATED, Options::default().kernel("gate", gate));
+    let scope = scope_with(&[("a", 1.0)]);
     assert!(run_in(&executor, &scope).unwrap_err().contains("closed"));
     fails.store(false, Ordering::Relaxed);
     executor.inspect_with(NO_INPUTS, RunOptions::default().scope(&scope)).unwrap();
@@ -112,7 +114,8 @@ fn a_second_concurrent_writer_is_an_error() {
         (0..2).for_each(|_| _ = inside.wait());
         Ok(())
     });
-    let (executor, scope) = (compile(GATED, Options::default().kernel("gate", gate)), scope_with(&[("a", 1.0)]));
+    let executor = compile(GATED, Options::default().kernel("gate", gate));
+    let scope = scope_with(&[("a", 1.0)]);
     std::thread::scope(|threads| {
         let first = threads.spawn(|| run_in(&executor, &scope));
         barrier.wait();
@@ -141,7 +144,8 @@ fn a_missing_scope_or_variable_and_a_wrong_type_are_named() {
 #[test]
 fn a_variable_that_a_matmul_reads_is_not_compiled_in() {
     let text = "input %x: f32[1, 1]\n%w = load name=\"w\" type=f32[1, 1]\n%y = matmul %x, %w\noutput %y";
-    let (executor, scope) = (compile(text, Options::default()), Scope::new());
+    let executor = compile(text, Options::default());
+    let scope = Scope::new();
     for weight in [2.0_f32, 3.0] {
         let matrix = Tensor::new(&[1, 1], &[weight]).unwrap();
         scope.set("w", matrix.clone()).unwrap();
@@ -158,13 +162,15 @@ fn an_output_is_carried_to_the_next_run_in_each_scope_with_no_copy() {
         let root = scope_with(&[("total", 0.0)]);
         let scopes = [root.child(), root.child()];
         for (turn, wanted) in [1.0, 2.0, 4.0, 6.0].into_iter().enumerate() {
-            let (x, options) = (floats(&[turn as f32 + 1.0]), RunOptions::default().scope(&scopes[turn % 2]));
+            let x = floats(&[turn as f32 + 1.0]);
+            let options = RunOptions::default().scope(&scopes[turn % 2]);
             let outputs = executor.run_with([("x", x.view())], options).unwrap();
             let kept = scopes[turn % 2].get("total").unwrap().unwrap();
             assert_eq!((y(&outputs), kept.bytes()), (vec![wanted], outputs["y"].bytes()));
             assert_eq!(std::ptr::eq(kept.bytes(), outputs["y"].bytes()), place == Place::Cpu);
         }
-        let (x, options) = (floats(&[1.0]), RunOptions::default().scope(&scopes[0]));
+        let x = floats(&[1.0]);
+        let options = RunOptions::default().scope(&scopes[0]);
         let plan = executor.inspect_with([("x", x.view())], options).unwrap();
         assert_eq!(
             plan.steps.iter().filter(|step| step.operation == "upload").count(),

@@ -30,7 +30,8 @@ fn version_1_gives_its_values() {
     let expected = remarks(&std::fs::read_to_string(path).unwrap());
     for optimize in [false, true] {
         let options = Options::default().optimize(optimize).kernel("gate", Gate(|_: &_| Ok(())));
-        let (executor, scope) = (Executor::load(path, options).unwrap(), Scope::new());
+        let executor = Executor::load(path, options).unwrap();
+        let scope = Scope::new();
         let no_inputs = std::iter::empty::<(&str, _)>();
         let outputs = executor.run_with(no_inputs, RunOptions::default().scope(&scope)).unwrap();
         assert_eq!(outputs.iter().len(), expected.len());

@@ -63,9 +63,11 @@ fn credits_give_one_forward_one_backward() {
 #[test]
 fn a_slow_task_lets_the_others_use_their_credits_and_no_more() {
     for credits in 1..4 {
-        let ((graph, tasks), begun) = (chain(credits), [(); 4].map(|()| AtomicUsize::new(0)));
+        let (graph, tasks) = chain(credits);
+        let begun = [(); 4].map(|()| AtomicUsize::new(0));
         let run = graph.start().unwrap().run(30, |turn| {
-            let (task, step) = (tasks.iter().position(|&task| task == turn.task).unwrap(), turn.steps.start);
+            let task = tasks.iter().position(|&task| task == turn.task).unwrap();
+            let step = turn.steps.start;
             assert_eq!(begun[task].fetch_add(1, SeqCst), step);
             if task == 3 {
                 let allowed = (step + 3 * credits).min(30);
@@ -113,9 +115,12 @@ fn a_graph_that_would_deadlock_is_refused_before_it_runs() {
 /// Were a graph that is let through to deadlock, this would not end.
 #[test]
 fn random_graphs_are_refused_or_take_every_step_in_a_valid_order() {
-    let (mut random, mut refused) = (fastrand::Rng::with_seed(0), 0);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut refused = 0;
     for _ in 0..300 {
-        let (count, steps, mut graph) = (random.usize(2..7), random.usize(..14), TaskGraph::new());
+        let count = random.usize(2..7);
+        let steps = random.usize(..14);
+        let mut graph = TaskGraph::new();
         let mut add = |at| {
             let task = if at == 0 {
                 Task::source("")
@@ -137,7 +142,8 @@ fn random_graphs_are_refused_or_take_every_step_in_a_valid_order() {
         }
         let ended = Mutex::new(vec![0; count]);
         let run = graph.start().unwrap().run(steps, |turn| {
-            let (task, mut ended) = (tasks.iter().position(|&task| task == turn.task).unwrap(), ended.lock().unwrap());
+            let task = tasks.iter().position(|&task| task == turn.task).unwrap();
+            let mut ended = ended.lock().unwrap();
             assert_eq!(std::mem::replace(&mut ended[task], turn.steps.end), turn.steps.start);
             assert!(edges.iter().all(|&(from, to, credits)| (ended[to]..=ended[to] + credits).contains(&ended[from])));
             Ok(())
@@ -150,7 +156,8 @@ fn random_graphs_are_refused_or_take_every_step_in_a_valid_order() {
 #[test]
 fn a_graph_that_is_not_well_formed_is_refused() {
     let refusal = |tasks: &[Task], edges: &[(usize, usize)]| {
-        let (mut graph, ids) = (TaskGraph::new(), chain(1).1);
+        let mut graph = TaskGraph::new();
+        let ids = chain(1).1;
         tasks.iter().for_each(|task| _ = graph.add(task.clone()));
         edges.iter().for_each(|&(from, to)| graph.connect(ids[from], ids[to], 1));
         graph.check(1).unwrap_err().to_string()
@@ -181,7 +188,8 @@ fn a_failure_in_any_task_stops_the_others_and_the_graph_runs_again() {
                 },
                 _ => Ok(()),
             });
-            let (error, how) = (error.unwrap_err(), if panics { "panicked" } else { "failed" });
+            let error = error.unwrap_err();
+            let how = if panics { "panicked" } else { "failed" };
             assert_eq!((error.kind(), error.to_string()), (ErrorKind::Task, format!("{name} {how}: planted")));
             assert_eq!(runner.run(5, |_| Ok(())), Ok(()));
         }

@@ -1,9 +1,12 @@
 //! Which blocks may be live together when tasks run on several lanes.
+//!
+//! On one lane, two blocks conflict if their spans overlap. On several, blocks that are far apart in the sequence conflict
+//! too, unless waits order every use of one before every use of the other.
 
 use super::Block;
 use crate::Order;
+use crate::lists::Lists;
 use crate::liveness::Life;
-use crate::rows::Rows;
 
 /// Two vector clocks for each block, which decide in one pass over the lanes whether it precedes another.
 pub(crate) struct Concurrency<'a> {
@@ -86,13 +89,16 @@ impl<'a> Concurrency<'a> {
     }
 
     /// For each lane, the blocks that only it uses, whose own spans are exact among themselves. Then all the others.
-    pub(super) fn by_lane(&self, blocks: usize) -> Rows<usize> {
+    pub(super) fn by_lane(&self, blocks: usize) -> Lists<usize> {
         let width = self.order.lane_count();
         let group = |block| {
             let mut lanes = (0..width).filter(|&lane| self.of(block)[lane].end > 0);
-            lanes.next().filter(|_| lanes.next().is_none()).unwrap_or(width)
+            match (lanes.next(), lanes.next()) {
+                (Some(only), None) => only,
+                _ => width,
+            }
         };
-        Rows::group(width + 1, (0..blocks).map(|block| (group(block), block)))
+        Lists::group(width + 1, (0..blocks).map(|block| (group(block), block)))
     }
 
     pub(super) fn lane_count(&self) -> usize {

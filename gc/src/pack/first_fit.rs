@@ -1,12 +1,14 @@
 //! Places blocks one by one, each in the lowest gap among the blocks that it conflicts with.
 
+use std::ops::Range;
+
 use super::Block;
 use crate::MOST_ENTRIES;
-use crate::rows::Rows;
+use crate::lists::Lists;
 
 /// For each block, the blocks that it may not share bytes with.
 pub(super) struct Conflicts {
-    neighbours: Rows<usize>,
+    neighbours: Lists<usize>,
     pair_count: usize,
 }
 
@@ -24,8 +26,10 @@ impl Conflicts {
         }
         // Each block overlaps those that start before its end, less itself and those that come before it by start.
         let reached: u128 = blocks.iter().map(|block| u128::from(started_before[block.end])).sum();
-        let overlaps = usize::try_from(reached - (1..=blocks.len() as u128).sum::<u128>()).ok();
-        let overlaps = overlaps.filter(|&overlaps| overlaps <= most_pairs.min(MOST_ENTRIES))?;
+        let overlaps = usize::try_from(reached - (1..=blocks.len() as u128).sum::<u128>()).ok()?;
+        if overlaps > most_pairs.min(MOST_ENTRIES) {
+            return None;
+        }
         let mut by_start: Vec<usize> = (0..blocks.len()).collect();
         by_start.sort_by_key(|&block| blocks[block].start);
         let later = |rank: usize| &by_start[rank + 1..started_before[blocks[by_start[rank]].end] as usize];
@@ -34,7 +38,7 @@ impl Conflicts {
             pairs.extend(later(rank).iter().filter(|&&other| !may_share(block, other)).map(|&other| (block, other)));
         }
         let both_ways = pairs.iter().flat_map(|&(first, second)| [(first, second), (second, first)]);
-        Some(Self { neighbours: Rows::group(blocks.len(), both_ways), pair_count: pairs.len() })
+        Some(Self { neighbours: Lists::group(blocks.len(), both_ways), pair_count: pairs.len() })
     }
 
     pub(super) fn of(&self, block: usize) -> &[usize] {
@@ -49,21 +53,23 @@ impl Conflicts {
 /// Places the blocks in `order`.
 pub(super) fn first_fit(blocks: &[Block], conflicts: &Conflicts, order: &[usize]) -> Vec<u64> {
     // A block that has no place yet takes up an empty range.
-    let mut extents = vec![(0, 0); blocks.len()];
-    let mut taken: Vec<(u64, u64)> = Vec::new();
+    let mut extents = vec![0..0; blocks.len()];
+    let mut taken: Vec<Range<u64>> = Vec::new();
     for &index in order {
         let block = &blocks[index];
         taken.clear();
-        taken.extend(conflicts.of(index).iter().map(|&other| extents[other]).filter(|(start, end)| start < end));
-        taken.sort_unstable_by_key(|&(start, _)| start);
+        taken.extend(
+            conflicts.of(index).iter().map(|&other| extents[other].clone()).filter(|extent| !extent.is_empty()),
+        );
+        taken.sort_unstable_by_key(|extent| extent.start);
         let mut offset = 0;
-        for &(start, end) in &taken {
+        for &Range { start, end } in &taken {
             if offset + block.size <= start {
                 break;
             }
             offset = offset.max(block.align(end));
         }
-        extents[index] = (offset, offset + block.size);
+        extents[index] = offset..offset + block.size;
     }
-    extents.into_iter().map(|(offset, _)| offset).collect()
+    extents.into_iter().map(|extent| extent.start).collect()
 }

@@ -1,4 +1,9 @@
 //! The offset planner: places blocks with known lifetimes so that the highest ends as low as possible.
+//!
+//! Picture time running across and addresses running up. Each block is a rectangle that can only slide up and down, and
+//! the arena's size is the height of the pile. The most bytes that are live at one time are a lower bound. Finding the
+//! lowest pile is NP-hard, but networks nearly always reach the bound, so the [`solver`] starts with what is cheap: a
+//! [`sweep`] through time, [`first_fit`] and the [`skyline`]. Only then does it [`search`].
 
 mod concurrency;
 mod first_fit;
@@ -82,7 +87,8 @@ pub fn pack(items: &[Item], options: Options) -> Result<Packing, Error> {
     starts.sort_unstable();
     starts.dedup();
     let rank = |time| starts.partition_point(|&start| start < time);
-    let (mut blocks, mut indices) = (Vec::new(), Vec::new());
+    let mut blocks = Vec::new();
+    let mut indices = Vec::new();
     for (index, item) in items.iter().enumerate() {
         if item.upper < item.lower {
             return Err(Error::InvalidLifetime(index));

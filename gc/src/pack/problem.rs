@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{Rng, SeedableRng};
+
 use crate::{Error, Options};
 
 /// Bytes to place. Its size is a positive multiple of its alignment, and its span of time is not empty.
@@ -44,19 +47,27 @@ pub(super) struct Problem {
     pub(super) loads: Vec<u64>,
 }
 
+/// The bytes that start to be live at one time, and those that cease to.
+#[derive(Clone, Copy, Default)]
+struct Change {
+    started: u64,
+    ended: u64,
+}
+
 impl Problem {
     pub(super) fn new(blocks: &[Block]) -> Self {
         let times = blocks.iter().map(|block| block.end + 1).max().unwrap_or(0);
-        let mut changes = vec![(0_u64, 0_u64); times];
+        let mut changes = vec![Change::default(); times];
         for block in blocks {
-            changes[block.start].0 += block.size;
-            changes[block.end].1 += block.size;
+            changes[block.start].started += block.size;
+            changes[block.end].ended += block.size;
         }
         // A section closes at the first end after a start. Other times add no constraint.
         let mut loads = Vec::with_capacity(blocks.len());
         let mut sections = Vec::with_capacity(times);
-        let (mut live, mut is_open) = (0, false);
-        for (started, ended) in changes {
+        let mut live = 0;
+        let mut is_open = false;
+        for Change { started, ended } in changes {
             if ended > 0 && is_open {
                 loads.push(live);
                 is_open = false;
@@ -79,17 +90,15 @@ impl Problem {
 
     /// A number that divides the height of every placement whose blocks rest on each other.
     pub(super) fn granularity(&self) -> u64 {
-        let mut divisor = 0;
-        for block in &self.blocks {
-            let mut other = block.size;
-            while other > 0 {
-                (divisor, other) = (other, divisor % other);
-            }
-        }
+        let divisor = self.blocks.iter().map(|block| block.size).fold(0, greatest_common_divisor);
         // Padding for alignment keeps only the powers of two.
         let is_unpadded = self.blocks.iter().all(|block| divisor.is_multiple_of(block.alignment));
         if is_unpadded { divisor.max(1) } else { 1 << divisor.trailing_zeros() }
     }
+}
+
+fn greatest_common_divisor(first: u64, second: u64) -> u64 {
+    if second == 0 { first } else { greatest_common_divisor(second, first % second) }
 }
 
 /// The end of the highest block.
@@ -97,18 +106,16 @@ pub(super) fn height(blocks: &[Block], offsets: &[u64]) -> u64 {
     blocks.iter().zip(offsets).map(|(block, offset)| offset + block.size).max().unwrap_or(0)
 }
 
-/// A small seeded generator (SplitMix64), so that every random choice is the same on every run.
-pub(super) struct Random(pub(super) u64);
+/// A seeded generator, so that every random choice is the same on every run. Its algorithm is named, and so is the same
+/// in every release.
+pub(super) struct Random(SplitMix64);
 
 impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
+    pub(super) fn new(seed: u64) -> Self {
+        Self(SplitMix64::seed_from_u64(seed))
     }
 
     pub(super) fn below(&mut self, bound: usize) -> usize {
-        (self.next() % bound as u64) as usize
+        (self.0.next_u64() % bound as u64) as usize
     }
 }

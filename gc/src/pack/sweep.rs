@@ -4,11 +4,21 @@
 //! between the floor and the ceiling, which is optimal, and which placing by size cannot find.
 
 use super::problem::Problem;
-use crate::rows::Rows;
+use crate::lists::Lists;
 
 /// Each block looks at all the live ones, so beyond this many the sweep gives up.
 const MOST_LIVE: usize = 128;
 
+/// A gap that a block fits. The least is the tightest.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    /// The bytes that would be left over.
+    spare: u64,
+    /// The resident that it lies above.
+    gap: usize,
+}
+
+/// A block that has been placed, and is still live.
 #[derive(Clone, Copy)]
 struct Resident {
     offset: u64,
@@ -18,8 +28,9 @@ struct Resident {
 
 /// Aims for `ceiling`, and raises it when a block finds no gap. Counts its work into `steps`.
 pub(super) fn sweep(problem: &Problem, mut ceiling: u64, steps: &mut u64) -> Option<Vec<u64>> {
-    let (blocks, sections) = (&problem.blocks, problem.loads.len());
-    let starters = Rows::group(sections, (0..blocks.len()).map(|block| (blocks[block].start, block)));
+    let blocks = &problem.blocks;
+    let sections = problem.loads.len();
+    let starters = Lists::group(sections, (0..blocks.len()).map(|block| (blocks[block].start, block)));
     let mut offsets = vec![0; blocks.len()];
     // By rising offset, after the floor: an empty resident that never leaves.
     let mut residents = vec![Resident { offset: 0, top: 0, end: sections + 1 }];
@@ -35,8 +46,12 @@ pub(super) fn sweep(problem: &Problem, mut ceiling: u64, steps: &mut u64) -> Opt
             let block = &blocks[index];
             *steps += residents.len() as u64;
             let roof = |gap: usize| residents.get(gap + 1).map_or(ceiling, |above| above.offset);
-            let spare = |gap: usize| Some((roof(gap).checked_sub(block.align(residents[gap].top) + block.size)?, gap));
-            let (spare, gap) = (0..residents.len()).filter_map(spare).min().unwrap_or((0, residents.len() - 1));
+            let fit = |gap: usize| {
+                let spare = roof(gap).checked_sub(block.align(residents[gap].top) + block.size)?;
+                Some(Fit { spare, gap })
+            };
+            let on_top = Fit { spare: 0, gap: residents.len() - 1 };
+            let Fit { spare, gap } = (0..residents.len()).filter_map(fit).min().unwrap_or(on_top);
             let leans_up = residents.get(gap + 1).map_or(sections + 1, |above| above.end) > residents[gap].end;
             let offset = block.align(residents[gap].top) + if leans_up { spare & !(block.alignment - 1) } else { 0 };
             residents.insert(gap + 1, Resident { offset, top: offset + block.size, end: block.end });

@@ -1,5 +1,8 @@
 //! The unplaced blocks, as points `(start, end)` in a k-d tree that finds the best one within a span of time.
 //!
+//! Each subtree knows its best block, its latest start and its earliest end. A search skips a subtree that cannot hold a
+//! block within the span, or whose best is no better than what has been found. It stops at one whose best fits.
+//!
 //! A large problem spends most of its time here, waiting for memory, so indices are 32 bits, leaves are buckets,
 //! and siblings share a cache line.
 
@@ -7,7 +10,10 @@ use std::hint::select_unpredictable;
 
 use super::problem::Problem;
 
+/// The points in a leaf: two cache lines of them.
 const BUCKET: usize = 8;
+/// The steps of effort that visiting a node counts for, as it is likely to miss the cache.
+const STEPS_PER_NODE: u64 = 4;
 /// Cells of more points than this are cut across their longer side. Smaller ones are square enough to take turns.
 const LARGE_CELL: usize = 4096;
 
@@ -148,12 +154,14 @@ impl Waiting {
         if self.horizons[start] as usize > end {
             return None;
         }
-        let (start, end) = (start as u32, end as u32);
+        let start = start as u32;
+        let end = end as u32;
         let fits = |point: &Point| (start <= point.start) & (point.end <= end);
-        let (mut best, mut best_rank) = (None, u32::MAX);
+        let mut best = None;
+        let mut best_rank = u32::MAX;
         let mut next = Some((1, self.lengths.len().ilog2()));
         while let Some((node, height)) = next.take().or_else(|| self.stack.pop()) {
-            *steps += 4;
+            *steps += STEPS_PER_NODE;
             let summary = &self.children[node / 2].0[node % 2];
             if (summary.latest_start < start) | (summary.earliest_end > end) | (summary.best.rank >= best_rank) {
                 continue;
@@ -186,9 +194,10 @@ impl Waiting {
             points[index - 1] = points[index - usize::from(points[index - 1].rank < point.rank)];
         }
         self.lengths[bucket] -= 1;
-        let (mut node, mut summary) = (self.lengths.len() + bucket, self.summarise(bucket));
+        let mut node = self.lengths.len() + bucket;
+        let mut summary = self.summarise(bucket);
         loop {
-            *steps += 4;
+            *steps += STEPS_PER_NODE;
             let is_unchanged = std::mem::replace(self.node_mut(node), summary) == summary;
             if is_unchanged || node == 1 {
                 break;
@@ -201,6 +210,11 @@ impl Waiting {
 
 /// How far the points spread along one axis.
 fn extent(points: &[Point], axis: impl Fn(&Point) -> u32) -> u32 {
-    let (low, high) = points.iter().map(axis).fold((u32::MAX, 0), |(low, high), at| (at.min(low), at.max(high)));
+    let mut low = u32::MAX;
+    let mut high = 0;
+    for at in points.iter().map(axis) {
+        low = low.min(at);
+        high = high.max(at);
+    }
     high.saturating_sub(low)
 }

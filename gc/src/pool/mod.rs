@@ -192,13 +192,20 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
     /// [Adopts](Self::adopt) a block that each of these streams is done with at its fence. Freeing it waits for them.
     pub fn adopt_behind(&self, bytes: usize, block: A::Block, fences: impl IntoIterator<Item = (StreamId, F)>) {
         let mut entry = Entry::new(block, bytes);
-        fences.into_iter().for_each(|(stream, fence)| entry.set_fence(stream, fence));
+        for (stream, fence) in fences {
+            entry.set_fence(stream, fence);
+        }
         let mut state = self.state();
         let held = state.live + state.reserved + state.cache.bytes();
         let fits = bytes <= self.shared.options.limit.unwrap_or(usize::MAX) - held;
-        state.live += if fits { bytes } else { 0 };
+        if !fits {
+            drop(state);
+            return entry.free();
+        }
+        // It comes back as a lease's block does.
+        state.live += bytes;
         drop(state);
-        if fits { self.give_back(entry) } else { entry.free() }
+        self.give_back(entry);
     }
 
     /// Frees cached blocks, idle longest first, until at most `keep` bytes are cached. It waits for their fences.
@@ -306,6 +313,7 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
     }
 
     fn give_back(&self, entry: Entry<A::Block, F>) {
+        /// So that a small peak does not make the pool free and allocate in every run.
         const LEAST_DEFAULT_IDLE_LIMIT: usize = 16 << 20;
         let mut state = self.state();
         state.live -= entry.bytes;

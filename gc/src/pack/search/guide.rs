@@ -1,12 +1,46 @@
 //! The search's preferences: which section to decide next, and which block to try there.
 //!
 //! None of this affects what the search can find or prove, only how soon. No one rule suits every problem, so each
-//! restart takes another combination.
+//! restart takes another combination. The weights are empirical. Sizes and lengths count by their logarithms, and a term
+//! that is divided by a hundred or more only breaks ties.
 
 use std::ops::Range;
 
 use super::state::State;
 use crate::pack::problem::{Problem, Random};
+
+/// The dead ends of the shortest run between two restarts.
+const DEAD_ENDS: usize = 100;
+/// Each block's appeal gets a random share of this at each restart: half a doubling of its size.
+const NOISE: f64 = 0.5;
+const NOISE_LEVELS: usize = 1024;
+/// What lying in a full section adds to a block's appeal, where that counts. It outweighs any size and length.
+const PRESSURE_WEIGHT: f64 = 150.0;
+/// What a block gains for each end that meets its valley's wall, and in place of that for one whose top is also level with
+/// the floor beyond the wall.
+const FLUSH_BONUS: f64 = 1.5;
+const LEVEL_BONUS: f64 = 3.0;
+
+/// How blocks are ranked during one run.
+#[derive(Clone, Copy)]
+enum BlockRule {
+    Size,
+    Area,
+    Length,
+    Pressure,
+}
+
+/// How sections are ranked during one run.
+#[derive(Clone, Copy)]
+enum SectionRule {
+    FewestChoices,
+    LeastSlack,
+    LowestFloor,
+}
+
+/// Restarts take these in turn. Their counts have no common divisor, so every pair comes up.
+const BLOCK_RULES: [BlockRule; 4] = [BlockRule::Size, BlockRule::Area, BlockRule::Length, BlockRule::Pressure];
+const SECTION_RULES: [SectionRule; 3] = [SectionRule::FewestChoices, SectionRule::LeastSlack, SectionRule::LowestFloor];
 
 pub(super) struct Guide {
     random: Random,
@@ -32,18 +66,18 @@ impl Guide {
 
     /// Takes up the next rules, and returns how many dead ends they may meet before the next restart.
     pub(super) fn restart(&mut self, state: &State) -> usize {
-        const DEAD_ENDS: usize = 100;
         self.restarts += 1;
         self.blame.iter_mut().for_each(|blame| *blame = (*blame + 1.0) / 2.0);
         for ((appeal, block), pressure) in self.appeals.iter_mut().zip(state.blocks).zip(&self.pressures) {
-            let (length, size) = (rough_log(block.length() as u64), rough_log(block.size));
-            let noise = self.random.below(1024) as f64 / 2048.0;
+            let length = rough_log(block.length() as u64);
+            let size = rough_log(block.size);
+            let noise = NOISE * self.random.below(NOISE_LEVELS) as f64 / NOISE_LEVELS as f64;
             *appeal = noise
-                + match self.restarts % 4 {
-                    1 => length + size,
-                    2 => length + size / 100.0,
-                    3 => 150.0 * pressure + length + size / 2.0,
-                    _ => size + length / 100.0,
+                + match BLOCK_RULES[self.restarts % BLOCK_RULES.len()] {
+                    BlockRule::Size => size + length / 100.0,
+                    BlockRule::Area => length + size,
+                    BlockRule::Length => length + size / 100.0,
+                    BlockRule::Pressure => PRESSURE_WEIGHT * pressure + length + size / 2.0,
                 };
         }
         DEAD_ENDS.saturating_mul(luby(self.restarts))
@@ -65,10 +99,10 @@ impl Guide {
             return 0.0;
         }
         let freedom = choices as f64 / self.blame[section];
-        match self.restarts % 3 {
-            1 => freedom * (slack as f64 / state.capacity as f64 + 0.01),
-            2 => state.floors[section] as f64 + freedom / 1000.0,
-            _ => freedom,
+        match SECTION_RULES[self.restarts % SECTION_RULES.len()] {
+            SectionRule::FewestChoices => freedom,
+            SectionRule::LeastSlack => freedom * (slack as f64 / state.capacity as f64 + 0.01),
+            SectionRule::LowestFloor => state.floors[section] as f64 + freedom / 1000.0,
         }
     }
 
@@ -76,11 +110,15 @@ impl Guide {
     pub(super) fn appeal(&self, state: &State, index: usize, valley: &Range<usize>) -> f64 {
         let block = &state.blocks[index];
         let top = state.floors[block.start] + block.size;
-        let sides =
-            [(block.start == valley.start, valley.start.checked_sub(1)), (block.end == valley.end, Some(valley.end))];
-        let is_level = |beyond: Option<usize>| beyond.and_then(|section| state.floors.get(section)) == Some(&top);
-        let flush = sides.into_iter().filter(|(touches, _)| *touches);
-        self.appeals[index] + flush.map(|(_, beyond)| if is_level(beyond) { 3.0 } else { 1.5 }).sum::<f64>()
+        let bonus = |beyond: Option<&u64>| if beyond == Some(&top) { LEVEL_BONUS } else { FLUSH_BONUS };
+        let mut smoothness = 0.0;
+        if block.start == valley.start {
+            smoothness += bonus(state.floors[..valley.start].last());
+        }
+        if block.end == valley.end {
+            smoothness += bonus(state.floors.get(valley.end));
+        }
+        self.appeals[index] + smoothness
     }
 }
 

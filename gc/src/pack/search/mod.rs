@@ -31,16 +31,19 @@ pub(super) enum Outcome {
     OutOfSteps,
 }
 
-/// Looks for offsets within `capacity`, which is at least the lower bound, and says how many steps that took.
-pub(super) fn search(problem: &Problem, conflicts: &Conflicts, capacity: u64, limit: u64, seed: u64) -> (Outcome, u64) {
+/// Looks for offsets within `capacity`, which is at least the lower bound, in about `limit` steps. It counts its work
+/// into `steps`, whose value on entry is also its seed, so that no two searches are alike.
+pub(super) fn search(problem: &Problem, conflicts: &Conflicts, capacity: u64, limit: u64, steps: &mut u64) -> Outcome {
     let mut search = Search {
         state: State::new(problem, conflicts, capacity),
-        guide: Guide::new(problem, capacity, Random(seed)),
+        guide: Guide::new(problem, capacity, Random::new(*steps)),
         decisions: Vec::new(),
         candidate_changes: vec![0; problem.loads.len() + 1],
         greatest_alignment: problem.blocks.iter().map(|block| block.alignment).max().unwrap_or(1),
     };
-    (search.run(limit), search.state.steps)
+    let outcome = search.run(limit);
+    *steps += search.state.steps;
+    outcome
 }
 
 /// A block that was placed by choice, so that lifting it is still to be tried.
@@ -49,6 +52,13 @@ struct Decision {
     checkpoint: usize,
     /// The sections that the choice can affect. Each decision's part lies within that of the one before.
     part: Range<usize>,
+}
+
+/// The most constrained section so far.
+struct Tightest {
+    ease: f64,
+    section: usize,
+    valley: Range<usize>,
 }
 
 struct Search<'a> {
@@ -69,7 +79,9 @@ impl Search<'_> {
             };
             let mut outcome = self.advance(part);
             while let Err(DeadEnd { section }) = outcome {
-                section.into_iter().for_each(|section| self.guide.blame(section));
+                if let Some(section) = section {
+                    self.guide.blame(section);
+                }
                 let Some(decision) = self.decisions.pop() else { return Outcome::Impossible };
                 self.state.undo(decision.checkpoint);
                 outcome = self.lift_with_twins(decision.block);
@@ -105,10 +117,11 @@ impl Search<'_> {
     /// Makes one move in `part`: a forced one if it meets any, or else a decision in the most constrained section.
     fn advance(&mut self, part: Range<usize>) -> Result<(), DeadEnd> {
         self.state.steps += part.len() as u64;
-        let mut tightest: Option<(f64, usize, Range<usize>)> = None;
+        let mut tightest: Option<Tightest> = None;
         let mut end = part.start;
         while end < part.end {
-            let (start, floors) = (end, &self.state.floors);
+            let start = end;
+            let floors = &self.state.floors;
             end = (start..part.end).find(|&section| floors[section] != floors[start]).unwrap_or(part.end);
             let is_valley = (start == part.start || floors[start - 1] > floors[start])
                 && (end == part.end || floors[end] > floors[start]);
@@ -122,13 +135,13 @@ impl Search<'_> {
             for section in start..end {
                 candidates += self.candidate_changes[section];
                 let ease = self.guide.ease(&self.state, section, candidates.unsigned_abs());
-                if tightest.as_ref().is_none_or(|(least, ..)| ease < *least) {
-                    tightest = Some((ease, section, start..end));
+                if tightest.as_ref().is_none_or(|tightest| ease < tightest.ease) {
+                    tightest = Some(Tightest { ease, section, valley: start..end });
                 }
             }
         }
 
-        let (_, section, valley) = tightest.expect("the lowest floor of a part is in a valley");
+        let Tightest { section, valley, .. } = tightest.expect("the lowest floor of a part is in a valley");
         let state = &mut self.state;
         state.steps += state.members[section].len() as u64;
         let candidates = state.members[section].iter().filter(|&&block| state.is_open_at(block, state.floors[section]));
@@ -148,18 +161,23 @@ impl Search<'_> {
             for starter in 0..state.starters[section].len() {
                 state.steps += 1;
                 let index = state.starters[section][starter];
-                let (block, bounds) = (state.blocks[index], state.bounds[index]);
+                let block = state.blocks[index];
+                let bounds = state.bounds[index];
                 if bounds.placed || block.end > valley.end {
                     continue;
                 } else if bounds.ground + block.size <= level {
+                    // It would fit in a gap under the floor.
                     return Err(DeadEnd { section: None });
                 } else if bounds.lowest > level {
                     continue;
                 } else if bounds.ground < level {
+                    // It would rest on nothing here.
                     state.lift(index)?;
                     has_lifted = true;
                 } else if block.span() == *part && block.size.is_multiple_of(self.greatest_alignment) {
-                    return state.place(index).map(|()| true);
+                    // It spans all the others.
+                    state.place(index)?;
+                    return Ok(true);
                 } else {
                     self.candidate_changes[block.start] += 1;
                     self.candidate_changes[block.end] -= 1;
@@ -169,9 +187,11 @@ impl Search<'_> {
         Ok(has_lifted)
     }
 
+    /// Rules out a block's lowest offset, for it and for the blocks that are identical to it.
     fn lift_with_twins(&mut self, index: usize) -> Result<(), DeadEnd> {
         let state = &mut self.state;
-        let (block, level) = (state.blocks[index], state.bounds[index].lowest);
+        let block = state.blocks[index];
+        let level = state.bounds[index].lowest;
         for starter in 0..state.starters[block.start].len() {
             let twin = state.starters[block.start][starter];
             if state.blocks[twin] == block && state.is_open_at(twin, level) {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use crate::lists::Lists;
 use crate::pack::Block;
 use crate::pack::first_fit::Conflicts;
 use crate::pack::problem::Problem;
-use crate::rows::Rows;
 
 /// The partial placement cannot be completed.
 pub(super) struct DeadEnd {
@@ -22,6 +22,7 @@ pub(super) struct Bounds {
     pub(super) placed: bool,
 }
 
+/// An entry of the trail, with what was there before.
 enum Change {
     Bounds(usize, Bounds),
     Floor(usize, u64),
@@ -33,8 +34,8 @@ pub(super) struct State<'a> {
     conflicts: &'a Conflicts,
     pub(super) capacity: u64,
     /// By section: the blocks that are live in it, and those that start in it.
-    pub(super) members: Rows<usize>,
-    pub(super) starters: Rows<usize>,
+    pub(super) members: Lists<usize>,
+    pub(super) starters: Lists<usize>,
     pub(super) bounds: Vec<Bounds>,
     /// By section: the lowest offset of any unplaced block, and the bytes of them all.
     pub(super) floors: Vec<u64>,
@@ -47,7 +48,8 @@ pub(super) struct State<'a> {
 
 impl<'a> State<'a> {
     pub(super) fn new(problem: &'a Problem, conflicts: &'a Conflicts, capacity: u64) -> Self {
-        let (blocks, sections) = (&problem.blocks[..], problem.loads.len());
+        let blocks = &problem.blocks[..];
+        let sections = problem.loads.len();
         let mut crossings = vec![0; sections + 1];
         for block in blocks {
             crossings[block.start + 1..block.end].iter_mut().for_each(|count| *count += 1);
@@ -57,8 +59,8 @@ impl<'a> State<'a> {
             blocks,
             conflicts,
             capacity,
-            members: Rows::group(sections, memberships),
-            starters: Rows::group(sections, (0..blocks.len()).map(|block| (blocks[block].start, block))),
+            members: Lists::group(sections, memberships),
+            starters: Lists::group(sections, (0..blocks.len()).map(|block| (blocks[block].start, block))),
             bounds: vec![Bounds::default(); blocks.len()],
             floors: vec![0; sections],
             loads: problem.loads.clone(),
@@ -111,7 +113,8 @@ impl<'a> State<'a> {
         let top = self.bounds[index].lowest + block.size;
         let mut changed = block.span();
         for &other in self.conflicts.of(index) {
-            let (bounds, neighbour) = (self.bounds[other], &self.blocks[other]);
+            let bounds = self.bounds[other];
+            let neighbour = &self.blocks[other];
             let ground = neighbour.align(top);
             if !bounds.placed && ground > bounds.ground {
                 self.trail.push(Change::Bounds(other, bounds));
@@ -126,7 +129,8 @@ impl<'a> State<'a> {
 
     /// Rules out a block's lowest offset, which must be the floor all along it. It must then rest on an unplaced block.
     pub(super) fn lift(&mut self, index: usize) -> Result<(), DeadEnd> {
-        let (block, neighbours) = (self.blocks[index], self.conflicts.of(index));
+        let block = self.blocks[index];
+        let neighbours = self.conflicts.of(index);
         self.steps += neighbours.len() as u64;
         let supports = neighbours.iter().filter(|&&other| !self.bounds[other].placed);
         let lowest = supports.map(|&other| block.align(self.bounds[other].lowest + self.blocks[other].size)).min();
@@ -136,13 +140,16 @@ impl<'a> State<'a> {
         self.raise_floors(block.span())
     }
 
+    /// Brings these sections' floors up to date. It fails at one whose unplaced blocks no longer fit above its floor.
     fn raise_floors(&mut self, sections: Range<usize>) -> Result<(), DeadEnd> {
         'sections: for section in sections.filter(|&section| self.loads[section] > 0) {
             let mut floor = self.capacity;
             for &block in &self.members[section] {
                 self.steps += 1;
                 let Bounds { lowest, placed, .. } = self.bounds[block];
-                floor = if placed { floor } else { floor.min(lowest) };
+                if !placed {
+                    floor = floor.min(lowest);
+                }
                 if floor == self.floors[section] {
                     continue 'sections;
                 }

@@ -56,7 +56,8 @@ impl Program {
         };
         let pairs = (0..self.tasks.len()).flat_map(|after| (0..after).map(move |before| (before, after)));
         let conflicts = pairs.filter(|&(before, after)| {
-            let (first, second) = (&self.tasks[before], &self.tasks[after]);
+            let first = &self.tasks[before];
+            let second = &self.tasks[after];
             overwrites(first, second) || overwrites(second, first) || (first.ordered && second.ordered)
         });
         conflicts.chain(self.edges.iter().copied()).collect()
@@ -100,7 +101,8 @@ fn closure(count: usize, edges: &[(usize, usize)]) -> Vec<Vec<bool>> {
     let mut followers = vec![Vec::new(); count];
     edges.iter().for_each(|&(before, after)| followers[before].push(after));
     let reach = |start: usize| {
-        let (mut reached, mut pending) = (vec![false; count], followers[start].clone());
+        let mut reached = vec![false; count];
+        let mut pending = followers[start].clone();
         while let Some(task) = pending.pop() {
             if !std::mem::replace(&mut reached[task], true) {
                 pending.extend(&followers[task]);
@@ -127,7 +129,8 @@ proptest! {
 
     #[test]
     fn the_edges_say_what_the_hazards_do_and_the_checker_misses_none(program in programs(1..24)) {
-        let (graph, count) = (program.graph(), program.tasks.len());
+        let graph = program.graph();
+        let count = program.tasks.len();
         let edges: Vec<_> = graph.edges().collect();
         prop_assert_eq!(closure(count, &edges), closure(count, &program.conflicts()));
         prop_assert_eq!(check_edges(graph.tasks(), edges.clone()), Ok(()));
@@ -156,13 +159,15 @@ proptest! {
                 prop_assert_eq!(graph.peak_bytes(&swapped).is_err(), is_wrong);
             }
         }
-        let (plain, frugal) = (graph.order(Trace::Program), graph.order(Trace::LowestMemory));
+        let plain = graph.order(Trace::Program);
+        let frugal = graph.order(Trace::LowestMemory);
         prop_assert!(frugal == plain || program.peak(&frugal) < program.peak(&plain));
     }
 
     #[test]
     fn lanes_keep_every_hazard_with_no_wait_to_spare(program in programs(1..24), lanes in 1..5_usize, wait_cost in 0..8_u64, strategy in 0..3_usize) {
-        let (graph, count) = (program.graph(), program.tasks.len());
+        let graph = program.graph();
+        let count = program.tasks.len();
         let schedule = graph.schedule(&graph.order(STRATEGIES[strategy]), LaneOptions::new(lanes).wait_cost(wait_cost)).unwrap();
         prop_assert_eq!(schedule.check(&graph), Ok(()));
         let members: Vec<_> = (0..schedule.lane_count()).map(|lane| schedule.lane(lane)).collect();
@@ -198,7 +203,8 @@ proptest! {
     #[test]
     fn long_edges_are_dropped_only_where_implied(program in programs(200..260), distant in vec((0..60_usize, 190..200_usize), 150)) {
         let program = Program { edges: distant, ..program };
-        let (graph, count) = (program.graph(), program.tasks.len());
+        let graph = program.graph();
+        let count = program.tasks.len();
         prop_assert_eq!(closure(count, &graph.edges().collect::<Vec<_>>()), closure(count, &program.conflicts()));
         prop_assert_eq!(check_edges(graph.tasks(), graph.edges()), Ok(()));
     }

@@ -1,7 +1,5 @@
 //! The offset planner against brute force, and its checker against a comparison of every pair.
 
-mod common;
-
 use std::ops::Range;
 
 use oarlock_gc::{Effort, Error, Item, Options, Violation, check_offsets, pack};
@@ -42,7 +40,8 @@ fn pieces(counts: Range<usize>) -> impl Strategy<Value = Vec<Piece>> {
 /// Rectangles that tile a strip exactly, so that the bound can be met, and only with no byte to spare.
 fn tiling() -> impl Strategy<Value = Vec<Piece>> {
     vec((1..5_usize, 1..9_u64), 60).prop_map(|shapes| {
-        let (mut levels, top) = ([0; 10], 20);
+        let mut levels = [0; 10];
+        let top = 20;
         let mut pieces = Vec::new();
         for (length, size) in shapes.into_iter().cycle() {
             let start = (0..levels.len()).min_by_key(|&time| levels[time]).unwrap();
@@ -86,7 +85,7 @@ fn lowest_height(pieces: &[Piece], tops: &mut [u64], floor: u64, mut best: u64) 
 }
 
 proptest! {
-    #![proptest_config(common::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn the_search_finds_and_proves_the_optimum(pieces in pieces(0..9)) {
@@ -166,7 +165,8 @@ fn empty_items_take_no_room() {
 #[test]
 fn bad_items_are_errors() {
     let error = |items: &[Item], options| pack(items, options).unwrap_err();
-    let (item, default) = (Item::new(0..1, 1), Options::default());
+    let item = Item::new(0..1, 1);
+    let default = Options::default();
     assert_eq!(error(&[item, Item::new(Range { start: 2, end: 1 }, 1)], default), Error::InvalidLifetime(1));
     assert_eq!(error(&[item.alignment(3)], default), Error::InvalidAlignment(3));
     assert_eq!(error(&[item], default.alignment(0)), Error::InvalidAlignment(0));

@@ -1,7 +1,5 @@
 //! The pool's reuse rules and bounds, over an allocator that counts its bytes.
 
-mod common;
-
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -78,7 +76,8 @@ fn a_block_is_reused_at_once_on_its_own_stream_only() {
 #[test]
 fn another_stream_gets_a_block_once_every_fence_is_reached() {
     let pool = pool(PoolOptions::default());
-    let (first, second) = (Event::default(), Event::default());
+    let first = Event::default();
+    let second = Event::default();
     let mut lease = pool.take_on(1, 1000).unwrap();
     lease.set_fence(1, first.clone());
     lease.set_fence(2, second.clone());
@@ -148,7 +147,7 @@ fn threads_stay_under_the_limit_together() {
 }
 
 proptest! {
-    #![proptest_config(common::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn the_figures_match_the_allocator(actions in vec((0..4_u8, 0..3000_usize), 0..60)) {

@@ -11,7 +11,8 @@ fn plan(buffers: &Buffers, order: &Order) -> Plan {
 /// Task 0 writes buffer 0. Task 2 reads it and writes buffer 1, and offers to do so in place.
 fn element_wise() -> Buffers {
     let mut buffers = Buffers::new();
-    let (input, output) = (buffers.add(16, 4), buffers.add(16, 4));
+    let input = buffers.add(16, 4);
+    let output = buffers.add(16, 4);
     buffers.write(0, input);
     buffers.read(2, input);
     buffers.write(2, output);
@@ -50,7 +51,8 @@ fn a_reader_on_another_lane_keeps_the_input_alive() {
 #[test]
 fn a_chain_in_place_moves_into_an_external_concatenation() {
     let mut buffers = element_wise();
-    let (inner, outer) = (buffers.add(32, 4), buffers.add(48, 4));
+    let inner = buffers.add(32, 4);
+    let outer = buffers.add(48, 4);
     assert!(buffers.offer_inside(inner, outer, 8));
     assert!(buffers.offer_inside(1, inner, 16));
     buffers.mark_external(outer).unwrap();
@@ -64,7 +66,8 @@ fn a_chain_in_place_moves_into_an_external_concatenation() {
 fn an_input_joins_a_concatenation_only_once_that_is_live() {
     for is_live in [false, true] {
         let moves = runs_in_place(&Order::program(3), |buffers| {
-            let (sibling, whole) = (buffers.add(16, 4), buffers.add(32, 4));
+            let sibling = buffers.add(16, 4);
+            let whole = buffers.add(32, 4);
             buffers.write(usize::from(!is_live), sibling);
             assert!(buffers.offer_inside(sibling, whole, 0) && buffers.offer_inside(1, whole, 16));
         });
@@ -76,7 +79,8 @@ fn an_input_joins_a_concatenation_only_once_that_is_live() {
 fn a_part_is_refused_where_it_cannot_lie() {
     let mut buffers = Buffers::new();
     let [placed, part, external, twin] = [(); 4].map(|()| buffers.add(8, 4));
-    let (whole, slice) = (buffers.add(24, 4), buffers.add_view(part, 4, 4));
+    let whole = buffers.add(24, 4);
+    let slice = buffers.add_view(part, 4, 4);
     buffers.mark_external(external).unwrap();
     assert!(buffers.offer_inside(placed, whole, 8));
     for (refused, offset) in
@@ -106,7 +110,8 @@ fn the_checker_refuses_reuse_that_was_not_offered_or_is_shifted() {
 #[test]
 fn a_buffer_is_released_after_the_last_use_of_any_view() {
     let mut buffers = element_wise();
-    let (view, idle) = (buffers.add_view(0, 4, 4), buffers.add(1, 1));
+    let view = buffers.add_view(0, 4, 4);
+    let idle = buffers.add(1, 1);
     buffers.read(1, view);
     buffers.keep(1);
     let order = Order::sequence(&[0, 2, 1]).unwrap();
@@ -140,7 +145,8 @@ fn bad_declarations_are_errors() {
 #[test]
 fn the_numbers_of_lanes_cost_nothing() {
     const TASKS: usize = 200_000;
-    let (sequence, mut buffers) = (Vec::from_iter(0..TASKS), Buffers::new());
+    let sequence = Vec::from_iter(0..TASKS);
+    let mut buffers = Buffers::new();
     let lane_of = |task| if task == TASKS - 1 { task } else { 0 };
     let order = Order::lanes(&sequence, lane_of, |first, second| first < second && second < TASKS - 1).unwrap();
     for task in [0, 1, TASKS - 1] {

@@ -1,7 +1,5 @@
 //! Plans for random programs on lanes, judged by running them: every read must find the bytes that were written.
 
-mod common;
-
 use std::collections::BTreeMap;
 
 use oarlock_gc::{Buffers, Effort, Location, Options, Order, Violation, check_locations};
@@ -193,7 +191,7 @@ impl Program {
 }
 
 proptest! {
-    #![proptest_config(common::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn plans_run_correctly_however_lanes_interleave(recipes in recipes(), lanes in 1..4_usize, runs in vec(vec(any::<u8>(), 24), 4)) {

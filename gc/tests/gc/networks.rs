@@ -70,7 +70,8 @@ impl Network {
     }
 
     fn transformer(&mut self, tokens: usize) {
-        let (hidden, scores) = (tokens * 384 * 4, 12 * tokens * tokens * 4);
+        let hidden = tokens * 384 * 4;
+        let scores = 12 * tokens * tokens * 4;
         let mask = self.layer(&[], tokens * 4);
         let mut value = self.layer(&[], hidden);
         for _ in 0..6 {
@@ -125,7 +126,8 @@ fn the_arena_is_within_two_percent_of_the_bound() {
             let mut network = Network { in_place, ..Network::default() };
             build(&mut network, scale);
             let plan = network.plan(&Order::program(network.tasks));
-            let (arena, bound) = (plan.arena_size(), plan.lower_bound());
+            let arena = plan.arena_size();
+            let bound = plan.lower_bound();
             assert!(arena <= bound + bound / 50, "{name} at {scale}, in place {in_place}: {arena} for {bound}");
         }
     }

@@ -1,9 +1,15 @@
-//! What the property tests share.
+//! The collector's tests, in one program so that they are linked once.
+
+mod networks;
+mod pack;
+mod pool;
+mod random_programs;
+mod sharing;
 
 use proptest::test_runner::{Config, RngSeed};
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` or `PROPTEST_CASES` asks for others.
-pub fn seeded() -> Config {
+fn seeded() -> Config {
     let default = Config::default();
     let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed };
     Config { rng_seed, failure_persistence: None, ..default }

@@ -1,0 +1,4 @@
+//! The scheduler's tests, in one program so that they are linked once.
+
+mod cases;
+mod random_graphs;
