@@ -67,7 +67,9 @@ fn digest(outputs: &Outputs) -> u64 {
 fn call(executor: &Executor, answers: &[u64], canceller: &Sender<Cancellation>, random: &mut fastrand::Rng) -> usize {
     let number = random.usize(..answers.len());
     let signal = Cancellation::new();
-    let ((mut shape, mut ids), mut name, mut options) = (request(number), "ids", RunOptions::default());
+    let (mut shape, mut ids) = request(number);
+    let mut name = "ids";
+    let mut options = RunOptions::default();
     let (expected, outcome, is_certain) = match random.u8(..20) {
         0 => {
             *random.choice(&mut ids).unwrap() = [WORDS as i64, i64::MIN][random.usize(..2)];

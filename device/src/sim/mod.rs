@@ -12,7 +12,9 @@
 //!
 //! let simulator = Simulator::new(7);
 //! let device = simulator.device();
-//! let (first, second, buffer) = (device.create_stream()?, device.create_stream()?, device.allocate(4)?);
+//! let first = device.create_stream()?;
+//! let second = device.create_stream()?;
+//! let buffer = device.allocate(4)?;
 //! let bytes = buffer.address()..buffer.address() + 4;
 //!
 //! simulator.launch(&first, Work::new("fill", |memory| memory.write(0).fill(1)).writes(bytes.clone()))?;

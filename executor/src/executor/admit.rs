@@ -22,7 +22,7 @@ impl Signature {
                 return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
             }
             Given::Foreign(shaped, address) => FrameValue::on_device(shaped, address, None, stream),
-            Given::Device(tensor) if tensor.block.buffer().device() == Some(stream.device()) => {
+            Given::Device(tensor) if tensor.storage.buffer().device() == Some(stream.device()) => {
                 FrameValue::device_input(tensor, stream)?
             }
             Given::Device(tensor) => {

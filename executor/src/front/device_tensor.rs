@@ -8,7 +8,7 @@ use oarlock_ir::{DType, Type};
 use oarlock_kernels::Sizes;
 
 use super::tensor::{Shaped, check_size};
-use crate::memory::Block;
+use crate::memory::TensorBuffer;
 use crate::{Error, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
@@ -18,7 +18,7 @@ pub struct DeviceTensor {
     pub(crate) dtype: DType,
     pub(crate) shape: Sizes,
     /// May be longer than the elements.
-    pub(crate) block: Arc<Block>,
+    pub(crate) storage: Arc<TensorBuffer>,
 }
 
 impl DeviceTensor {
@@ -26,18 +26,18 @@ impl DeviceTensor {
     pub fn upload(tensor: &TensorView<'_>, stream: &Stream) -> Result<Self, Error> {
         let mut buffer = stream.device().allocate(tensor.bytes.len())?;
         stream.upload(tensor.bytes, &mut buffer, 0)?;
-        let block = Arc::new(Block::from(buffer).written_on(stream)?);
-        Ok(Self { dtype: tensor.dtype, shape: tensor.shape.clone(), block })
+        let storage = Arc::new(TensorBuffer::from(buffer).written_on(stream)?);
+        Ok(Self { dtype: tensor.dtype, shape: tensor.shape.clone(), storage })
     }
 
     /// Waits until the elements are ready, and copies them to the host. One that is there already is shared.
     pub fn download(&self) -> Result<Tensor, Error> {
-        let Some(device) = self.block.buffer().device() else { return Ok(Tensor(self.clone())) };
+        let Some(device) = self.storage.buffer().device() else { return Ok(Tensor(self.clone())) };
         let stream = device.create_stream()?;
         let mut buffer = Device::open(Place::Cpu)?.allocate(self.byte_count())?;
         stream.wait(self.ready())?;
-        stream.download(self.block.buffer(), 0, buffer.host_bytes_mut().unwrap_or_default())?;
-        Ok(Tensor(Self { block: Arc::new(buffer.into()), ..self.clone() }))
+        stream.download(self.storage.buffer(), 0, buffer.host_bytes_mut().unwrap_or_default())?;
+        Ok(Tensor(Self { storage: Arc::new(buffer.into()), ..self.clone() }))
     }
 
     /// The element type.
@@ -52,12 +52,12 @@ impl DeviceTensor {
 
     /// Where it is. A result that has no elements is on the CPU.
     pub fn place(&self) -> Place {
-        self.block.buffer().place()
+        self.storage.buffer().place()
     }
 
     /// The event after which the elements can be read.
     pub fn ready(&self) -> &Event {
-        self.block.ready()
+        self.storage.ready()
     }
 
     /// Where its device's kernels find the first element, for reading on `stream`, which this makes wait until it is
@@ -67,7 +67,7 @@ impl DeviceTensor {
     pub fn address_on(&self, stream: &Stream) -> Result<usize, Error> {
         self.check_device(stream)?;
         stream.wait(self.ready())?;
-        Ok(self.block.buffer().address())
+        Ok(self.storage.buffer().address())
     }
 
     /// Keeps its memory from being used again until the work that is on `stream` now has ended.
@@ -75,12 +75,12 @@ impl DeviceTensor {
     /// **Unstable.** It has not run on a GPU.
     pub fn used_on(&self, stream: &Stream) -> Result<(), Error> {
         self.check_device(stream)?;
-        Ok(self.block.note_use(stream)?)
+        Ok(self.storage.note_use(stream)?)
     }
 
     /// The pool tells streams apart by ids that each device counts for itself.
     fn check_device(&self, stream: &Stream) -> Result<(), Error> {
-        match self.block.buffer().device() {
+        match self.storage.buffer().device() {
             Some(own) if own == stream.device() => Ok(()),
             None if stream.device().place() == Place::Cpu => Ok(()),
             _ => Err(Error::input("the stream belongs to another device than the tensor")),
@@ -144,7 +144,7 @@ impl<'a> From<TensorView<'a>> for Input<'a> {
 
 impl<'a> From<&'a DeviceTensor> for Input<'a> {
     fn from(tensor: &'a DeviceTensor) -> Self {
-        Self(match tensor.block.buffer().host_bytes() {
+        Self(match tensor.storage.buffer().host_bytes() {
             Some(bytes) => {
                 let bytes = &bytes[..tensor.byte_count()];
                 Given::Host(TensorView { dtype: tensor.dtype, shape: tensor.shape.clone(), bytes })

@@ -9,7 +9,7 @@ use oarlock_device::{Device, Place};
 use oarlock_ir::{Constant, DType, Element, Type, strings};
 use oarlock_kernels::Sizes;
 
-use crate::memory::Block;
+use crate::memory::TensorBuffer;
 use crate::{DeviceTensor, Error};
 
 /// A dense tensor's element type and shape.
@@ -196,11 +196,11 @@ impl Tensor {
         let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
         let mut buffer = Device::open(Place::Cpu)?.allocate(length)?;
         fill(&mut buffer.host_bytes_mut().unwrap_or_default()[..length]);
-        Ok(Self::from_block(dtype, shape.into(), buffer.into()))
+        Ok(Self::from_storage(dtype, shape.into(), buffer.into()))
     }
 
-    pub(crate) fn from_block(dtype: DType, shape: Sizes, block: Block) -> Self {
-        Self(DeviceTensor { dtype, shape, block: Arc::new(block) })
+    pub(crate) fn from_storage(dtype: DType, shape: Sizes, storage: TensorBuffer) -> Self {
+        Self(DeviceTensor { dtype, shape, storage: Arc::new(storage) })
     }
 
     /// Borrows it, as for an input.
@@ -220,13 +220,13 @@ impl Tensor {
 
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
-        &self.0.block.buffer().host_bytes().unwrap_or_default()[..self.0.byte_count()]
+        &self.0.storage.buffer().host_bytes().unwrap_or_default()[..self.0.byte_count()]
     }
 
     /// The elements' bytes to change, unless a clone or a scope shares them.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         let length = self.0.byte_count();
-        Some(&mut Arc::get_mut(&mut self.0.block)?.buffer_mut().host_bytes_mut()?[..length])
+        Some(&mut Arc::get_mut(&mut self.0.storage)?.buffer_mut().host_bytes_mut()?[..length])
     }
 
     /// The elements, which must be of type `T`.

@@ -1,15 +1,16 @@
 //! The pool that runs take buffers from, and the buffers that leave it as tensors.
 
-mod block;
+mod tensor_buffer;
 
 use oarlock_device::{Buffer, Device, Event};
 use oarlock_gc::Allocator;
 
-pub(crate) use block::Block;
+pub(crate) use tensor_buffer::TensorBuffer;
 
-pub(crate) struct OnDevice(pub Device);
+/// Where a pool gets its buffers.
+pub(crate) struct DeviceAllocator(pub Device);
 
-impl Allocator for OnDevice {
+impl Allocator for DeviceAllocator {
     type Block = Buffer;
     type Error = oarlock_device::Error;
 
@@ -18,6 +19,7 @@ impl Allocator for OnDevice {
     }
 }
 
+/// An event, as a pool waits for it.
 pub(crate) struct Fence(pub Event);
 
 impl oarlock_gc::Fence for Fence {
@@ -31,5 +33,5 @@ impl oarlock_gc::Fence for Fence {
     }
 }
 
-pub(crate) type Pool = oarlock_gc::Pool<OnDevice, Fence>;
-pub(crate) type Lease = oarlock_gc::Lease<OnDevice, Fence>;
+pub(crate) type Pool = oarlock_gc::Pool<DeviceAllocator, Fence>;
+pub(crate) type Lease = oarlock_gc::Lease<DeviceAllocator, Fence>;

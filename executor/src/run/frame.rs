@@ -11,7 +11,7 @@ use oarlock_kernels::Bytes;
 use crate::compile::SlotId;
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
-use crate::memory::{Block, Fence, Lease};
+use crate::memory::{Fence, Lease, TensorBuffer};
 use crate::specialize::Argument;
 use crate::{DeviceTensor, Error, TensorView};
 
@@ -35,7 +35,7 @@ pub(crate) struct FrameValue {
     pub shaped: Shaped,
     host: Stored,
     /// Boxed, so that a value is small where there is no device.
-    device: Option<Box<OnDevice>>,
+    device: Option<Box<DeviceCopy>>,
 }
 
 /// The elements on one side.
@@ -54,14 +54,14 @@ impl Stored {
 
 /// A copy on the device. Work that uses it may still be queued when it is dropped, so that records the run's stream: no
 /// other stream gets the memory before this one has reached that point.
-struct OnDevice {
+struct DeviceCopy {
     stored: Stored,
     /// The caller's tensor, if that is what is borrowed.
-    lender: Option<Arc<Block>>,
+    lender: Option<Arc<TensorBuffer>>,
     stream: Stream,
 }
 
-impl Drop for OnDevice {
+impl Drop for DeviceCopy {
     fn drop(&mut self) {
         // Recording fails only on a broken device, where nothing runs any more.
         if let Some(lease) = &mut self.stored.owner
@@ -101,13 +101,13 @@ impl FrameValue {
     /// Borrows an input that is on the stream's device, once it is ready.
     pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, Error> {
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
-        Ok(Self::on_device(shaped, tensor.address_on(stream)?, Some(tensor.block.clone()), stream))
+        Ok(Self::on_device(shaped, tensor.address_on(stream)?, Some(tensor.storage.clone()), stream))
     }
 
     /// Borrows memory of the stream's device that is ready for it.
-    pub fn on_device(shaped: Shaped, address: usize, lender: Option<Arc<Block>>, stream: &Stream) -> Self {
+    pub fn on_device(shaped: Shaped, address: usize, lender: Option<Arc<TensorBuffer>>, stream: &Stream) -> Self {
         let stored = Stored::borrowed(at_address(address, shaped.byte_count()));
-        let device = Box::new(OnDevice { stored, lender, stream: stream.clone() });
+        let device = Box::new(DeviceCopy { stored, lender, stream: stream.clone() });
         Self { shaped, host: Stored::NOTHING, device: Some(device) }
     }
 
@@ -120,14 +120,18 @@ impl FrameValue {
         let stored = Stored { bytes, owner: Some(lease) };
         match side {
             Side::Host => self.host = stored,
-            Side::Device => self.device = Some(Box::new(OnDevice { stored, lender: None, stream: stream.clone() })),
+            Side::Device => self.device = Some(Box::new(DeviceCopy { stored, lender: None, stream: stream.clone() })),
         }
     }
 
     /// Another value with the same copies, which it does not own.
     pub(super) fn borrowed(&self) -> Self {
         let device = self.device.as_ref().map(|own| {
-            Box::new(OnDevice { stored: Stored::borrowed(own.stored.bytes), lender: None, stream: own.stream.clone() })
+            Box::new(DeviceCopy {
+                stored: Stored::borrowed(own.stored.bytes),
+                lender: None,
+                stream: own.stream.clone(),
+            })
         });
         Self { shaped: self.shaped.clone(), host: Stored::borrowed(self.host.bytes), device }
     }

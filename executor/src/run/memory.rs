@@ -16,7 +16,7 @@ use super::{ContextState, Monitor, Run};
 use crate::Error;
 use crate::base::error::{MemoryUse, out_of_memory};
 use crate::hardware::Side;
-use crate::memory::{Lease, OnDevice, Pool};
+use crate::memory::{DeviceAllocator, Lease, Pool};
 
 /// How long a run sleeps between two tries. It is short beside a run that fills a budget, and costs next to no processor time.
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
@@ -51,7 +51,7 @@ impl SharedMemory {
         if let Some(limit) = limit {
             options = options.limit(limit - weight_bytes).exact(true);
         }
-        Self { pool: Arc::new(Pool::new(OnDevice(device), options)), weight_bytes, limit, turn: Mutex::new(()) }
+        Self { pool: Arc::new(Pool::new(DeviceAllocator(device), options)), weight_bytes, limit, turn: Mutex::new(()) }
     }
 
     /// The error of a run that needed `needed` bytes in all, for these uses among others.

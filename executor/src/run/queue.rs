@@ -314,7 +314,7 @@ impl Submission<'_> {
             let target = buffer.host_bytes_mut().unwrap_or_default().as_mut_ptr().expose_provenance();
             // SAFETY: the step reads this range, and the buffer is as long.
             unsafe { stream.copy_raw(Address::Device(range.start.addr()), Address::Host(target), range.length) }?;
-            results.push(Tensor::from_block(shaped.dtype, shaped.shape.clone(), buffer.into()));
+            results.push(Tensor::from_storage(shaped.dtype, shaped.shape.clone(), buffer.into()));
         }
         let instruction = self.program.instruction(self.plan.details[step].instruction);
         let views: Vec<_> = results.iter().map(Tensor::view).collect();

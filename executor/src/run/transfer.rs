@@ -12,7 +12,7 @@ use super::{FrameValue, Run};
 use crate::base::error::MemoryUse;
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
-use crate::memory::Block;
+use crate::memory::TensorBuffer;
 use crate::{DeviceTensor, Error, Step, Tensor};
 
 impl Run<'_> {
@@ -142,10 +142,10 @@ impl Run<'_> {
         self.bring(value, id, side)?;
         let Shaped { dtype, shape } = value.shaped.clone();
         let Some(lease) = value.take_lease(side) else { return Ok(Tensor::from_bytes(dtype, &shape, &[])?.into()) };
-        let mut block = Block::lent(lease, &self.runtime.memories[side].pool);
-        if block.buffer().place() != Place::Cpu {
-            block = block.written_on(self.stream)?;
+        let mut storage = TensorBuffer::lent(lease, &self.runtime.memories[side].pool);
+        if storage.buffer().place() != Place::Cpu {
+            storage = storage.written_on(self.stream)?;
         }
-        Ok(DeviceTensor { dtype, shape, block: Arc::new(block) })
+        Ok(DeviceTensor { dtype, shape, storage: Arc::new(storage) })
     }
 }

@@ -129,7 +129,7 @@ impl Planner {
 
     /// Logs a new plan, and each of its reference kernels that no earlier plan had.
     fn log_plan(&self, segment: &Segment, plan: &Plan, reason: Option<&str>) {
-        if !tracing::enabled!(Level::INFO) {
+        if !tracing::event_enabled!(Level::INFO) {
             return;
         }
         tracing::info!(

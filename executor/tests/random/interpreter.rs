@@ -74,7 +74,8 @@ fn repeat(program: &Program, body: RegionId, operands: &[Constant], values: &mut
     while goes_on && (trips.len() as i64) < number(&operands[0])? {
         let mut yielded = region(program, body, &arguments(trips.len(), &carried), values)?;
         trips.push(yielded.split_off(1 + carried.len()));
-        (goes_on, carried) = (number(&yielded[0])? != 0, yielded.split_off(1));
+        goes_on = number(&yielded[0])? != 0;
+        carried = yielded.split_off(1);
         if !parameters[2..].iter().zip(&carried).all(|(&declared, next)| program.ty(declared).covers(&next.ty())) {
             return Err("a carried value has left its type".into());
         }

@@ -100,6 +100,10 @@ proptest! {
     fn an_optimised_run_equals_the_interpreter(case in cases()) {
         check_runs(&case, true)?;
     }
+}
+
+proptest! {
+    #![proptest_config(config(48))]
 
     #[test]
     fn passes_leave_a_valid_program_and_the_text_form_keeps_it(case in cases()) {

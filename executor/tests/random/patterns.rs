@@ -45,7 +45,8 @@ fn with_fixed_axis(make: &Generator, x: ValueId, from_back: usize) -> Option<(Va
 /// Biases and scales along an axis counted from the back, residuals, and activations.
 pub fn tail(make: &Generator, y: ValueId, axis: isize) -> Option<ValueId> {
     (0..make.number(..5)).try_fold(y, |y, _| {
-        let (y, shape) = (shared(make, y), make.shape(y));
+        let shape = make.shape(y);
+        let y = shared(make, y);
         let axis = if make.one_in(10) { -make.pick(&[1, 2, 3]) } else { axis };
         let mut per_channel = vec![1; axis.unsigned_abs()];
         per_channel[0] = shape.len().checked_add_signed(axis).map_or(1, |axis| shape[axis][0]);
@@ -93,7 +94,8 @@ fn activation(make: &Generator, x: ValueId) -> Option<ValueId> {
 
 /// Layer or RMS normalisation. A large epsilon keeps it well-conditioned, and shows if it is lost.
 fn normalize(make: &Generator, x: ValueId) -> Option<ValueId> {
-    let (x, last) = (make.floats(x)?, make.shape(x).len() as i64 - 1);
+    let last = make.shape(x).len() as i64 - 1;
+    let x = make.floats(x)?;
     let usual = make.pick(&[&[-1][..], &[-1], &[last], &[-2, -1], &[-2]]).to_vec();
     let mean = |x| {
         let reduction = if make.one_in(20) { Reduction::Max } else { Reduction::Mean };
@@ -233,7 +235,8 @@ fn window(make: &Generator, x: ValueId) -> Option<(Window, Vec<usize>)> {
     };
     let mut window = Window::new(axes);
     let taps = each(&[1, 1, 2, 3, 3, 5]);
-    (window.strides, window.dilations) = (each(&[1, 1, 1, 2, 2, 3]), each(&[1, 1, 1, 1, 2]));
+    window.strides = each(&[1, 1, 1, 2, 2, 3]);
+    window.dilations = each(&[1, 1, 1, 1, 2]);
     window.padding = match make.number(..8) {
         0 => Padding::SameUpper,
         1 => Padding::SameLower,
@@ -254,7 +257,8 @@ fn conv(make: &Generator, x: ValueId) -> Option<ValueId> {
     if make.one_in(5) {
         let mut transposition = Transposition::default();
         transposition.output_padding = conv.window.strides.iter().map(|&stride| make.number(..stride)).collect();
-        (conv.transposition, shape) = (Some(transposition), vec![channels, outputs]);
+        conv.transposition = Some(transposition);
+        shape = vec![channels, outputs];
     }
     shape.extend(&taps);
     let weights = make.weights(DType::F32, &shape, inputs * taps.iter().product::<usize>());
@@ -265,7 +269,8 @@ fn conv(make: &Generator, x: ValueId) -> Option<ValueId> {
 fn pool(make: &Generator, x: ValueId) -> Option<ValueId> {
     let (window, taps) = window(make, x)?;
     let mut pool = Pool::new(make.pick(&[PoolKind::Max, PoolKind::Average, PoolKind::PaddedAverage]), taps);
-    (pool.window, pool.ceil) = (window, make.one_in(4));
+    pool.window = window;
+    pool.ceil = make.one_in(4);
     make.apply(Op::Pool(Box::new(pool)), &[x])
 }
 

@@ -123,7 +123,10 @@ fn try_cases(count: u64, most_steps: usize, micro_batches: std::ops::Range<usize
         let steps = Vec::from_iter((0..random.usize(1..=most_steps)).map(|_| random.u64(..)));
         let Ok(case) = generate(random.u64(..), &steps, with_batch) else { continue };
         match check(&case, random.usize(micro_batches.clone()), &mut random) {
-            Ok(stages) => (run, staged) = (run + u32::from(stages.is_some()), staged + u32::from(stages > Some(1))),
+            Ok(stages) => {
+                run += u32::from(stages.is_some());
+                staged += u32::from(stages > Some(1));
+            }
             Err(failure) => panic!("seed {seed}: {failure}{case:?}"),
         }
     }

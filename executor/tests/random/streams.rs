@@ -19,7 +19,8 @@ fn products(seed: u64) -> Program {
     let mut is_used = vec![false; count];
     for value in 1..count {
         let [a, b] = [(); 2].map(|()| random.usize(..value));
-        (is_used[a], is_used[b]) = (true, true);
+        is_used[a] = true;
+        is_used[b] = true;
         writeln!(text, "%{value} = matmul %{a}, %{b}").unwrap();
     }
     (0..count).filter(|&value| !is_used[value]).for_each(|value| writeln!(text, "output %{value}").unwrap());

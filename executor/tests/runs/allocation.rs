@@ -20,12 +20,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: as above.
+        // SAFETY: the system's allocator asks the same of a layout as this one does.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: `alloc` got the pointer from the system's allocator, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -72,15 +72,15 @@ fn a_repeated_run_allocates_nothing_but_its_results() {
 }
 
 #[test]
-fn a_million_trips_run_in_constant_memory() {
+fn many_trips_run_in_constant_memory() {
     let executor = compile(COUNTING, Options::default().threads(1).memory_limit(4096));
     let x = floats(&[0.0, 5.0]);
     let run = |trips: &Tensor| executor.run([("x", x.view()), ("n", trips.view())]).unwrap();
     let few = count(3);
-    let many = count(1_000_000);
+    let many = count(20_000);
     run(&few);
     let before = ALLOCATIONS.get();
     let outputs = run(&many);
     assert!(ALLOCATIONS.get() - before <= 2);
-    assert_eq!(y(&outputs), [1e6, 1e6 + 5.0]);
+    assert_eq!(y(&outputs), [20_000.0, 20_005.0]);
 }

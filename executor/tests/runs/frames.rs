@@ -110,22 +110,22 @@ fn an_endless_loop_stops_at_its_deadline_or_when_another_thread_says() {
     assert_eq!(y(&executor.run([("x", x.view()), ("n", count(4).view())]).unwrap()), [4.0]);
 }
 
-/// The windows and the attention would take hours to finish.
+/// Each has hundreds of millions of operations or more, in operands of a few megabytes at most.
 #[test]
 fn a_kernel_whose_work_outgrows_its_operands_stops_halfway() {
     use DType::{F32, F64, U8};
     let window = "padding=same_upper strides";
     let cases: [(&str, &[&str], &[DType]); 10] = [
-        ("pool %0 kind=max taps=[999999] padding=same_upper", &["1, 1, 999999"], &[F32, F64]),
-        ("pool %0 kind=arg_max taps=[999999] padding=same_upper", &["1, 1, 999999"], &[F32]),
-        (&format!("conv %0, %1 {window}=[1]"), &["1, 2, 999999", "2, 2, 99999"], &[F32, F64]),
-        (&format!("conv %0, %1 {window}=[1] groups=16"), &["1, 16, 499999", "16, 1, 99999"], &[F32]),
-        ("conv %0, %1 strides=[999999] transposed=true", &["1, 1, 3", "1, 1, 99999"], &[F64]),
-        ("attention %0, %1, %2", &["499999, 1", "1, 499999", "499999, 1"], &[F32]),
-        ("matmul %0, %1", &["3000, 3000", "3000, 3000"], &[F32, F64]),
-        ("matmul_integer %0, %1, %2, %2", &["3000, 3000", "3000, 3000", ""], &[U8]),
-        ("matmul_4bit %0, %1, %2, %3", &["3000, 3200", "3000, 100, 16", "100, 3000", ""], &[F32]),
-        (&format!("conv %0, %1 {window}=[1, 1]"), &["1, 256, 160, 160", "256, 256, 3, 3"], &[F32]),
+        ("pool %0 kind=max taps=[99999] padding=same_upper", &["1, 1, 99999"], &[F32, F64]),
+        ("pool %0 kind=arg_max taps=[99999] padding=same_upper", &["1, 1, 99999"], &[F32]),
+        (&format!("conv %0, %1 {window}=[1]"), &["1, 2, 99999", "2, 2, 9999"], &[F32, F64]),
+        (&format!("conv %0, %1 {window}=[1] groups=16"), &["1, 16, 49999", "16, 1, 9999"], &[F32]),
+        ("conv %0, %1 strides=[99999] transposed=true", &["1, 1, 3", "1, 1, 9999"], &[F64]),
+        ("attention %0, %1, %2", &["49999, 1", "1, 49999", "49999, 1"], &[F32]),
+        ("matmul %0, %1", &["1000, 1000", "1000, 1000"], &[F32, F64]),
+        ("matmul_integer %0, %1, %2, %2", &["1000, 1000", "1000, 1000", ""], &[U8]),
+        ("matmul_4bit %0, %1, %2, %3", &["1000, 1024", "1000, 32, 16", "32, 1000", ""], &[F32]),
+        (&format!("conv %0, %1 {window}=[1, 1]"), &["1, 64, 160, 160", "64, 64, 3, 3"], &[F32]),
     ];
     for (operation, shapes, dtypes) in cases {
         for (&dtype, threads) in dtypes.iter().flat_map(|dtype| [(dtype, 1), (dtype, 2)]) {

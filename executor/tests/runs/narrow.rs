@@ -6,12 +6,18 @@ use oarlock_executor::{DType, Executor, Options, Tensor, Type};
 
 use crate::y;
 
-/// The output, the operations that ran, and the bytes of the weights.
-fn run(program: &Program, x: &Tensor, optimize: bool) -> (Vec<f32>, Vec<&'static str>, usize) {
+struct Outcome {
+    y: Vec<f32>,
+    /// The operations that ran.
+    operations: Vec<&'static str>,
+    weight_bytes: usize,
+}
+
+fn run(program: &Program, x: &Tensor, optimize: bool) -> Outcome {
     let executor = Executor::new(program.clone(), Options::default().optimize(optimize)).unwrap();
     let plan = executor.inspect([("x", x.view())]).unwrap();
     let operations = plan.steps.iter().map(|step| step.operation).collect();
-    (y(&executor.run([("x", x.view())]).unwrap()), operations, plan.weight_bytes)
+    Outcome { y: y(&executor.run([("x", x.view())]).unwrap()), operations, weight_bytes: plan.weight_bytes }
 }
 
 fn dequantize(builder: &mut Builder, bytes: ValueId, zero: Constant, scale: Constant) -> ValueId {
@@ -34,7 +40,8 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
         let mut window = Window::new(axes);
         let taps = draw(3);
         let sizes = draw(6);
-        (window.strides, window.dilations) = (draw(3), draw(2));
+        window.strides = draw(3);
+        window.dilations = draw(2);
         window.padding = Padding::Explicit(draw(3).iter().zip(draw(3)).map(|(a, b)| [a - 1, b - 1]).collect());
         let image: Vec<_> = [2, channels].into_iter().chain(sizes.iter().map(|size| size + 4)).collect();
         let filters = [&[outputs, channels], &taps[..]].concat();
@@ -53,8 +60,8 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
 
         let program = builder.finish().unwrap();
         let x = Tensor::new(&image, &bytes(&image)).unwrap();
-        let (got, operations, _) = run(&program, &x, true);
-        let (wanted, ..) = run(&program, &x, false);
+        let Outcome { y: got, operations, .. } = run(&program, &x, true);
+        let wanted = run(&program, &x, false).y;
         assert_eq!(operations.contains(&"matmul_integer"), channels == 16, "seed {seed}");
         assert!(channels == 3 || got == wanted, "seed {seed}\n{program}");
     }
@@ -78,8 +85,8 @@ fn an_exact_convolution_of_bytes_runs_on_integers() {
     builder.output("y", result);
     let program = builder.finish().unwrap();
     let x = Tensor::new(&[2, 3, 9], &bytes(54)).unwrap();
-    let (got, operations, _) = run(&program, &x, true);
-    let (wanted, ..) = run(&program, &x, false);
+    let Outcome { y: got, operations, .. } = run(&program, &x, true);
+    let wanted = run(&program, &x, false).y;
     assert!(operations.contains(&"matmul_integer"), "{operations:?}");
     assert_eq!(got, wanted);
 }
@@ -99,7 +106,7 @@ fn a_table_of_halves_is_stored_once_and_stays_narrow() {
     builder.output("y", scores);
     let program = builder.finish().unwrap();
     for rows in [&[5_i64][..], &[63, 0, 7]] {
-        let (got, _, weight_bytes) = run(&program, &Tensor::new(&[rows.len()], rows).unwrap(), true);
+        let Outcome { y: got, weight_bytes, .. } = run(&program, &Tensor::new(&[rows.len()], rows).unwrap(), true);
         let score = |a: usize, b: usize| (0..40).map(|step| table[40 * a + step] * table[40 * b + step]).sum::<f32>();
         let wanted: Vec<_> =
             rows.iter().flat_map(|&row| (0..64).map(move |other| score(row as usize, other))).collect();
@@ -127,8 +134,8 @@ fn a_convolution_keeps_its_halves_narrow_and_unscaled() {
     builder.output("y", result);
     let program = builder.finish().unwrap();
     let x = Tensor::new(&[1, 32, 5], &numbers(160)).unwrap();
-    let (got, _, weight_bytes) = run(&program, &x, true);
-    let (wanted, ..) = run(&program, &x, false);
+    let Outcome { y: got, weight_bytes, .. } = run(&program, &x, true);
+    let wanted = run(&program, &x, false).y;
     assert_eq!((got, weight_bytes), (wanted, 2 * 4096 + 4 * 64));
 }
 

@@ -148,7 +148,7 @@ fn a_failing_rank_ends_the_job_with_its_message() {
         (&good, &good.replace("model.oar", "other.oar"), "rank 1: its model is not the same"),
         (&good, &good.replace("model.oar", "tuned/model.oar"), "rank 1: its model's weights are not the same"),
         (&good, &good.replace("lift", "share"), "rank 1: its version, stages, micro-batches, cuts"),
-        (&good, "run absent.oar", "rank 1: cannot access \"absent.oar\""),
+        (&good, "run absent.oar", "rank 1: cannot load \"absent.oar\""),
         ("run model.oar --inputs absent.npz", &good, "rank 0: cannot read \"absent.npz\""),
         (
             &format!("{good} --stages 3"),

@@ -3,69 +3,84 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use oarlock_device::{Buffer, Event, Stream};
+use oarlock_gc::StreamId;
 
 use super::{Fence, Lease, Pool};
 use crate::base::threads::lock;
 
 /// A result's buffer is no part of the budget, but is offered back to its pool when it is dropped: fresh pages from the
 /// system cost more than many a small model's run.
-pub(crate) struct Block {
+pub(crate) struct TensorBuffer {
     buffer: Option<Buffer>,
     home: Weak<Pool>,
     ready: Event,
-    /// The streams that may still be using it, by id, and when each is done.
-    uses: Mutex<Vec<(u64, Event)>>,
+    uses: Mutex<Vec<Use>>,
 }
 
-impl Block {
+/// A stream that may still be using a buffer, and when it is done.
+struct Use {
+    stream: StreamId,
+    end: Event,
+}
+
+impl TensorBuffer {
     /// Takes a buffer out of a pool.
     pub fn lent(lease: Lease, home: &Arc<Pool>) -> Self {
-        let (ready, uses) = Default::default();
-        Self { buffer: Some(lease.detach()), home: Arc::downgrade(home), ready, uses }
+        Self {
+            buffer: Some(lease.detach()),
+            home: Arc::downgrade(home),
+            ready: Event::default(),
+            uses: Mutex::default(),
+        }
     }
 
     /// Makes it ready when the work that is on `stream` now has ended.
     pub fn written_on(mut self, stream: &Stream) -> Result<Self, oarlock_device::Error> {
         self.ready = stream.record()?;
-        self.uses = Mutex::new(vec![(stream.id(), self.ready.clone())]);
+        self.uses = Mutex::new(vec![Use { stream: stream.id(), end: self.ready.clone() }]);
         Ok(self)
     }
 
     pub fn buffer(&self) -> &Buffer {
-        self.buffer.as_ref().expect("a block holds its buffer until it is dropped")
+        self.buffer.as_ref().expect("the buffer is held until this is dropped")
     }
 
     pub fn buffer_mut(&mut self) -> &mut Buffer {
-        self.buffer.as_mut().expect("a block holds its buffer until it is dropped")
+        self.buffer.as_mut().expect("the buffer is held until this is dropped")
     }
 
     pub fn ready(&self) -> &Event {
         &self.ready
     }
 
+    /// Keeps the buffer from being reused until the work that is on `stream` now has ended.
     pub fn note_use(&self, stream: &Stream) -> Result<(), oarlock_device::Error> {
         // Recorded under the lock, so that a stream's later event is never replaced by an earlier one.
         let mut uses = lock(&self.uses);
         let event = stream.record()?;
-        uses.retain(|(user, earlier)| *user != stream.id() && !earlier.is_complete());
-        uses.push((stream.id(), event));
+        uses.retain(|earlier| earlier.stream != stream.id() && !earlier.end.is_complete());
+        uses.push(Use { stream: stream.id(), end: event });
         Ok(())
     }
 }
 
-impl From<Buffer> for Block {
+impl From<Buffer> for TensorBuffer {
     fn from(buffer: Buffer) -> Self {
         Self { buffer: Some(buffer), home: Weak::new(), ready: Event::default(), uses: Mutex::default() }
     }
 }
 
-impl Drop for Block {
+impl Drop for TensorBuffer {
     fn drop(&mut self) {
         let uses = self.uses.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..);
-        let fences = uses.map(|(stream, event)| (stream, Fence(event)));
-        match (self.home.upgrade(), self.buffer.take()) {
-            (Some(pool), Some(buffer)) => pool.adopt_behind(buffer.len(), buffer, fences),
-            (_, _buffer) => fences.for_each(|(_, fence)| oarlock_gc::Fence::wait(&fence)),
+        if let Some(pool) = self.home.upgrade()
+            && let Some(buffer) = self.buffer.take()
+        {
+            return pool.adopt_behind(buffer.len(), buffer, uses.map(|used| (used.stream, Fence(used.end))));
+        }
+        // The buffer is freed after this, so the work that uses it must have ended. Work that has failed has ended too.
+        for used in uses {
+            let _ = used.end.synchronize();
         }
     }
 }
