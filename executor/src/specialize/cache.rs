@@ -87,7 +87,13 @@ impl Cache {
     }
 
     /// Why the most recently used plan does not fit, or `None` if there is no plan.
-    pub fn explain_miss(&self, program: &Program, segment: &Segment, arguments: &[Argument<'_>]) -> Option<String> {
+    pub fn explain_miss(
+        &self,
+        program: &Program,
+        segment: &Segment,
+        arguments: &[Argument<'_>],
+        is_observed: bool,
+    ) -> Option<String> {
         let entries = lock(&self.0);
         let latest = entries.last()?;
         for ((guard, &argument), entering) in latest.guards.iter().zip(arguments).zip(&segment.entering) {
@@ -100,6 +106,9 @@ impl Cache {
             } else {
                 format!("{name} has shape {:?}, not {:?}", argument.shaped.shape, guard.shape)
             });
+        }
+        if latest.is_observed == is_observed {
+            return Some("another run was still making the same one".into());
         }
         Some("one run is observed, and the other is not".into())
     }

@@ -108,7 +108,7 @@ impl Planner {
     #[cold]
     fn make_plan(&self, segment: &Segment, arguments: &[Argument<'_>], is_observed: bool) -> Result<Arc<Plan>, Error> {
         let cache = &self.caches[segment.id];
-        let reason = cache.explain_miss(&self.program, segment, arguments);
+        let reason = cache.explain_miss(&self.program, segment, arguments, is_observed);
         self.count_miss(reason.as_deref());
 
         let mut lowered = lower::lower(self, segment, arguments, is_observed)?;
