@@ -190,13 +190,17 @@ impl Engine {
         std::mem::forget(slf);
     }
 
-    /// In a forked child, gives it threads of its own. That cannot be done for a pipeline, nor if a run was under way.
+    /// In a forked child, gives it threads of its own, and says whether it could. It cannot if a run or a stream was
+    /// under way at the fork, since that may have left its locks held.
     fn restart(slf: &Bound<'_, Self>) -> PyResult<bool> {
-        match slf.try_borrow_mut().as_deref_mut() {
-            Ok(Self { kind: Kind::Whole(whole), .. }) => {
-                whole.executor.restart_after_fork().map(|()| true).map_err(raise)
-            }
-            _ => Ok(false),
+        let Ok(mut engine) = slf.try_borrow_mut() else { return Ok(false) };
+        match &mut engine.kind {
+            Kind::Whole(whole) => whole.executor.restart_after_fork().map_err(raise)?,
+            Kind::Staged { pipeline, .. } => match Arc::get_mut(pipeline) {
+                Some(idle) => idle.restart_after_fork().map_err(raise)?,
+                None => return Ok(false),
+            },
         }
+        Ok(true)
     }
 }

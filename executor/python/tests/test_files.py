@@ -45,17 +45,29 @@ def test_compiling_again_gives_the_same_model(
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
-def test_a_forked_pipeline_is_the_same_model(tmp_path: Path) -> None:
-    program = """
-        import os, oarlock
-        pipeline = oarlock.Pipeline(sys.argv[1])
-        os.replace(sys.argv[2], sys.argv[1])
+@pytest.mark.parametrize(
+    "before_the_fork",
+    [
+        "shutil.copyfile(other, path)",
+        # A pipeline that is in use at the fork is compiled again in the child.
+        "os.replace(other, path); stream = pipeline.stream(itertools.repeat(inputs)); next(stream)",
+    ],
+    ids=["idle", "streaming"],
+)
+def test_a_forked_pipeline_is_the_same_model(tmp_path: Path, before_the_fork: str) -> None:
+    program = f"""
+        import itertools, os, shutil, oarlock
+        path, other = sys.argv[1:]
+        pipeline = oarlock.Pipeline(path)
+        inputs = dict(x=[0])
+        {before_the_fork}
         if os.fork():
             os.wait()
-        print(pipeline.run({"x": [0]})["y"][-1])
+        else:
+            print(pipeline.run(inputs)["y"][-1])
     """
     paths = [save(tmp_path / str(weight), weight, is_external=False) for weight in (1, 2)]
-    assert python(program, *paths).split() == ["1.0", "1.0"]
+    assert python(program, *paths) == "1.0"
 
 
 def test_the_copy_of_a_model_has_its_own_weights(tmp_path: Path) -> None:
