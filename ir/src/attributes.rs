@@ -108,6 +108,21 @@ pub enum Padding {
     SameLower,
 }
 
+named! {
+    /// What becomes of a window that is longer than its padded input.
+    ///
+    /// Unless it is refused, the number of windows is that of ONNX Runtime's and Paddle's formula, which rounds a negative
+    /// quotient towards zero. So there is one window if less than a stride is missing, and else none.
+    Overhang {
+        /// It is an error.
+        Refused = "refused",
+        /// The window ends where the padding does.
+        Clipped = "clipped",
+        /// The padding grows to the window's end. Only a padded average tells this from `Clipped`, by its divisor.
+        Padded = "padded",
+    }
+}
+
 /// How a convolution or a pool moves over its input.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -116,8 +131,10 @@ pub struct Window {
     pub strides: Vec<usize>,
     /// The distance between taps along each spatial axis.
     pub dilations: Vec<usize>,
-    /// The overhang.
+    /// How far the window may reach beyond the input.
     pub padding: Padding,
+    /// What happens if even the first window reaches beyond the padding. A transposed convolution has no such case.
+    pub overhang: Overhang,
     /// Whether input and result are `[batch, spatial.., channels]`, rather than `[batch, channels, spatial..]`.
     pub channels_last: bool,
 }
@@ -126,7 +143,13 @@ impl Window {
     /// Unit steps and no padding over this many spatial axes, with channels first.
     pub fn new(axes: usize) -> Self {
         let padding = Padding::Explicit(vec![[0, 0]; axes]);
-        Self { strides: vec![1; axes], dilations: vec![1; axes], padding, channels_last: false }
+        Self {
+            strides: vec![1; axes],
+            dilations: vec![1; axes],
+            padding,
+            overhang: Overhang::Refused,
+            channels_last: false,
+        }
     }
 }
 

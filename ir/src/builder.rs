@@ -29,9 +29,22 @@ pub struct Builder {
     program: Program,
     /// The regions that were begun and not ended, innermost last. The root is not among them.
     open: Vec<RegionId>,
+    /// Every region but the root, in the order in which they were begun.
+    begun: Vec<RegionId>,
     sources: Sources,
     /// How many operands the instructions have, all together.
     operands: usize,
+}
+
+/// A state of a [`Builder`] that it can [go back to](Builder::roll_back).
+#[derive(Clone, Copy, Debug)]
+pub struct Checkpoint {
+    /// The region into which instructions went.
+    region: RegionId,
+    /// How many instructions that region had.
+    instructions: usize,
+    open_regions: usize,
+    begun_regions: usize,
 }
 
 impl Default for Builder {
@@ -47,7 +60,7 @@ impl Builder {
         let root = regions.insert(Region::default());
         let (values, instructions) = (SlotMap::with_key(), SlotMap::with_key());
         let program = Program { values, instructions, regions, root, inputs: Vec::new(), outputs: Vec::new() };
-        Self { program, open: Vec::new(), sources: Sources::new(), operands: 0 }
+        Self { program, open: Vec::new(), begun: Vec::new(), sources: Sources::new(), operands: 0 }
     }
 
     /// The program so far, in which to look up types and constants.
@@ -167,6 +180,7 @@ impl Builder {
         }
         let region = self.program.regions.insert(Region::default());
         self.open.push(region);
+        self.begun.push(region);
         Ok(parameters.into_iter().map(|ty| self.add_parameter(region, ty)).collect())
     }
 
@@ -178,6 +192,39 @@ impl Builder {
         let region = self.open.pop().ok_or_else(|| Error::Malformed("no region was begun".into()))?;
         self.program.regions[region].results = results.into();
         Ok(region)
+    }
+
+    /// Marks the present state, so that what is added from now on can be taken back.
+    pub fn checkpoint(&self) -> Checkpoint {
+        let region = self.open.last().copied().unwrap_or(self.program.root);
+        let instructions = self.program.regions[region].instructions.len();
+        Checkpoint { region, instructions, open_regions: self.open.len(), begun_regions: self.begun.len() }
+    }
+
+    /// Removes the instructions and regions that were added since a checkpoint. Inputs and outputs stay.
+    ///
+    /// # Panics
+    /// It may, if the region in which the checkpoint was made has been ended, or the builder has gone back further already.
+    pub fn roll_back(&mut self, checkpoint: Checkpoint) {
+        let program = &mut self.program;
+        let mut instructions = program.regions[checkpoint.region].instructions.split_off(checkpoint.instructions);
+        let mut values = Vec::new();
+        self.open.truncate(checkpoint.open_regions);
+        // A slotmap fills the slot that was freed last first. Freeing from the highest down keeps it in order of addition.
+        for id in self.begun.drain(checkpoint.begun_regions..).rev() {
+            let region = program.regions.remove(id).unwrap_or_default();
+            instructions.extend(region.instructions);
+            values.extend(region.parameters);
+        }
+        instructions.sort_unstable();
+        for instruction in instructions.into_iter().rev().filter_map(|id| program.instructions.remove(id)) {
+            self.operands -= instruction.operands.len();
+            values.extend(instruction.results);
+        }
+        values.sort_unstable();
+        for value in values.into_iter().rev() {
+            program.values.remove(value);
+        }
     }
 
     /// Returns the program, once it has passed the [verifier](crate::verify).
@@ -238,6 +285,27 @@ mod tests {
         }
         let failure = builder.binary(BinaryOp::Add, x, x).unwrap_err().to_string();
         assert_eq!(failure, "the program has more than the limit of 1024 instructions");
+    }
+
+    #[test]
+    fn rolling_back_leaves_no_trace_and_keeps_the_order_of_instructions() {
+        let mut builder = Builder::new();
+        let x = builder.input("x", Type::fixed(DType::F32, &[1]));
+        let kept = builder.unary(UnaryOp::Neg, x).unwrap();
+        let checkpoint = builder.checkpoint();
+        builder.begin_region([Type::fixed(DType::F32, &[])]).unwrap();
+        let ended = builder.unary(UnaryOp::Abs, kept).unwrap();
+        builder.end_region(&[ended]).unwrap();
+        let dropped = builder.unary(UnaryOp::Abs, kept).unwrap();
+        builder.begin_region([]).unwrap();
+        builder.unary(UnaryOp::Abs, dropped).unwrap();
+        builder.roll_back(checkpoint);
+
+        assert!(builder.unary(UnaryOp::Abs, dropped).is_err());
+        let sine = builder.unary(UnaryOp::Sin, kept).unwrap();
+        builder.unary(UnaryOp::Cos, sine).unwrap();
+        let program = builder.finish().unwrap();
+        assert!(program.instructions().map(|instruction| instruction.op().name()).eq(["neg", "sin", "cos"]));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Index arithmetic that shape rules and kernels must agree on. Internal to Oarlock's crates.
 
 use crate::rules::size_error;
-use crate::{Aspect, Conv, Fact, Padding, Pool, Reduce, Resize, RuleError, Window};
+use crate::{Aspect, Conv, Fact, Overhang, Padding, Pool, Reduce, Resize, RuleError, Window};
 
 type Result<T> = std::result::Result<T, RuleError>;
 
@@ -38,9 +38,27 @@ pub(crate) fn optional_ints(operand: Option<&&Fact>) -> Option<Option<Vec<i64>>>
     operand.map_or(Some(None), |fact| fact.ints().map(Some))
 }
 
+/// Resolves axes, of which one that is named twice counts once.
+pub(crate) fn axis_set(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut resolved = Vec::new();
+    for &one in given {
+        let one = axis(one, rank)?;
+        if !resolved.contains(&one) {
+            resolved.push(one);
+        }
+    }
+    Ok(resolved)
+}
+
 /// The axes that a reduction combines, given its `axes` operand.
+///
+/// A tensor without axes may be reduced along axis 0 or -1, which changes nothing. PyTorch exports that.
 pub fn reduced_axes(reduce: &Reduce, given: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
-    axes(given.filter(|given| !given.is_empty()), if reduce.empty_means_all { rank } else { 0 }, rank)
+    match given.unwrap_or_default() {
+        [] if reduce.empty_means_all => Ok((0..rank).collect()),
+        [0 | -1] if rank == 0 => Ok(Vec::new()),
+        given => axis_set(given, rank),
+    }
 }
 
 /// The padding before and after every axis, given a pad's `pads` and `axes` operands.
@@ -133,13 +151,15 @@ impl Sweep {
 
     /// Spatial axis number `axis` of a pool.
     pub fn of_pool(pool: &Pool, axis: usize, input: usize) -> Result<Self> {
-        Self::forward(&pool.window, axis, input, pool.taps[axis], pool.ceil)
+        let sweep = Self::forward(&pool.window, axis, input, pool.taps[axis], pool.ceil)?;
+        Ok(if pool.window.overhang == Overhang::Padded && !pool.ceil { sweep.with_whole_windows() } else { sweep })
     }
 
     /// Spatial axis number `axis` of a convolution.
     pub fn of_conv(conv: &Conv, axis: usize, input: usize, taps: usize) -> Result<Self> {
         let Some(transposition) = &conv.transposition else {
-            return Self::forward(&conv.window, axis, input, taps, false);
+            // Kernels may count on each of a convolution's windows lying within the padding.
+            return Ok(Self::forward(&conv.window, axis, input, taps, false)?.with_whole_windows());
         };
         let (window, extra) = (&conv.window, transposition.output_padding.get(axis).copied().unwrap_or(0));
         let (stride, dilation) = (window.strides[axis], window.dilations[axis]);
@@ -168,29 +188,37 @@ impl Sweep {
     }
 
     fn forward(window: &Window, axis: usize, input: usize, taps: usize, ceil: bool) -> Result<Self> {
-        let (stride, dilation) = (window.strides[axis], window.dilations[axis]);
+        let stride = window.strides[axis];
+        let dilation = window.dilations[axis];
         let reach = narrow(reach(taps, dilation)?)?;
-        let (output, before, after) = match &window.padding {
-            Padding::Explicit(pads) => {
-                let [before, after] = pads[axis];
-                let padded = input + before + after;
-                let slack = if ceil { stride - 1 } else { 0 };
-                let Some(room) = (padded + slack).checked_sub(reach) else {
+        let Padding::Explicit(pads) = &window.padding else {
+            let output = input.div_ceil(stride);
+            let total = (output.saturating_sub(1) * stride + reach).saturating_sub(input);
+            let before = if window.padding == Padding::SameUpper { total / 2 } else { total - total / 2 };
+            return Ok(Self { input, output, taps, stride, dilation, before, after: total - before });
+        };
+        let [before, after] = pads[axis];
+        let padded = input + before + after;
+        let slack = if ceil { stride - 1 } else { 0 };
+        let output = match (padded + slack).checked_sub(reach) {
+            Some(room) if ceil && room / stride * stride >= input + before => room / stride,
+            Some(room) => room / stride + 1,
+            None => match (reach - padded) / stride {
+                missing_strides @ (0 | 1) if window.overhang != Overhang::Refused => 1 - missing_strides,
+                _ => {
                     return Err(size_error!(
                         "a window of {reach} does not fit spatial axis {axis}, which has {padded} elements with its padding"
                     ));
-                };
-                let starts_outside = ceil && room / stride * stride >= input + before;
-                (room / stride + usize::from(!starts_outside), before, after)
-            }
-            padding => {
-                let output = input.div_ceil(stride);
-                let total = (output.saturating_sub(1) * stride + reach).saturating_sub(input);
-                let before = if *padding == Padding::SameUpper { total / 2 } else { total - total / 2 };
-                (output, before, total - before)
-            }
+                }
+            },
         };
         Ok(Self { input, output, taps, stride, dilation, before, after })
+    }
+
+    /// The same, with enough padding at the end to hold the first window.
+    fn with_whole_windows(self) -> Self {
+        let reach = (self.taps - 1) * self.dilation + 1;
+        Self { after: self.after.max(reach.saturating_sub(self.before + self.input)), ..self }
     }
 }
 
@@ -227,42 +255,58 @@ pub struct Stretch {
 pub fn stretches(resize: &Resize, operands: &[&Fact]) -> Result<Vec<Option<Stretch>>> {
     let dims = operands[0].dims().unwrap_or_default();
     let axes = axes(resize.axes.as_deref(), dims.len(), dims.len())?;
-    let (target, by_scales) = (operands[1], operands[1].dtype().is_float());
+    let target = operands[1];
+    let by_scales = target.dtype().is_float();
     if let Some(count) = target.ty().element_count().filter(|&count| count != axes.len()) {
         return Err(size_error!("{count} scales or sizes were given for {} axes", axes.len()));
     }
-    let region = operands.get(2).filter(|_| resize.coordinates == crate::Coordinates::TfCropAndResize);
+    let region = if resize.coordinates == crate::Coordinates::TfCropAndResize { operands.get(2) } else { None };
     if region.and_then(|region| region.ty().element_count()).is_some_and(|count| count != 2 * axes.len()) {
         return Err(size_error!("the region to crop needs a start and an end for each of {} axes", axes.len()));
     }
     let number = |fact: &Fact, position: usize| Some(fact.elements()?[position]?.to_f64());
     let ratio = |position: usize| Some(number(target, position)? / dims[axes[position]]? as f64);
-    let common =
+    let common_ratio =
         |pick: fn(f64, f64) -> f64| (0..axes.len()).try_fold(f64::NAN, |best, at| Some(pick(best, ratio(at)?)));
+    // One axis's stretch, if enough is known.
     let stretch = |position: usize| {
-        let (input, wanted) = (dims[axes[position]]?, number(target, position)?);
+        let input = dims[axes[position]]?;
+        let wanted = number(target, position)?;
         let region = match region {
             Some(region) => [number(region, position)?, number(region, axes.len() + position)?],
             None => [0.0, 1.0],
         };
-        let rounded = |scale: f64| (scale, (scale * input as f64 + 0.5).floor());
-        let (scale, output) = match resize.aspect {
-            // In the scales' own precision: 0.7 is stored as a little less, and 10 times it must still make 7.
-            _ if by_scales => (wanted, f64::from(input as f32 * wanted as f32).floor()),
-            Aspect::Stretch => (ratio(position)?, wanted),
-            Aspect::NotLarger => rounded(common(f64::min)?),
-            Aspect::NotSmaller => rounded(common(f64::max)?),
+        let scale = match resize.aspect {
+            _ if by_scales => wanted,
+            Aspect::Stretch => ratio(position)?,
+            Aspect::NotLarger => common_ratio(f64::min)?,
+            Aspect::NotSmaller => common_ratio(f64::max)?,
         };
-        Some((input, if scale == 1.0 { input as f64 } else { output }, scale, region))
+        let output = if scale == 1.0 {
+            input as f64
+        } else if by_scales {
+            // In the scales' own precision: 0.7 is stored as a little less, and 10 times it must still make 7.
+            f64::from(input as f32 * scale as f32).floor()
+        } else if resize.aspect == Aspect::Stretch {
+            wanted
+        } else {
+            (scale * input as f64 + 0.5).floor()
+        };
+        if output.is_nan() || output < 0.0 || (by_scales && scale <= 0.0) || (input == 0 && output > 0.0) {
+            let axis = axes[position];
+            return Some(Err(size_error!(
+                "axis {axis}, of {input} elements, cannot be resized by {scale} to {output}"
+            )));
+        }
+        Some(narrow(output as i128).map(|output| Stretch { input, output, scale, region }))
     };
     let mut all = vec![None; dims.len()];
     for (position, &axis) in axes.iter().enumerate() {
-        if let Some((input, output, scale, region)) = stretch(position) {
-            if output.is_nan() || output < 0.0 || (by_scales && scale <= 0.0) || (input == 0 && output > 0.0) {
-                return Err(size_error!("axis {axis}, of {input} elements, cannot be resized by {scale} to {output}"));
-            }
-            all[axis] = Some(Stretch { input, output: narrow(output as i128)?, scale, region });
-        }
+        all[axis] = stretch(position).transpose()?;
+    }
+    // Scales that change no size move no element either, in ONNX Runtime, PyTorch and Paddle alike.
+    if region.is_none() && axes.iter().all(|&axis| all[axis].is_some_and(|own: Stretch| own.output == own.input)) {
+        all.iter_mut().flatten().for_each(|stretch| stretch.scale = 1.0);
     }
     Ok(all)
 }

@@ -22,10 +22,10 @@ mod verifier;
 mod weight_file;
 
 pub use attributes::{
-    Aspect, Attention, Attribute, Conv, Coordinates, Custom, Distribution, Interpolation, Normalize, PadMode, Padding,
-    Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
+    Aspect, Attention, Attribute, Conv, Coordinates, Custom, Distribution, Interpolation, Normalize, Overhang, PadMode,
+    Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
 };
-pub use builder::Builder;
+pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;
 pub use element::{DType, Element, Scalar};
 pub use error::{Error, RuleError};

@@ -3,6 +3,7 @@
 #[path = "../../../ir/import/tests/models/mod.rs"]
 mod models;
 mod paddle;
+mod runtime;
 mod strings;
 
 use models::*;
@@ -158,15 +159,13 @@ fn running_products_cover_any_length() {
 }
 
 #[test]
-fn a_counted_loop_ignores_its_bodys_condition() {
+fn a_loop_stops_at_its_bodys_condition_with_or_without_an_initial_one() {
     let body = graph([node("Not", "go", "stop"), node("Concat", "v x", "w").int("axis", 0)], "stop w");
     let body = body.input("trip", INT64, &[]).input("go", BOOL, &[]).unranked_input("v", FLOAT);
-    let repeat = |inputs| {
+    for inputs in ["two _ x", "two yes x"] {
         let graph = only(node("Loop", inputs, "y").subgraph("body", body.clone())).initializer(ints("two", &[], &[2]));
-        graph.initializer(tensor("yes", BOOL, &[]).number(5, 1))
-    };
-    check(18, repeat("two _ x"), (&[1], &[7.0]), (&[3], &[7.0; 3]));
-    check(18, repeat("two yes x"), (&[1], &[7.0]), (&[2], &[7.0; 2]));
+        check(18, graph.initializer(tensor("yes", BOOL, &[]).number(5, 1)), (&[1], &[7.0]), (&[2], &[7.0; 2]));
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ fn describe(attributes: &'static str) -> String {
                 .values
                 .filter(|&values| values != "TYPE")
                 .map(|values| values.trim_matches('|').replace('|', ", ")),
+            attribute.excuse.map(String::from),
         ];
         match Vec::from_iter(notes.into_iter().flatten()).join("; ") {
             notes if notes.is_empty() => format!("`{}`", attribute.name),

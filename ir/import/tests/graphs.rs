@@ -44,6 +44,23 @@ fn unsorted_nodes_run_after_what_they_read_or_capture() {
 }
 
 #[test]
+fn an_attribute_that_the_lowering_does_not_read_is_refused() {
+    // Only the first of two attributes with one name can be read.
+    let twice = node("Softmax", "x", "y").int("axis", 0).int("axis", 1);
+    refused(with_x([twice]).model(18), r#"the attribute "axis" on this form of Softmax"#);
+    import(with_x([node("Dropout", "x", "y").int("seed", 7)]).model(18)).unwrap();
+}
+
+#[test]
+fn a_node_gets_a_branch_only_for_each_rank_that_it_can_take() {
+    let attention = graph([node("Attention", "x x x", "y")], "y").unranked_input("x", FLOAT);
+    assert!(!operations(&import(attention.model(23)).unwrap()).contains(&"if"));
+    let merged = node("Attention", "x x x", "y").int("q_num_heads", 2).int("kv_num_heads", 2);
+    let program = import(graph([merged], "y").unranked_input("x", FLOAT).model(23)).unwrap();
+    assert_eq!(program.instructions().filter(|instruction| *instruction.op() == Op::If).count(), 1);
+}
+
+#[test]
 fn a_long_chain_in_reverse_order_needs_no_recursion() {
     let nodes = (0..50_000).map(|at| node("Neg", &format!("v{}", at + 1), &format!("v{at}")));
     let program = import(graph(nodes, "v0").input("v50000", FLOAT, &[1]).model(18)).unwrap();

@@ -96,7 +96,8 @@ pub enum Op {
     /// `x, [sizes]`: `parts` results. With no sizes, each is as long as the quotient rounded up, or what is left.
     Split { axis: i64, parts: usize },
 
-    /// One or more parts.
+    /// One or more parts of one rank. A part with no length along the axis is skipped, so its other sizes need not fit.
+    /// If all are skipped, the result has the shape of the first.
     Concat { axis: i64 },
     /// `x, repeats`.
     Tile,
@@ -154,7 +155,7 @@ pub enum Op {
     Conv(Box<Conv>),
     /// `x`.
     Pool(Box<Pool>),
-    /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes.
+    /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes. If no size changes, nothing does.
     Resize(Box<Resize>),
     /// What each variant says.
     Text(Text),

@@ -12,29 +12,36 @@ fn same_rank(x: &Fact) -> Type {
     super::typed(x.dtype(), x.dims().map(|dims| dims.iter().map(|_| None).collect()))
 }
 
+/// A part with no length along the axis is skipped, whatever its other sizes are. So only a part that is sure to have some
+/// length tells the result's other sizes. Without one, they are known only where all parts agree.
 pub fn concat(parts: &[&Fact], axis: i64) -> Result<Type> {
     let dtype = parts[0].dtype();
     parts.iter().try_for_each(|part| require_dtype(part, dtype))?;
     let Some(first) = parts.iter().find_map(|part| part.dims()) else { return Ok(Type::unranked(dtype)) };
-    let (axis, mut dims) = (geometry::axis(axis, first.len())?, Dims::from(first));
-    dims[axis] = Some(0);
-    for part in parts {
-        let Some(theirs) = part.dims() else {
-            dims[axis] = None;
-            continue;
-        };
-        let mismatch =
-            || size_error!("shapes {} and {} cannot be joined on axis {axis}", dims_text(first), dims_text(theirs));
-        if theirs.len() != dims.len() {
-            return Err(mismatch());
-        }
-        for (position, (ours, &theirs)) in dims.iter_mut().zip(theirs).enumerate() {
-            *ours = match position == axis {
-                true => ours.zip(theirs).map(|(ours, theirs)| ours.saturating_add(theirs)),
-                false => unify(*ours, theirs).ok_or_else(mismatch)?,
-            };
+    let axis = geometry::axis(axis, first.len())?;
+    let mismatch = |ours: &[Dim], theirs: &[Dim]| {
+        size_error!("shapes {} and {} cannot be joined on axis {axis}", dims_text(ours), dims_text(theirs))
+    };
+    let unknown: Dims = first.iter().map(|_| None).collect();
+    let shapes = || parts.iter().map(|part| part.dims().unwrap_or(&unknown));
+    if let Some(other) = shapes().find(|shape| shape.len() != first.len()) {
+        return Err(mismatch(first, other));
+    }
+    let length = shapes().try_fold(0_usize, |total, shape| Some(total.saturating_add(shape[axis]?)));
+    let leader = shapes().find(|shape| shape[axis] > Some(0));
+    let mut dims = Dims::from(leader.unwrap_or(first));
+    for shape in shapes() {
+        for position in (0..dims.len()).filter(|&position| position != axis) {
+            match leader {
+                Some(leader) if shape[axis] > Some(0) => {
+                    dims[position] = unify(dims[position], shape[position]).ok_or_else(|| mismatch(leader, shape))?;
+                }
+                None if length.is_none() && dims[position] != shape[position] => dims[position] = None,
+                _ => {}
+            }
         }
     }
+    dims[axis] = length;
     Ok(Type::new(dtype, dims))
 }
 

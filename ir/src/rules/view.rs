@@ -44,6 +44,16 @@ pub fn reshape(x: &Fact, shape: &Fact, allow_zero: bool) -> Result<Type> {
         (Some(total), Some(placed), Some(axis)) if placed > 0 && total % placed == 0 => {
             dims[axis] = Some(total / placed)
         }
+        // Any size would fit beside an empty axis. As in ONNX Runtime, it is the one that fits the other axes.
+        (Some(0), Some(0), Some(axis)) if all_known => {
+            let without_zeros =
+                |dims: &[Dim]| dims.iter().flatten().fold(1_usize, |all, &size| all.saturating_mul(size.max(1)));
+            let total = without_zeros(remaining.as_deref().unwrap_or_default());
+            if !total.is_multiple_of(without_zeros(&placed)) {
+                return Err(mismatch());
+            }
+            dims[axis] = Some(total / without_zeros(&placed));
+        }
         (Some(total), Some(placed), None) if total == placed => {}
         (Some(_), Some(_), _) if all_known => return Err(mismatch()),
         _ => {}
@@ -61,7 +71,7 @@ pub fn squeeze(x: &Fact, axes: Option<&Fact>) -> Result<Type> {
     let Some(dims) = x.dims() else { return Ok(x.ty().clone()) };
     let dropped = match axes.map(Fact::ints) {
         None if !dims.contains(&None) => (0..dims.len()).filter(|&axis| dims[axis] == Some(1)).collect(),
-        Some(Some(axes)) => geometry::axes(Some(&axes), 0, dims.len())?,
+        Some(Some(axes)) => geometry::axis_set(&axes, dims.len())?,
         _ => return Ok(Type::unranked(x.dtype())),
     };
     if let Some(axis) = dropped.iter().find(|&&axis| dims[axis].is_some_and(|size| size != 1)) {

@@ -11,7 +11,8 @@ use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
     Aspect, Attention, BinaryOp, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation, Normalize, Op,
-    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, UnaryOp, Window,
+    Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, UnaryOp,
+    Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -121,10 +122,11 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
 
 /// Unless the number of spatial axes is known, the strides must be given and say it.
 fn visit_window(window: &mut Window, axes: Option<usize>, visitor: &mut impl Visitor) -> Result<()> {
-    let Window { strides, dilations, padding, channels_last } = window;
+    let Window { strides, dilations, padding, overhang, channels_last } = window;
     visitor.field("strides", strides, axes.map(|axes| vec![1; axes]))?;
     visitor.optional("dilations", dilations, vec![1; strides.len()])?;
     visitor.optional("padding", padding, Padding::Explicit(vec![[0, 0]; strides.len()]))?;
+    visitor.optional("overhang", overhang, Overhang::Refused)?;
     visitor.optional("channels_last", channels_last, false)
 }
 

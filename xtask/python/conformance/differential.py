@@ -1,12 +1,14 @@
 """Compares Oarlock with ONNX Runtime and ONNX's reference evaluator on random graphs.
 
 Usage: differential.py [COUNT [FIRST_SEED]]. Where the two disagree, Oarlock must give one of their answers, and the
-summary says which. Graphs that fail are kept in the cache folder, for `oarlock check`.
+summary says which. Each graph is run again in the form that ONNX Runtime saves once it has optimised it. Graphs that
+fail are kept in the cache folder, for `oarlock check`.
 """
 
 import json
 import shutil
 import sys
+import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -17,13 +19,16 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from conformance.random_graph import Array, Graph, UnfitError, magnitude, tolerance
+from conformance.random_graph import Graph, UnfitError, agree, magnitude, tolerance
 from conformance.random_nodes import RECIPES
+from conformance.saved_form import save_optimized
 from shared.common import CACHE, oarlock
 
 ROOT = CACHE / "differential"
 FLAGS = (["--threads", "1"], ["--no-optimize"], ["--threads", "3", "--mode", "parallel"])
 BATCH = 50
+# One model, in a folder for each answer that would do: ONNX Runtime's, and the reference's if that is another.
+Trial = list[Path]
 
 
 def grow(seed: int) -> Graph:
@@ -36,8 +41,8 @@ def grow(seed: int) -> Graph:
     return graph
 
 
-def write(seed: int) -> list[Path]:
-    """A folder for each answer that would do: ONNX Runtime's, and the reference's if that is another."""
+def write(seed: int) -> list[Trial]:
+    """The graph as it grew and, if ONNX Runtime takes it whole, as that saves it."""
     graph = grow(seed)
     model, inputs, outputs = graph.finish()
     answers = {"runtime": [value.array for value in outputs]}
@@ -45,33 +50,46 @@ def write(seed: int) -> list[Path]:
         answers["reference"] = answers["runtime"][: -len(graph.disputed)] + graph.disputed
     share = tolerance(max(value.rounding for value in graph.results))
     largest = max([0.1, *(magnitude(value.array) for value in outputs if value.array.dtype.kind == "f")])
+    # What a no-data value reaches is huge, and is held to a share of its own size.
+    tolerances = {"rtol": share if graph.no_data else 0, "atol": share * largest}
 
-    def save(peer: str, expected: list[Array]) -> Path:
-        folder = ROOT / f"{seed}-{graph.nodes[-1].op_type}-{peer}"
+    def save(form: str, proto: onnx.ModelProto, peer: str) -> Path:
+        folder = ROOT / f"{seed}-{form}-{graph.nodes[-1].op_type}-{peer}"
         data = folder / "test_data_set_0"
         data.mkdir(parents=True, exist_ok=True)
-        onnx.save(model, folder / "model.onnx")
-        (folder / "data.json").write_text(json.dumps({"rtol": 0, "atol": share * largest}))
-        for kind, arrays in (("input", [value.array for value in inputs]), ("output", expected)):
+        onnx.save(proto, folder / "model.onnx")
+        (folder / "data.json").write_text(json.dumps(tolerances))
+        for kind, arrays in (("input", [value.array for value in inputs]), ("output", answers[peer])):
             for position, array in enumerate(arrays):
                 onnx.save_tensor(numpy_helper.from_array(array), data / f"{kind}_{position}.pb")
         return folder
 
-    return [save(peer, expected) for peer, expected in answers.items()]
+    trials = [[save("grown", model, peer) for peer in answers]]
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = Path(scratch, "saved.onnx")
+        try:
+            session = save_optimized(trials[0][0] / "model.onnx", saved)
+            results = session.run(None, {value.name: value.array for value in inputs})
+        except Exception:
+            return trials
+        # Its optimiser may round to fewer bits, and makes mistakes. Only a form that keeps the answer is a fair test.
+        if agree(results, answers["runtime"], share / 2):
+            trials.append([save("saved", onnx.load(saved), peer) for peer in answers])
+    return trials
 
 
-def generate(seeds: range) -> list[list[Path]]:
+def generate(seeds: range) -> list[Trial]:
     """The peers run in another process, since some graphs make them abort."""
-    graphs: list[list[Path]] = []
+    graphs: list[list[Trial]] = []
     while len(graphs) < len(seeds):
         try:
             with ProcessPoolExecutor(1) as process:
-                for folders in process.map(write, seeds[len(graphs) :]):
-                    graphs.append(folders)
+                for trials in process.map(write, seeds[len(graphs) :]):
+                    graphs.append(trials)
         except BrokenProcessPool:
             print(f"skipped  {seeds[len(graphs)]}: a peer crashed")
             graphs.append([])
-    return [folders for folders in graphs if folders]
+    return [trial for trials in graphs for trial in trials]
 
 
 def faults(folders: list[Path], flags: list[str]) -> dict[Path, str]:
@@ -99,7 +117,7 @@ def main(count: int = 3000, first: int = 0) -> int:
                 continue
             passed += 1
             if len(matched) < len(folders):
-                sides[matched[0].name.split("-", 1)[1]] += 1
+                sides[matched[0].name.split("-", 2)[2]] += 1
             for folder in folders:
                 shutil.rmtree(folder)
     print("where the peers differ, Oarlock sides with:", ", ".join(f"{side} {n}" for side, n in sorted(sides.items())))

@@ -1,74 +1,18 @@
-"""Compares the operators of the domain `com.microsoft` with ONNX Runtime, optimised and not, one node at a time."""
+"""Compares the operators of the domain `com.microsoft` with ONNX Runtime, one node at a time.
+
+Arguments name the operators to check. Without any, all are.
+"""
 
 import itertools
 import sys
-import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from conformance.models import largest_error, reference
-from shared.common import BOTH_WAYS, CheckError, run, tally
-
-TOLERANCE = 1e-5
-random = np.random.default_rng(0)
-
-
-@dataclass
-class Weight:
-    array: Any
-
-
-@dataclass
-class Case:
-    operator: str
-    # Arrays, weights, and `None` for what is left out.
-    inputs: list[Any]
-    attributes: dict[str, Any]
-    outputs: str = "y"
-    domain: str = "com.microsoft"
-
-    def save(self, path: Path) -> dict[str, Any]:
-        """Returns the inputs. The first size of each is declared as unknown."""
-        names = ["" if value is None else f"x{position}" for position, value in enumerate(self.inputs)]
-        named = dict(zip(names, self.inputs, strict=True))
-        inputs = {name: value for name, value in named.items() if isinstance(value, np.ndarray)}
-        declared = [
-            helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(x.dtype), [None, *x.shape[1:]][: x.ndim]
-            )
-            for name, x in inputs.items()
-        ]
-        weights = [numpy_helper.from_array(one.array, name) for name, one in named.items() if isinstance(one, Weight)]
-        outputs = self.outputs.split(",")
-        node = helper.make_node(self.operator, names, outputs, domain=self.domain, **self.attributes)
-        results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
-        opsets = [helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
-        graph = helper.make_graph([node], "case", declared, results, weights)
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
-        return inputs
-
-
-def floats(*shape: int) -> Any:
-    return random.standard_normal(shape, dtype=np.float32)
-
-
-def weight(*shape: int) -> Weight:
-    return Weight(floats(*shape) / 2)
-
-
-def ints(values: object) -> Any:
-    return np.array(values, np.int32)
-
-
-def codes(*shape: int) -> Any:
-    return random.integers(0, 256, shape, np.uint8)
+from conformance.one_node import Case, Weight, check_all, codes, floats, ints, longs, random, weight
 
 
 def fused() -> Iterator[Case]:
@@ -77,15 +21,22 @@ def fused() -> Iterator[Case]:
     yield from (Case(name, [x, vector], {}) for name in ("BiasGelu", "FastGelu"))
     yield Case("QuickGelu", [x], {"alpha": 1.0})
     yield Case("FusedMatMul", [x, floats(3, 5)], {"alpha": 0.5, "transA": 1, "transB": 1})
+    yield Case("TransposeMatMul", [x, floats(3, 5)], {"alpha": 0.5, "transA": 1, "transB": 1})
+    for a, b in itertools.product((0, 1), repeat=2):
+        flips = {"transA": a, "transB": b, "transBatchA": 1, "transBatchB": 1}
+        yield Case("FusedMatMul", [floats(4, 2, 3, 4), floats(4, 2, 3, 4)], flips)
     conv = [floats(1, 2, 5, 5), weight(3, 2, 3, 3), weight(3), floats(1, 3, 3, 3)]
-    yield from (Case("FusedConv", conv, {"activation": name}) for name in ("Relu", "Tanh", "Sigmoid"))
+    yield from (Case("FusedConv", conv, {"activation": name}) for name in ("Relu", "Tanh", "Sigmoid", "HardSwish"))
     for name, parameters in {"LeakyRelu": [0.2], "HardSigmoid": [0.3, 0.4], "Clip": [-1.0, 2.0]}.items():
         yield Case("FusedConv", conv[:3], {"activation": name, "activation_params": parameters, "strides": [2, 1]})
-    gemm = {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4, "transB": 1}
-    yield Case("FusedGemm", [floats(2, 8), weight(3, 8), weight(3)], gemm)
+    gemm = {"activation_alpha": 0.3, "activation_beta": 0.4, "activation_gamma": 1.5, "transB": 1}
+    activations = "Celu Elu HardSigmoid LeakyRelu ParametricSoftplus ScaledTanh Selu Softplus Softsign ThresholdedRelu"
+    for name in activations.split():
+        yield Case("FusedGemm", [floats(2, 8), weight(3, 8), weight(3)], gemm | {"activation": name})
     yield Case("LayerNormalization", [x, vector, weight(8)], {"epsilon": 0.1}, domain="")
-    yield Case("SimplifiedLayerNormalization", [x, vector], {"epsilon": 0.1}, domain="")
-    yield Case("SkipLayerNormalization", [x, floats(5, 8), vector], {})
+    yield Case("SimplifiedLayerNormalization", [x, vector], {"epsilon": 0.1}, "y,inverse", domain="")
+    yield Case("SkipLayerNormalization", [x, floats(5, 8), vector], {}, "y,mean,inverse")
+    yield Case("SkipSimplifiedLayerNormalization", [x, floats(5, 8), vector], {}, "y,mean,inverse")
     yield Case("SkipLayerNormalization", [x, floats(2, 5, 8), vector, weight(8), weight(8)], {"epsilon": 0.1}, "y,,,s")
     yield Case("SkipSimplifiedLayerNormalization", [x, floats(2, 5, 8), vector, weight(8)], {"epsilon": 0.1}, "y,,,s")
     ids, mask, tables = ints([[3, 0, 6], [1, 5, 2]]), ints([[1, 1, 1], [1, 0, 0]]), [weight(7, 8), weight(7, 8)]
@@ -115,6 +66,15 @@ def quantized() -> Iterator[Case]:
         yield Case("MatMulNBits", [*inputs, Weight(codes(6, -(-3 * bits // 8))), None, weight(6)], attributes)
         if bits == 4:
             yield Case("MatMulNBits", [*inputs, weight(6, 3)], attributes)
+            groups = Weight(ints(random.permutation(48) // 16))
+            # Beside these, ONNX Runtime ignores zero points that are packed.
+            for zero_points in (None, weight(6, 3)):
+                reordered = [floats(2, 3, 48), *inputs[1:], zero_points, groups]
+                yield Case("MatMulNBits", reordered, attributes | {"K": 48})
+    for kind in (0, 1):
+        inputs = [x, Weight(codes(100)), Weight(abs(floats(13)))]
+        yield Case("MatMulBnb4", inputs, {"K": 40, "N": 5, "block_size": 16, "quant_type": kind})
+    yield Case("MatMulInteger16", [codes(3, 8).view(np.int16) // 4, codes(4, 10).view(np.int16) // 4], {})
 
 
 def steps(dtype: Any, scale: float, *shape: int) -> list[Any]:
@@ -135,6 +95,14 @@ def requantized() -> Iterator[Case]:
             yield Case("QLinearGlobalAveragePool", x + y, {"channels_last": last})
             window = {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "strides": [2, 1], "count_include_pad": last}
             yield Case("QLinearAveragePool", x + y, window | {"channels_last": last})
+        yield Case("NhwcMaxPool", x[:1], {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "ceil_mode": 1})
+        for last, channels in ((0, 3), (1, 4)):
+            taps = [
+                Weight((codes(2, channels, 2, 2) // 4).astype(dtype)),
+                *steps(dtype, 0.0011)[:1],
+                Weight(np.zeros((), dtype)),
+            ]
+            yield Case("QLinearConv", [*x, *taps, *y], {"channels_last": last, "pads": [1, 0, 0, 1]})
         shares = [Weight(np.array(1 / 256, np.float32)), Weight(np.array(np.iinfo(dtype).min, dtype))]
         yield from (Case("QLinearSoftmax", x + shares, {"opset": opset, "axis": 2}) for opset in (11, 13))
         yield from (Case("DequantizeLinear", x, {}), Case("QuantizeLinear", [floats(2, 9), *y], {}))
@@ -161,12 +129,18 @@ def requantized() -> Iterator[Case]:
         inputs = [Weight((codes(7, 40) % 16).astype(nibbles)), ids, weight(7, 3)]
         for zero in ([], [Weight((codes(7, 3) % 16).astype(nibbles))]):
             yield Case("GatherBlockQuantized", inputs + zero, {"block_size": 16})
+        for gathered, blocked in ((0, 0), (1, 0), (1, 1), (0, 1)):
+            blocks = [20, 40, 2]
+            blocks[blocked] = -(-blocks[blocked] // 16)
+            inputs = [Weight((codes(20, 40, 2) % 16).astype(nibbles)), ids * 3 - 1, weight(*blocks)]
+            axes = {"block_size": 16, "gather_axis": gathered, "quantize_axis": blocked}
+            yield Case("GatherBlockQuantized", [*inputs, Weight((codes(*blocks) % 16).astype(nibbles))], axes)
 
 
 def attention() -> Iterator[Case]:
     x, projection, bias = floats(2, 3, 8), [weight(8, 24), weight(24)], floats(1, 2, 3, 3)
     masks = [None, ints([3, 1]), ints([3, 2, 1, 0]), ints([[1, 1, 0], [1, 0, 1]]), ints(np.ones((2, 1, 1)) * np.tri(3))]
-    for mask in masks:
+    for mask in [*masks, ints([3, 2, 0, 3, 6, 0, 3, 6])]:
         yield Case("Attention", [x, *projection, mask], {"num_heads": 2})
     yield Case("Attention", [x, weight(8, 20), weight(20)], {"num_heads": 2, "qkv_hidden_sizes": [8, 8, 4]})
     yield Case("Attention", [x, *projection, masks[3], None, bias], {"num_heads": 2, "mask_filter_value": -2.0})
@@ -178,6 +152,9 @@ def attention() -> Iterator[Case]:
     )
     yield Case("MultiHeadAttention", [x, *pair, None, None, None, *past], causal, "y,keys,values")
     yield Case("MultiHeadAttention", [x, *past, weight(24), ints([4, 2])], {"num_heads": 2})
+    yield Case("MultiHeadAttention", [x, *pair, None, masks[3], bias], {"num_heads": 2}, "y,,,scores")
+    token = [floats(2, 1, 8) for _ in range(3)]
+    yield Case("MultiHeadAttention", [*token, None, None, None, *past, ints([2])], {"num_heads": 2}, "y,keys,values")
 
 
 def rotary() -> Iterator[Case]:
@@ -188,43 +165,56 @@ def rotary() -> Iterator[Case]:
         yield from (
             Case("RotaryEmbedding", [x, positions, *tables], partial) for x in (floats(2, 3, 12), floats(2, 2, 3, 6))
         )
+    # With tables for a whole head, ONNX Runtime finds the right row only for position 0.
+    whole = [floats(2, 1, 16), np.zeros((2, 1), np.int64), weight(9, 4), weight(9, 4)]
+    yield Case("RotaryEmbedding", whole, {"num_heads": 2, "rotary_embedding_dim": 4})
+    yield Case("RotaryEmbedding", [floats(2, 3, 8), places, *tables], {"scale": 2.0, "is_packed_batching": 1})
 
 
 def grouped() -> Iterator[Case]:
     options: list[dict[str, Any]] = [{}, {"local_window_size": 2, "scale": 0.2}, {"softcap": 1.5}, {"do_rotary": 1}]
+    options += [{"causal": 0}, {"smooth_softmax": 1}, {"qk_output": 1}, {"qk_output": 2}]
     # A prompt, a padded one, a later one, a token, and a token for a cache with room and two lengths.
     steps = [(3, 0, [3, 3]), (4, 0, [4, 1]), (3, 4, [7]), (1, 4, [5, 5]), (1, 8, [5, 3])]
     for (new, room, totals), more in itertools.product(steps, options):
         batch, lengths = len(totals), [ints(totals) - 1, ints(max(totals))]
         is_held = np.arange(room)[:, None] < (ints(totals) - new)[:, None, None, None]
-        past = [floats(batch, 2, room, 16) * is_held for _ in range(2)]
+        past = [np.where(is_held, floats(batch, 2, room, 16), np.nan) for _ in range(2)]
         inputs = [floats(batch, new, 64), floats(batch, new, 32), floats(batch, new, 32), *past, *lengths]
         tables = [weight(9, 8), weight(9, 8)] if "do_rotary" in more else []
-        yield Case("GroupQueryAttention", inputs + tables, {"num_heads": 4, "kv_num_heads": 2} | more, "y,keys,values")
+        outputs = "y,keys,values,scores" if "qk_output" in more else "y,keys,values"
+        yield Case("GroupQueryAttention", inputs + tables, {"num_heads": 4, "kv_num_heads": 2} | more, outputs)
     packed = [floats(1, 3, 256), None, None, None, None, ints([2]), ints(3), weight(9, 8), weight(9, 8)]
     attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "rotary_interleaved": 1}
     yield Case("GroupQueryAttention", [*packed, np.array([[2, 5, 4]]), floats(1, 4, 3, 3)], attributes, "y,keys,values")
+    yield Case("GroupQueryAttention", [*packed, None, None, weight(4)], attributes, "y,keys,values")
 
 
-def check(case: Case) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "case.onnx")
-        inputs = case.save(path)
-        wanted = reference(path, inputs)
-        for flags in BOTH_WAYS:
-            if not (error := largest_error(run(path, inputs, *flags), wanted)) <= TOLERANCE:
-                raise CheckError(f"error {error:.1e}")
+def tensors() -> Iterator[Case]:
+    x = floats(2, 3, 5, 4)
+    yield from (Case("ExpandDims", [x, ints(axis)], {}) for axis in (1, -1))
+    yield Case("GatherND", [x, ints([[1, 2], [0, 0]])], {})
+    yield from (Case("Trilu", [x, np.array(1)], {"upper": upper}) for upper in (0, 1))
+    yield Case("Pad", [x, longs(0, 0, 1, 2, 0, 1, 0, -1).reshape(1, 8), floats(1)], {})
+    yield Case("Pad", [x, longs(0, 0, 1, 2, 0, 1, 0, 1)], {"mode": "reflect"})
+    yield from (Case("Range", [ints([1]), ints([9]), *step], {}) for step in ([], [ints(3)]))
+    yield Case("Unique", [np.array([2, 1, 2, 3, 1], np.float32)], {}, "y,places,counts")
+    yield from (Case("UnfoldTensor", [x], {"dim": dim, "size": 2, "step": 2}) for dim in (2, -1))
+    yield from (Case("CDist", [floats(3, 4), floats(5, 4)], {"metric": name}) for name in ("euclidean", "sqeuclidean"))
+    yield Case("Inverse", [floats(2, 3, 3) / 4 + np.eye(3, dtype=np.float32)[::-1]], {})
+    tokens = longs(1, 2, 3, 1, 2, 4, 4, 0, 4, 4).reshape(2, 5)
+    yield from (Case("NGramRepeatBlock", [tokens, floats(2, 6)], {"ngram_size": size}) for size in (1, 2, 3, 5, 7))
+    yield Case("GridSample", [x, floats(2, 3, 3, 2)], {"mode": "bicubic", "padding_mode": "border"})
+    transposed = [x, weight(3, 2, 3, 3), longs(1, 0, 2, 1), weight(2)]
+    yield Case("ConvTransposeWithDynamicPads", transposed, {"strides": [2, 2], "output_padding": [1, 0]})
+    boxes = np.array([[0, 0, 1, 1], [0.1, 0.3, 0.8, 0.6], [0.9, -0.3, 0.2, 1.2]], np.float32)
+    for mode, size in itertools.product(("bilinear", "nearest"), ([3, 4], [1, 1])):
+        yield Case("CropAndResize", [x, boxes, ints([1, 0, 1]), ints(size)], {"mode": mode, "extrapolation_value": 7.0})
 
 
 def cases() -> list[Case]:
-    return [*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized()]
-
-
-def main() -> int:
-    numbered = enumerate(cases())
-    checks = ((f"case {number}, {case.operator} {case.attributes}", partial(check, case)) for number, case in numbered)
-    return tally("com.microsoft", checks)
+    return [*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized(), *tensors()]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(check_all("com.microsoft", cases(), sys.argv[1:]))

@@ -317,6 +317,11 @@ def windows() -> Iterator[Case]:
         yield layer(nn.AvgPool2D, size, stride, padding, ceil, False)(image)
     yield from (layer(nn.AvgPool2D, 3, 2, 1, True)(image), layer(nn.AvgPool2D, 2, divisor_override=3)(image))
     yield from (layer(kind, 3, 2, 1, data_format="NHWC")(last) for kind in (nn.MaxPool2D, nn.AvgPool2D))
+    # Windows that are longer than their padded input.
+    for short, ceil in itertools.product((floats(1, 4, 2, 8), floats(1, 4, -2, -8)), (False, True)):
+        yield layer(nn.MaxPool2D, [3, 2], [3, 2], ceil_mode=ceil)(short)
+        yield from (layer(nn.AvgPool2D, [4, 2], [3, 2], pads, ceil, False)(short) for pads in (0, [1, 0, 0, 0]))
+    yield layer(nn.Conv2D, 4, 6, 3, 2)(floats(1, 4, -2, -8))
     yield from (layer(kind, 3, 2, 1)(line) for kind in (nn.MaxPool1D, nn.AvgPool1D))
     yield from (layer(kind, 3, 2, 1)(volume) for kind in (nn.MaxPool3D, nn.AvgPool3D))
     for size, stride in ((2, 1), (3, 2), (4, 4)):

@@ -20,12 +20,30 @@ FLOATS = ("float32",) * 8 + ("float64", "float16")
 INTEGERS = ("int64", "int64", "int32", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64")
 ANY = FLOATS * 2 + INTEGERS + ("bool",)
 MOST_ELEMENTS = 20_000
+# How maps, scans and depth images mark a missing pixel. It must spoil only the results that depend on it.
+NO_DATA = (np.nan, np.inf, -3.4e38, 1e20, -9999.0)
+# No ordinary value of a graph is larger, so one that is comes from a no-data value.
+LARGEST_ORDINARY = 1e3
 # Their floats have one right value, given the same operands.
 EXACT = {
     *("Abs", "Cast", "Ceil", "Clip", "Compress", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor", "Gather"),
     *("GatherElements", "GatherND", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin"),
     *("Relu", "Reshape", "Round", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose"),
     *("Trilu", "Unsqueeze", "Where"),
+}
+# Each of their results is a weighted sum, to which an element of an operand adds at most one term.
+SUMS = {
+    "Add",
+    "Sub",
+    "Mul",
+    "AveragePool",
+    "Conv",
+    "ConvTranspose",
+    "CumSum",
+    "Gemm",
+    "MatMul",
+    "ReduceMean",
+    "ReduceSum",
 }
 
 
@@ -54,7 +72,13 @@ class Value:
 
 
 def magnitude(array: Array) -> float:
-    return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0))
+    """The largest ordinary element."""
+    sizes = np.abs(array.astype(np.float64))
+    return float(sizes[sizes <= LARGEST_ORDINARY].max(initial=0))
+
+
+def is_huge(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.any(np.isfinite(array) & (np.abs(array) > LARGEST_ORDINARY)))
 
 
 def tolerance(rounding: float) -> float:
@@ -66,7 +90,9 @@ def agree(some: list[Array], others: list[Array], share: float) -> bool:
     def close(a: Array, b: Array) -> bool:
         if a.dtype.kind != "f":
             return np.array_equal(a, b)
-        return np.allclose(a, b, rtol=0, atol=share * max(magnitude(b), 0.1), equal_nan=True)
+        allowed = share * np.where(np.isfinite(b), np.maximum(np.abs(b), max(magnitude(b), 0.1)), 0)
+        with np.errstate(all="ignore"):
+            return bool(np.all((np.abs(a - b) <= allowed) | (a == b) | (np.isnan(a) & np.isnan(b))))
 
     return len(some) == len(others) and all(
         (a.shape, a.dtype) == (b.shape, b.dtype) and close(a, b) for a, b in zip(some, others, strict=True)
@@ -82,6 +108,7 @@ class Graph:
         self.random, self.numbers = Random(seed), np.random.default_rng(seed)
         self.opset = self.random.choice([*range(7, 25), 11, 13, 17, 18, 21])
         self.has_specials, self.has_empties = self.random.random() < 0.08, self.random.random() < 0.1
+        self.no_data = self.random.choice(NO_DATA) if self.random.random() < 0.15 else None
         self.nodes: list[onnx.NodeProto] = []
         self.sources: list[Value] = []
         self.results: list[Value] = []
@@ -117,7 +144,15 @@ class Graph:
         fitting = [value for value in self.results if value.dtype in dtypes and value.rank in ranks]
         if fitting and self.random.random() < 0.9:
             return fitting[-1] if self.random.random() < 0.75 else self.random.choice(fitting)
-        return self.fresh([self.size() for _ in range(self.random.choice(ranks))], self.random.choice(dtypes))
+        return self.marked(
+            self.fresh([self.size() for _ in range(self.random.choice(ranks))], self.random.choice(dtypes))
+        )
+
+    def marked(self, value: Value) -> Value:
+        """The same data with one element missing, if this graph has a no-data value."""
+        if self.no_data and value.dtype == "float32" and value.array.size > 0:
+            value.array.flat[self.random.randrange(value.array.size)] = self.no_data
+        return value
 
     def beside(self, x: Value, dtype: str = "", positive: bool = False) -> Value:
         """A value that broadcasts to the shape of `x`."""
@@ -192,7 +227,9 @@ class Graph:
             declared = [helper.tensor_dtype_to_np_dtype(out.type.tensor_type.elem_type) for out in model.graph.output]
             if [result.dtype for result in results] != declared:
                 raise UnfitError
-            if any(x.size > MOST_ELEMENTS or (x.dtype.kind == "f" and magnitude(x) > 1e3) for x in results):
+            if any(x.size > MOST_ELEMENTS for x in results):
+                raise UnfitError
+            if any(map(is_huge, [*feeds.values(), *results])) and not self.takes_huge_values(node, operands):
                 raise UnfitError
             inherited = max((value.rounding for value in operands), default=0.0)
             is_half = any(array.dtype == np.float16 for array in (*feeds.values(), *results))
@@ -209,6 +246,13 @@ class Graph:
                 self.disputed = answers[-1]
         return [Value(name, x, rounding * (x.dtype.kind == "f")) for name, x in zip(node.output, results, strict=True)]
 
+    def takes_huge_values(self, node: onnx.NodeProto, operands: list[Value]) -> bool:
+        """Whether the node's results are still well defined. A sum is only while its huge terms cannot cancel."""
+        if not self.no_data:
+            return False
+        huge_terms = sum(int((np.abs(value.array) > LARGEST_ORDINARY).sum()) for value in operands)
+        return node.op_type in EXACT - {"Cast"} or (node.op_type in SUMS and huge_terms == 1)
+
     def nudge(self, value: Value) -> Array:
         return self.numbers.uniform(-2, 2, value.shape) * value.rounding * max(magnitude(value.array), 0.1)
 
@@ -221,12 +265,14 @@ class Graph:
         fixed = [value for value in sources if all(value is not other for other in inputs)]
         outputs = [value for value in self.results if value.name not in read or self.random.random() < 0.1]
         known = self.random.choice([0.0, 0.5, 1.0])
+        has_ranks = self.random.random() < 0.8
 
-        def shape(value: Value) -> list[int | None]:
-            # The length of a list of sizes decides a rank, which some operators must know beforehand.
-            share = 1.0 if (value.rank, value.dtype) == (1, "int64") else known
-            return [size if self.random.random() < share else None for size in value.shape]
+        def shape(value: Value) -> list[int | None] | None:
+            return [size if self.random.random() < known else None for size in value.shape] if has_ranks else None
 
         shapes = map(shape, inputs)
         declared = list(map(declare, inputs, shapes))
+        if self.random.random() < 0.15:
+            # Weights that are listed as inputs are not constants until a pass has made them so.
+            declared += [declare(value, value.shape) for value in fixed]
         return self.model(self.nodes, declared, [declare(value, None) for value in outputs], fixed), inputs, outputs

@@ -210,6 +210,8 @@ def concat(g: Graph) -> None:
     for _ in range(g.random.randrange(3)):
         shape = x.shape
         shape[axis] = g.size()
+        if shape[axis] == 0:
+            shape = [size and one(g, size, g.size()) for size in shape]
         parts.insert(g.random.randint(0, len(parts)), g.fresh(shape, x.dtype))
     g.add("Concat", *parts, axis=axis)
 
@@ -338,7 +340,9 @@ def einsum(g: Graph) -> None:
     terms = ["abcd"[: x.rank], *("".join(each(g, one(g, 1, 2, 3), *sizes)) for _ in range(g.random.randrange(3)))]
     letters = sorted(set("".join(terms)))
     result = one(g, "", "->" + "".join(g.random.sample(letters, g.random.randint(0, len(letters)))))
-    others = [g.fresh([sizes[letter] for letter in term], x.dtype) for term in terms[1:]]
+    others = [g.fresh([one(g, *[sizes[letter]] * 7, 1) for letter in term], x.dtype) for term in terms[1:]]
+    if "a" not in "".join(terms[1:]) and "a" in result and g.random.random() < 0.5:
+        terms[0], result = terms[0].replace("a", "..."), result.replace("a", "...")
     g.add("Einsum", x, *others, equation=",".join(terms) + result)
 
 
@@ -406,13 +410,23 @@ def convolution(g: Graph) -> None:
     g.add(op, x, weights, bias, group=group, output_padding=one(g, None, extra), **options)
 
 
+@recipe(2)
+def wide_convolution(g: Graph) -> None:
+    """With enough channels and pixels for the methods that transform whole tiles."""
+    channels, taps = one(g, 16, 32), one(g, [3, 3], [3, 3], [3], [7])
+    x = g.marked(g.fresh([1, channels, *([one(g, 12, 20)] * 2 if len(taps) == 2 else [128])], "float32"))
+    pads = one(g, [size // 2 for size in taps] * 2, [size - 1 for size in taps] + [0] * len(taps))
+    op, weights = word(g, "Conv Conv ConvTranspose"), g.fresh([channels, channels, *taps], x.dtype)
+    g.add(op, x, weights, kernel_shape=taps, pads=pads, strides=[1 if op == "Conv" else 2] * len(taps))
+
+
 @recipe(4)
 def pool(g: Graph) -> None:
     x = g.pick((*FLOATS, "int8", "uint8"), IMAGES)
     op = word(g, "MaxPool MaxPool AveragePool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool")
     options = window(g, x.rank - 2) | {"count_include_pad": flag(g), "p": one(g, 1, 2, 3), "storage_order": flag(g)}
     outputs = one(g, 1, 1, 2) if op == "MaxPool" else 1
-    g.add(op, x, outputs=outputs, ceil_mode=None if options["auto_pad"] else flag(g), **options)
+    g.add(op, x, outputs=outputs, ceil_mode=flag(g), **options)
 
 
 @recipe(4)
@@ -428,7 +442,7 @@ def normalize(g: Graph) -> None:
 @recipe(3)
 def resize(g: Graph) -> None:
     x, mode = g.pick(FLOATS, range(2, 6)), word(g, "nearest nearest linear linear" + " cubic" * (g.opset >= 11))
-    scales = [1.0] * (x.rank - 2) + each(g, 2, 0.5, 0.75, 1.0, 1.5, 2.0, 2.0, 3.0)
+    scales = [1.0] * (x.rank - 2) + each(g, 2, 1 / 3, 0.5, 0.6, 0.75, 1.0, 1.2, 1.5, 2.0, 2.0, 3.0)
     sizes = [*x.shape[:-2], g.size(), g.size()] if g.opset >= 13 and g.random.random() < 0.5 else None
     transforms = "half_pixel pytorch_half_pixel align_corners asymmetric" + " half_pixel_symmetric" * (g.opset >= 19)
     options: dict[str, Any] = {
@@ -458,7 +472,7 @@ def recurrent(g: Graph) -> None:
     weights = [g.fresh([ways, gates * hidden, depth], x.dtype) for depth in (width, hidden)]
     for value in weights:
         value.array = value.array / 4
-    lengths = g.given(g.numbers.integers(min(steps, 1), steps + 1, batch).astype(np.int32))
+    lengths = g.given(g.numbers.integers(0, steps + 1, batch).astype(np.int32))
     rest = [g.fresh([ways, 2 * gates * hidden], x.dtype), lengths, g.fresh([ways, batch, hidden], x.dtype)]
     rest += [g.fresh([ways, batch, hidden], x.dtype), g.fresh([ways, 3 * hidden], x.dtype)] if op == "LSTM" else []
     options = {"hidden_size": hidden, "direction": direction, "linear_before_reset": flag(g)}

@@ -8,18 +8,17 @@ from numpy.typing import NDArray
 
 RECURRENT, SEARCHES = ("RNN", "GRU", "LSTM"), ("ArgMax", "ArgMin", "Hardmax")
 # ONNX does not say whether these skip a NaN, or an infinity that has a weight of zero.
-FINITE_ONLY = ("MaxPool", "GlobalMaxPool", "Resize", "Upsample", "GridSample", "ConvTranspose", *SEARCHES, *RECURRENT)
+FINITE_ONLY = ("MaxPool", "GlobalMaxPool", "Resize", "Upsample", "GridSample", *SEARCHES, *RECURRENT)
 
 
-def has_odd_window(op: str, attributes: dict[str, Any], x: NDArray[Any]) -> bool:
-    """Whether automatic padding would be negative, or the window is larger than the padded input."""
+def has_odd_window(op: str, attributes: dict[str, Any]) -> bool:
+    """Whether automatic padding would be negative, or would have to allow for a dilated pool."""
     kernel = np.array(attributes["kernel_shape"])
     reach = (kernel - 1) * attributes.get("dilations", 1) + 1
-    if attributes.get("auto_pad", b"").startswith(b"SAME"):
-        # ONNX does specify a dilated pool, but both peers pad it as if it were not dilated.
-        return bool(np.any(reach < attributes.get("strides", 1)) or ("Pool" in op and np.any(reach != kernel)))
-    pads = np.reshape(attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(axis=0)
-    return op != "ConvTranspose" and bool(np.any(x.shape[2:] + pads < reach))
+    if not attributes.get("auto_pad", b"").startswith(b"SAME"):
+        return False
+    # ONNX does specify a dilated pool, but both peers pad it as if it were not dilated.
+    return bool(np.any(reach < attributes.get("strides", 1)) or ("Pool" in op and np.any(reach != kernel)))
 
 
 def is_unspecified(node: onnx.NodeProto, operands: list[NDArray[Any]]) -> bool:
@@ -30,7 +29,5 @@ def is_unspecified(node: onnx.NodeProto, operands: list[NDArray[Any]]) -> bool:
         return True
     if "kernel_shape" in attributes:
         # Padding may be skipped, or multiplied as zeros.
-        return not all(is_finite[1:]) or has_odd_window(op, attributes, x)
-    if op == "Reshape":
-        return bool(attributes.get("allowzero")) and {0, -1} <= set(operands[1].tolist())
+        return not all(is_finite[1:]) or has_odd_window(op, attributes)
     return x.size == 0 and op in SEARCHES + RECURRENT

@@ -42,7 +42,10 @@ struct Stretch {
     i64 taps, stride;
 
     DEVICE f64 unscale(f64 position) const {
-        return scale == output / input ? position * input / output : position / scale;
+        if (scale == output / input) return position * input / output;
+        // As in the reference kernel, what `float` cannot tell from a whole or a half is exactly that.
+        f64 exact = position / scale, nearest_half = rint(2 * exact) / 2;
+        return (float)nearest_half == (float)exact ? nearest_half : exact;
     }
 
     // Where in the input a position of the result lies.
@@ -90,7 +93,7 @@ template <int AXIS, class A> DEVICE f64 mix(const A& a, const f64* centers, i64 
 
 DEVICE f64 round_position(i64 rounding, f64 position) {
     if (rounding == prefer_floor) return ceil(position - 0.5);
-    if (rounding == prefer_ceil) return floor(position + 0.5);
+    if (rounding == prefer_ceil) return floor(position + 0.5 + 1e-6); // The reference kernel's TIE_TOLERANCE.
     return rounding == to_floor ? floor(position) : ceil(position);
 }
 

@@ -10,12 +10,25 @@ use super::walk::Lanes;
 use super::{Prepared, kernel, unknown};
 use crate::{Layout, Request};
 
+/// How far short of a half a position may fall and still be rounded up. It is ONNX Runtime's, and covers small positions
+/// that a scale such as 1.2 leaves further off than [`snap`] mends.
+const TIE_TOLERANCE: f64 = 1e-6;
+
 /// An axis that changes.
 #[derive(Clone, Copy)]
 struct Axis {
     number: usize,
     stretch: Stretch,
     coordinates: Coordinates,
+}
+
+/// A position that is a whole or a half as far as `f32` can tell, as exactly that.
+///
+/// A scale such as 1/3 is stored as a little more, so 3 divided by it falls just short of 9, and would pick element 8.
+/// Exporters count on ONNX Runtime, which divides in `f32`.
+fn snap(position: f64) -> f64 {
+    let half = (2.0 * position).round() / 2.0;
+    if half as f32 == position as f32 { half } else { position }
 }
 
 impl Axis {
@@ -26,7 +39,7 @@ impl Axis {
         let (index, input, output) = (index as f64, self.stretch.input as f64, self.stretch.output as f64);
         // A rounded ratio of sizes could leave a whole position just short of itself, and pick its neighbour.
         let unscale =
-            |position: f64| if scale == output / input { position * input / output } else { position / scale };
+            |position: f64| if scale == output / input { position * input / output } else { snap(position / scale) };
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if output == 1.0 => 0.0,
             Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => unscale(index + 0.5) - 0.5,
@@ -81,7 +94,7 @@ fn extrapolate(target: &mut [u8], result: &Layout, axes: &[Axis], value: f32) {
 fn nearest(request: &Request<'_>, resize: &Resize, axes: Vec<Axis>) -> Prepared {
     let round: fn(f64) -> f64 = match resize.rounding {
         Rounding::PreferFloor => |position| (position - 0.5).ceil(),
-        Rounding::PreferCeil => |position| (position + 0.5).floor(),
+        Rounding::PreferCeil => |position| (position + 0.5 + TIE_TOLERANCE).floor(),
         Rounding::Floor => f64::floor,
         Rounding::Ceil => f64::ceil,
         _ => return Err(unknown(resize.rounding.name())),

@@ -32,6 +32,16 @@ impl Emitter {
         }
     }
 
+    /// `alpha * tanh(beta * x)`.
+    pub fn scaled_tanh(&self, x: ValueId, alpha: f32, beta: f32) -> Result<ValueId> {
+        self.widened(x, |x| self.mul(self.unary(UnaryOp::Tanh, self.mul(x, beta)?)?, alpha))
+    }
+
+    /// `alpha * softplus(beta * x)`.
+    pub fn parametric_softplus(&self, x: ValueId, alpha: f32, beta: f32) -> Result<ValueId> {
+        self.widened(x, |x| self.mul(self.unary(UnaryOp::Softplus, self.mul(x, beta)?)?, alpha))
+    }
+
     pub fn softsign(&self, x: ValueId) -> Result<ValueId> {
         self.div(x, self.add(self.unary(UnaryOp::Abs, x)?, 1.0)?)
     }

@@ -106,6 +106,21 @@ impl Term {
         emitter.gather(emitter.shape(self.value)?, emitter.list(&axes), 0)
     }
 
+    /// Repeats the term along those of the `summed` axes where it has one element, and `other` has more.
+    fn broadcast(&self, emitter: &Emitter, other: &Self, summed: &[Label]) -> Result<Self> {
+        let size = |term: &Self, label: Label| emitter.known_dim(term.value, term.axes(&[label])[0]);
+        let may_grow = |label: &Label| {
+            summed.contains(label) && size(self, *label).unwrap_or(1) == 1 && size(other, *label) != Some(1)
+        };
+        let mut value = self.value;
+        if self.labels.iter().any(may_grow) {
+            let wanted = |label| if may_grow(label) { other.dims(emitter, &[*label]) } else { Ok(emitter.list(&[1])) };
+            let shape = self.labels.iter().map(wanted).collect::<Result<Vec<_>>>()?;
+            value = emitter.expand(value, emitter.concat(&shape, 0)?)?;
+        }
+        Ok(Self { value, labels: self.labels.clone() })
+    }
+
     /// The term as `[batch.., rows, columns]`.
     fn matrices(&self, emitter: &Emitter, batch: &[Label], rows: &[Label], columns: &[Label]) -> Result<ValueId> {
         let count = |labels: &[Label]| {
@@ -125,6 +140,8 @@ fn contract(emitter: &Emitter, a: Term, b: Term, needed: &[Label]) -> Result<Ter
     let (shared, rows): (Vec<_>, Vec<_>) = a.labels.iter().partition(|label| b.labels.contains(label));
     let columns: Vec<_> = b.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
     let (batch, summed): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| needed.contains(label));
+    let a = a.broadcast(emitter, &b, &summed)?;
+    let b = b.broadcast(emitter, &a, &summed)?;
     let product = emitter
         .matmul(a.matrices(emitter, &batch, &rows, &summed)?, b.matrices(emitter, &batch, &summed, &columns)?)?;
     let value = emitter

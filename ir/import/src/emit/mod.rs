@@ -19,7 +19,7 @@ use oarlock_ir::{
     ValueId,
 };
 
-pub use self::shapes::resolve_axis;
+pub use self::shapes::{Question, Unknown, resolve_axis};
 use crate::error::{Result, invalid};
 
 /// A value, or a number that takes the element type of the value that it meets.
@@ -71,13 +71,15 @@ macro_rules! binary_methods {
 pub struct Emitter {
     /// In a cell so that a lowering can be written as nested expressions.
     pub builder: RefCell<Builder>,
+    /// What a lowering last asked for and could not be told.
+    pub unknown: Cell<Option<Unknown>>,
     /// How many streams of random numbers have been handed out.
     random_streams: Cell<u64>,
 }
 
 impl From<Builder> for Emitter {
     fn from(builder: Builder) -> Self {
-        Self { builder: builder.into(), random_streams: 0.into() }
+        Self { builder: builder.into(), unknown: None.into(), random_streams: 0.into() }
     }
 }
 
@@ -104,6 +106,11 @@ impl Emitter {
 
     pub fn constant(&self, constant: Constant) -> ValueId {
         self.builder.borrow_mut().constant(constant)
+    }
+
+    /// The constant that a value is, if it is one.
+    pub fn as_constant(&self, value: ValueId) -> Option<Constant> {
+        self.builder.borrow().program().constant(value).cloned()
     }
 
     /// A constant vector of `i64`.

@@ -13,6 +13,11 @@ impl Emitter {
         Ok([mean, self.reduce(Reduction::Mean, self.mul(deviation, deviation)?, axes, true)?])
     }
 
+    /// `1 / sqrt(variance + epsilon)`.
+    pub fn inverse_deviation(&self, variance: ValueId, epsilon: f32) -> Result<ValueId> {
+        self.unary(UnaryOp::Reciprocal, self.unary(UnaryOp::Sqrt, self.add(variance, epsilon)?)?)
+    }
+
     /// The factor and the offset that a batch normalisation comes to, in the form that folds into a convolution.
     pub fn batch_affine(
         &self,

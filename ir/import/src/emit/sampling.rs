@@ -3,7 +3,7 @@
 use oarlock_ir::{DType, Interpolation, Op, UnaryOp, ValueId};
 
 use super::Emitter;
-use crate::error::{Result, unsupported};
+use crate::error::{Result, invalid, unsupported};
 
 /// How an image is read between and beyond its elements.
 #[derive(Clone, Copy)]
@@ -44,8 +44,8 @@ struct Tap {
 impl Emitter {
     /// The grid of an image of shape `size` under a batch of affine maps.
     pub fn affine_grid(&self, theta: ValueId, size: ValueId, align_corners: bool) -> Result<ValueId> {
-        let Some(axes @ (2 | 3)) = self.ty(size).element_count().map(|count| count as i64 - 2) else {
-            return Err(unsupported!("a size of type {}, not known to have 4 or 5 elements", self.ty(size)));
+        let axes @ (2 | 3) = self.known_last_size(size)? as i64 - 2 else {
+            return Err(invalid!("its size is {}, where 4 or 5 elements are needed", self.ty(size)));
         };
         self.widened(theta, |theta| {
             // Each column of the matrices, as `[batch, 1.., coordinates]`.

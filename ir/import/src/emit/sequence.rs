@@ -332,16 +332,13 @@ impl Emitter {
         self.concat(&widened.collect::<Result<Vec<_>>>()?, 0)
     }
 
-    fn known_integer(&self, x: ValueId) -> Option<i64> {
-        self.fact(x).scalar().filter(|_| !self.dtype(x).has_fractions()).map(|number| number.to_i64())
-    }
-
     /// The sum of all the elements, as a vector of one.
     fn total(&self, x: ValueId) -> Result<ValueId> {
         self.reshape(self.reduce_all(Reduction::Sum, x)?, self.list(&[1]))
     }
 
-    fn all(&self, conditions: ValueId) -> Result<ValueId> {
+    /// Whether every element holds, as a vector of one.
+    pub fn all(&self, conditions: ValueId) -> Result<ValueId> {
         self.equal(self.total(self.sub(1_i64, self.cast(conditions, DType::I64)?)?)?, 0_i64)
     }
 }

@@ -1,6 +1,6 @@
 //! Short ways for a lowering to rearrange values and to compute with shapes. Most work whether or not a rank is known.
 
-use oarlock_ir::{DType, Op, Type, ValueId, geometry};
+use oarlock_ir::{DType, Op, PadMode, Type, ValueId, geometry};
 
 use super::{Emitter, Operand};
 use crate::error::{Result, invalid, unsupported};
@@ -10,16 +10,64 @@ pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     geometry::axis(axis, rank).map_err(|cause| invalid!("{cause}"))
 }
 
+/// What a lowering may need to know of a value's type.
+#[derive(Clone, Copy)]
+pub enum Question {
+    Rank,
+    /// The length of the last axis.
+    LastSize,
+}
+
+impl Question {
+    pub fn answer(self, ty: &Type) -> Option<usize> {
+        match self {
+            Self::Rank => ty.rank(),
+            Self::LastSize => *ty.dims()?.last()?,
+        }
+    }
+}
+
+/// A question that a value's type leaves open.
+#[derive(Clone, Copy)]
+pub struct Unknown {
+    pub question: Question,
+    pub value: ValueId,
+}
+
 impl Emitter {
-    /// The rank, for a lowering that cannot do without it.
+    /// The rank, for a lowering that cannot do without it. If it is not known, the ONNX importer tries again with each.
     pub fn known_rank(&self, x: ValueId) -> Result<usize> {
-        self.ty(x).rank().ok_or_else(|| unsupported!("an operand whose rank is not known until the model runs"))
+        self.ask(Question::Rank, x)
+            .ok_or_else(|| unsupported!("an operand whose rank is not known until the model runs"))
+    }
+
+    /// The length of a short last axis, for a lowering that cannot do without it. If it is not known, the ONNX importer
+    /// tries again with each.
+    pub fn known_last_size(&self, x: ValueId) -> Result<usize> {
+        if self.known_rank(x)? == 0 {
+            return Err(invalid!("an operand is {}, where at least one axis is needed", self.ty(x)));
+        }
+        let lack = || unsupported!("an operand whose last size is not known until the model runs");
+        self.ask(Question::LastSize, x).ok_or_else(lack)
+    }
+
+    fn ask(&self, question: Question, value: ValueId) -> Option<usize> {
+        let answer = question.answer(&self.ty(value));
+        if answer.is_none() {
+            self.unknown.set(Some(Unknown { question, value }));
+        }
+        answer
     }
 
     /// An axis counted from the front, which takes the rank only if it is given from the back.
     pub fn known_axis(&self, x: ValueId, axis: i64) -> Result<usize> {
         let rank = if axis < 0 { self.known_rank(x)? } else { self.ty(x).rank().unwrap_or(Type::MAX_RANK) };
         resolve_axis(axis, rank)
+    }
+
+    /// The value of an integer with one element, if it is known.
+    pub fn known_integer(&self, x: ValueId) -> Option<i64> {
+        if self.dtype(x).has_fractions() { None } else { Some(self.fact(x).scalar()?.to_i64()) }
     }
 
     /// The length of an axis, if it is known.
@@ -109,6 +157,11 @@ impl Emitter {
         self.apply(Op::Transpose { permutation: Some(permutation.into()) }, &[x])
     }
 
+    /// `x` with this rank in its type. Any other is an error, at the latest when the model runs.
+    pub fn with_rank(&self, x: ValueId, rank: usize) -> Result<ValueId> {
+        if self.ty(x).rank() == Some(rank) { Ok(x) } else { self.transpose(x, &Vec::from_iter(0..rank)) }
+    }
+
     /// Swaps the last two axes. A vector stays as it is.
     pub fn transpose_matrices(&self, x: ValueId) -> Result<ValueId> {
         match self.known_rank(x)? {
@@ -155,6 +208,12 @@ impl Emitter {
             Operand::Number(number) => self.list(&[number.to_i64()]),
         };
         self.apply(Op::Slice, &[x, bound(start.into()), bound(end.into()), self.list(&[axis])])
+    }
+
+    /// Lengthens an axis at its end by `count`, which is a vector of one element.
+    pub fn pad_end(&self, x: ValueId, axis: i64, count: ValueId, fill: impl Into<Operand>) -> Result<ValueId> {
+        let pads = self.concat(&[self.list(&[0]), count], 0)?;
+        self.apply(Op::Pad(PadMode::Constant), &[x, pads, self.scalar(self.dtype(x), fill)?, self.list(&[axis])])
     }
 
     pub fn reverse(&self, x: ValueId, axis: i64) -> Result<ValueId> {

@@ -8,15 +8,15 @@ use oarlock_ir::{Builder, Constant, Source, ValueId};
 use prost::Message;
 
 use super::model::{Callee, Model, node_name};
-use super::node::Node;
+use super::node::{Given, Node};
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::table::Lowering;
 use super::value::{Declared, Value};
-use super::{operators, order, tensor};
+use super::{alternatives, operators, order, tensor};
 use crate::emit::Emitter;
 use crate::error::{Result, invalid, unsupported};
 
-/// The most nodes that calls of functions may expand to, all together.
+/// The most nodes that calls of functions and [`alternatives`] may expand to, all together.
 const MOST_EXPANDED_NODES: usize = 1 << 20;
 /// How deep subgraphs and calls of functions may nest, counted together.
 const MOST_DEPTH: usize = 64;
@@ -121,9 +121,9 @@ pub fn import(model: &Model) -> Result<Builder> {
     Ok(importer.emitter.builder.into_inner())
 }
 
-fn on_tensors(node: &Node, lower: impl FnOnce(&Node) -> Result<Vec<ValueId>>) -> Result<Vec<Value>> {
+fn on_tensors(node: &Node, lower: &alternatives::Lower) -> Result<Vec<Value>> {
     node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
-    Ok(lower(node)?.into_iter().map(Value::from).collect())
+    Ok(alternatives::lower(node, lower)?.into_iter().map(Value::from).collect())
 }
 
 fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a str, Constant>> {
@@ -134,6 +134,17 @@ fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a
 }
 
 impl Importer<'_> {
+    /// Notes that so many nodes are about to be lowered once more than the file holds them.
+    pub fn count_expansion(&self, nodes: usize) -> Result<()> {
+        self.expanded_nodes.update(|count| count + nodes);
+        if self.expanded_nodes.get() > MOST_EXPANDED_NODES {
+            return Err(invalid!(
+                "its functions, and nodes of unknown rank, expand to more than the limit of {MOST_EXPANDED_NODES} nodes"
+            ));
+        }
+        Ok(())
+    }
+
     /// A [subgraph](Self::general_subgraph) that takes and gives only tensors.
     pub fn subgraph(&self, node: &Node, graph: &GraphProto, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
         let arguments = Vec::from_iter(arguments.iter().copied().map(Value::from));
@@ -173,10 +184,7 @@ impl Importer<'_> {
 
     fn nodes<'a>(&self, nodes: &'a [NodeProto], scope: &mut Scope<'a>) -> Result<()> {
         if scope.call.is_some() {
-            self.expanded_nodes.update(|count| count + nodes.len());
-            if self.expanded_nodes.get() > MOST_EXPANDED_NODES {
-                return Err(invalid!("its functions expand to more than the limit of {MOST_EXPANDED_NODES} nodes"));
-            }
+            self.count_expansion(nodes.len())?;
         }
         let sorted = order::sort(nodes)?;
         scope.values.reserve(nodes.len());
@@ -207,25 +215,31 @@ impl Importer<'_> {
             if !attribute.ref_attr_name.is_empty() {
                 self.model.storage.allow(value.encoded_len())?;
             }
-            attributes.push((attribute.name.as_str(), value));
+            attributes.push(Given { name: &attribute.name, value, is_read: false.into() });
         }
-        let node = Node { importer: self, scope, proto, source, inputs, attributes, inputs_read: 0.into() };
+        let node =
+            Node { importer: self, scope, proto, source, inputs, attributes: &attributes, inputs_read: &0.into() };
         self.emitter.builder.borrow_mut().set_sources([source.clone()]);
         let results = match self.model.callee(proto, scope.opset)? {
             Callee::Standard { operator, opset } => {
                 // The survey could not see the values that a function's caller gives.
                 if scope.call.is_some() {
-                    let mut attributes = node.attributes.iter();
-                    attributes.try_for_each(|&(name, value)| operator.check_attribute(name, Some(value), opset))?;
+                    for given in &attributes {
+                        operator.check_attribute(given.name, Some(given.value), opset)?;
+                    }
                 }
-                operators::strings::around(&node, operator, |node| match operator.lowering {
-                    Lowering::One(lower) => on_tensors(node, |node| Ok(vec![lower(node)?])),
-                    Lowering::Many(lower) => on_tensors(node, lower),
+                let results = operators::strings::around(&node, operator, |node| match operator.lowering {
+                    Lowering::One(lower) => on_tensors(node, &|node| Ok(vec![lower(node)?])),
+                    Lowering::Many(lower) => on_tensors(node, &lower),
                     Lowering::General(lower) => lower(node),
-                })?
+                })?;
+                for given in attributes.iter().filter(|given| !given.is_read.get()) {
+                    operator.check_unread(given.name, opset)?;
+                }
+                results
             }
             Callee::Function(function) => self.call(function, &node)?,
-            Callee::Custom => on_tensors(&node, operators::custom)?,
+            Callee::Custom => on_tensors(&node, &operators::custom)?,
         };
         if let Some(position) = (node.inputs_read.get()..node.inputs.len()).find(|&at| node.inputs[at].is_some()) {
             return Err(unsupported!("an input at position {position}"));

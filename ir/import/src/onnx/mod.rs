@@ -1,5 +1,6 @@
 //! ONNX files. [`load`](crate::load) reads a model; this module tells what its file says about itself.
 
+mod alternatives;
 mod copy;
 mod description;
 mod graph;

@@ -91,6 +91,10 @@ impl<'a> Model<'a> {
             _ if self.options.result_types(&qualified).is_some() => Ok(Callee::Custom),
             // Those domains have only ever had one version.
             Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),
+            None if domain == "com.microsoft.nchwc" => Err(unsupported!(
+                "the operators of com.microsoft.nchwc, whose weights ONNX Runtime laid out for one kind of processor \
+                (use the original model, or save it with ORT_ENABLE_EXTENDED)"
+            )),
             None if domain == STANDARD_DOMAIN => Err(unsupported!("operator {name}")),
             None => Err(unsupported!("operator {}.{name}", domain.escape_debug())),
         }

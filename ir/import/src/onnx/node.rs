@@ -18,10 +18,18 @@ pub struct Node<'a> {
     pub proto: &'a NodeProto,
     pub source: &'a Source,
     pub inputs: Vec<Option<Value>>,
-    /// With references to a function's attributes resolved.
-    pub attributes: Vec<(&'a str, &'a AttributeProto)>,
+    pub attributes: &'a [Given<'a>],
     /// How many leading inputs the lowering has asked for. Any other would be ignored, so it is refused.
-    pub inputs_read: Cell<usize>,
+    pub inputs_read: &'a Cell<usize>,
+}
+
+/// One of a node's attributes.
+pub struct Given<'a> {
+    pub name: &'a str,
+    /// In a function's body, the value that the call gives, if the attribute refers to one.
+    pub value: &'a AttributeProto,
+    /// Whether the lowering has asked for it.
+    pub is_read: Cell<bool>,
 }
 
 impl Deref for Node<'_> {
@@ -33,6 +41,11 @@ impl Deref for Node<'_> {
 }
 
 impl<'a> Node<'a> {
+    /// The same node with other inputs. What a lowering reads of it counts as read of this one.
+    pub fn with_inputs(&self, inputs: Vec<Option<Value>>) -> Self {
+        Self { inputs, ..*self }
+    }
+
     pub fn optional_value(&self, position: usize) -> Option<&Value> {
         self.inputs_read.update(|count| count.max(position + 1));
         self.inputs.get(position)?.as_ref()
@@ -75,7 +88,9 @@ impl<'a> Node<'a> {
     }
 
     pub fn attribute(&self, name: &str) -> Option<&'a AttributeProto> {
-        self.attributes.iter().find(|(given, _)| *given == name).map(|&(_, value)| value)
+        let given = self.attributes.iter().find(|given| given.name == name)?;
+        given.is_read.set(true);
+        Some(given.value)
     }
 
     fn of_kind(&self, name: &str, kind: AttributeType) -> Result<Option<&'a AttributeProto>> {

@@ -92,6 +92,15 @@ impl Operator {
         BY_NAME.get(name).copied()
     }
 
+    fn accepted(&self, name: &str, opset: i64) -> Option<Accepted> {
+        Accepted::list(self.attributes).find(|accepted| accepted.name == name && accepted.exists_in(opset))
+    }
+
+    /// Refuses an attribute that the lowering has not read, unless the table excuses that.
+    pub fn check_unread(&self, name: &str, opset: i64) -> Result<()> {
+        self.accepted(name, opset).map_or(Ok(()), |accepted| accepted.check_unread(self.name))
+    }
+
     /// Refuses an attribute that the lowering would not honour. `value` is `None` while only its name is known.
     pub fn check_attribute(&self, name: &str, value: Option<&AttributeProto>, opset: i64) -> Result<()> {
         // A hint on memory that many early operators had. It never changed a result.
@@ -99,9 +108,7 @@ impl Operator {
             return Ok(());
         }
         let operator = self.name;
-        let Some(accepted) =
-            Accepted::list(self.attributes).find(|accepted| accepted.name == name && accepted.exists_in(opset))
-        else {
+        let Some(accepted) = self.accepted(name, opset) else {
             return Err(unsupported!("attribute {name:?} of {operator} in opset {opset}"));
         };
         let (Some(values), Some(value)) = (accepted.values, value) else { return Ok(()) };

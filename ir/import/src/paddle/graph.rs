@@ -119,7 +119,8 @@ impl Importer<'_> {
     fn operation(&self, operation: &Operation, source: &Source) -> Result<()> {
         let row = Row::find(&operation.name).ok_or_else(|| unsupported!("this operation"))?;
         let is_read = operation.operands.iter().map(|id| Cell::new(id.is_none())).collect();
-        let node = Node { importer: self, operation, source, is_read };
+        let attributes_read = vec![Cell::new(false); operation.attributes.len()];
+        let node = Node { importer: self, operation, source, is_read, attributes_read };
         self.emitter.builder.borrow_mut().set_sources([source.clone()]);
         let items = match row.lowering {
             Lowering::One(lower) => vec![Item::Tensor(lower(&node)?)],
@@ -128,6 +129,11 @@ impl Importer<'_> {
         };
         if let Some(position) = node.is_read.iter().position(|is_read| !is_read.get()) {
             return Err(unsupported!("an operand at position {position}"));
+        }
+        for ((name, _), is_read) in operation.attributes.iter().zip(&node.attributes_read) {
+            if !is_read.get() {
+                row.check_unread(name)?;
+            }
         }
         let mut items = items.into_iter();
         for result in &operation.results {

@@ -16,6 +16,8 @@ pub struct Node<'a> {
     pub source: &'a Source,
     /// Whether the lowering has asked for each operand. Any other would be ignored, so it is refused.
     pub is_read: Vec<Cell<bool>>,
+    /// Whether it has asked for each attribute.
+    pub attributes_read: Vec<Cell<bool>>,
 }
 
 impl Deref for Node<'_> {
@@ -39,12 +41,12 @@ impl<'a> Node<'a> {
         self.is_read.get(position).inspect(|is_read| is_read.set(true));
     }
 
-    /// A tensor. Where its rank is not known the declared one serves, behind a transpose that refuses any other.
+    /// A tensor. Where its rank is not known the declared one serves, and any other is refused when the model runs.
     pub fn optional(&self, position: usize) -> Result<Option<ValueId>> {
         match self.operand(position)? {
             None => Ok(None),
             Some(Binding { item: Item::Tensor(x), rank: Some(rank) }) if self.ty(x).rank().is_none() => {
-                self.transpose(x, &Vec::from_iter(0..rank)).map(Some)
+                self.with_rank(x, rank).map(Some)
             }
             Some(Binding { item: Item::Tensor(x), .. }) => Ok(Some(x)),
             Some(_) => Err(invalid!("its operand at position {position} is not a tensor")),
@@ -126,6 +128,8 @@ impl<'a> Node<'a> {
 
     /// The element type of the first result. It stands for every `dtype` attribute, and for Paddle's promotions.
     pub fn result_dtype(&self) -> Result<DType> {
+        self.given("dtype");
+        self.given("out_dtype");
         match self.declared()? {
             Declared::Tensor(ty) => Ok(ty.dtype()),
             Declared::Array(dtype) => Ok(*dtype),
@@ -138,9 +142,16 @@ impl<'a> Node<'a> {
         self.cast(self.input(position)?, self.result_dtype()?)
     }
 
+    /// An attribute as it stands, which from now on counts as read.
+    pub fn given(&self, name: &str) -> Option<&'a Attribute> {
+        let position = self.operation.attributes.iter().position(|(given, _)| given == name)?;
+        self.attributes_read[position].set(true);
+        Some(&self.operation.attributes[position].1)
+    }
+
     fn attribute<T>(&self, name: &str, read: impl FnOnce(&'a Attribute) -> Option<T>) -> Result<Option<T>> {
         let read = |value| read(value).ok_or_else(|| invalid!("the attribute {name:?} is of the wrong kind"));
-        self.operation.attribute(name).map(read).transpose()
+        self.given(name).map(read).transpose()
     }
 
     fn required<T>(&self, name: &str, read: impl FnOnce(&'a Attribute) -> Option<T>) -> Result<T> {
@@ -190,9 +201,13 @@ impl<'a> Node<'a> {
         self.required(name, |_| self.operation.text(name))
     }
 
+    pub fn optional_text(&self, name: &str) -> Option<&'a str> {
+        self.given(name).and(self.operation.text(name))
+    }
+
     /// Whether the `data_format` puts channels last.
     pub fn channels_last(&self) -> bool {
-        self.operation.text("data_format").is_some_and(|format| format.ends_with("WC") || format == "NLC")
+        self.optional_text("data_format").is_some_and(|format| format.ends_with("WC") || format == "NLC")
     }
 
     /// Applies a function that takes and gives channels first to the first operand, whichever its `data_format`.

@@ -80,9 +80,18 @@ impl Row {
         Self::find(name).and_then(|row| row.changes.or((row.name != name).then_some(0)))
     }
 
+    fn accepted(&self, name: &str) -> Option<Accepted> {
+        Accepted::list(self.attributes).find(|accepted| accepted.name == name)
+    }
+
+    /// Refuses an attribute that the lowering has not read, unless the table excuses that or it is one of the [`NOTES`].
+    pub fn check_unread(&self, name: &str) -> Result<()> {
+        self.accepted(name).map_or(Ok(()), |accepted| accepted.check_unread(self.name))
+    }
+
     /// Names an attribute that the lowering would not honour.
     pub fn lack(&self, name: &str, value: &Attribute) -> Option<String> {
-        let Some(accepted) = Accepted::list(self.attributes).find(|accepted| accepted.name == name) else {
+        let Some(accepted) = self.accepted(name) else {
             return (!NOTES.contains(&name)).then(|| format!("attribute {name:?} of {}", self.name));
         };
         accepted.values?;

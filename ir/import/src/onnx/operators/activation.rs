@@ -7,9 +7,11 @@ use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
+const DROPOUT: &str = "is_test@..7 ratio@..12 (only in training) seed@12.. (only in training)";
+
 pub const OPERATORS: &[Operator] = &[
     one("Celu", 12, "alpha", |node| node.celu(node.input(0)?, node.float_or("alpha", 1.0)?)),
-    many("Dropout", 1, "is_test@..7 ratio@..12 seed@12..", dropout),
+    many("Dropout", 1, DROPOUT, dropout),
     one("Elu", 1, "alpha", |node| node.elu(node.input(0)?, node.float_or("alpha", 1.0)?)),
     one("GeGLU", 29, "approximate=none|tanh", |node| gated(node, gelu)),
     one("Gelu", 20, "approximate=none|tanh", |node| gelu(node, node.input(0)?)),
@@ -32,7 +34,7 @@ pub const OPERATORS: &[Operator] = &[
     one("SwiGLU", 28, "alpha", |node| gated(node, swish)),
     one("Swish", 24, "alpha", |node| swish(node, node.input(0)?)),
     one("Tanh", 1, "", |node| unary(node, UnaryOp::Tanh)),
-    one("ThresholdedRelu", 10, "alpha", thresholded_relu),
+    one("ThresholdedRelu", 1, "alpha", thresholded_relu),
 ];
 
 /// Before opset 7, a vector has a slope for each channel.

@@ -1,19 +1,20 @@
 //! Attention, and the operators that go with it in sequence models.
 
-use oarlock_ir::{Attention, Conv, DType, Op, PadMode, Padding, Reduction, UnaryOp, ValueId, Window};
+use oarlock_ir::{Attention, Conv, DType, Op, Padding, Reduction, UnaryOp, ValueId, Window};
 
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
-const ATTENTION: &str = "is_causal kv_num_heads q_num_heads qk_matmul_output_mode=0|1|2|3 scale softcap \
-    softmax_precision=TYPE left_window_size@25.. right_window_size@25..";
+const ATTENTION: &str = "is_causal kv_num_heads (only for rank 3) q_num_heads (only for rank 3) \
+    qk_matmul_output_mode=0|1|2|3 (only for the fourth output) scale softcap softmax_precision=TYPE \
+    left_window_size@25.. right_window_size@25..";
 
 pub const OPERATORS: &[Operator] = &[
     one("ai.onnx.preview.FlexAttention", 1, "prob_mod scale score_mod softmax_precision=TYPE", flex_attention),
     many("Attention", 23, ATTENTION, attention),
     many("CausalConvWithState", 27, "activation=none|silu|swish dilation@29..", causal_conv),
-    one("RotaryEmbedding", 23, "interleaved num_heads rotary_embedding_dim", rotary_embedding),
+    one("RotaryEmbedding", 23, "interleaved num_heads (only for rank 3) rotary_embedding_dim", rotary_embedding),
 ];
 
 /// Whether the heads of `x` lie side by side in its last axis, rather than on an axis of their own.
@@ -60,8 +61,8 @@ fn score_bias(node: &Node, queries: ValueId, keys: ValueId) -> Result<Option<Val
     if let Some(mask) = node.optional(3) {
         let mask =
             if node.dtype(mask) == DType::Bool { node.select(mask, zero, never)? } else { node.cast(mask, dtype)? };
-        let pads = node.concat(&[node.list(&[0]), node.max(node.sub(key_count, node.dim(mask, -1)?)?, 0_i64)?], 0)?;
-        bias = Some(node.apply(Op::Pad(PadMode::Constant), &[mask, pads, never, node.list(&[-1])])?);
+        let missing = node.max(node.sub(key_count, node.dim(mask, -1)?)?, 0_i64)?;
+        bias = Some(node.pad_end(mask, -1, missing, never)?);
     }
     let lengths = node.optional(6).map(|lengths| node.with_unit_axes(lengths, 3)).transpose()?;
     let earlier_keys = match (node.optional(4), lengths) {
@@ -73,7 +74,8 @@ fn score_bias(node: &Node, queries: ValueId, keys: ValueId) -> Result<Option<Val
     let ahead =
         node.sub(positions, node.add(node.with_unit_axes(node.iota(node.dim(queries, 2)?)?, 1)?, earlier_keys)?)?;
     let window = |name| node.int(name).map(|size| size.filter(|&size| size >= 0));
-    let right = if node.flag("is_causal", false)? { Some(0) } else { window("right_window_size")? };
+    let right = window("right_window_size")?;
+    let right = if node.flag("is_causal", false)? { Some(0) } else { right };
     let conditions = [
         right.map(|right| node.less_or_equal(ahead, right)),
         window("left_window_size")?.map(|left| node.less_or_equal(-left, ahead)),
@@ -83,6 +85,13 @@ fn score_bias(node: &Node, queries: ValueId, keys: ValueId) -> Result<Option<Val
         bias = Some(node.select(seen?, bias.unwrap_or(zero), never)?);
     }
     Ok(bias)
+}
+
+/// Keys or values with zeros past each batch entry's length, if lengths are given. That part of a cache may hold
+/// anything, and a mask does not stop a NaN.
+fn in_use(node: &Node, cache: ValueId) -> Result<ValueId> {
+    let Some(lengths) = node.optional(6) else { return Ok(cache) };
+    node.select(node.less(node.positions(cache, 2)?, node.with_unit_axes(lengths, 3)?)?, cache, 0.0)
 }
 
 fn attention(node: &Node) -> Result<Vec<ValueId>> {
@@ -97,8 +106,14 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
         queries = node.cast(queries, DType::F64)?;
     }
     let dtype = node.dtype(queries);
-    let keys = node.cast(repeat_heads(node, present_keys, queries)?, dtype)?;
-    let values = node.cast(repeat_heads(node, present_values, queries)?, dtype)?;
+    // The fourth output can show the scores of keys that are masked.
+    let keys = if node.wants(3) && node.int_or("qk_matmul_output_mode", 0)? < 2 {
+        present_keys
+    } else {
+        in_use(node, present_keys)?
+    };
+    let keys = node.cast(repeat_heads(node, keys, queries)?, dtype)?;
+    let values = node.cast(repeat_heads(node, in_use(node, present_values)?, queries)?, dtype)?;
     let (bias, keys) = (score_bias(node, queries, keys)?, node.transpose(keys, &[0, 1, 3, 2])?);
     // A query that may see no key gives zeros, not NaN.
     let is_blind = |bias| node.equal(node.reduce(Reduction::Max, bias, node.list(&[-1]), true)?, f64::NEG_INFINITY);
@@ -165,16 +180,17 @@ fn rotary_embedding(node: &Node) -> Result<ValueId> {
         let table = node.input(position)?;
         node.unsqueeze(node.optional(3).map_or(Ok(table), |positions| node.gather(table, positions, 0))?, &[1])
     };
-    let partial = node.int("rotary_embedding_dim")?.filter(|&size| size > 0);
+    let partial = node.int("rotary_embedding_dim")?.filter(|&size| size > 0).map(|size| node.list(&[size]));
     merge_heads(node, rotate(node, x, [table(1)?, table(2)?], partial, node.flag("interleaved", false)?)?, input)
 }
 
-/// Turns pairs of elements in each head, or in the first `partial` of it. A pair is two neighbours, or half that apart.
+/// Turns pairs of elements in each head, or in as many of its first elements as `partial` says.
+/// A pair is two neighbours, or half that apart.
 pub fn rotate(
     node: &Node,
     x: ValueId,
     [cos, sin]: [ValueId; 2],
-    partial: Option<i64>,
+    partial: Option<ValueId>,
     interleaved: bool,
 ) -> Result<ValueId> {
     let rotate = |first, second| {

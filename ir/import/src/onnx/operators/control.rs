@@ -5,7 +5,7 @@ use oarlock_ir::{DType, Op, Type, ValueId};
 use super::strings;
 use crate::emit::sequence::Ranks;
 use crate::emit::{Emitter, resolve_axis};
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::proto::GraphProto;
 use crate::onnx::table::Strings::Understood;
@@ -14,7 +14,7 @@ use crate::onnx::tensor::declared_type;
 use crate::onnx::value::{Form, Value};
 
 const SCAN: &str = "body directions@..9 num_scan_inputs scan_input_axes@9.. scan_input_directions@9.. \
-    scan_output_axes@9.. scan_output_directions@9..";
+    scan_output_axes@9.. (only for stacked outputs) scan_output_directions@9.. (only for stacked outputs)";
 
 pub const OPERATORS: &[Operator] = &[
     general("If", 1, "else_branch then_branch", branch).strings(Understood),
@@ -65,8 +65,7 @@ fn repeat(node: &Node) -> Result<Vec<Value>> {
         arguments.extend(carried);
         let mut results = node.importer.general_subgraph(node, body, &arguments)?.into_iter();
         let next = results.next().ok_or_else(|| invalid!("its body gives no condition"))?.tensor()?;
-        // A loop with a count and no condition ignores the condition that its body gives.
-        let next = if trips.is_some() && condition.is_none() { node.scalar(DType::Bool, 1_i64)? } else { next };
+        // The specification ignores this condition if there is no initial one. ONNX Runtime and exporters do not.
         Ok((next, results.collect()))
     })
 }
@@ -114,15 +113,24 @@ fn declared_rank(graph: &GraphProto, position: usize) -> Option<usize> {
     declared_type(graph.input.get(position)?.r#type.as_ref()?).ok()?.rank()
 }
 
-/// In opset 8, every input and output has a batch axis first.
+/// In opset 8, every input and output has a batch axis first. Past an entry's own length, its outputs are zeros.
 fn batched_scan(node: &Node) -> Result<Vec<ValueId>> {
-    if node.optional(0).is_some() {
-        return Err(unsupported!("the input sequence_lens"));
-    }
+    let lengths = node.optional(0);
     let inputs = node.inputs_from(1)?;
+    let states = inputs.len().saturating_sub(node.required("num_scan_inputs", Node::size)?);
     let batch = inputs.iter().try_fold(node.list(&[0]), |longest, &x| node.max(longest, node.dim(x, 0)?))?;
     node.counted_loop(batch, &[], |entry, _| {
-        scan(node, &inputs.iter().map(|&x| node.gather(x, entry, 0)).collect::<Result<Vec<_>>>()?)
+        let mut own = inputs.iter().map(|&x| node.gather(x, entry, 0)).collect::<Result<Vec<_>>>()?;
+        let (Some(lengths), Some(&first)) = (lengths, own.get(states)) else { return scan(node, &own) };
+        let length = node.flat(node.gather(lengths, entry, 0)?)?;
+        for scanned in &mut own[states..] {
+            *scanned = node.gather(*scanned, node.iota(length)?, 0)?;
+        }
+        let mut results = scan(node, &own)?;
+        for stack in &mut results[states..] {
+            *stack = node.pad_end(*stack, 0, node.sub(node.dim(first, 0)?, length)?, 0_i64)?;
+        }
+        Ok(results)
     })
 }
 

@@ -8,7 +8,9 @@ use crate::onnx::node::Node;
 use crate::onnx::table::Strings::{Moved, Understood};
 use crate::onnx::table::{Operator, one};
 
-const BROADCAST: &str = "axis@..7 broadcast@..7";
+const BROADCAST: &str = "axis@..7 broadcast@..7 (operands always broadcast)";
+const CAST: &str = "to=TYPE saturate@19.. (only to floats of 8 bits or fewer) round_mode@24.. (only to e8m0)";
+const CAST_LIKE: &str = "saturate@19.. (only to floats of 8 bits or fewer) round_mode@24.. (only to e8m0)";
 
 pub const OPERATORS: &[Operator] = &[
     one("Abs", 1, "", |node| unary(node, UnaryOp::Abs)),
@@ -26,12 +28,9 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseNot", 18, "", |node| unary(node, UnaryOp::Not)),
     one("BitwiseOr", 18, "", |node| binary(node, BinaryOp::Or)),
     one("BitwiseXor", 18, "", |node| binary(node, BinaryOp::Xor)),
-    one("Cast", 1, "to=TYPE saturate@19.. round_mode@24..", |node| {
-        cast(node, node.input(0)?, node.required("to", Node::element_type)?)
-    })
-    .strings(Understood),
-    one("CastLike", 15, "saturate@19.. round_mode@24..", |node| cast(node, node.input(0)?, node.dtype(node.input(1)?)))
+    one("Cast", 1, CAST, |node| cast(node, node.input(0)?, node.required("to", Node::element_type)?))
         .strings(Understood),
+    one("CastLike", 15, CAST_LIKE, |node| cast(node, node.input(0)?, node.dtype(node.input(1)?))).strings(Understood),
     one("Ceil", 1, "", |node| unary(node, UnaryOp::Ceil)),
     one("Clip", 1, "min@..11 max@..11", clip),
     one("Cos", 7, "", |node| unary(node, UnaryOp::Cos)),

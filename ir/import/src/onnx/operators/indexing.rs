@@ -29,6 +29,7 @@ pub const OPERATORS: &[Operator] = &[
     .strings(Moved(&[0, 2])),
     one("TensorScatter", 24, "axis mode=linear|circular", tensor_scatter).strings(Moved(&[0, 1])),
     one("Trilu", 14, "upper", trilu).strings(Moved(&[0])),
+    one("com.microsoft.Trilu", 1, "upper", trilu),
 ];
 
 fn reduction(node: &Node) -> Result<Option<Reduction>> {
@@ -66,12 +67,13 @@ fn scatter(node: &Node, op: impl Fn(Option<Reduction>) -> Op) -> Result<ValueId>
     node.cast(node.div(sums, counts)?, node.dtype(data))
 }
 
+/// Flags beyond the end of the axis are ignored, as in ONNX Runtime.
 fn compress(node: &Node) -> Result<ValueId> {
-    let (x, kept) = (node.input(0)?, node.squeeze(node.non_zero(node.input(1)?)?, &[0])?);
-    match node.int("axis")? {
-        Some(axis) => node.gather(x, kept, axis),
-        None => node.gather(node.flat(x)?, kept, 0),
-    }
+    let axis = node.int("axis")?;
+    let x = if axis.is_some() { node.input(0)? } else { node.flat(node.input(0)?)? };
+    let axis = axis.unwrap_or(0);
+    let flags = node.slice(node.input(1)?, 0, 0_i64, node.dim(x, axis)?)?;
+    node.gather(x, node.squeeze(node.non_zero(flags)?, &[0])?, axis)
 }
 
 fn one_hot(node: &Node) -> Result<ValueId> {

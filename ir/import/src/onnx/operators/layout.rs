@@ -89,9 +89,21 @@ fn split(node: &Node) -> Result<Vec<ValueId>> {
     node.push(Op::Split { axis, parts }, &Vec::from_iter([x].into_iter().chain(sizes)), &[])
 }
 
+/// An empty list of axes is like none, as in ONNX Runtime: every axis of length 1 is dropped.
 fn squeeze(node: &Node) -> Result<ValueId> {
-    let axes = node.moved_list("axes", 13, 1)?;
-    node.apply(Op::Squeeze, &Vec::from_iter([node.input(0)?].into_iter().chain(axes)))
+    let x = node.input(0)?;
+    let all = || node.apply(Op::Squeeze, &[x]);
+    let Some(axes) = node.moved_list("axes", 13, 1)? else { return all() };
+    let listed = || node.apply(Op::Squeeze, &[x, axes]);
+    match node.ty(axes).element_count() {
+        Some(0) => all(),
+        Some(_) => listed(),
+        None => {
+            let is_empty = node.equal(node.shape(node.flat(axes)?)?, 0_i64)?;
+            let branch = |lower: &dyn Fn() -> Result<ValueId>| node.region(Vec::new(), |_| Ok(vec![lower()?]));
+            Ok(node.push(Op::If, &[is_empty], &[branch(&all)?, branch(&listed)?])?[0])
+        }
+    }
 }
 
 fn pad(node: &Node) -> Result<ValueId> {

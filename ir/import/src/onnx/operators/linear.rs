@@ -9,30 +9,37 @@ use crate::onnx::table::{Operator, one};
 pub const OPERATORS: &[Operator] = &[
     one("Det", 11, "", determinant),
     one("Einsum", 12, "equation", |node| node.einsum(node.required("equation", Node::text)?, &node.inputs_from(0)?)),
-    one("Gemm", 1, "alpha beta broadcast@..7 transA transB", gemm),
+    one("Gemm", 1, "alpha beta broadcast@..7 (operands always broadcast) transA transB", gemm),
     one("GroupedMatMul", 29, "transB", |node| node.widened(node.input(0)?, |x| grouped(node, x))),
     one("MatMul", 1, "", |node| node.matmul(node.input(0)?, node.input(1)?)),
 ];
 
 pub fn gemm(node: &Node) -> Result<ValueId> {
-    let (a, b) = (node.input(0)?, node.input(1)?);
-    // From opset 29 on, `a` may have any rank.
-    let mut matrices = [b].into_iter().chain((!node.since(29)).then_some(a)).map(|x| node.ty(x));
-    if let Some(ty) = matrices.find(|ty| ty.rank().is_some_and(|rank| rank != 2)) {
-        return Err(invalid!("an operand is {ty}, where a matrix is needed"));
+    let mut a = node.input(0)?;
+    let b = node.input(1)?;
+    // From opset 29 on, `a` may have any rank. Before, ONNX Runtime takes a vector for one row.
+    let is_matrix = |x| node.ty(x).rank().is_none_or(|rank| rank == 2);
+    if !node.since(29) && node.ty(a).rank() == Some(1) {
+        a = node.unsqueeze(a, &[0])?;
     }
-    let oriented = |x, transposed| match (node.flag(transposed, false)?, node.ty(x).rank().unwrap_or(2)) {
-        (true, rank @ 2..) => node.transpose(x, &Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
-        _ => Ok(x),
+    if !is_matrix(b) || !(node.since(29) || is_matrix(a)) {
+        return Err(invalid!("its operands are {} and {}, where matrices are needed", node.ty(a), node.ty(b)));
+    }
+    let oriented = |x, flag| match node.flag(flag, false)? {
+        true if is_matrix(x) && !node.since(29) => node.transpose(x, &[1, 0]),
+        true => node.transpose_matrices(x),
+        false => Ok(x),
     };
-    let scaled = |x, name| match node.float_or(name, 1.0)? {
+    let scaled = |x, factor: f32| match factor {
         1.0 => Ok(x),
-        factor if node.dtype(x).is_float() || factor.fract() == 0.0 => node.mul(x, factor),
-        factor => Err(unsupported!("{name} = {factor} on integers")),
+        _ if node.dtype(x).is_float() || factor.fract() == 0.0 => node.mul(x, factor),
+        _ => Err(unsupported!("a factor of {factor} on integers")),
     };
-    let product = scaled(node.matmul(oriented(a, "transA")?, oriented(b, "transB")?)?, "alpha")?;
+    let product = node.matmul(oriented(a, "transA")?, oriented(b, "transB")?)?;
+    let product = scaled(product, node.float_or("alpha", 1.0)?)?;
+    let beta = node.float_or("beta", 1.0)?;
     match node.optional(2) {
-        Some(bias) if node.float("beta")? != Some(0.0) => node.add(product, scaled(bias, "beta")?),
+        Some(bias) if beta != 0.0 => node.add(product, scaled(bias, beta)?),
         _ => Ok(product),
     }
 }

@@ -6,8 +6,8 @@ use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many};
 
-const ATTRIBUTES: &str = "chunk_size kv_num_heads q_num_heads scale update_rule=linear|gated|delta|gated_delta \
-    v_num_heads@29..";
+const ATTRIBUTES: &str = "chunk_size (a hint for speed) kv_num_heads q_num_heads scale \
+    update_rule=linear|gated|delta|gated_delta v_num_heads@29..";
 
 pub const OPERATORS: &[Operator] = &[many("LinearAttention", 27, ATTRIBUTES, linear_attention)];
 

@@ -6,6 +6,7 @@ mod blocks;
 mod control;
 mod detection;
 mod elementwise;
+mod experimental;
 mod fourier;
 mod generator;
 mod indexing;
@@ -33,7 +34,7 @@ mod window;
 use oarlock_ir::{Attribute, Custom, Op, ValueId};
 
 use super::model::qualified_name;
-use super::node::Node;
+use super::node::{Given, Node};
 use super::proto::AttributeType;
 use super::table::Operator;
 use crate::error::{Result, invalid, unsupported};
@@ -45,6 +46,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     control::OPERATORS,
     detection::OPERATORS,
     elementwise::OPERATORS,
+    experimental::OPERATORS,
     fourier::OPERATORS,
     generator::OPERATORS,
     indexing::OPERATORS,
@@ -54,8 +56,12 @@ pub const FAMILIES: &[&[Operator]] = &[
     loss::OPERATORS,
     microsoft::attention::OPERATORS,
     microsoft::fused::OPERATORS,
+    microsoft::grouped::OPERATORS,
+    microsoft::packed::OPERATORS,
     microsoft::quantized::OPERATORS,
     microsoft::requantized::OPERATORS,
+    microsoft::rotary::OPERATORS,
+    microsoft::tensors::OPERATORS,
     ngrams::OPERATORS,
     normalization::OPERATORS,
     packing::OPERATORS,
@@ -75,7 +81,7 @@ pub const FAMILIES: &[&[Operator]] = &[
 /// A node of an operator that the caller registered.
 pub fn custom(node: &Node) -> Result<Vec<ValueId>> {
     let mut call = Custom::new(qualified_name(node.proto), Vec::new());
-    for &(name, value) in &node.attributes {
+    for &Given { name, value, .. } in node.attributes {
         let value = match value.r#type() {
             AttributeType::Int => Attribute::Int(value.i),
             AttributeType::Float => Attribute::Float(value.f),

@@ -9,7 +9,7 @@ use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, one};
 
 const ATTRIBUTES: &str = "max_gram_length max_skip_count min_gram_length mode=TF|IDF|TFIDF ngram_counts ngram_indexes \
-    pool_int64s pool_strings weights";
+    pool_int64s (only for integers) pool_strings (only for strings) weights";
 
 pub const OPERATORS: &[Operator] = &[one("TfIdfVectorizer", 9, ATTRIBUTES, vectorize).strings(Understood)];
 

@@ -6,17 +6,20 @@ use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 
+const BATCH: &str = "epsilon is_test@..7 momentum (only in training) spatial@..9 training_mode@14..";
+const MEAN_VARIANCE: &str = "across_channels@..9 normalize_variance@..9 axes@9.. epsilon@29..";
+
 pub const OPERATORS: &[Operator] = &[
-    many("BatchNormalization", 1, "epsilon is_test@..7 momentum spatial@..9 training_mode@14..", batch),
+    many("BatchNormalization", 1, BATCH, batch),
     one("GroupNormalization", 18, "epsilon num_groups stash_type@21..=TYPE", group),
     one("InstanceNormalization", 1, "epsilon", instance),
     one("LRN", 1, "alpha beta bias size", local_response),
     // ONNX Runtime's optimiser writes this one, and the simplified one, into ONNX's own domain in any opset.
     many("LayerNormalization", 1, "axis epsilon stash_type=TYPE", layer),
     one("LpNormalization", 1, "axis p=1|2", unit_length),
-    one("MeanVarianceNormalization", 9, "axes epsilon@29..", mean_variance),
+    one("MeanVarianceNormalization", 1, MEAN_VARIANCE, mean_variance),
     one("RMSNormalization", 23, "axis epsilon stash_type=TYPE", root_mean_square),
-    one("SimplifiedLayerNormalization", 1, "axis epsilon stash_type=TYPE", root_mean_square),
+    many("SimplifiedLayerNormalization", 1, "axis epsilon stash_type=TYPE", simplified_layer),
 ];
 
 fn epsilon(node: &Node) -> Result<f32> {
@@ -42,7 +45,7 @@ fn layer(node: &Node) -> Result<Vec<ValueId>> {
         return Ok(vec![y]);
     }
     let [mean, variance] = node.moments(stashed(node, x)?, node.axes_from(x, axis)?)?;
-    let inverse = node.unary(UnaryOp::Reciprocal, node.unary(UnaryOp::Sqrt, node.add(variance, epsilon(node)?)?)?)?;
+    let inverse = node.inverse_deviation(variance, epsilon(node)?)?;
     let dtype = node.element_type("stash_type")?.unwrap_or(DType::F32);
     Ok(vec![y, node.cast(mean, dtype)?, node.cast(inverse, dtype)?])
 }
@@ -50,6 +53,19 @@ fn layer(node: &Node) -> Result<Vec<ValueId>> {
 fn root_mean_square(node: &Node) -> Result<ValueId> {
     let (normal, scale) = (normalize(node, node.input(0)?, node.int_or("axis", -1)?, false)?, node.input(1)?);
     node.mul(node.cast(normal, node.dtype(scale))?, scale)
+}
+
+/// ONNX Runtime's name for RMS normalisation. Its second output is the factor that each row was scaled by.
+fn simplified_layer(node: &Node) -> Result<Vec<ValueId>> {
+    let y = root_mean_square(node)?;
+    if !node.wants(1) {
+        return Ok(vec![y]);
+    }
+    let x = stashed(node, node.input(0)?)?;
+    let mean_square =
+        node.reduce(Reduction::Mean, node.mul(x, x)?, node.axes_from(x, node.int_or("axis", -1)?)?, true)?;
+    let inverse = node.inverse_deviation(mean_square, epsilon(node)?)?;
+    Ok(vec![y, node.cast(inverse, node.element_type("stash_type")?.unwrap_or(DType::F32))?])
 }
 
 /// Applies the scale and the bias, which are the node's inputs 1 and 2, along axis 1.
@@ -100,11 +116,16 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
 fn mean_variance(node: &Node) -> Result<ValueId> {
     node.widened(node.input(0)?, |x| {
         let axes = match node.ints("axes")?.unwrap_or(&[0, 2, 3]) {
+            _ if node.flag("across_channels", false)? => node.axes_from(x, 0)?,
             [] => node.axes_from(x, 0)?,
             axes => node.list(axes),
         };
         let [mean, variance] = node.moments(x, axes)?;
-        node.div(node.sub(x, mean)?, node.add(node.unary(UnaryOp::Sqrt, variance)?, node.float_or("epsilon", 1e-9)?)?)
+        let centered = node.sub(x, mean)?;
+        if !node.flag("normalize_variance", true)? {
+            return Ok(centered);
+        }
+        node.div(centered, node.add(node.unary(UnaryOp::Sqrt, variance)?, node.float_or("epsilon", 1e-9)?)?)
     })
 }
 

@@ -1,6 +1,6 @@
 //! Small codes packed into the bits of words.
 
-use oarlock_ir::{BinaryOp, DType, Op, PadMode, Reduction, ValueId};
+use oarlock_ir::{BinaryOp, DType, Op, Reduction, ValueId};
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
@@ -58,9 +58,7 @@ fn along_last_axis(
 fn join(node: &Node, digits: ValueId, places: &[i64]) -> Result<ValueId> {
     let (length, size) = (node.dim(digits, -1)?, places.len() as i64);
     let count = node.div(node.add(length, size - 1)?, size)?;
-    let pads = node.concat(&[node.list(&[0]), node.sub(node.mul(count, size)?, length)?], 0)?;
-    let padded =
-        node.apply(Op::Pad(PadMode::Constant), &[digits, pads, node.scalar(DType::I64, 0_i64)?, node.list(&[-1])])?;
+    let padded = node.pad_end(digits, -1, node.sub(node.mul(count, size)?, length)?, 0_i64)?;
     let runs = node.reshape_to(padded, &[node.dims(digits, 0, -1)?, count, node.list(&[size])])?;
     node.reduce(Reduction::Sum, node.mul(runs, node.list(places))?, node.list(&[-1]), false)
 }

@@ -8,9 +8,11 @@ use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
+const DEFORMABLE: &str = "dilations group kernel_shape (the weights have it too) offset_group pads strides";
+
 pub const OPERATORS: &[Operator] = &[
     one("Col2Im", 18, "dilations pads strides", columns_to_image),
-    one("DeformConv", 19, "dilations group kernel_shape offset_group pads strides", deformable_conv),
+    one("DeformConv", 19, DEFORMABLE, deformable_conv),
     one("MaxUnpool", 9, "kernel_shape pads strides", unpool),
 ];
 
@@ -39,8 +41,8 @@ fn zeros(node: &Node, like: ValueId, shape: &[ValueId]) -> Result<ValueId> {
 
 fn columns_to_image(node: &Node) -> Result<ValueId> {
     let (x, image, block) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    let Some(axes @ 1..=8) = node.ty(image).element_count() else {
-        return Err(unsupported!("an image_shape of type {}, not known to have up to 8 elements", node.ty(image)));
+    let axes @ 1..=8 = node.known_last_size(image)? else {
+        return Err(unsupported!("an image_shape of type {}, where 1 to 8 elements are needed", node.ty(image)));
     };
     let (window, one) = (window(node, axes)?, node.list(&[1]));
     let (mut targets, mut area, mut block_size, mut padded, mut starts) =

@@ -8,14 +8,15 @@ use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
 use crate::onnx::tensor;
 
-const QUANTIZE: &str = "axis@13.. saturate@19.. block_size@21.. output_dtype@21.. precision@23..";
+const QUANTIZE: &str =
+    "axis@13.. saturate@19.. (only to floats of 8 bits or fewer) block_size@21.. output_dtype@21.. precision@23..";
 
 pub const OPERATORS: &[Operator] = &[
-    one("ConvInteger", 10, CONV, |node| node.cast(exact_conv(node, [0, 2], [1, 3])?, DType::I32)),
+    one("ConvInteger", 10, CONV, |node| node.cast(exact_conv(node, node.input(0)?, 2, [1, 3])?, DType::I32)),
     one("DequantizeLinear", 10, "axis@13.. block_size@21.. output_dtype@23..", dequantize),
     many("DynamicQuantizeLinear", 11, "", |node| node.push(Op::DynamicQuantize, &[node.input(0)?], &[])),
     one("MatMulInteger", 10, "", |node| integer_product(node, [0, 2], [1, 3])),
-    one("QLinearConv", 10, CONV, quantized_conv),
+    one("QLinearConv", 10, CONV, |node| quantized_conv(node, node.input(0)?)),
     one("QLinearMatMul", 10, "", quantized_matmul),
     one("QuantizeLinear", 10, QUANTIZE, quantize),
 ];
@@ -98,18 +99,20 @@ fn quantized_matmul(node: &Node) -> Result<ValueId> {
     round_to(node, node.mul(product, factor)?, Some(parameter(7, true)?), node.dtype(node.input(7)?))
 }
 
-/// A convolution of integers less their zero points. It is done in `f64`, which holds every sum exactly.
-fn exact_conv(node: &Node, x: [usize; 2], weights: [usize; 2]) -> Result<ValueId> {
-    let centered = |[tensor, zero]: [usize; 2]| {
-        let tensor = node.cast(node.input(tensor)?, DType::F64)?;
+/// A convolution of integers less their zero points, given the position of the zero point of `x`, and those of the weights
+/// and theirs. It is done in `f64`, which holds every sum exactly.
+fn exact_conv(node: &Node, x: ValueId, x_zero: usize, [weights, weights_zero]: [usize; 2]) -> Result<ValueId> {
+    let centered = |tensor, zero| {
+        let tensor = node.cast(tensor, DType::F64)?;
         let Some(zero) = node.optional(zero) else { return Ok(tensor) };
         node.sub(tensor, node.along(node.cast(zero, DType::F64)?, tensor, 0)?)
     };
-    convolve(node, centered(x)?, centered(weights)?, None)
+    convolve(node, centered(x, x_zero)?, centered(node.input(weights)?, weights_zero)?, None)
 }
 
-fn quantized_conv(node: &Node) -> Result<ValueId> {
-    let mut sums = exact_conv(node, [0, 2], [3, 5])?;
+/// The node's convolution of `x`, which has its channels first.
+pub fn quantized_conv(node: &Node, x: ValueId) -> Result<ValueId> {
+    let mut sums = exact_conv(node, x, 2, [3, 5])?;
     if let Some(bias) = node.optional(8) {
         sums = node.add(sums, node.along(node.cast(bias, DType::F64)?, sums, 1)?)?;
     }

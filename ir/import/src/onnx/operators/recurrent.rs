@@ -12,7 +12,7 @@ macro_rules! recurrent {
     ($more:literal) => {
         concat!(
             "activation_alpha activation_beta activations clip direction=forward|reverse|bidirectional hidden_size ",
-            "layout@14..=0|1 output_sequence@..7 ",
+            "layout@14..=0|1 output_sequence@..7 (the outputs that are named decide) ",
             $more
         )
     };
@@ -52,9 +52,7 @@ fn activations(node: &Node, defaults: &[&str], directions: usize) -> Result<Vec<
             "softplus" => Box::new(|node, x| node.unary(UnaryOp::Softplus, x)),
             "softsign" => Box::new(Emitter::softsign),
             "affine" => Box::new(move |node, x| node.add(node.mul(x, alpha.unwrap_or(1.0))?, beta.unwrap_or(0.0))),
-            "scaledtanh" => Box::new(move |node, x| {
-                node.mul(node.unary(UnaryOp::Tanh, node.mul(x, beta.unwrap_or(1.0))?)?, alpha.unwrap_or(1.0))
-            }),
+            "scaledtanh" => Box::new(move |node, x| node.scaled_tanh(x, alpha.unwrap_or(1.0), beta.unwrap_or(1.0))),
             "hardsigmoid" => Box::new(move |node, x| node.hard_sigmoid(x, alpha.unwrap_or(0.2), beta.unwrap_or(0.5))),
             "leakyrelu" => Box::new(move |node, x| node.prelu(x, alpha.unwrap_or(0.01))),
             "thresholdedrelu" => Box::new(move |node, x| node.select(node.less(x, alpha.unwrap_or(1.0))?, 0.0, x)),
@@ -68,6 +66,16 @@ fn activations(node: &Node, defaults: &[&str], directions: usize) -> Result<Vec<
 /// One direction's part of a tensor that has the directions on `axis`.
 fn part(node: &Node, x: ValueId, direction: i64, axis: i64) -> Result<ValueId> {
     node.squeeze(node.slice(node.widen(x)?, axis, direction, direction + 1)?, &[axis])
+}
+
+/// A last state, with zeros for each batch entry that took no step. ONNX Runtime gives those, not the initial state.
+fn zero_without_steps(node: &Node, state: ValueId, x: ValueId, lengths: Option<ValueId>) -> Result<ValueId> {
+    let steps = match lengths {
+        Some(lengths) => node.with_unit_axes(lengths, 1)?,
+        None if node.known_dim(x, 0) > Some(0) => return Ok(state),
+        None => node.dim(x, 0)?,
+    };
+    node.select(node.equal(steps, 0_i64)?, 0.0, state)
 }
 
 fn lstm(node: &Node, quantized: bool) -> Result<Vec<ValueId>> {
@@ -114,7 +122,7 @@ fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool)
         let (outputs, ends) = cell.run(x, &initial, lengths, backwards)?;
         results[0].push(node.unsqueeze(outputs, &[1])?);
         for (state, end) in results[1..].iter_mut().zip(ends) {
-            state.push(node.unsqueeze(end, &[state_axis])?);
+            state.push(node.unsqueeze(zero_without_steps(node, end, x, lengths)?, &[state_axis])?);
         }
     }
     let outputs = node.concat(&results[0], 1)?;

@@ -29,8 +29,7 @@ pub const OPERATORS: &[Operator] = &[
         reduce_over(node, Reduction::Sum, node.input(0)?, node.moved_list("axes", 13, 1)?, node.flag("keepdims", true)?)
     }),
     one("ReduceSumSquare", 1, REDUCE, |node| node.widened(node.input(0)?, |x| sum_of_squares(node, x))),
-    // The results are always sorted, which `sorted = 0` allows too.
-    many("TopK", 1, "axis k@..10 largest@11.. sorted@11..", top_k),
+    many("TopK", 1, "axis k@..10 largest@11.. sorted@11.. (the results are always sorted)", top_k),
 ];
 
 fn reduce_over(node: &Node, reduction: Reduction, x: ValueId, axes: Option<ValueId>, keep: bool) -> Result<ValueId> {

@@ -15,6 +15,7 @@ pub const OPERATORS: &[Operator] = &[
         node.affine_grid(node.input(0)?, node.input(1)?, node.flag("align_corners", false)?)
     }),
     one("GridSample", 16, GRID_SAMPLE, grid_sample),
+    one("com.microsoft.GridSample", 1, GRID_SAMPLE, grid_sample),
 ];
 
 fn grid_sample(node: &Node) -> Result<ValueId> {

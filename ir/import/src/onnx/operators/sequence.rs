@@ -17,7 +17,7 @@ pub const OPERATORS: &[Operator] = &[
         only(node.concat_sequence(node.value(0)?.sequence()?, axis, new_axis)?)
     }),
     general("Identity", 1, "", |node| only(node.value(0)?.clone())).strings(Understood),
-    general("Optional", 15, "type", |node| match node.optional_value(0) {
+    general("Optional", 15, "type (only without an input)", |node| match node.optional_value(0) {
         Some(value) => only(value.clone().with_optional(node, true)?),
         None => only(Declared::new(node.required("type", Node::declared)?)?.absent(node)?),
     })

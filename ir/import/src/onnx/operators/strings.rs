@@ -1,6 +1,6 @@
 //! Strings. Each is a row of bytes along an axis after the model's own, filled up with zeros.
 
-use oarlock_ir::{Constant, DType, Op, PadMode, Reduction, Text, ValueId, strings};
+use oarlock_ir::{Constant, DType, Op, Reduction, Text, ValueId, strings};
 
 use super::pattern;
 use crate::error::{Result, invalid, unsupported};
@@ -61,9 +61,7 @@ fn on_numbers(
         }
     }
     let table = node.concat(&equally_wide(node, &parts)?, 0)?;
-    let numbered = Node { inputs, attributes: node.attributes.clone(), inputs_read: 0.into(), ..*node };
-    let results = lower(&numbered)?;
-    node.inputs_read.set(numbered.inputs_read.get());
+    let results = lower(&node.with_inputs(inputs))?;
     Ok((table, results))
 }
 
@@ -90,15 +88,9 @@ fn input(node: &Node, position: usize) -> Result<ValueId> {
     }
 }
 
-/// Adds so many zeros, given as a vector of one element, at the end of an axis.
-fn extended(node: &Node, x: ValueId, axis: i64, count: ValueId) -> Result<ValueId> {
-    let pads = node.concat(&[node.list(&[0]), count], 0)?;
-    node.apply(Op::Pad(PadMode::Constant), &[x, pads, node.scalar(DType::Char, 0_i64)?, node.list(&[axis])])
-}
-
 fn equally_wide(node: &Node, all: &[ValueId]) -> Result<Vec<ValueId>> {
     let width = all.iter().try_fold(node.list(&[1]), |width, &x| node.max(width, node.dim(x, -1)?))?;
-    all.iter().map(|&x| extended(node, x, -1, node.sub(width, node.dim(x, -1)?)?)).collect()
+    all.iter().map(|&x| node.pad_end(x, -1, node.sub(width, node.dim(x, -1)?)?, 0_i64)).collect()
 }
 
 /// The bytes that each string takes. Any other tensor stays as it is.
@@ -127,7 +119,7 @@ pub fn positions_in(node: &Node, x: ValueId, sorted: &[impl AsRef<str>]) -> Resu
 
 /// For each string of `x`, the bytes at some positions. Any beyond its width gives 0.
 fn pick_bytes(node: &Node, x: ValueId, positions: ValueId) -> Result<ValueId> {
-    let (source, positions) = (extended(node, x, -1, node.list(&[1]))?, node.min(positions, node.dim(x, -1)?)?);
+    let (source, positions) = (node.pad_end(x, -1, node.list(&[1]), 0_i64)?, node.min(positions, node.dim(x, -1)?)?);
     node.apply(Op::GatherElements { axis: -1 }, &[source, positions])
 }
 
@@ -160,8 +152,8 @@ fn normalize(node: &Node) -> Result<ValueId> {
     }
     let changed = |x, case| node.apply(Op::Text(case), &[x]);
     let mut rows = node.reshape(x, node.dims(x, -2, i64::MAX)?)?;
+    let is_sensitive = node.flag("is_case_sensitive", false)?;
     if let Some(words) = node.texts("stopwords")? {
-        let is_sensitive = node.flag("is_case_sensitive", false)?;
         let fold = |character| if is_sensitive { character } else { strings::lower(character) };
         let mut words: Vec<String> = words.iter().map(|word| word.chars().map(fold).collect()).collect();
         words.sort();
@@ -169,7 +161,7 @@ fn normalize(node: &Node) -> Result<ValueId> {
         let kept = node.squeeze(node.non_zero(node.less(found, 0_i64)?)?, &[0])?;
         rows = node.gather(rows, kept, 0)?;
     }
-    rows = extended(node, rows, 0, node.max(node.sub(1_i64, node.dim(rows, 0)?)?, 0_i64)?)?;
+    rows = node.pad_end(rows, 0, node.max(node.sub(1_i64, node.dim(rows, 0)?)?, 0_i64)?, 0_i64)?;
     if let Some(action @ ("LOWER" | "UPPER")) = node.text("case_change_action")? {
         let wide = changed(rows, if action == "LOWER" { Text::Lower } else { Text::Upper })?;
         rows = node.slice(wide, -1, 0_i64, greatest(node, lengths_or_numbers(node, wide)?, 1)?)?;

@@ -8,7 +8,15 @@ use crate::onnx::node::Node;
 use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, many};
 
-pub const OPERATORS: &[Operator] = &[many("Unique", 11, "axis sorted", unique).strings(Understood)];
+pub const OPERATORS: &[Operator] = &[
+    many("Unique", 11, "axis sorted", |node| unique(node, node.flag("sorted", true)?)).strings(Understood),
+    // It keeps the order in which elements are met, and does not give the position of each one's first occurrence.
+    many("com.microsoft.Unique", 1, "", |node| {
+        let mut results = unique(node, false)?;
+        results.remove(1);
+        Ok(results)
+    }),
+];
 
 /// The positions of a vector's elements in ascending order. Equal ones keep theirs.
 fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
@@ -21,7 +29,7 @@ fn rows(node: &Node, x: ValueId, axis: usize) -> Result<ValueId> {
     if matches!(node.dtype(x), DType::Bool | DType::Char) { node.cast(rows, DType::U8) } else { Ok(rows) }
 }
 
-fn unique(node: &Node) -> Result<Vec<ValueId>> {
+fn unique(node: &Node, is_sorted: bool) -> Result<Vec<ValueId>> {
     let x = node.input(0)?;
     let (x, axis) = match node.int("axis")? {
         Some(axis) => (x, node.known_axis(x, strings::axis(node, x, axis)?)?),
@@ -50,7 +58,7 @@ fn unique(node: &Node) -> Result<Vec<ValueId>> {
     let groups = node.apply(Op::CumSum { exclusive: false, reverse: false }, &[is_first, node.list(&[0])])?;
     let mut inverse =
         node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[order, order, node.sub(groups, 1_i64)?])?;
-    if !node.flag("sorted", true)? {
+    if !is_sorted {
         let as_met = sorting_order(node, firsts)?;
         (firsts, counts) = (node.gather(firsts, as_met, 0)?, node.gather(counts, as_met, 0)?);
         inverse = node.gather(sorting_order(node, as_met)?, inverse, 0)?;

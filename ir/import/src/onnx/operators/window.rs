@@ -1,6 +1,6 @@
 //! Convolutions and pools.
 
-use oarlock_ir::{Conv, Op, Padding, Pool, PoolKind, Reduction, Transposition, UnaryOp, ValueId, Window};
+use oarlock_ir::{Conv, Op, Overhang, Padding, Pool, PoolKind, Reduction, Transposition, UnaryOp, ValueId, Window};
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
@@ -48,9 +48,7 @@ pub fn window(node: &Node, axes: usize) -> Result<Window> {
         None | Some("NOTSET" | "") => {
             Padding::Explicit((0..axes).map(|axis| [pads[axis], pads[axes + axis]]).collect())
         }
-        Some(rule) if pads.iter().any(|&pad| pad != 0) => {
-            return Err(invalid!("it has both pads and auto_pad {rule:?}"));
-        }
+        // The specification forbids pads beside a rule. ONNX Runtime's pools take them, and follow the rule.
         Some("SAME_UPPER") => Padding::SameUpper,
         Some("SAME_LOWER") => Padding::SameLower,
         Some(_) => window.padding,
@@ -97,12 +95,13 @@ fn conv_transpose(node: &Node) -> Result<ValueId> {
 fn describe_pool(node: &Node, kind: PoolKind) -> Result<Pool> {
     let mut pool = Pool::new(kind, node.required("kernel_shape", Node::sizes)?);
     pool.window = window(node, pool.taps.len())?;
-    // The specification's size for `VALID` is the same in either mode.
-    pool.ceil = node.flag("ceil_mode", false)? && node.text("auto_pad")? != Some("VALID");
+    pool.ceil = node.flag("ceil_mode", false)?;
+    // Before opset 19, ONNX Runtime's averages count the part of a window that lies beyond the padding.
+    pool.window.overhang = if node.since(19) { Overhang::Clipped } else { Overhang::Padded };
     Ok(pool)
 }
 
-fn pool(node: &Node, kind: PoolKind, x: ValueId) -> Result<ValueId> {
+pub fn pool(node: &Node, kind: PoolKind, x: ValueId) -> Result<ValueId> {
     node.apply(Op::Pool(Box::new(describe_pool(node, kind)?)), &[x])
 }
 
@@ -113,8 +112,8 @@ pub fn average_pool(node: &Node, x: ValueId) -> Result<ValueId> {
 
 fn max_pool(node: &Node) -> Result<Vec<ValueId>> {
     let mut results = vec![pool(node, PoolKind::Max, node.input(0)?)?];
+    let kind = if node.flag("storage_order", false)? { PoolKind::ArgMaxColumnMajor } else { PoolKind::ArgMax };
     if node.wants(1) {
-        let kind = if node.flag("storage_order", false)? { PoolKind::ArgMaxColumnMajor } else { PoolKind::ArgMax };
         results.push(pool(node, kind, node.input(0)?)?);
     }
     Ok(results)
@@ -133,9 +132,10 @@ fn norm(node: &Node, sum: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<Val
 /// The sum of each window, as a padded average times its divisor.
 fn sum_pool(node: &Node, x: ValueId) -> Result<ValueId> {
     let mut whole = describe_pool(node, PoolKind::PaddedAverage)?;
+    whole.window.overhang = Overhang::Padded;
     let (axes, taps) = (whole.taps.len(), whole.taps.iter().map(|&size| size as f64).product::<f64>());
     let (true, Padding::Explicit(pads)) = (whole.ceil, &mut whole.window.padding) else {
-        return node.mul(pool(node, PoolKind::PaddedAverage, x)?, taps);
+        return node.mul(node.apply(Op::Pool(Box::new(whole)), &[x])?, taps);
     };
     // A window that `ceil_mode` adds has a smaller divisor. More padding makes it whole, and any surplus is cut.
     pads.iter_mut().zip(&whole.window.strides).for_each(|([_, after], stride)| *after += stride.saturating_sub(1));

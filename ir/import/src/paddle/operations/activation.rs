@@ -7,9 +7,12 @@ use crate::error::{Result, invalid};
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, one};
 
+const DROPOUT: &str =
+    "is_test=1 mode=upscale_in_train|downgrade_in_infer seed (only in training) fix_seed (only in training)";
+
 pub const ROWS: &[Row] = &[
     one("celu", "alpha", |node| node.celu(node.input(0)?, node.float("alpha")? as f32)),
-    one("dropout", "is_test=1 mode=upscale_in_train|downgrade_in_infer seed fix_seed", dropout),
+    one("dropout", DROPOUT, dropout),
     one("elu", "alpha", |node| node.elu(node.input(0)?, node.float("alpha")? as f32)),
     one("fused_softmax_mask_upper_triangle", "", |node| {
         let x = node.input(0)?;
@@ -34,7 +37,7 @@ pub const ROWS: &[Row] = &[
             node.mul(x, node.unary(UnaryOp::Tanh, softplus(node, x, 1.0, node.float("lambda")?)?)?)
         })
     }),
-    one("prelu", "data_format mode=all|channel|element", prelu),
+    one("prelu", "data_format (only by channel) mode=all|channel|element", prelu),
     one("relu", "", |node| node.max(node.input(0)?, 0.0)),
     one("relu6", "", |node| node.clamp(node.input(0)?, 0.0, 6.0)),
     one("rrelu", "lower upper is_test=1", |node| {

@@ -10,7 +10,7 @@ use crate::paddle::schema::{Declared, PARAMETER, SCRATCH};
 use crate::paddle::table::{Row, list, many, one};
 
 pub const ROWS: &[Row] = &[
-    many("assert", "summarize", |node| {
+    many("assert", "summarize (its data is not printed)", |node| {
         // The second operand is only what Paddle prints.
         node.ignore(1);
         node.push(Op::Assert { message: "its condition is false".into() }, &[node.input(0)?], &[])?;
@@ -27,7 +27,7 @@ pub const ROWS: &[Row] = &[
         let weight = node.importer.weights.get(node.text("parameter_name")?);
         Ok(node.constant(weight.ok_or_else(|| invalid!("a parameter cannot be inside a branch or a loop"))?.clone()))
     }),
-    many(SCRATCH, "parameter_name", |_| Ok(vec![Item::Absent])),
+    many(SCRATCH, "parameter_name (only training reads it)", |_| Ok(vec![Item::Absent])),
     one("builtin.slice", "index", |node| {
         let (members, index) = (node.inputs(0)?, node.int("index")?);
         members
@@ -37,8 +37,8 @@ pub const ROWS: &[Row] = &[
     }),
     many("builtin.split", "", |node| Ok(node.inputs(0)?.into_iter().map(Item::Tensor).collect())),
     many("cf.yield", "", |_| Err(invalid!("it is not at the end of a branch or a loop"))),
-    one("data", "name shape dtype", input),
-    one("feed", "name col", input),
+    one("data", "name shape (the result's type has it too) dtype (the result's type has it too)", input),
+    one("feed", "name col (inputs are given by name)", input),
     one("fetch", "name col", |node| {
         let x = node.importer.tensor(node.operation.operands.first().copied().flatten().unwrap_or(0))?;
         node.ignore(0);
@@ -46,7 +46,7 @@ pub const ROWS: &[Row] = &[
         Ok(x)
     }),
     many("if", "", branch),
-    one("memcpy", "dst_place_type", |node| node.input(0)),
+    one("memcpy", "dst_place_type (the executor places values)", |node| node.input(0)),
     // Its result and its operand are one variable: a change to either shows in both.
     one("share_data_", "", |node| node.input(0)).changing(0),
     many("while", "", repeat),

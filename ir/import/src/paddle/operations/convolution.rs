@@ -1,14 +1,14 @@
 //! Convolutions, and the windows that they share with pools.
 
-use oarlock_ir::{Conv, Op, Padding, Transposition, ValueId, Window};
+use oarlock_ir::{Conv, Op, Overhang, Padding, Transposition, ValueId, Window};
 
 use crate::error::{Result, invalid};
 use crate::paddle::node::{Node, sizes};
 use crate::paddle::table::{Row, one};
 
 const CONV: &str = "strides paddings padding_algorithm=EXPLICIT|SAME|VALID dilations groups data_format";
-const TRANSPOSED: &str =
-    "strides paddings padding_algorithm=EXPLICIT|SAME|VALID dilations groups data_format output_padding output_size";
+const TRANSPOSED: &str = "strides paddings padding_algorithm=EXPLICIT|SAME|VALID dilations groups data_format \
+    output_padding output_size (an operand overrides it)";
 
 pub const ROWS: &[Row] = &[
     one("conv2d", CONV, |node| forward(node, 2)),
@@ -23,10 +23,11 @@ pub const ROWS: &[Row] = &[
 pub fn window(node: &Node, axes: usize) -> Result<Window> {
     let (mut window, pads, dilations) = (Window::new(axes), node.sizes("paddings")?, node.sizes("dilations")?);
     window.strides = node.sizes("strides")?;
+    window.overhang = Overhang::Padded;
     if window.strides.len() != axes || window.strides.contains(&0) {
         return Err(invalid!("it needs a stride for each of {axes} spatial axes"));
     }
-    window.padding = match node.operation.text("padding_algorithm") {
+    window.padding = match node.optional_text("padding_algorithm") {
         Some("SAME") => Padding::SameUpper,
         Some("VALID") => window.padding,
         _ if pads.len() == axes => Padding::Explicit(pads.iter().map(|&pad| [pad; 2]).collect()),

@@ -8,7 +8,7 @@ use crate::paddle::node::Node;
 use crate::paddle::table::{Row, one};
 
 pub const ROWS: &[Row] = &[
-    one("embedding", "padding_idx sparse", embedding),
+    one("embedding", "padding_idx sparse (it only concerns gradients)", embedding),
     one("gather", "", |node| node.gather(node.input(0)?, positions(node)?, node.known_number(2)?.to_i64())),
     one("gather_nd", "", |node| node.forward(Op::GatherNd { batch_axes: 0 }, 2)),
     one("index_put", "accumulate", index_put),

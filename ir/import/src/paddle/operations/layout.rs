@@ -20,7 +20,7 @@ pub const ROWS: &[Row] = &[
         let shape = node.vector_input(1)?;
         node.expand(node.input(0)?, node.select(node.equal(shape, -1_i64)?, 1_i64, shape)?)
     }),
-    one("expand_as", "target_shape", |node| {
+    one("expand_as", "target_shape (an operand overrides it)", |node| {
         let shape = node.optional(1)?.map_or_else(|| Ok(node.list(&node.ints("target_shape")?)), |y| node.shape(y))?;
         node.expand(node.input(0)?, shape)
     }),
@@ -42,13 +42,13 @@ pub const ROWS: &[Row] = &[
     one("pixel_unshuffle", "downscale_factor data_format", |node| {
         node.with_channels_first(|x| node.space_to_depth(x, node.int("downscale_factor")?, true))
     }),
-    one("repeat_interleave", "repeats axis output_size", repeat_interleave),
+    one("repeat_interleave", "repeats axis output_size (a hint for speed)", repeat_interleave),
     one("reshape", "", |node| node.apply(Op::Reshape { allow_zero: false }, &[node.input(0)?, node.vector_input(1)?])),
     one("roll", "axis", roll),
     one("shape", "", shape),
     one("shape64", "", shape),
     list("split", "", split),
-    list("split_with_num", "num", |node| {
+    list("split_with_num", "num (the result's type has it too)", |node| {
         let (x, axis, parts) = (node.input(0)?, node.known_number(1)?.to_i64(), parts(node)?);
         // With sizes, a length that does not divide is an error.
         let sizes = node.expand(node.div(node.dim(x, axis)?, parts as i64)?, node.list(&[parts as i64]))?;
@@ -69,7 +69,7 @@ pub const ROWS: &[Row] = &[
     list("unbind", "axis", unstack),
     one("unfold", "kernel_sizes strides paddings dilations", unfold),
     one("unsqueeze", "", unsqueeze),
-    list("unstack", "axis num", unstack),
+    list("unstack", "axis num (the result's type has it too)", unstack),
 ];
 
 fn shape(node: &Node) -> Result<ValueId> {
@@ -82,12 +82,12 @@ pub fn broadcast(node: &Node, all: Vec<ValueId>) -> Result<Vec<ValueId>> {
 }
 
 fn flatten(node: &Node) -> Result<ValueId> {
-    let x = node.input(0)?;
+    let mut x = node.input(0)?;
     if node.known_rank(x)? == 0 {
-        return node.unsqueeze(x, &[0]);
+        x = node.unsqueeze(x, &[0])?;
     }
-    let axis = |name| Ok::<_, crate::ErrorKind>(node.known_axis(x, node.int(name)?)? as i64);
-    let (first, last) = (axis("start_axis")?, axis("stop_axis")?);
+    let first = node.known_axis(x, node.int("start_axis")?)? as i64;
+    let last = node.known_axis(x, node.int("stop_axis")?)? as i64;
     let joined = (first + 1..=last).try_fold(node.dim(x, first)?, |size, axis| node.mul(size, node.dim(x, axis)?))?;
     node.reshape_to(x, &[node.dims(x, 0, first)?, joined, node.dims(x, last + 1, i64::MAX)?])
 }

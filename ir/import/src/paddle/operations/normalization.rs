@@ -6,7 +6,8 @@ use crate::error::{Result, invalid};
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, one};
 
-const BATCH: &str = "is_test momentum epsilon data_format use_global_stats trainable_statistics";
+const BATCH: &str =
+    "is_test momentum (statistics are not updated) epsilon data_format use_global_stats trainable_statistics";
 
 pub const ROWS: &[Row] = &[
     one("batch_norm", BATCH, batch),
@@ -60,7 +61,9 @@ fn batch(node: &Node) -> Result<ValueId> {
             node.optional(position)?.map_or_else(|| node.scalar(dtype, absent), |given| node.cast(given, dtype))
         };
         let mut statistics = [parameter(1, 0.0)?, parameter(2, 1.0)?];
-        if !(node.flag("use_global_stats")? || (node.flag("is_test")? && !node.flag("trainable_statistics")?)) {
+        let is_test = node.flag("is_test")?;
+        let trains_statistics = node.flag("trainable_statistics")?;
+        if !node.flag("use_global_stats")? && (trains_statistics || !is_test) {
             let others = Vec::from_iter((0..rank as i64).filter(|&axis| axis != channels as i64));
             let [mean, variance] = node.moments(x, node.list(&others))?;
             statistics = [node.with_unit_axes(mean, 0)?, node.with_unit_axes(variance, 0)?];
@@ -79,9 +82,10 @@ fn spectral(node: &Node) -> Result<ValueId> {
         return Err(invalid!("power_iters is over the limit of {MOST_ITERATIONS}"));
     }
     let matrix = node.slices_as_rows(weights, node.known_axis(weights, node.int("dim")?)?)?;
+    let epsilon = node.float("eps")?;
     let unit = |x| {
         let length = node.unary(UnaryOp::Sqrt, node.reduce_all(Reduction::Sum, node.mul(x, x)?)?)?;
-        node.div(x, node.add(length, node.float("eps")?)?)
+        node.div(x, node.add(length, epsilon)?)
     };
     let (mut left, mut right) = (node.input(1)?, node.input(2)?);
     for _ in 0..iterations {

@@ -1,6 +1,6 @@
 //! Pools: over fixed windows, over all of an image, and adaptive ones, whose windows follow from the result's size.
 
-use oarlock_ir::{DType, Op, Padding, Pool, PoolKind, Reduction, ValueId};
+use oarlock_ir::{DType, Op, Overhang, Padding, Pool, PoolKind, Reduction, ValueId};
 
 use super::convolution::{same_padding, window};
 use crate::error::{Result, invalid, unsupported};
@@ -8,31 +8,39 @@ use crate::paddle::graph::Item;
 use crate::paddle::node::{Node, sizes};
 use crate::paddle::table::{Row, many, one};
 
+/// A pool's own attributes, after those that place its windows. An adaptive or a global pool has no use for those.
 macro_rules! pooled {
     ($more:literal) => {
         concat!(
-            "kernel_size strides paddings padding_algorithm=EXPLICIT|SAME|VALID ceil_mode exclusive data_format ",
-            "global_pooling ",
+            "kernel_size (an operand overrides it) strides (only for fixed windows) paddings (only for fixed windows) ",
+            "ceil_mode (only for fixed windows) global_pooling ",
             $more
         )
     };
 }
-const POOL: &str = pooled!("adaptive pooling_type=max|avg");
-const FRACTIONAL: &str = "output_size kernel_size random_u return_mask";
-const WITH_INDEX: &str = "kernel_size strides paddings ceil_mode global_pooling adaptive";
+const POOL: &str = pooled!(
+    "padding_algorithm=EXPLICIT|SAME|VALID (only for fixed windows) exclusive (only for averages of fixed windows) \
+    data_format adaptive pooling_type=max|avg"
+);
+const NORM: &str = pooled!(
+    "padding_algorithm=EXPLICIT|SAME|VALID exclusive (nothing is averaged) data_format adaptive=0 pooling_type=lp norm_type"
+);
+const WITH_INDEX: &str = pooled!("adaptive");
+const FRACTIONAL: &str = "output_size kernel_size random_u return_mask (the results that are read decide)";
+const UNPOOL: &str = "ksize (the result's size is given) strides (as ksize) padding (as ksize) data_format=NCHW";
+const UNPOOL_3D: &str =
+    "ksize (the result's size is given) strides (as ksize) paddings (as ksize) output_size data_format=NCDHW";
 
 pub const ROWS: &[Row] = &[
     many("fractional_max_pool2d", FRACTIONAL, fractional),
     many("fractional_max_pool3d", FRACTIONAL, fractional),
-    one("lp_pool2d", pooled!("adaptive=0 pooling_type=lp norm_type"), norm),
+    one("lp_pool2d", NORM, norm),
     many("max_pool2d_with_index", WITH_INDEX, with_index),
     many("max_pool3d_with_index", WITH_INDEX, with_index),
     one("pool2d", POOL, pool),
     one("pool3d", POOL, pool),
-    one("unpool", "ksize strides padding data_format=NCHW", |node| unpool(node, node.vector_input(2)?)),
-    one("unpool3d", "ksize strides paddings output_size data_format=NCDHW", |node| {
-        unpool(node, node.list(&node.ints("output_size")?))
-    }),
+    one("unpool", UNPOOL, |node| unpool(node, node.vector_input(2)?)),
+    one("unpool3d", UNPOOL_3D, |node| unpool(node, node.list(&node.ints("output_size")?))),
 ];
 
 /// The size of the windows or, in an adaptive pool, of the result.
@@ -80,12 +88,21 @@ fn pool(node: &Node) -> Result<ValueId> {
 
 /// The divisor counts padding, but at the end of an axis only as much as there is at its start.
 fn padded_average(node: &Node, x: ValueId) -> Result<ValueId> {
-    let (taps, mut y) = (kernel_size(node, x)?, fixed(node, x, PoolKind::PaddedAverage)?);
+    let taps = kernel_size(node, x)?;
     let window = window(node, taps.len())?;
+    let is_even =
+        matches!(&window.padding, Padding::Explicit(pads) if pads.iter().all(|[before, after]| before == after));
+    if is_even && !node.flag("ceil_mode")? {
+        let mut pool = Pool::new(PoolKind::PaddedAverage, taps);
+        pool.window = window;
+        pool.window.overhang = Overhang::Clipped;
+        return node.apply(Op::Pool(Box::new(pool)), &[x]);
+    }
+    // This divides by the whole window, and each axis then corrects for the part that Paddle does not count.
+    let mut y = fixed(node, x, PoolKind::PaddedAverage)?;
     for (axis, (&taps, &stride)) in taps.iter().zip(&window.strides).enumerate() {
         let (number, taps) = (axis as i64 + 2, taps as i64);
         let before = match &window.padding {
-            Padding::Explicit(pads) if pads[axis][1] <= pads[axis][0] && !node.flag("ceil_mode")? => continue,
             Padding::Explicit(pads) => node.list(&[pads[axis][0] as i64]),
             _ => node.div(same_padding(node, x, axis, stride, node.list(&[taps]))?, 2_i64)?,
         };

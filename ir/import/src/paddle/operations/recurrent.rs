@@ -8,8 +8,8 @@ use crate::paddle::graph::Item;
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, many};
 
-const RNN: &str =
-    "mode=LSTM|GRU|RNN_TANH|RNN_RELU is_bidirec input_size hidden_size num_layers dropout_prob seed is_test";
+const RNN: &str = "mode=LSTM|GRU|RNN_TANH|RNN_RELU is_bidirec input_size (the weights have it too) hidden_size num_layers \
+    dropout_prob (only between layers in training) seed (as dropout_prob) is_test (it only concerns dropout)";
 
 // What `rnn_` changes in place is only the state of its dropout.
 pub const ROWS: &[Row] = &[many("rnn", RNN, rnn), many("rnn_", RNN, rnn)];

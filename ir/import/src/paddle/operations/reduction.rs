@@ -14,8 +14,7 @@ pub const ROWS: &[Row] = &[
     one("any", "axis keepdim", |node| over_attribute(node, Reduction::Max)),
     one("argmax", "keepdims flatten dtype", |node| arg_extreme(node, true)),
     one("argmin", "keepdims flatten dtype", |node| arg_extreme(node, false)),
-    // Every sort is stable.
-    many("argsort", "axis descending stable", |node| {
+    many("argsort", "axis descending stable (every sort is stable)", |node| {
         let (x, axis) = (node.input(0)?, node.int("axis")?);
         ranked(node, Op::TopK { axis, largest: node.flag("descending")? }, node.dim(x, axis)?)
     }),
@@ -33,16 +32,15 @@ pub const ROWS: &[Row] = &[
     }),
     one("logsumexp", "axis keepdim reduce_all", log_sum_exp),
     one("max", "keepdim", |node| over_operand(node, Reduction::Max)),
-    one("mean", "axis keepdim", |node| match node.operation.attribute("axis") {
+    one("mean", "axis keepdim", |node| match node.given("axis") {
         Some(_) => over_attribute(node, Reduction::Mean),
         None => over_operand(node, Reduction::Mean),
     }),
     one("min", "keepdim", |node| over_operand(node, Reduction::Min)),
-    one("p_norm", "porder axis epsilon keepdim asvector", norm),
+    one("p_norm", "porder axis epsilon (it only concerns gradients) keepdim asvector", norm),
     one("prod", "keepdim reduce_all", |node| over_operand(node, Reduction::Product)),
     one("sum", "dtype keepdim", |node| over_operand(node, Reduction::Sum)),
-    // The results are always sorted, which `sorted = 0` allows too.
-    many("topk", "axis largest sorted", |node| {
+    many("topk", "axis largest sorted (the results are always sorted)", |node| {
         ranked(node, Op::TopK { axis: node.int("axis")?, largest: node.flag("largest")? }, node.vector_input(1)?)
     }),
 ];

@@ -7,7 +7,18 @@ use crate::error::{Result, invalid};
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, one};
 
-const INTERP: &str = "data_format out_d out_h out_w scale interp_method align_corners align_mode=0|1";
+/// An operation's own attributes, after those that all have. Sizes are only read where nothing else gives them.
+macro_rules! resized {
+    ($more:literal) => {
+        concat!(
+            "data_format out_d (a scale or an operand overrides it) out_h (as out_d) out_w (as out_d) scale ",
+            $more
+        )
+    };
+}
+const INTERP: &str =
+    resized!("interp_method (the operation's name says it too) align_corners align_mode=0|1 (only for linear ones)");
+const ANTIALIAS: &str = resized!("interp_method=bilinear|bicubic align_corners=0 align_mode (Paddle ignores it too)");
 
 pub const ROWS: &[Row] = &[
     one("affine_grid", "align_corners", |node| {
@@ -16,11 +27,7 @@ pub const ROWS: &[Row] = &[
     one("bicubic_interp", INTERP, |node| node.with_channels_first(|x| smooth(node, x, Interpolation::Cubic))),
     one("bilinear_interp", INTERP, linear),
     one("grid_sample", "mode=bilinear|nearest padding_mode=zeros|border|reflection align_corners", grid_sample),
-    one(
-        "interp_antialias",
-        "data_format out_d out_h out_w scale interp_method=bilinear|bicubic align_corners=0 align_mode",
-        antialias,
-    ),
+    one("interp_antialias", ANTIALIAS, antialias),
     one("linear_interp", INTERP, linear),
     one("nearest_interp", INTERP, |node| node.with_channels_first(|x| nearest(node, x))),
     one("trilinear_interp", INTERP, linear),
@@ -72,10 +79,10 @@ fn smooth(node: &Node, x: ValueId, interpolation: Interpolation) -> Result<Value
     };
     let (mut x, mut target) = (x, target(node, x)?);
     let (by_scales, known) = (node.dtype(target).is_float(), node.fact(target).floats());
-    let may_be = |test: fn(f64) -> bool| known.as_ref().is_none_or(|known| known.iter().copied().any(test));
+    let may_give_one_element = known.is_none_or(|known| known.iter().any(|&wanted| wanted < 2.0));
     if attributes.coordinates == Coordinates::PytorchHalfPixel
         && interpolation == Interpolation::Cubic
-        && may_be(|wanted| wanted < 2.0)
+        && may_give_one_element
     {
         // A single element is taken at the input's very edge. That is the middle of two copies of the first element, and
         // the first two.
@@ -87,8 +94,6 @@ fn smooth(node: &Node, x: ValueId, interpolation: Interpolation) -> Result<Value
         x = node.apply(Op::Slice, &[padded, per_axis(0, 0)?, per_axis(4, i64::MAX)?, axes])?;
         target = if by_scales { node.select(is_single, 0.25, target)? } else { target };
         attributes.coordinates = Coordinates::HalfPixel;
-    } else if may_be(|wanted| wanted > 1.0 && wanted < 2.0) {
-        target = unless_unchanged(node, x, target)?;
     }
     resize(node, x, target, attributes)
 }
@@ -97,7 +102,7 @@ fn antialias(node: &Node) -> Result<ValueId> {
     let is_cubic = node.text("interp_method")? == "bicubic";
     let mut attributes = Resize::new(if is_cubic { Interpolation::Cubic } else { Interpolation::Linear });
     (attributes.antialias, attributes.exclude_outside, attributes.cubic_coefficient) = (true, true, -0.5);
-    node.with_channels_first(|x| resize(node, x, unless_unchanged(node, x, target(node, x)?)?, attributes))
+    node.with_channels_first(|x| resize(node, x, target(node, x)?, attributes))
 }
 
 /// The result's spatial sizes. A resize of one row tells what a scale gives, without arithmetic on floats.

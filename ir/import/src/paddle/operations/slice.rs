@@ -12,7 +12,7 @@ pub const ROWS: &[Row] = &[
         set(node, literal(node, &node.sizes("shape")?, &node.numbers("values")?)?, 1)
     }),
     one("set_value_with_tensor", "axes decrease_axes none_axes", |node| set(node, node.promoted(1)?, 2)),
-    one("slice", "axes infer_flags decrease_axis", slice),
+    one("slice", "axes infer_flags (it only helps Paddle infer shapes) decrease_axis", slice),
     one("strided_slice", "axes", |node| {
         let [starts, ends, steps] = bounds(node, 1)?;
         node.apply(Op::Slice, &[node.input(0)?, starts, ends, node.list(&node.ints("axes")?), steps])

@@ -3,7 +3,11 @@
 
 pub mod attention;
 pub mod fused;
+pub mod grouped;
+pub mod packed;
 pub mod quantized;
 pub mod requantized;
+pub mod rotary;
+pub mod tensors;
 
 pub const DOMAIN: &str = "com.microsoft";

@@ -1,6 +1,6 @@
-//! Operators from bytes to bytes, which ONNX Runtime's quantiser writes. Each dequantises, computes and quantises again.
+//! Operators from bytes to bytes, which ONNX Runtime's quantiser writes. Most dequantise, compute and quantise again.
 
-use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, PoolKind, Reduction, UnaryOp, ValueId};
 
 use super::quantized::dequantized;
 use crate::error::Result;
@@ -10,14 +10,23 @@ use crate::onnx::table::{Operator, one};
 
 const POOL: &str =
     "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| ceil_mode channels_last count_include_pad kernel_shape pads strides";
+const CONV: &str =
+    "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| channels_last dilations group kernel_shape pads strides";
+const MAX_POOL: &str = "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| ceil_mode dilations kernel_shape pads strides";
 
 pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.NhwcMaxPool", 1, MAX_POOL, |node| {
+        node.via_channels_first(node.input(0)?, |x| window::pool(node, PoolKind::Max, x))
+    }),
     one("com.microsoft.QGemm", 1, "alpha transA transB", gemm),
     one("com.microsoft.QLinearAdd", 1, "", |node| quantized(node, node.add(real(node, 0)?, real(node, 3)?)?, 6, 0)),
     one("com.microsoft.QLinearAveragePool", 1, POOL, |node| on_images(node, |x| window::average_pool(node, x))),
     one("com.microsoft.QLinearConcat", 1, "axis", |node| {
         let parts = (2..node.inputs.len()).step_by(3).map(|position| real(node, position));
         quantized(node, node.concat(&parts.collect::<Result<Vec<_>>>()?, node.required("axis", Node::int)?)?, 0, 2)
+    }),
+    one("com.microsoft.QLinearConv", 1, CONV, |node| {
+        in_either_layout(node, node.input(0)?, |x| quantization::quantized_conv(node, x))
     }),
     one("com.microsoft.QLinearGlobalAveragePool", 1, "channels_last", |node| {
         on_images(node, |x| node.reduce(Reduction::Mean, x, node.axes_from(x, 2)?, true))
@@ -47,11 +56,14 @@ fn quantized(node: &Node, x: ValueId, scale: usize, like: usize) -> Result<Value
     quantization::round_to(node, node.div(x, node.single(node.input(scale)?)?)?, zero, dtype)
 }
 
-/// Applies a function that takes and gives channels first.
+/// Applies a function that takes and gives channels first, wherever the attribute `channels_last` puts those of `x`.
+fn in_either_layout(node: &Node, x: ValueId, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
+    if node.flag("channels_last", false)? { node.via_channels_first(x, function) } else { function(x) }
+}
+
+/// Applies a function of floats with channels first to the node's quantised images.
 fn on_images(node: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-    let x = real(node, 0)?;
-    let y = if node.flag("channels_last", false)? { node.via_channels_first(x, function) } else { function(x) };
-    quantized(node, y?, 3, 0)
+    quantized(node, in_either_layout(node, real(node, 0)?, function)?, 3, 0)
 }
 
 /// Before opset 13, the axes from `axis` on count as one.

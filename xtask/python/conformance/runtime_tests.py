@@ -1,0 +1,103 @@
+"""Compares ONNX's own domain with ONNX Runtime, where the specification is silent or refuses what that runs.
+
+Arguments name the operators to check. Without any, all are.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from onnx import parser
+
+from conformance.one_node import Case, Weight, check_all, floats, ints, longs, weight
+
+
+def case(operator: str, *inputs: Any, opset: int = 19, outputs: str = "y", **attributes: Any) -> Case:
+    return Case(operator, list(inputs), attributes, outputs, domain="", opset=opset)
+
+
+def experimental() -> Iterator[Case]:
+    x = floats(2, 3, 5, 4)
+    for name in ("Affine", "ScaledTanh", "ParametricSoftplus"):
+        yield case(name, x, opset=7, alpha=0.5, beta=1.5)
+    yield case("ThresholdedRelu", x, opset=7, alpha=0.5)
+    yield case("Scale", x, opset=7, scale=0.5)
+    yield case("ImageScaler", x, opset=7, scale=0.5, bias=[1.0, 2.0, 3.0])
+    yield case("Crop", x, opset=7, border=[1, 2, 0, 1])
+    yield case("Crop", x, opset=7, border=[1, 2, 0, 1], scale=[3, 2])
+    yield case("DynamicSlice", x, longs(1, -2), longs(9, -1), opset=9)
+    yield case("DynamicSlice", x, longs(1), longs(3), longs(2), opset=9)
+    for across, divides in itertools.product((0, 1), repeat=2):
+        yield case("MeanVarianceNormalization", x, opset=7, across_channels=across, normalize_variance=divides)
+
+
+def empty() -> Iterator[Case]:
+    x = floats(2, 3, 4)
+    for parts in ([floats(0, 0, 4), x], [x, floats(7, 0, 4), x], [floats(5, 0, 4), floats(2, 0, 4)]):
+        yield case("Concat", *parts, axis=1)
+    yield from (case("Squeeze", floats(1, 3, 1), axes) for axes in (longs(), Weight(longs()), longs(0, 0)))
+    yield case("Reshape", floats(0, 3, 2), longs(0, -1), allowzero=1)
+    yield case("Reshape", floats(2, 0, 3), longs(-1, 0, 1), allowzero=1)
+    yield case("ReduceSum", x, longs(1, -2))
+    yield case("ReduceMax", floats(), longs(0))
+    yield case("Compress", floats(2), np.array([True, False, True]))
+    for name, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
+        weights = [weight(2, gates * 3, 4), weight(2, gates * 3, 3), None]
+        both_ways: dict[str, Any] = {"hidden_size": 3, "direction": "bidirectional", "outputs": "y,state"}
+        yield case(name, x, *weights, ints([2, 0, 1]), floats(2, 3, 3), **both_ways)
+        # ONNX Runtime's GRU aborts without steps.
+        if name != "GRU":
+            yield case(name, floats(0, 3, 4), *weights, None, floats(2, 3, 3), **both_ways)
+    body = parser.parse_graph(
+        "body (float[2] sum, float[2] x) => (float[2] next, float[2] y) { next = Add(sum, x) y = Neg(next) }"
+    )
+    scanned = [longs(3, 1), floats(2, 2), floats(2, 3, 2)]
+    yield case("Scan", *scanned, opset=8, outputs="y,all", body=body, num_scan_inputs=1, directions=[1])
+
+
+def windows() -> Iterator[Case]:
+    x = floats(2, 17, 2, 7)
+    for opset, taps, ceil in itertools.product((11, 19), ([3, 2], [4, 8], [5, 2]), (0, 1)):
+        window: dict[str, Any] = {"opset": opset, "kernel_shape": taps, "strides": [3, 2], "ceil_mode": ceil}
+        yield case("MaxPool", x, outputs="y,places", **window)
+        yield from (case("AveragePool", x, count_include_pad=counts, **window) for counts in (0, 1))
+        if opset == 19:
+            yield case("LpPool", x, **window)
+    for rule in ("SAME_UPPER", "SAME_LOWER", "VALID"):
+        yield case("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], auto_pad=rule, ceil_mode=1)
+
+
+def resizes() -> Iterator[Case]:
+    x = floats(1, 1, 60, 33)
+    scales = ([1 / 3, 0.2], [0.6, 1.1], [0.7, 1 / 7], [4 / 3, 1.2], [1.01, 1.02])
+    roundings = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    for scale, mapping, rounding in itertools.product(scales, ("asymmetric", "half_pixel"), roundings):
+        factors = Weight(np.array([1, 1, *scale], np.float32))
+        yield case("Resize", x, None, factors, coordinate_transformation_mode=mapping, nearest_mode=rounding)
+    yield case("Resize", x, None, np.array([1, 1, 1.01, 1.02], np.float32), mode="linear")
+
+
+def ranked() -> Iterator[Case]:
+    """Operators whose lowerings need to know a rank or a length."""
+    x = floats(2, 3, 5, 4)
+    yield case("Einsum", x, floats(1, 3, 6, 4), equation="...qd,...kd->...qk")
+    yield case("Einsum", floats(3, 1), floats(4, 2), equation="ij,jk->ik")
+    yield case("Einsum", floats(2, 3, 4), floats(1, 1, 2), equation="bij,bjk->bik")
+    yield case("Conv", x, floats(2, 3, 2, 2))
+    yield case("GridSample", x, floats(2, 3, 3, 2))
+    yield case("AffineGrid", floats(2, 2, 3), longs(2, 1, 3, 4), opset=20)
+    yield case("Col2Im", floats(1, 4, 6), longs(3, 4), longs(2, 2))
+    yield case("Unique", np.array([[2, 1, 2], [0, 5, 0]], np.float32), axis=-1)
+    yield case("Attention", x, floats(2, 3, 6, 4), floats(2, 3, 6, 2), opset=23)
+    yield case("Attention", floats(2, 5, 8), floats(2, 6, 4), floats(2, 6, 4), opset=23, q_num_heads=2, kv_num_heads=1)
+    yield case("RotaryEmbedding", x, floats(2, 5, 2), floats(2, 5, 2), opset=23)
+
+
+def cases() -> list[Case]:
+    return [*experimental(), *empty(), *windows(), *resizes(), *ranked()]
+
+
+if __name__ == "__main__":
+    sys.exit(check_all("beyond the specification", cases(), sys.argv[1:]))
