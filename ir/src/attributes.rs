@@ -196,7 +196,7 @@ named! {
         PaddedAverage = "padded_average",
         /// The `i64` position of the first largest element in the whole input. Channels come first.
         ArgMax = "arg_max",
-        /// The same, with the spatial axes counted in column-major order.
+        /// The `i64` position of the first largest element, with the spatial axes counted in column-major order.
         ArgMaxColumnMajor = "arg_max_column_major",
     }
 }

@@ -58,7 +58,8 @@ impl Builder {
     pub fn new() -> Self {
         let mut regions = SlotMap::with_key();
         let root = regions.insert(Region::default());
-        let (values, instructions) = (SlotMap::with_key(), SlotMap::with_key());
+        let values = SlotMap::with_key();
+        let instructions = SlotMap::with_key();
         let program = Program { values, instructions, regions, root, inputs: Vec::new(), outputs: Vec::new() };
         Self { program, open: Vec::new(), begun: Vec::new(), sources: Sources::new(), operands: 0 }
     }

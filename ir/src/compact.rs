@@ -66,8 +66,10 @@ impl Format {
             Self::Power => Scalar::Float(if code == u8::MAX { f64::NAN } else { 2_f64.powi(i32::from(code) - 127) }),
             Self::Float { bits, mantissa, bias, specials } => {
                 let sign = 1 << (bits - 1);
-                let (magnitude, unit) = (code & (sign - 1), 1 << mantissa);
-                let (exponent, fraction) = (magnitude / unit, magnitude % unit);
+                let magnitude = code & (sign - 1);
+                let unit = 1 << mantissa;
+                let exponent = magnitude / unit;
+                let fraction = magnitude % unit;
                 let value = match specials {
                     Specials::LastIsNan if magnitude == sign - 1 => f64::NAN,
                     Specials::OneZero if code == sign => f64::NAN,
@@ -99,7 +101,8 @@ impl Format {
                 if (2_f64.powi(-127)..=2_f64.powi(127)).contains(&x.abs()) { (exponent + 127) as u8 } else { u8::MAX }
             }
             Self::Float { bits, mantissa, bias, specials } => {
-                let (sign, unit) = (1_u8 << (bits - 1), 1_u8 << mantissa);
+                let sign = 1_u8 << (bits - 1);
+                let unit = 1_u8 << mantissa;
                 let exponent = (((x.abs().to_bits() >> 52) as i32) - 1023).clamp(1 - bias, 64);
                 // Steps that reach the next power of two carry into the exponent's bits by themselves.
                 let steps = (x.abs() / 2_f64.powi(exponent - mantissa as i32)).round_ties_even();

@@ -76,7 +76,6 @@ impl DType {
     }
 
     /// Whether this is a float of any size, compact or not.
-    #[doc(hidden)]
     pub fn has_fractions(self) -> bool {
         self.is_float() || matches!(Format::of(self), Some(Format::Float { .. } | Format::Power))
     }
@@ -154,7 +153,6 @@ impl DType {
     ///
     /// # Panics
     /// If `bytes` has another length.
-    #[doc(hidden)]
     pub fn write(self, value: Scalar, bytes: &mut [u8]) {
         match self {
             Self::F32 => bytes.copy_from_slice(&(value.to_f64() as f32).to_ne_bytes()),

@@ -12,8 +12,7 @@ pub struct Fact {
 }
 
 impl Fact {
-    /// Constants and shape arithmetic of up to this many elements have them tracked.
-    #[doc(hidden)]
+    /// The most elements that are tracked for a constant, or for a result of shape arithmetic.
     pub const SMALL: usize = 64;
 
     /// A value whose elements are all known, from their bytes in row-major order.
@@ -70,7 +69,8 @@ impl Fact {
 
     /// The bytes of all the elements, if they are known.
     pub fn to_bytes(&self) -> Option<Vec<u8>> {
-        let (dtype, elements) = (self.ty.dtype(), self.elements()?);
+        let dtype = self.ty.dtype();
+        let elements = self.elements()?;
         let mut bytes = vec![0; elements.len() * dtype.size()];
         for (element, bytes) in elements.iter().zip(bytes.chunks_exact_mut(dtype.size())) {
             dtype.write((*element)?, bytes);

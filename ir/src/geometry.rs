@@ -1,4 +1,6 @@
-//! Index arithmetic that shape rules and kernels must agree on. Internal to Oarlock's crates.
+//! The index arithmetic behind the shape rules: which elements a slice, a window or a resize reads.
+//!
+//! A back end's kernels must agree with the rules on it, so they should call these functions rather than work it out again.
 
 use crate::rules::size_error;
 use crate::{Aspect, Conv, Fact, Overhang, Padding, Pool, Reduce, Resize, RuleError, Window};
@@ -128,14 +130,20 @@ pub fn slice_axes(operands: &[&Fact], rank: usize) -> Result<Option<Vec<(usize, 
 /// Tap `t` of output `o` reads input `o * stride + t * dilation - before`. When transposed, tap `t` of input `i`
 /// adds to output `i * stride + t * dilation - before`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Sweep {
+    /// The input's length.
     pub input: usize,
+    /// The result's length.
     pub output: usize,
+    /// How many elements a window reads.
     pub taps: usize,
+    /// The distance from one window to the next.
     pub stride: usize,
+    /// The distance from one tap to the next.
     pub dilation: usize,
+    /// The padding before the input.
     pub before: usize,
+    /// The padding after the input. A pool's last window may reach beyond it.
     pub after: usize,
 }
 
@@ -161,8 +169,10 @@ impl Sweep {
             // Kernels may count on each of a convolution's windows lying within the padding.
             return Ok(Self::forward(&conv.window, axis, input, taps, false)?.with_whole_windows());
         };
-        let (window, extra) = (&conv.window, transposition.output_padding.get(axis).copied().unwrap_or(0));
-        let (stride, dilation) = (window.strides[axis], window.dilations[axis]);
+        let window = &conv.window;
+        let extra = transposition.output_padding.get(axis).copied().unwrap_or(0);
+        let stride = window.strides[axis];
+        let dilation = window.dilations[axis];
         let full = (input as i128 - 1) * stride as i128 + reach(taps, dilation)? + extra as i128;
         let (output, before) = match (transposition.output_sizes.get(axis), &window.padding) {
             (None, Padding::Explicit(pads)) => (full - (pads[axis][0] + pads[axis][1]) as i128, pads[axis][0] as i128),
@@ -215,7 +225,7 @@ impl Sweep {
         Ok(Self { input, output, taps, stride, dilation, before, after })
     }
 
-    /// The same, with enough padding at the end to hold the first window.
+    /// Adds whatever padding the first window lacks at its end.
     fn with_whole_windows(self) -> Self {
         let reach = (self.taps - 1) * self.dilation + 1;
         Self { after: self.after.max(reach.saturating_sub(self.before + self.input)), ..self }

@@ -8,13 +8,11 @@ mod element;
 mod error;
 mod fact;
 mod formula;
-#[doc(hidden)]
 pub mod geometry;
 mod op;
 pub mod passes;
 mod program;
 mod rules;
-#[doc(hidden)]
 pub mod strings;
 mod text;
 mod types;

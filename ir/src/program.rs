@@ -163,7 +163,7 @@ pub(crate) struct Value {
 
 /// A tensor program. Looking up an id from another program is a bug, and may panic.
 ///
-/// Ids can be copied, compared and hashed. That they are keys of `slotmap` is internal.
+/// Ids can be copied, compared and hashed, and are keys for `slotmap`'s secondary maps.
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) values: SlotMap<ValueId, Value>,
@@ -238,7 +238,8 @@ impl Program {
     /// The values of enclosing regions that a region uses, in order of first use.
     pub fn captures(&self, region: RegionId) -> Vec<ValueId> {
         let region = &self.regions[region];
-        let (mut defined, mut used) = (IndexSet::<ValueId>::from_iter(region.parameters.clone()), IndexSet::new());
+        let mut defined = IndexSet::<ValueId>::from_iter(region.parameters.clone());
+        let mut used = IndexSet::new();
         for instruction in region.instructions.iter().map(|&id| &self.instructions[id]) {
             used.extend(instruction.operands.iter().copied());
             used.extend(instruction.regions.iter().flat_map(|&inner| self.captures(inner)));
@@ -248,8 +249,8 @@ impl Program {
         used.into_iter().filter(|value| !defined.contains(value)).collect()
     }
 
-    /// What a region would yield if its parameters and captures were as `given` says, where it says anything.
-    #[doc(hidden)]
+    /// What is known of a region's results, given more exact facts of some of its parameters or captures. Any others keep
+    /// the facts that they have in the program.
     pub fn infer_region(&self, region: RegionId, given: impl IntoIterator<Item = (ValueId, Fact)>) -> Vec<Fact> {
         let mut facts: slotmap::SparseSecondaryMap<ValueId, Fact> = given.into_iter().collect();
         let region = &self.regions[region];
@@ -265,7 +266,6 @@ impl Program {
     }
 
     /// Lets go of large constants' elements and files, once a back end has its own copy. Their shapes stay.
-    #[doc(hidden)]
     pub fn forget_weights(&mut self) {
         let defaults = self.inputs.iter_mut().filter_map(|input| input.default.as_mut());
         let constants = self.instructions.values_mut().filter_map(|instruction| match &mut instruction.op {
@@ -275,10 +275,10 @@ impl Program {
         constants.chain(defaults).for_each(Constant::forget);
     }
 
-    /// For each value that the outputs or an ordered effect depend on, how many times its elements are read.
+    /// For each value that the outputs or an ordered effect depend on, how many times its elements are read. A back end
+    /// uses this to choose what to compute.
     ///
     /// A value with no entry is dead. One with 0 is needed for its shape alone, and need never be computed.
-    #[doc(hidden)]
     pub fn count_reads(&self) -> SecondaryMap<ValueId, usize> {
         let mut reads = SecondaryMap::with_capacity(self.values.len());
         self.count_region_reads(self.root, &mut reads);

@@ -1,4 +1,5 @@
-//! Strings as rows of [`Char`](crate::DType::Char), for this workspace's other crates.
+//! Reads the strings in a tensor of [`Char`](crate::DType::Char), and defines the changes of case that
+//! [`Text`](crate::Text) makes, so that importers and back ends agree on both.
 
 use crate::{Constant, DType, Error};
 
@@ -26,7 +27,7 @@ pub fn lower(character: char) -> char {
 /// A character in upper case. One that would become several stays as it is.
 pub fn upper(character: char) -> char {
     let mut all = character.to_uppercase();
-    all.next().filter(|_| all.next().is_none()).unwrap_or(character)
+    if all.len() == 1 { all.next().unwrap_or(character) } else { character }
 }
 
 /// A constant of this shape, whose last axis is long enough for each of the strings.

@@ -82,7 +82,7 @@ impl Type {
     pub(crate) fn join(&self, other: &Self) -> Self {
         match (self.dims(), other.dims()) {
             (Some(ours), Some(theirs)) if ours.len() == theirs.len() => {
-                Self::new(self.dtype, ours.iter().zip(theirs).map(|(a, b)| a.filter(|_| a == b)))
+                Self::new(self.dtype, ours.iter().zip(theirs).map(|(a, b)| if a == b { *a } else { None }))
             }
             _ => Self::unranked(self.dtype),
         }

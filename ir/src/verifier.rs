@@ -55,7 +55,8 @@ impl Verifier<'_> {
     fn check_interface(&mut self) {
         let mut names = IndexSet::new();
         for input in &self.program.inputs {
-            let (name, ty) = (&input.name, self.program.ty(input.value));
+            let name = &input.name;
+            let ty = self.program.ty(input.value);
             if !names.insert(name) {
                 self.faults.push(format!("two inputs are named {name:?}"));
             }

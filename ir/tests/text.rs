@@ -140,8 +140,10 @@ fn depth_is_limited_and_length_is_not() {
 
 #[test]
 fn large_constants_go_to_one_lazy_weights_file() {
-    let (folder, table) = (tempfile::tempdir().unwrap(), ramp(0, 300_001));
-    let (path, program) = (folder.path().join("model.oar"), program_of(&[table.clone(), ramp(7, 65), table]));
+    let folder = tempfile::tempdir().unwrap();
+    let table = ramp(0, 300_001);
+    let path = folder.path().join("model.oar");
+    let program = program_of(&[table.clone(), ramp(7, 65), table]);
     program.save(&path).unwrap();
     let opened = Program::open(&path).unwrap();
     assert_eq!(opened.to_string(), program.to_string());
@@ -181,7 +183,8 @@ fn saving_over_the_opened_file_is_safe_and_a_failed_save_changes_nothing() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_save_has_no_draft_that_a_kill_could_leave() {
-    let (folder, program) = (tempfile::tempdir().unwrap(), program_of(&[ramp(0, 4 << 20)]));
+    let folder = tempfile::tempdir().unwrap();
+    let program = program_of(&[ramp(0, 4 << 20)]);
     std::thread::scope(|threads| {
         let saving = threads.spawn(|| program.save(folder.path().join("model.oar")).unwrap());
         while !saving.is_finished() {
@@ -208,7 +211,8 @@ fn a_file_that_ends_before_its_outputs_is_refused() {
 #[test]
 fn weights_come_only_from_the_same_folder() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, outside) = (root.path().join("model"), root.path().join("outside"));
+    let folder = root.path().join("model");
+    let outside = root.path().join("outside");
     fs::create_dir_all(folder.join("inner")).unwrap();
     fs::write(&outside, [1]).unwrap();
     fs::write(folder.join("beside"), [1]).unwrap();
@@ -245,7 +249,8 @@ proptest! {
 
     #[test]
     fn any_name_survives(characters in vec(any::<char>(), 0..8)) {
-        let (name, mut builder) = (String::from_iter(characters), Builder::new());
+        let name = String::from_iter(characters);
+        let mut builder = Builder::new();
         let x = builder.input(&name, Type::unranked(DType::F32));
         builder.set_sources([Source::new(&name, &name)]);
         let y = builder.unary(UnaryOp::Neg, x).unwrap();
@@ -264,7 +269,8 @@ proptest! {
             _ => Term::Binary(BinaryOp::Sub, a.index(before + 1), b.index(before + 1)),
         };
         let terms = [Term::Input(0)].into_iter().chain(steps.iter().enumerate().map(step)).collect();
-        let (formula, mut builder) = (Formula::new(terms).unwrap(), Builder::new());
+        let formula = Formula::new(terms).unwrap();
+        let mut builder = Builder::new();
         let x = builder.input("x", Type::unranked(DType::F32));
         builder.apply(Op::Formula(formula.clone()), &vec![x; formula.inputs()]).unwrap();
         let text = builder.finish().unwrap().to_string();
@@ -279,7 +285,8 @@ proptest! {
         let mut pieces: Vec<_> = EVERY_OPERATION.split_inclusive(|next: char| !next.is_alphanumeric()).collect();
         let extremes = ["", "-9223372036854775808 ", "18446744073709551615,", "1073741824,", "0,", "\\", "é"];
         for [place, other] in edits {
-            let (place, spare) = (place.index(pieces.len()), *other.get(&pieces));
+            let place = place.index(pieces.len());
+            let spare = *other.get(&pieces);
             pieces[place] = extremes.get(other.index(1000) % 14).copied().unwrap_or(spare);
         }
         if let Ok(program) = Program::parse(&pieces.concat()) {

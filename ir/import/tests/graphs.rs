@@ -166,7 +166,8 @@ fn functions_cannot_recurse_or_nest_without_limit() {
 
 #[test]
 fn what_calls_copy_counts_against_the_limit_on_memory() {
-    let (long, refusal) = ("n".repeat(1 << 20), "unpack to over the limit of 1 GiB");
+    let long = "n".repeat(1 << 20);
+    let refusal = "unpack to over the limit of 1 GiB";
     let many = |node: &dyn Fn(&str) -> Message| (0..2000).map(|at| node(&at.to_string())).collect::<Vec<_>>();
     let call = |output: &str| node("local.F", "x", output);
     let large = function("F", 18, [node("Neg", "x", "y")]).field(6, &long);

@@ -6,35 +6,75 @@ use super::matching::{Matcher, close};
 use super::rewrite::{Result, Rewriter};
 use crate::{BinaryOp, DType, Instruction, Op, UnaryOp, ValueId};
 
-fn is(matcher: &mut Matcher<'_>, value: ValueId, x: ValueId, wanted: [f64; 4]) -> Option<()> {
-    matcher.polynomial(value, x, 6)?.iter().zip(wanted).all(|(&found, wanted)| close(found, wanted)).then_some(())
+/// How many operations deep a polynomial is followed. No exporter spells that of a GELU with more.
+const POLYNOMIAL_DEPTH: usize = 6;
+
+/// What `x * gate(x)` comes to: `scale * function(x)`.
+struct Activation {
+    function: UnaryOp,
+    scale: f64,
 }
 
-/// The activation that `x * gate` is, and the number that it is then still multiplied by.
-fn gated(matcher: &mut Matcher<'_>, x: ValueId, gate: ValueId) -> Option<(UnaryOp, f64)> {
-    let silu =
-        |matcher: &mut Matcher<'_>| (matcher.unary(UnaryOp::Sigmoid, gate)? == x).then_some((UnaryOp::Silu, 1.0));
-    let gelu = |matcher: &mut Matcher<'_>| {
-        let (curve, offset) = matcher.with_number(BinaryOp::Add, gate)?;
-        let (scale, curve) = matcher.scaled(curve);
-        let (op, argument, wanted) = match matcher.unary(UnaryOp::Erf, curve) {
-            Some(argument) => (UnaryOp::Gelu, argument, [0.0, FRAC_1_SQRT_2, 0.0, 0.0]),
-            None => (
-                UnaryOp::GeluTanh,
-                matcher.unary(UnaryOp::Tanh, curve)?,
-                [0.0, 1.0, 0.0, 0.044715].map(|term| term * FRAC_2_PI.sqrt()),
-            ),
-        };
-        is(matcher, argument, x, wanted).filter(|()| scale == offset).map(|()| (op, 2.0 * scale))
-    };
-    let hard_swish = |matcher: &mut Matcher<'_>| {
-        let (floored, top) = matcher.with_number(BinaryOp::Min, gate)?;
-        let (line, bottom) = matcher.with_number(BinaryOp::Max, floored)?;
-        is(matcher, line, x, [top / 2.0, top / 6.0, 0.0, 0.0])
-            .filter(|()| bottom == 0.0 && top > 0.0)
-            .map(|()| (UnaryOp::HardSwish, top))
-    };
-    matcher.attempt(silu).or_else(|| matcher.attempt(gelu)).or_else(|| matcher.attempt(hard_swish))
+/// Whether `value` is the polynomial in `x` with these coefficients, of which the lowest comes first.
+fn is_polynomial(matcher: &mut Matcher<'_>, value: ValueId, x: ValueId, wanted: [f64; 4]) -> bool {
+    let Some(found) = matcher.polynomial(value, x, POLYNOMIAL_DEPTH) else { return false };
+    found.into_iter().zip(wanted).all(|(found, wanted)| close(found, wanted))
+}
+
+/// The gate `sigmoid(x)`.
+fn silu(matcher: &mut Matcher<'_>, x: ValueId, gate: ValueId) -> Option<Activation> {
+    (matcher.unary(UnaryOp::Sigmoid, gate)? == x).then_some(Activation { function: UnaryOp::Silu, scale: 1.0 })
+}
+
+/// The gate `k + k * erf(x / sqrt(2))`, or the same with the usual approximation by `tanh`.
+fn gelu(matcher: &mut Matcher<'_>, x: ValueId, gate: ValueId) -> Option<Activation> {
+    let (curve, offset) = matcher.with_number(BinaryOp::Add, gate)?;
+    let (factor, curve) = matcher.scaled(curve);
+    if factor != offset {
+        return None;
+    }
+    let scale = 2.0 * factor;
+    if let Some(argument) = matcher.unary(UnaryOp::Erf, curve) {
+        let fits = is_polynomial(matcher, argument, x, [0.0, FRAC_1_SQRT_2, 0.0, 0.0]);
+        return fits.then_some(Activation { function: UnaryOp::Gelu, scale });
+    }
+    let argument = matcher.unary(UnaryOp::Tanh, curve)?;
+    let fits = is_polynomial(matcher, argument, x, [0.0, 1.0, 0.0, 0.044715].map(|term| term * FRAC_2_PI.sqrt()));
+    fits.then_some(Activation { function: UnaryOp::GeluTanh, scale })
+}
+
+/// The gate `clamp(k / 2 + x * k / 6, 0, k)`.
+fn hard_swish(matcher: &mut Matcher<'_>, x: ValueId, gate: ValueId) -> Option<Activation> {
+    let (floored, top) = matcher.with_number(BinaryOp::Min, gate)?;
+    let (line, bottom) = matcher.with_number(BinaryOp::Max, floored)?;
+    let fits = bottom == 0.0 && top > 0.0 && is_polynomial(matcher, line, x, [top / 2.0, top / 6.0, 0.0, 0.0]);
+    fits.then_some(Activation { function: UnaryOp::HardSwish, scale: top })
+}
+
+/// The activation that `x * gate` is, where the gate may be multiplied by a number.
+fn gated(matcher: &mut Matcher<'_>, x: ValueId, gate: ValueId) -> Option<Activation> {
+    let (factor, gate) = matcher.scaled(gate);
+    let found =
+        [silu, gelu, hard_swish].into_iter().find_map(|kind| matcher.attempt(|matcher| kind(matcher, x, gate)))?;
+    Some(Activation { scale: factor * found.scale, ..found })
+}
+
+/// The activation that `a * b` is, and its argument.
+fn find(matcher: &mut Matcher<'_>, a: ValueId, b: ValueId) -> Option<(ValueId, Activation)> {
+    let orders = [[a, b], [b, a]];
+    for [x, gate] in orders {
+        if let Some(found) = matcher.attempt(|matcher| gated(matcher, x, gate)) {
+            return Some((x, found));
+        }
+    }
+    // The factor beside the gate may be the argument times a number, as in `(x / 2) * (1 + erf(..))`.
+    orders.into_iter().find_map(|[scaled, gate]| {
+        matcher.attempt(|matcher| {
+            let (x, factor) = matcher.with_number(BinaryOp::Mul, scaled)?;
+            let found = gated(matcher, x, gate)?;
+            Some((x, Activation { scale: factor * found.scale, ..found }))
+        })
+    })
 }
 
 pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<ValueId>> {
@@ -46,18 +86,13 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
     let mut matcher = Matcher::new(rewriter.old);
     let (outer, product) = matcher.scaled(instruction.results[0]);
     let Some([a, b]) = matcher.binary(BinaryOp::Mul, product) else { return Ok(None) };
-    // `x` may itself be a product with a number, so it is tried both as it stands and with that number taken out.
-    let found = [(a, b, false), (b, a, false), (a, b, true), (b, a, true)].into_iter().find_map(|(x, gate, peel)| {
-        matcher.attempt(|matcher| {
-            let (inner, x) =
-                if peel { matcher.with_number(BinaryOp::Mul, x).map(|(x, factor)| (factor, x))? } else { (1.0, x) };
-            let (gate_scale, gate) = matcher.scaled(gate);
-            gated(matcher, x, gate).map(|(op, scale)| (op, x, outer * inner * gate_scale * scale))
-        })
-    });
-    let Some((op, x, scale)) = found.filter(|&(.., scale)| (scale as f32).is_normal()) else { return Ok(None) };
+    let Some((x, activation)) = find(&mut matcher, a, b) else { return Ok(None) };
+    let scale = outer * activation.scale;
+    if !(scale as f32).is_normal() {
+        return Ok(None);
+    }
     rewriter.credit(matcher.seen);
-    let activated = rewriter.builder.unary(op, rewriter.map(x))?;
+    let activated = rewriter.builder.unary(activation.function, rewriter.map(x))?;
     if close(scale, 1.0) {
         return Ok(Some(activated));
     }

@@ -26,7 +26,8 @@ pub struct Fold(SparseSecondaryMap<ValueId, Affine>);
 /// The convolution with the padding of `input` in its window, and what was padded.
 fn absorb_padding<'a>(rewriter: &Rewriter<'a>, conv: &Conv, input: ValueId) -> Option<(Box<Conv>, &'a Instruction)> {
     const LARGEST: i64 = 1 << 16;
-    let (program, mut conv) = (rewriter.old, Box::new(conv.clone()));
+    let program = rewriter.old;
+    let mut conv = Box::new(conv.clone());
     let pad =
         program.producer(input).filter(|pad| pad.op == Op::Pad(PadMode::Constant) && conv.transposition.is_none())?;
     let Padding::Explicit(window) = &mut conv.window.padding else { return None };
@@ -46,7 +47,9 @@ fn absorb_padding<'a>(rewriter: &Rewriter<'a>, conv: &Conv, input: ValueId) -> O
 impl Affine {
     /// A constant's value for each channel, if it is the same everywhere else and does not enlarge the result.
     fn per_channel(&self, constant: &Constant) -> Option<Vec<f32>> {
-        let (shape, spatial, channels) = (constant.shape(), self.conv.window.strides.len(), self.scales.len());
+        let shape = constant.shape();
+        let spatial = self.conv.window.strides.len();
+        let channels = self.scales.len();
         let fits = |(from_back, &size): (usize, &usize)| size == 1 || (from_back == spatial && size == channels);
         if shape.len() > spatial + 2 || !shape.iter().rev().enumerate().all(fits) {
             return None;
@@ -77,9 +80,10 @@ impl Affine {
         let is_scaled = self.scales.iter().any(|&scale| scale != 1.0);
         // Scaling halves would round them again.
         let scales_weights = is_scaled && self.weights.dtype() == DType::F32;
-        let weights = match scales_weights {
-            true => self.weights.scaled(usize::from(self.conv.transposition.is_some()), narrow(&self.scales))?,
-            false => self.weights.clone(),
+        let weights = if scales_weights {
+            self.weights.scaled(usize::from(self.conv.transposition.is_some()), narrow(&self.scales))?
+        } else {
+            self.weights.clone()
         };
         let builder = &mut rewriter.builder;
         builder.set_sources([]);

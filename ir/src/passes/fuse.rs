@@ -1,4 +1,10 @@
 //! Groups element-wise instructions into formulas, and makes a formula the epilogue of what it follows.
+//!
+//! Each region is walked from its end. An element-wise instruction that is in no group yet starts one. The group then takes in
+//! the producers of its inputs, the latest first, for as long as nothing else reads their results and the formula has room. If
+//! one of the remaining inputs comes from an operation that can have an epilogue, and only the group reads it, that operation is
+//! the group's *anchor*, and the formula becomes its epilogue. The rewrite builds each group in the place of its last member,
+//! which leaves the other members dead.
 
 use indexmap::{IndexMap, IndexSet};
 use slotmap::{SecondaryMap, SparseSecondaryMap};
@@ -13,8 +19,23 @@ use crate::{DType, Error, Formula, Instruction, Op, Program, RegionId, Term, Val
 struct Group {
     /// In program order, so the last is the one that others read.
     members: Vec<ValueId>,
-    /// An input of the members, and the instruction that computes it and can take them as its epilogue.
-    anchor: Option<(ValueId, ValueId)>,
+    anchor: Option<Anchor>,
+}
+
+/// An instruction that can take a group as its epilogue.
+#[derive(Clone, Copy)]
+struct Anchor {
+    /// Its result.
+    result: ValueId,
+    /// What the members read of it: that result or, for a product of integers, its cast to `f32`.
+    input: ValueId,
+}
+
+/// Where an instruction stands.
+#[derive(Clone, Copy)]
+struct Home {
+    region: RegionId,
+    position: usize,
 }
 
 /// The groups, by their last member.
@@ -23,8 +44,8 @@ pub struct Fuse(SparseSecondaryMap<ValueId, Group>);
 struct Grouping<'a> {
     program: &'a Program,
     reads: SecondaryMap<ValueId, usize>,
-    /// Each result's region, and its position there.
-    homes: SecondaryMap<ValueId, (RegionId, usize)>,
+    /// For each result, where its instruction stands.
+    homes: SecondaryMap<ValueId, Home>,
 }
 
 fn operands(program: &Program, value: ValueId) -> &[ValueId] {
@@ -32,17 +53,15 @@ fn operands(program: &Program, value: ValueId) -> &[ValueId] {
 }
 
 impl Grouping<'_> {
+    /// Whether a value is computed by a function from `f32` to `f32`, which a formula can hold.
     fn is_term(&self, value: ValueId) -> bool {
-        let floats = |instruction: &Instruction| {
-            instruction.operands.iter().all(|&operand| self.program.ty(operand).dtype() == DType::F32)
+        let Some(instruction) = self.program.producer(value) else { return false };
+        let maps_floats = match instruction.op {
+            Op::Unary(op) => op.maps_floats(),
+            Op::Binary(op) => op.maps_floats(),
+            _ => false,
         };
-        self.program.producer(value).filter(|instruction| floats(instruction)).is_some_and(|instruction| {
-            match instruction.op {
-                Op::Unary(op) => op.maps_floats(),
-                Op::Binary(op) => op.maps_floats(),
-                _ => false,
-            }
-        })
+        maps_floats && instruction.operands.iter().all(|&operand| self.program.ty(operand).dtype() == DType::F32)
     }
 
     /// What the members read from outside the group, and how often.
@@ -69,7 +88,7 @@ impl Grouping<'_> {
         };
         !repeated
             && self.reads[value] == reads
-            && self.homes.get(value).is_some_and(|home| home.0 == self.homes[root].0)
+            && self.homes.get(value).is_some_and(|home| home.region == self.homes[root].region)
     }
 
     fn fits(&self, members: &[ValueId]) -> bool {
@@ -78,18 +97,14 @@ impl Grouping<'_> {
         (1..=Formula::MAX_INPUTS).contains(&tensors) && members.len() + inputs.len() <= Formula::MAX_TERMS
     }
 
-    fn anchor(&self, input: ValueId, root: ValueId) -> Option<ValueId> {
+    /// The anchor behind an input of the group that ends in `root`, if there is one.
+    fn anchor(&self, input: ValueId, root: ValueId) -> Option<Anchor> {
         let producer = self.program.producer(input)?;
-        let integers = producer
-            .operands
-            .first()
-            .copied()
-            .filter(|&x| producer.op == Op::Cast(DType::F32) && self.is_private(x, 1, root));
-        let op = &self.program.producer(integers.unwrap_or(input))?.op;
-        let suits = op.epilogue().is_none()
-            && op.with_epilogue(None).is_some()
-            && integers.is_some() == matches!(op, Op::MatMulInteger { .. });
-        suits.then_some(integers.unwrap_or(input))
+        let is_cast = producer.op == Op::Cast(DType::F32) && self.is_private(producer.operands[0], 1, root);
+        let result = if is_cast { producer.operands[0] } else { input };
+        let op = &self.program.producer(result)?.op;
+        let has_room = op.epilogue().is_none() && op.with_epilogue(None).is_some();
+        (has_room && is_cast == matches!(op, Op::MatMulInteger { .. })).then_some(Anchor { result, input })
     }
 
     fn group(&self, root: ValueId) -> Group {
@@ -101,7 +116,7 @@ impl Grouping<'_> {
                 .filter(|&(input, reads)| self.is_private(input, reads, root))
                 .map(|(input, _)| input)
                 .collect();
-            found.sort_by_key(|&input| std::cmp::Reverse(self.homes[input].1));
+            found.sort_by_key(|&input| std::cmp::Reverse(self.homes[input].position));
             found.into_iter()
         };
         // A term that could be another anchor's epilogue is left for it, once this group has an anchor of its own.
@@ -118,8 +133,8 @@ impl Grouping<'_> {
             let Some(next) = private(&members).find(joins) else { break };
             members.push(next);
         }
-        let anchor = private(&members).find_map(|input| Some((input, self.anchor(input, root)?)));
-        members.sort_by_key(|&member| self.homes[member].1);
+        let anchor = private(&members).find_map(|input| self.anchor(input, root));
+        members.sort_by_key(|&member| self.homes[member].position);
         Group { members, anchor }
     }
 }
@@ -129,11 +144,18 @@ impl Fuse {
         let mut homes = SecondaryMap::new();
         for (id, region) in &program.regions {
             for (position, &instruction) in region.instructions.iter().enumerate() {
-                homes.extend(program.instruction(instruction).results.iter().map(|&value| (value, (id, position))));
+                homes.extend(
+                    program
+                        .instruction(instruction)
+                        .results
+                        .iter()
+                        .map(|&value| (value, Home { region: id, position })),
+                );
             }
         }
         let grouping = Grouping { program, reads: program.count_reads(), homes };
-        let (mut groups, mut taken) = (SparseSecondaryMap::new(), SecondaryMap::new());
+        let mut groups = SparseSecondaryMap::new();
+        let mut taken = SecondaryMap::new();
         for &id in program.regions.values().flat_map(|region| region.instructions.iter().rev()) {
             let Some(&root) = program.instruction(id).results.first() else { continue };
             if grouping.reads.get(root) > Some(&0)
@@ -155,7 +177,7 @@ impl Fuse {
 impl Group {
     /// The formula, and its inputs with the anchor's first.
     fn formula(&self, program: &Program) -> Result<(Formula, IndexSet<ValueId>)> {
-        let mut inputs: IndexSet<ValueId> = self.anchor.iter().map(|&(input, _)| input).collect();
+        let mut inputs: IndexSet<ValueId> = self.anchor.iter().map(|anchor| anchor.input).collect();
         let mut terms = IndexMap::<ValueId, Term>::new();
         for (&member, instruction) in
             self.members.iter().filter_map(|member| Some((member, program.producer(*member)?)))
@@ -187,7 +209,7 @@ impl Rule for Fuse {
         let program = rewriter.old;
         let Some(group) = instruction.results.first().and_then(|&root| self.0.get(root)) else { return Ok(None) };
         let (formula, inputs) = group.formula(program)?;
-        let anchor = group.anchor.and_then(|(_, anchor)| program.producer(anchor));
+        let anchor = group.anchor.and_then(|anchor| program.producer(anchor.result));
         let (op, own) = match anchor
             .and_then(|anchor| Some((anchor.op.with_epilogue(Some(formula.clone()))?, anchor.operands())))
         {
@@ -197,7 +219,7 @@ impl Rule for Fuse {
         let operands = own.iter().chain(inputs.iter().skip(usize::from(anchor.is_some())));
         let operands: Values = operands.map(|&value| rewriter.map(value)).collect();
         let fused =
-            group.anchor.iter().flat_map(|&(input, anchor)| [anchor, input]).chain(group.members.iter().copied());
+            group.anchor.iter().flat_map(|anchor| [anchor.result, anchor.input]).chain(group.members.iter().copied());
         rewriter.credit(fused.filter_map(|value| program.producer(value)));
         Ok(Some(smallvec![rewriter.builder.apply(op, &operands)?]))
     }

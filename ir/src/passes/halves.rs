@@ -28,7 +28,9 @@ pub struct Widen(SecondaryMap<ValueId, ValueId>);
 
 impl Rule for Widen {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
-        let (old, op, mut operands) = (rewriter.old, &instruction.op, rewriter.operands(instruction));
+        let old = rewriter.old;
+        let op = &instruction.op;
+        let mut operands = rewriter.operands(instruction);
         let dtype = |value: &ValueId| old.ty(*value).dtype();
         let wide = operands.first().and_then(|&first| self.0.get(first).copied());
         let gives_half = instruction.results.first().is_some_and(|result| is_half(dtype(result)));

@@ -90,7 +90,10 @@ fn plan(program: &Program, op: &Op, operands: &[ValueId], rank: usize) -> Option
     let mut plan = Move { op: op.clone(), images: 1, axes: None, keeps_axes: true };
     match &mut plan.op {
         _ if op.is_elementwise() => plan.images = operands.len(),
-        Op::Concat { axis: joined } => (*joined, plan.images) = (axis(*joined)?, operands.len()),
+        Op::Concat { axis: joined } => {
+            *joined = axis(*joined)?;
+            plan.images = operands.len();
+        }
         Op::Split { axis: along, .. } | Op::Softmax { axis: along, .. } => *along = axis(*along)?,
         // Picking rows or columns moves whole pixels. Picking channels would move single elements.
         Op::Gather { axis: along } if program.ty(operands[1]).rank() == Some(1) => {
@@ -128,14 +131,16 @@ fn plan(program: &Program, op: &Op, operands: &[ValueId], rank: usize) -> Option
 
 impl Rule for ChannelsLast {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
-        let (program, mut operands) = (rewriter.new_program(), rewriter.operands(instruction));
+        let program = rewriter.new_program();
+        let mut operands = rewriter.operands(instruction);
         let chosen = match &instruction.op {
             Op::Conv(conv)
                 if !conv.window.channels_last
                     && conv.epilogue.is_none()
                     && program.ty(operands[0]).dtype() == DType::F32 =>
             {
-                let (mut conv, rank) = (conv.clone(), conv.window.strides.len() + 2);
+                let rank = conv.window.strides.len() + 2;
+                let mut conv = conv.clone();
                 conv.window.channels_last = true;
                 let plan = Move { op: Op::Conv(conv), images: 1, axes: None, keeps_axes: true };
                 program.ty(operands[0]).rank().is_none_or(|own| own == rank).then_some((plan, rank))

@@ -16,7 +16,10 @@ pub fn close(a: f64, b: f64) -> bool {
 /// An `f32` constant with no axes.
 pub fn number(program: &Program, value: ValueId) -> Option<f64> {
     let ty = program.ty(value);
-    (ty.dtype() == DType::F32 && ty.rank() == Some(0)).then(|| Some(program.fact(value).scalar()?.to_f64()))?
+    if ty.dtype() != DType::F32 || ty.rank() != Some(0) {
+        return None;
+    }
+    Some(program.fact(value).scalar()?.to_f64())
 }
 
 impl<'a> Matcher<'a> {
@@ -31,10 +34,11 @@ impl<'a> Matcher<'a> {
     /// Tries a pattern, and forgets what it saw if it does not match.
     pub fn attempt<T>(&mut self, pattern: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let length = self.seen.len();
-        pattern(self).or_else(|| {
+        let found = pattern(self);
+        if found.is_none() {
             self.seen.truncate(length);
-            None
-        })
+        }
+        found
     }
 
     /// The producer of a value, if `wanted` likes its operation.
@@ -58,7 +62,11 @@ impl<'a> Matcher<'a> {
         self.attempt(|this| {
             let [a, b] = this.binary(op, value)?;
             let commutes = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
-            this.number(b).map(|number| (a, number)).or(this.number(a).filter(|_| commutes).map(|number| (b, number)))
+            match this.number(b) {
+                Some(number) => Some((a, number)),
+                None if commutes => Some((b, this.number(a)?)),
+                None => None,
+            }
         })
     }
 
@@ -69,7 +77,8 @@ impl<'a> Matcher<'a> {
             let divided =
                 |this: &mut Self| this.with_number(BinaryOp::Div, value).map(|(x, divisor)| (x, divisor.recip()));
             let Some((inner, factor)) = self.with_number(BinaryOp::Mul, value).or_else(|| divided(self)) else { break };
-            (scale, value) = (scale * factor, inner);
+            scale *= factor;
+            value = inner;
         }
         (scale, value)
     }
@@ -85,8 +94,8 @@ impl<'a> Matcher<'a> {
         let instruction =
             self.producer(value, |op| matches!(op, Op::Binary(BinaryOp::Add | BinaryOp::Mul | BinaryOp::Div)))?;
         let depth = depth.checked_sub(1)?;
-        let (a, b) =
-            (self.polynomial(instruction.operands[0], x, depth)?, self.polynomial(instruction.operands[1], x, depth)?);
+        let a = self.polynomial(instruction.operands[0], x, depth)?;
+        let b = self.polynomial(instruction.operands[1], x, depth)?;
         let degree = |terms: [f64; 4]| terms.iter().rposition(|&term| term != 0.0).unwrap_or(0);
         match instruction.op {
             Op::Binary(BinaryOp::Add) => Some(std::array::from_fn(|power| a[power] + b[power])),

@@ -17,7 +17,6 @@ mod softmax;
 mod variables;
 
 use rewrite::{Each, Result, Rule, rewrite};
-#[doc(hidden)]
 pub use variables::{Threaded, thread_variables};
 
 use crate::{Builder, Constant, Input, Op, Program, Type, ValueId};
@@ -56,20 +55,17 @@ pub fn simplify(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program>
 
 /// Multiplies the integers of dequantised tensors, and scales the product. It is for back ends that have such a product,
 /// and goes before [`optimize`], which would dequantise the weights.
-#[doc(hidden)]
 pub fn multiply_integers(program: &Program) -> Result<Program> {
     rewrite(program, &mut Each(quantized::rewrite))
 }
 
 /// Computes on `f16` and `bf16` in `f32`, and rounds only where a value is stored, compared or made whole. The weights of
 /// a matrix product or a convolution stay as they are.
-#[doc(hidden)]
 pub fn widen_halves(program: &Program) -> Result<Program> {
     rewrite(program, &mut halves::Widen::default())
 }
 
 /// Finds activations, normalisations, softmax and attention that an exporter spelled out, by their meaning.
-#[doc(hidden)]
 pub fn recognize(program: &Program) -> Result<Program> {
     let rule = |rewriter: &mut rewrite::Rewriter<'_>, instruction: &crate::Instruction| {
         let matchers = [activations::rewrite, normalization::rewrite, softmax::rewrite, attention::rewrite];
@@ -79,20 +75,17 @@ pub fn recognize(program: &Program) -> Result<Program> {
 }
 
 /// Folds zero padding before a convolution, and per-channel scales and offsets after it, into it and one bias.
-#[doc(hidden)]
 pub fn fold_into_convolutions(program: &Program) -> Result<Program> {
     rewrite(program, &mut convolution::Fold::default())
 }
 
 /// Gives convolutions their channels last, and moves the transposes that this takes as far as they will go.
 /// [`simplify`] then cancels those that meet.
-#[doc(hidden)]
 pub fn move_channels_last(program: &Program) -> Result<Program> {
     rewrite(program, &mut layout::ChannelsLast::new(program))
 }
 
 /// Joins element-wise instructions into formulas, and those into the epilogue of what they follow.
-#[doc(hidden)]
 pub fn fuse(program: &Program) -> Result<Program> {
     rewrite(program, &mut fuse::Fuse::new(program))
 }
@@ -115,7 +108,6 @@ impl<F: FnMut(&mut Builder, &Input, &Type) -> ValueId> Rule for Inputs<F> {
 }
 
 /// Turns each input that has a default, and whose name `bind` picks, into that constant.
-#[doc(hidden)]
 pub fn bind_defaults(program: &Program, bind: impl Fn(&str) -> bool) -> Result<Program> {
     let rule = |builder: &mut Builder, input: &Input, ty: &Type| match &input.default {
         Some(default) if bind(&input.name) => builder.constant(default.clone()),
@@ -125,7 +117,6 @@ pub fn bind_defaults(program: &Program, bind: impl Fn(&str) -> bool) -> Result<P
 }
 
 /// Gives the first inputs these types, and no defaults. It fails at the first instruction that cannot take them.
-#[doc(hidden)]
 pub fn narrow_inputs(program: &Program, types: &[Type]) -> Result<Program> {
     let mut types = types.iter();
     let rule = |builder: &mut Builder, input: &Input, ty: &Type| match types.next() {

@@ -10,7 +10,8 @@ fn trailing_mean(matcher: &mut Matcher<'_>, value: ValueId) -> Option<(ValueId, 
         value,
         |op| matches!(op, Op::Reduce(reduce) if reduce.reduction == Reduction::Mean && reduce.keep_axes),
     )?;
-    let (x, axes) = (mean.operands[0], matcher.program.fact(*mean.operands.get(1)?).ints()?);
+    let x = mean.operands[0];
+    let axes = matcher.program.fact(*mean.operands.get(1)?).ints()?;
     let from_back = |&axis: &i64| if axis < 0 { Some(axis) } else { Some(axis - matcher.program.ty(x).rank()? as i64) };
     let mut axes: Vec<i64> = axes.iter().map(from_back).collect::<Option<_>>()?;
     axes.sort_unstable();
@@ -24,7 +25,10 @@ fn under_root(matcher: &mut Matcher<'_>, op: &Op, factor: ValueId) -> Option<Val
         let power = |matcher: &mut Matcher<'_>| {
             Some(matcher.with_number(BinaryOp::Pow, value).filter(|&(_, found)| found == exponent)?.0)
         };
-        matcher.attempt(power).or_else(|| matcher.unary(UnaryOp::Sqrt, value).filter(|_| exponent > 0.0))
+        match matcher.attempt(power) {
+            None if exponent > 0.0 => matcher.unary(UnaryOp::Sqrt, value),
+            found => found,
+        }
     };
     if *op == Op::Binary(BinaryOp::Div) {
         return root(matcher, factor, 0.5);

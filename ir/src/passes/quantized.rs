@@ -16,7 +16,7 @@ struct Dequantized {
     scale: Option<ValueId>,
 }
 
-/// The same in the new program, with the zero point and the scale each as a number or a vector.
+/// A [`Dequantized`] tensor in the new program, with the zero point and the scale each as a number or a vector.
 struct Integers {
     bytes: ValueId,
     zero: ValueId,
@@ -50,7 +50,9 @@ impl Dequantized {
                 |&value: &ValueId| Some(program.producer(value).filter(|view| view.op.keeps_order())?.operands[0]);
             let bytes =
                 std::iter::successors(Some(zero), reshaped).take(4).find_map(|value| bytes_under(program, value))?;
-            (program.ty(bytes).dtype() == program.ty(integers).dtype()).then_some(())?;
+            if program.ty(bytes).dtype() != program.ty(integers).dtype() {
+                return None;
+            }
         }
         Some(Self { integers, zero, scale })
     }
@@ -68,13 +70,16 @@ impl Dequantized {
     }
 
     fn build(&self, rewriter: &mut Rewriter<'_>) -> Result<Integers> {
-        let (old, dtype) = (rewriter.old, rewriter.old.ty(self.integers).dtype());
+        let old = rewriter.old;
+        let dtype = rewriter.old.ty(self.integers).dtype();
         let mut flat = |value: ValueId| {
-            let (count, value) = (old.ty(value).element_count().filter(|&count| count != 1), rewriter.map(value));
+            let count = old.ty(value).element_count().filter(|&count| count != 1);
+            let value = rewriter.map(value);
             let shape = rewriter.ints(count);
             rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[value, shape])
         };
-        let (scale, zero) = (self.scale.map(&mut flat).transpose()?, self.zero.map(&mut flat).transpose()?);
+        let scale = self.scale.map(&mut flat).transpose()?;
+        let zero = self.zero.map(&mut flat).transpose()?;
         let zero = zero.unwrap_or_else(|| rewriter.builder.constant(Constant::scalar(0.0_f32)));
         Ok(Integers {
             bytes: rewriter.map(self.integers),
@@ -89,7 +94,8 @@ fn scaled_product(rewriter: &mut Rewriter<'_>, x: Integers, weights: Integers) -
     let builder = &mut rewriter.builder;
     let sums = builder.apply(Op::MatMulInteger { epilogue: None }, &[x.bytes, weights.bytes, x.zero, weights.zero])?;
     let Some((x_scale, scale)) = x.scale.zip(weights.scale) else { return Ok(sums) };
-    let (sums, scale) = (builder.apply(Op::Cast(DType::F32), &[sums])?, builder.binary(BinaryOp::Mul, x_scale, scale)?);
+    let sums = builder.apply(Op::Cast(DType::F32), &[sums])?;
+    let scale = builder.binary(BinaryOp::Mul, x_scale, scale)?;
     builder.binary(BinaryOp::Mul, sums, scale)
 }
 
@@ -115,10 +121,13 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
     /// With fewer channels or more taps, copying the taps costs more than integers save over `f32`.
     const LEAST_CHANNELS: usize = 16;
     const MOST_TAPS: usize = 49;
-    let (program, window, axes) = (rewriter.old, &conv.window, conv.window.strides.len());
+    let program = rewriter.old;
+    let window = &conv.window;
+    let axes = conv.window.strides.len();
     let find = || {
         let (Padding::Explicit(pads), shape) = (&window.padding, program.ty(weights).shape()?) else { return None };
-        let (x, weights) = (Dequantized::of(program, x)?, Dequantized::of(program, weights)?);
+        let x = Dequantized::of(program, x)?;
+        let weights = Dequantized::of(program, weights)?;
         let taps: usize = shape.get(2..)?.iter().product();
         // An image that is smaller than the window is an error, which slices would hide.
         let holds_window = |axis: usize| {
@@ -138,8 +147,10 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
         fits.then_some((x, weights, pads, shape, taps))
     };
     let Some((x, weights, pads, shape, taps)) = find() else { return Ok(None) };
-    let (mut x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
-    let (spatial, steps) = (rewriter.ints(1..=axes), rewriter.ints(window.strides.iter().copied()));
+    let mut x = x.build(rewriter)?;
+    let mut weights = weights.build(rewriter)?;
+    let spatial = rewriter.ints(1..=axes);
+    let steps = rewriter.ints(window.strides.iter().copied());
     let mut image = transposed(rewriter, x.bytes, to_last(axes + 2))?;
     if pads.iter().any(|&pad| pad != [0, 0]) {
         let amounts = rewriter.ints((0..2).flat_map(|end| pads.iter().map(move |pad| pad[end])));
@@ -147,18 +158,20 @@ fn convolution(rewriter: &mut Rewriter<'_>, conv: &Conv, x: ValueId, weights: Va
     }
     let mut parts = Vec::with_capacity(taps);
     for tap in 0..taps {
-        let (mut starts, mut ends) = (Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut ends = Vec::new();
         for (axis, (&count, &dilation)) in shape[2..].iter().zip(&window.dilations).enumerate() {
             let position = tap / shape[axis + 3..].iter().product::<usize>() % count;
             starts.push(position * dilation);
             ends.push(if position + 1 == count { i64::MAX } else { -(((count - 1 - position) * dilation) as i64) });
         }
-        let (starts, ends) = (rewriter.ints(starts), rewriter.builder.constant(Constant::vector(&ends)));
+        let starts = rewriter.ints(starts);
+        let ends = rewriter.builder.constant(Constant::vector(&ends));
         parts.push(rewriter.builder.apply(Op::Slice, &[image, starts, ends, spatial, steps])?);
     }
     x.bytes = if let [only] = parts[..] { only } else { rewriter.builder.apply(Op::Concat { axis: -1 }, &parts)? };
-    let (by_tap, matrix) =
-        (transposed(rewriter, weights.bytes, (2..axes + 2).chain([1, 0]))?, rewriter.ints([shape[1] * taps, shape[0]]));
+    let by_tap = transposed(rewriter, weights.bytes, (2..axes + 2).chain([1, 0]))?;
+    let matrix = rewriter.ints([shape[1] * taps, shape[0]]);
     weights.bytes = rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[by_tap, matrix])?;
     let result = scaled_product(rewriter, x, weights)?;
     let result = transposed(rewriter, result, to_first(axes + 2))?;
@@ -177,8 +190,8 @@ fn product(rewriter: &mut Rewriter<'_>, a: ValueId, b: ValueId) -> Result<Option
             Op::Transpose { permutation } => permutation.as_ref().is_none_or(|order| order[..] == [1, 0]),
             _ => false,
         });
-        let (x, weights) =
-            (Dequantized::of(program, a)?, Dequantized::of(program, transpose.map_or(b, |view| view.operands[0]))?);
+        let x = Dequantized::of(program, a)?;
+        let weights = Dequantized::of(program, transpose.map_or(b, |view| view.operands[0]))?;
         let fits = x.scale.is_some()
             && program.ty(x.integers).rank() >= Some(2)
             && x.varies_only_along(program, None)
@@ -186,7 +199,8 @@ fn product(rewriter: &mut Rewriter<'_>, a: ValueId, b: ValueId) -> Result<Option
         fits.then_some((x, weights, transpose.is_some()))
     };
     let Some((x, weights, is_transposed)) = find() else { return Ok(None) };
-    let (x, mut weights) = (x.build(rewriter)?, weights.build(rewriter)?);
+    let x = x.build(rewriter)?;
+    let mut weights = weights.build(rewriter)?;
     if is_transposed {
         weights.bytes = transposed(rewriter, weights.bytes, [1, 0])?;
     }

@@ -45,8 +45,8 @@ pub struct Rewriter<'a> {
 
 /// Copies the live instructions of a program through a rule. What the rule leaves unused goes in the next pass.
 pub fn rewrite(old: &Program, rule: &mut impl Rule) -> Result<Program> {
-    let (mapped, homes) =
-        (SecondaryMap::with_capacity(old.values.len()), SecondaryMap::with_capacity(old.values.len()));
+    let mapped = SecondaryMap::with_capacity(old.values.len());
+    let homes = SecondaryMap::with_capacity(old.values.len());
     let mut rewriter =
         Rewriter { old, builder: Builder::new(), reads: old.count_reads(), mapped, homes, region: old.root };
     for input in old.inputs() {
@@ -89,7 +89,7 @@ impl<'a> Rewriter<'a> {
 
     /// The producer of an old value that is local and read only once, so that its reader may absorb it.
     pub fn absorbable(&self, value: ValueId) -> Option<&'a Instruction> {
-        self.old.producer(value).filter(|_| self.reads(value) == 1 && self.is_local(value))
+        if self.reads(value) == 1 && self.is_local(value) { self.old.producer(value) } else { None }
     }
 
     /// Makes what is built next come from the nodes of these instructions, the first of which names it.
@@ -107,7 +107,8 @@ impl<'a> Rewriter<'a> {
     }
 
     fn copy_instructions(&mut self, region: RegionId, rule: &mut impl Rule) -> Result<()> {
-        let (old, outer) = (self.old, std::mem::replace(&mut self.region, region));
+        let old = self.old;
+        let outer = std::mem::replace(&mut self.region, region);
         for instruction in old.region(region).instructions.iter().map(|&id| old.instruction(id)) {
             if !instruction.effects.contains(Effects::ORDERED)
                 && !instruction.results.iter().any(|&value| self.reads.contains_key(value))
@@ -138,7 +139,8 @@ impl<'a> Rewriter<'a> {
     }
 
     fn copy(&mut self, instruction: &Instruction, rule: &mut impl Rule) -> Result<Values> {
-        let (old, operands) = (self.old, self.operands(instruction));
+        let old = self.old;
+        let operands = self.operands(instruction);
         let mut regions = smallvec::SmallVec::<[RegionId; 2]>::new();
         for &id in &instruction.regions {
             let types = if instruction.op == Op::Loop { self.loop_parameters(id, &operands[2..]) } else { Vec::new() };
@@ -157,7 +159,8 @@ impl<'a> Rewriter<'a> {
     /// The narrowest types that hold on every trip: those of the initial values, widened until the body keeps them.
     fn loop_parameters(&self, body: RegionId, initial: &[ValueId]) -> Vec<Type> {
         const MOST_ROUNDS: usize = 8;
-        let (old, new) = (self.old, self.new_program());
+        let old = self.old;
+        let new = self.new_program();
         let parameters = &old.region(body).parameters;
         let captures: Vec<(ValueId, Fact)> = old
             .captures(body)

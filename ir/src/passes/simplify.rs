@@ -10,6 +10,8 @@ use crate::{BinaryOp, Constant, Instruction, Op, Program, Scalar, Type, ValueId,
 
 /// A folded result may be this large whatever its operands are. Beyond it, folding must not blow the weights up.
 const ALWAYS_FOLDED_BYTES: usize = 1 << 20;
+/// A larger result may be so many times as large as its operands, which lets bytes become `f32`.
+const MOST_GROWTH: usize = 4;
 /// The most arithmetic that a window or an attention may do when it is folded: a fraction of a second in a plain kernel.
 /// No deadline covers compiling, and their time is quadratic in their operands.
 const MOST_FOLDED_OPERATIONS: u64 = 1 << 29;
@@ -46,6 +48,8 @@ impl<'a> Simplify<'a> {
             .or_insert_with(|| smallvec![rewriter.builder.constant(constant)])[0]
     }
 
+    /// The results as constants, if the rules know their elements, or if the operands are constants and it is worth the
+    /// memory. A reshape or a transpose of a constant costs nothing, as it is only recorded.
     fn fold(
         &mut self,
         program: &Program,
@@ -55,7 +59,8 @@ impl<'a> Simplify<'a> {
     ) -> Result<Option<Vec<Constant>>> {
         if results.iter().all(|&value| program.fact(value).is_known()) {
             let known = |&value: &ValueId| {
-                let (ty, bytes) = (program.ty(value), program.fact(value).to_bytes().unwrap_or_default());
+                let ty = program.ty(value);
+                let bytes = program.fact(value).to_bytes().unwrap_or_default();
                 Constant::from_bytes(ty.dtype(), &ty.shape().unwrap_or_default(), &bytes)
             };
             return results.iter().map(known).collect::<Result<_>>().map(Some);
@@ -65,6 +70,7 @@ impl<'a> Simplify<'a> {
         let Some(constants) = constants else { return Ok(None) };
         let bytes = |&value: &ValueId| Some(program.ty(value).element_count()? * program.ty(value).dtype().size());
         let Some(total) = results.iter().map(bytes).sum::<Option<usize>>() else { return Ok(None) };
+        let given_bytes: usize = constants.iter().map(Constant::byte_count).sum();
         Ok(match op {
             _ if op.keeps_order() => program.ty(results[0]).shape().map(|shape| vec![constants[0].reshaped(&shape)]),
             Op::Transpose { permutation: Some(order) } if order.len() != constants[0].shape().len() => None,
@@ -74,12 +80,7 @@ impl<'a> Simplify<'a> {
             }
             _ if total > self.budget => None,
             _ if is_too_slow(op, &constants, program.ty(results[0])) => None,
-            _ if total
-                > ALWAYS_FOLDED_BYTES
-                    .max(constants.iter().map(Constant::byte_count).sum::<usize>().saturating_mul(4)) =>
-            {
-                None
-            }
+            _ if total > ALWAYS_FOLDED_BYTES.max(given_bytes.saturating_mul(MOST_GROWTH)) => None,
             _ => {
                 self.budget -= total;
                 let types = || results.iter().map(|&value| program.ty(value).clone());
@@ -88,13 +89,15 @@ impl<'a> Simplify<'a> {
         })
     }
 
+    /// Adds an instruction, unless an equal one is in scope or it can be folded.
     fn build(&mut self, rewriter: &mut Rewriter<'_>, op: Op, operands: Values) -> Result<Values> {
         /// More variants than this on the same operands are not compared, so that the walk stays linear.
         const MOST_VARIANTS: usize = 16;
         let mut key = Key::Instruction(op.name(), operands.clone(), 0);
         // Formulas that compare equal can still differ in the sign of a zero.
         let comparable = !matches!(op, Op::Formula(_)) && op.epilogue().is_none();
-        for variant in (1..=MOST_VARIANTS).filter(|_| comparable) {
+        let variants = if comparable { MOST_VARIANTS } else { 0 };
+        for variant in 1..=variants {
             let Some(earlier) = self.built.get(&key) else { break };
             if rewriter.new_program().producer(earlier[0]).is_some_and(|producer| producer.op == op) {
                 return Ok(earlier.clone());
@@ -173,7 +176,8 @@ fn identity(program: &Program, op: &Op, operands: &[ValueId]) -> Option<ValueId>
 
 impl Rule for Simplify<'_> {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
-        let (mut op, mut operands) = (instruction.op.clone(), rewriter.operands(instruction));
+        let mut op = instruction.op.clone();
+        let mut operands = rewriter.operands(instruction);
         match &mut op {
             Op::Constant(constant) => return Ok(Some(smallvec![self.constant(rewriter, constant.clone())])),
             Op::Custom(_) | Op::Random { .. } | Op::Load { .. } | Op::Store { .. } => return Ok(None),
@@ -206,15 +210,14 @@ impl Rule for Simplify<'_> {
             && program.ty(operands[0]).dtype().is_float()
             && program.ty(operands[1]).rank() == Some(0)
         {
-            let (x, multiply) = (operands[0], Op::Binary(BinaryOp::Mul));
+            let x = operands[0];
+            let multiply = Op::Binary(BinaryOp::Mul);
             if let Some(exponent @ (2.0 | 3.0)) = program.fact(operands[1]).scalar().map(Scalar::to_f64) {
                 let square = self.build(rewriter, multiply.clone(), smallvec![x, x])?;
-                return if exponent == 2.0 {
-                    Ok(square)
-                } else {
-                    self.build(rewriter, multiply, smallvec![square[0], x])
+                if exponent == 2.0 {
+                    return Ok(Some(square));
                 }
-                .map(Some);
+                return self.build(rewriter, multiply, smallvec![square[0], x]).map(Some);
             }
         }
         self.build(rewriter, op, operands).map(Some)

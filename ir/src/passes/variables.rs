@@ -26,8 +26,14 @@ pub fn thread_variables(old: &Program) -> Result<Option<Threaded>> {
     if types.is_empty() {
         return Ok(None);
     }
-    let (mapped, current, initial) = Default::default();
-    let mut threader = Threader { old, builder: Builder::new(), types, mapped, current, initial };
+    let mut threader = Threader {
+        old,
+        builder: Builder::new(),
+        types,
+        mapped: SecondaryMap::new(),
+        current: IndexMap::new(),
+        initial: IndexMap::new(),
+    };
     for input in old.inputs() {
         let value = threader.builder.add_input(input.name.clone(), old.ty(input.value).clone(), input.default.clone());
         threader.mapped.insert(input.value, value);
@@ -108,15 +114,19 @@ impl<'a> Threader<'a> {
 
     /// What an instruction's regions store, they yield. In a loop, that is carried after its own carried values.
     fn copy(&mut self, instruction: &'a Instruction) -> Result<()> {
-        let (old, is_loop, mut stored) = (self.old, *instruction.op() == Op::Loop, IndexSet::new());
+        let old = self.old;
+        let is_loop = *instruction.op() == Op::Loop;
+        let mut stored = IndexSet::new();
         self.find_stores(instruction, &mut stored);
         let before: Vec<_> = stored.iter().map(|name| self.read(name)).collect();
         let mut operands: Vec<_> = instruction.operands().iter().map(|&value| self.mapped[value]).collect();
         let position = if is_loop { operands.len() - 2 } else { instruction.results().len() };
+        // How many variables become carried values. A branch reads them from outside instead.
+        let carried = if is_loop { stored.len() } else { 0 };
         let mut regions = Vec::new();
         for (&id, region) in instruction.regions().iter().map(|id| (id, old.region(*id))) {
             let own = region.parameters().iter().map(|&value| old.ty(value).clone());
-            let added = stored.iter().filter(|_| is_loop).map(|name| Type::unranked(self.types[name].dtype()));
+            let added = stored.iter().take(carried).map(|name| Type::unranked(self.types[name].dtype()));
             let parameters = self.builder.begin_region(own.chain(added))?;
             let (own, added) = parameters.split_at(region.parameters().len());
             self.mapped.extend(region.parameters().iter().copied().zip(own.iter().copied()));
@@ -127,7 +137,7 @@ impl<'a> Threader<'a> {
             yielded.splice(at..at, stored.iter().map(|name| self.current[name]));
             regions.push(self.builder.end_region(&yielded)?);
         }
-        operands.extend(before.iter().filter(|_| is_loop));
+        operands.extend(&before[..carried]);
         self.builder.set_sources(instruction.sources().iter().cloned());
         let mut results = self.builder.push(instruction.op().clone(), &operands, &regions)?.to_vec();
         self.current.extend(stored.iter().copied().zip(results.drain(position..position + stored.len())));

@@ -60,7 +60,8 @@ fn elements(op: &Op, x: &[&Fact], count: usize, dtype: DType) -> Option<Elements
             each(&|position| data[geometry::index(int(1, position)?, data.len())?])
         }
         Op::Slice => {
-            let (data, cuts) = (x[0].elements()?, geometry::slice_axes(x, 1).ok()??);
+            let data = x[0].elements()?;
+            let cuts = geometry::slice_axes(x, 1).ok()??;
             let [start, end, step] = cuts.first()?.1?;
             let span = Span::new(data.len(), start, end, step).ok()?;
             each(&|position| data[span.start.wrapping_add_signed(position as isize * span.step)])

@@ -127,23 +127,34 @@ fn check_window(window: &Window, lists: &[&[usize]]) -> Result<()> {
     }
 }
 
-/// The batch, the channels and the spatial axes.
-fn split_image(window: &Window, x: &Fact) -> Result<(Dim, Dim, Dims)> {
-    let axes = window.strides.len();
-    match x.dims() {
-        None => Ok((None, None, smallvec::smallvec![None; axes])),
-        Some(dims) if dims.len() != axes + 2 => {
-            Err(size_error!("shape {} is not a batch, channels and {axes} spatial axes", dims_text(dims)))
-        }
-        Some(dims) if window.channels_last => Ok((dims[0], dims[axes + 1], dims[1..=axes].into())),
-        Some(dims) => Ok((dims[0], dims[1], dims[2..].into())),
-    }
+/// The axes of a batch of images, whichever layout it has.
+struct Images {
+    batch: Dim,
+    channels: Dim,
+    spatial: Dims,
 }
 
-fn join_image(window: &Window, dtype: DType, batch: Dim, channels: Dim, mut dims: Dims) -> Type {
-    dims.insert(if window.channels_last { dims.len() } else { 0 }, channels);
-    dims.insert(0, batch);
-    Type::new(dtype, dims)
+impl Images {
+    fn of(window: &Window, x: &Fact) -> Result<Self> {
+        let axes = window.strides.len();
+        match x.dims() {
+            None => Ok(Self { batch: None, channels: None, spatial: smallvec::smallvec![None; axes] }),
+            Some(dims) if dims.len() != axes + 2 => {
+                Err(size_error!("shape {} is not a batch, channels and {axes} spatial axes", dims_text(dims)))
+            }
+            Some(dims) if window.channels_last => {
+                Ok(Self { batch: dims[0], channels: dims[axes + 1], spatial: dims[1..=axes].into() })
+            }
+            Some(dims) => Ok(Self { batch: dims[0], channels: dims[1], spatial: dims[2..].into() }),
+        }
+    }
+
+    fn into_type(self, window: &Window, dtype: DType) -> Type {
+        let mut dims = self.spatial;
+        dims.insert(if window.channels_last { dims.len() } else { 0 }, self.channels);
+        dims.insert(0, self.batch);
+        Type::new(dtype, dims)
+    }
 }
 
 pub fn conv(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
@@ -156,24 +167,29 @@ pub fn conv(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
     if conv.groups == 0 {
         return Err(type_error!("a convolution has at least one group"));
     }
-    let (batch, channels, mut spatial) = split_image(&conv.window, x)?;
+    let mut images = Images::of(&conv.window, x)?;
     let mismatch = || {
-        let (weights, x) = (weights.ty().shape_text(), x.ty().shape_text());
+        let weights = weights.ty().shape_text();
+        let x = x.ty().shape_text();
         size_error!("weights of shape {weights} in {} groups do not fit an input of shape {x}", conv.groups)
     };
-    let unknown = vec![None; spatial.len() + 2];
-    let kernel =
-        Some(weights.dims().unwrap_or(&unknown)).filter(|dims| dims.len() == unknown.len()).ok_or_else(mismatch)?;
-    let (whole, grouped) = (kernel[0], kernel[1].map(|size| size.saturating_mul(conv.groups)));
-    let (inputs, outputs) = if conv.transposition.is_some() { (whole, grouped) } else { (grouped, whole) };
-    if unify(channels, inputs).is_none() || whole.is_some_and(|size| size % conv.groups != 0) {
+    let unknown = vec![None; images.spatial.len() + 2];
+    let kernel = weights.dims().unwrap_or(&unknown);
+    if kernel.len() != unknown.len() {
         return Err(mismatch());
     }
-    for (axis, dim) in spatial.iter_mut().enumerate() {
+    let whole = kernel[0];
+    let grouped = kernel[1].map(|size| size.saturating_mul(conv.groups));
+    let (inputs, outputs) = if conv.transposition.is_some() { (whole, grouped) } else { (grouped, whole) };
+    if unify(images.channels, inputs).is_none() || whole.is_some_and(|size| size % conv.groups != 0) {
+        return Err(mismatch());
+    }
+    for (axis, dim) in images.spatial.iter_mut().enumerate() {
         let sweep = dim.zip(kernel[axis + 2]).map(|(size, taps)| Sweep::of_conv(conv, axis, size, taps));
         *dim = sweep.transpose()?.map(|sweep| sweep.output);
     }
-    Ok(join_image(&conv.window, x.dtype(), batch, outputs, spatial))
+    images.channels = outputs;
+    Ok(images.into_type(&conv.window, x.dtype()))
 }
 
 pub fn pool(pool: &Pool, x: &Fact) -> Result<Type> {
@@ -183,9 +199,9 @@ pub fn pool(pool: &Pool, x: &Fact) -> Result<Type> {
     if pool.taps.is_empty() || pool.taps.contains(&0) || (gives_positions && pool.window.channels_last) {
         return Err(type_error!("a pool needs a window that is not empty, and channels first to give positions"));
     }
-    let (batch, channels, mut spatial) = split_image(&pool.window, x)?;
-    for (axis, dim) in spatial.iter_mut().enumerate() {
+    let mut images = Images::of(&pool.window, x)?;
+    for (axis, dim) in images.spatial.iter_mut().enumerate() {
         *dim = dim.map(|size| Sweep::of_pool(pool, axis, size)).transpose()?.map(|sweep| sweep.output);
     }
-    Ok(join_image(&pool.window, if gives_positions { DType::I64 } else { x.dtype() }, batch, channels, spatial))
+    Ok(images.into_type(&pool.window, if gives_positions { DType::I64 } else { x.dtype() }))
 }

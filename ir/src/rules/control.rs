@@ -8,11 +8,13 @@ pub fn infer_control(program: &Program, op: &Op, operands: &[&Fact], regions: &[
     match (op, operands, regions) {
         (Op::If, [condition], &[first, second]) => {
             require_dtype(condition, DType::Bool)?;
-            let (first, second) = (program.region(first), program.region(second));
+            let first = program.region(first);
+            let second = program.region(second);
             if !first.parameters().is_empty() || !second.parameters().is_empty() {
                 return Err(type_error!("a branch has no parameters"));
             }
-            let (first, second) = (types(first.results()), types(second.results()));
+            let first = types(first.results());
+            let second = types(second.results());
             if !first.iter().map(|ty| ty.dtype()).eq(second.iter().map(|ty| ty.dtype())) {
                 return Err(type_error!("the branches differ in the number or the element types of their results"));
             }

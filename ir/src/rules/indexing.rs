@@ -61,7 +61,10 @@ pub fn pad(operands: &[&Fact], mode: PadMode) -> Result<Type> {
     let Some(pads) = operands[1].ints() else {
         let Some(axes) = axes else { return Ok(same_rank(x)) };
         let padded = geometry::axes(Some(&axes), 0, dims.len())?;
-        return Ok(Type::new(x.dtype(), (0..dims.len()).map(|axis| dims[axis].filter(|_| !padded.contains(&axis)))));
+        return Ok(Type::new(
+            x.dtype(),
+            (0..dims.len()).map(|axis| if padded.contains(&axis) { None } else { dims[axis] }),
+        ));
     };
     let padded = |(axis, (dim, [before, after])): (usize, (&Dim, [i64; 2]))| {
         let Some(size) = *dim else { return Ok(None) };
@@ -116,7 +119,8 @@ pub fn gather_nd(data: &Fact, indices: &Fact, batch_axes: usize) -> Result<Type>
 
 /// A scatter's updates have the type that the matching gather would give.
 pub fn scatter(operands: &[&Fact], gathered: &Type, reduction: Option<Reduction>) -> Result<Type> {
-    let (data, updates) = (operands[0], operands[2]);
+    let data = operands[0];
+    let updates = operands[2];
     require_dtype(updates, data.dtype())?;
     if reduction == Some(Reduction::Mean) {
         return Err(type_error!("a scatter cannot take a mean"));

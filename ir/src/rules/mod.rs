@@ -160,9 +160,10 @@ fn require_dtype(fact: &Fact, dtype: DType) -> Result<()> {
 }
 
 fn require_single(fact: &Fact) -> Result<()> {
-    match fact.dims().unwrap_or_default().iter().flatten().all(|&size| size == 1) {
-        true => Ok(()),
-        false => Err(size_error!("an operand is {}, where one element is needed", fact.ty())),
+    if fact.dims().unwrap_or_default().iter().flatten().all(|&size| size == 1) {
+        Ok(())
+    } else {
+        Err(size_error!("an operand is {}, where one element is needed", fact.ty()))
     }
 }
 

@@ -51,7 +51,8 @@ pub fn cum_sum(x: &Fact, axis: &Fact) -> Result<Type> {
 
 pub fn top_k(x: &Fact, k: &Fact, axis: i64) -> Result<Facts> {
     require_number(x)?;
-    let (count, mut dims) = (single_size(k)?, x.dims().map(Dims::from));
+    let count = single_size(k)?;
+    let mut dims = x.dims().map(Dims::from);
     if let Some(dims) = &mut dims {
         let axis = geometry::axis(axis, dims.len())?;
         if let Some((count, _)) = count.zip(dims[axis]).filter(|(count, size)| count > size) {

@@ -5,13 +5,17 @@ use crate::geometry::{self, Span};
 use crate::types::{Dims, dims_text};
 use crate::{Dim, Fact, Type};
 
+/// Each entry of `shape` is a size, a 0 that copies a size of `x`, a -1 to infer, or not known yet. The inferred size is the
+/// product of the sizes of `x` over that of the others. Copied sizes are in both, and are left out of both where they would
+/// keep the quotient from being known: `[?, 6]` reshaped to `[0, -1, 2]` is `[?, 3, 2]`.
 pub fn reshape(x: &Fact, shape: &Fact, allow_zero: bool) -> Result<Type> {
     let Some(entries) = entries(shape)? else { return Ok(Type::unranked(x.dtype())) };
     let mismatch = || {
         let wanted: Vec<_> = entries.iter().map(|entry| entry.map_or("?".into(), |size| size.to_string())).collect();
         size_error!("cannot reshape {} to [{}]", x.ty().shape_text(), wanted.join(", "))
     };
-    let (mut dims, mut inferred) = (Dims::new(), None);
+    let mut dims = Dims::new();
+    let mut inferred = None;
     // The sizes of `x` that are not copied to the result. A copied one cancels out if it is unknown, or if it is zero
     // and would hide the size to infer.
     let mut remaining: Option<Dims> = x.dims().map(Into::into);
@@ -86,7 +90,8 @@ pub fn unsqueeze(x: &Fact, axes: &Fact) -> Result<Type> {
     };
     let rank = dims.len() + count;
     let Some(axes) = axes.ints() else { return Ok(Type::new(x.dtype(), vec![None; rank])) };
-    let (added, mut rest) = (geometry::axes(Some(&axes), 0, rank)?, dims.iter());
+    let added = geometry::axes(Some(&axes), 0, rank)?;
+    let mut rest = dims.iter();
     Ok(Type::new(x.dtype(), (0..rank).map(|axis| if added.contains(&axis) { Some(1) } else { *rest.next()? })))
 }
 

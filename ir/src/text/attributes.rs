@@ -263,9 +263,11 @@ impl Visitor for Reader<'_> {
 
 /// Reads any attributes that come next, in any order, into the operation whose name stands at `start`.
 pub fn read<'a>(op: &mut Op, start: Scanner<'a>, scanner: &mut Scanner<'a>) -> Result<()> {
-    let (mut given, operation) = (IndexMap::new(), op.name());
+    let mut given = IndexMap::new();
+    let operation = op.name();
     while !scanner.peek_word().is_empty() {
-        let (place, name) = (*scanner, scanner.word("an attribute", Some)?);
+        let place = *scanner;
+        let name = scanner.word("an attribute", Some)?;
         if !scanner.eat('=') {
             return Err(place.expected("an operand such as `%x`, or an attribute such as `axis=1`"));
         }

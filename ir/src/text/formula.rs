@@ -13,7 +13,8 @@ const _: () = assert!(Formula::MAX_TERMS <= 26, "each term may need a letter");
 
 impl Literal for Formula {
     fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (terms, mut uses) = (self.terms(), [0; Self::MAX_TERMS]);
+        let terms = self.terms();
+        let mut uses = [0; Self::MAX_TERMS];
         for term in terms {
             match *term {
                 Term::Input(_) | Term::Number(_) => {}
@@ -22,7 +23,8 @@ impl Literal for Formula {
             }
         }
         // How later terms refer to each one.
-        let (mut texts, mut letter) = (Vec::<String>::new(), b'a');
+        let mut texts = Vec::<String>::new();
+        let mut letter = b'a';
         f.write_str("(")?;
         for (position, term) in terms.iter().enumerate() {
             let (text, is_leaf) = match *term {
@@ -45,7 +47,8 @@ impl Literal for Formula {
     }
 
     fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
-        let (start, mut reader) = (*scanner, Reader::default());
+        let start = *scanner;
+        let mut reader = Reader::default();
         scanner.expect('(')?;
         loop {
             let mut after_name = *scanner;

@@ -138,9 +138,8 @@ impl Literal for Type {
             *scanner = unranked;
             return scanner.expect(']').map(|()| Self::unranked(dtype));
         }
-        let dim = |scanner: &mut Scanner<'_>| match scanner.eat('?') {
-            true => Ok(None),
-            false => scanner.word("a size or `?`", |word| word.parse().ok()).map(Some),
+        let dim = |scanner: &mut Scanner<'_>| {
+            if scanner.eat('?') { Ok(None) } else { scanner.word("a size or `?`", |word| word.parse().ok()).map(Some) }
         };
         Ok(Self::new(dtype, scanner.list(['[', ']'], dim)?))
     }
@@ -213,7 +212,8 @@ impl Literal for BTreeMap<String, Attribute> {
     fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
         let mut all = Self::new();
         scanner.list(['[', ']'], |scanner| {
-            let (start, name) = (*scanner, scanner.string()?);
+            let start = *scanner;
+            let name = scanner.string()?;
             scanner.expect(':')?;
             all.insert(name, Attribute::read(scanner)?).map_or(Ok(()), |_| Err(start.error("this is given twice")))
         })?;
@@ -258,7 +258,8 @@ fn spelled(constant: &Constant) -> Option<Vec<String>> {
 }
 
 fn read_strings(shape: &[usize], width: usize, scanner: &mut Scanner<'_>) -> Result<Constant> {
-    let (start, given) = (*scanner, Vec::<String>::read(scanner)?);
+    let start = *scanner;
+    let given = Vec::<String>::read(scanner)?;
     if given.len() != strings::count(shape) || given.iter().any(|string| string.len() > width) {
         let ty = Type::fixed(DType::Char, shape);
         return Err(start.error(format!("{ty} has {} strings of up to {width} bytes", strings::count(shape))));
@@ -285,7 +286,9 @@ pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -
     fn read<T: crate::Element + Literal>(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -> Result<Constant> {
         let start = *scanner;
         let elements = if scanner.peek() == Some('[') { Vec::read(scanner)? } else { vec![T::read(scanner)?] };
-        let (ty, wanted, given) = (Type::fixed(dtype, shape), shape.iter().product::<usize>(), elements.len());
+        let ty = Type::fixed(dtype, shape);
+        let wanted = shape.iter().product::<usize>();
+        let given = elements.len();
         if wanted != given {
             return Err(start.error(format!("{ty} has {wanted} elements, not {given}")));
         }

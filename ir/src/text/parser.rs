@@ -42,7 +42,8 @@ pub fn header<'a>(scanner: &mut Scanner<'a>) -> Result<Option<(Scanner<'a>, Stri
     if !scanner.eat_word("oarlock") {
         return Err(scanner.expected(&format!("`oarlock {VERSION}`, with which a program starts")));
     }
-    let (place, version) = (*scanner, scanner.word("the version of the format", Some)?);
+    let place = *scanner;
+    let version = scanner.word("the version of the format", Some)?;
     if version != VERSION {
         return Err(place.error(format!(
             "this is version {version:.40} of the format, and this Oarlock reads version {VERSION}: \
@@ -72,9 +73,11 @@ pub fn parse(text: &str, origin: Origin) -> Result<Program> {
         (Some(_), Origin::File(Some(weights))) => Some(weights),
         (Some((place, _)), _) => return Err(place.error("a program with a weights file must be opened by its path")),
     };
-    let (builder, blanks) = (Builder::new(), attributes::blanks());
+    let builder = Builder::new();
+    let blanks = attributes::blanks();
     let mut parser = Parser { scanner, builder, blanks, weights, values: IndexMap::new(), stored: IndexMap::new() };
-    let (mut inputs, mut outputs) = (IndexSet::new(), IndexSet::new());
+    let mut inputs = IndexSet::new();
+    let mut outputs = IndexSet::new();
     while parser.scanner.peek().is_some() {
         if parser.scanner.eat_word("input") {
             parser.input(&mut inputs)?;
@@ -118,7 +121,8 @@ fn name<'a>(scanner: &mut Scanner<'a>) -> Result<Name<'a>> {
 
 /// A type that is taken on trust, rather than compared with one that a rule gives.
 fn declared_type(scanner: &mut Scanner<'_>) -> Result<Type> {
-    let (place, ty) = (*scanner, Type::read(scanner)?);
+    let place = *scanner;
+    let ty = Type::read(scanner)?;
     check_limits(&ty).map_err(|cause| place.error(cause))?;
     Ok(ty)
 }
@@ -174,7 +178,8 @@ impl<'a> Parser<'a> {
     }
 
     fn constant(&mut self) -> Result<Constant> {
-        let (place, ty) = (self.scanner, declared_type(&mut self.scanner)?);
+        let place = self.scanner;
+        let ty = declared_type(&mut self.scanner)?;
         let shape = ty.shape().ok_or_else(|| place.error("every size of a constant must be given"))?;
         if !self.scanner.eat_word("at") {
             return read_elements(ty.dtype(), &shape, &mut self.scanner);
@@ -243,7 +248,8 @@ impl<'a> Parser<'a> {
     }
 
     fn sources(&mut self) -> Result<Vec<Source>> {
-        let (scanner, mut sources) = (&mut self.scanner, Vec::new());
+        let scanner = &mut self.scanner;
+        let mut sources = Vec::new();
         while scanner.eat('@') {
             let name = scanner.string()?;
             scanner.expect('(')?;
@@ -259,7 +265,8 @@ impl<'a> Parser<'a> {
 
     /// This recurses, but the builder limits how deep.
     fn region(&mut self) -> Result<RegionId> {
-        let (place, outer_values) = (self.scanner, self.values.len());
+        let place = self.scanner;
+        let outer_values = self.values.len();
         let parameter = |scanner: &mut Scanner<'a>| {
             let name = name(scanner)?;
             scanner.expect(':')?;

@@ -25,7 +25,8 @@ pub fn offsets(program: &Program) -> IndexMap<&Constant, u64> {
         Op::Constant(constant) => Some(constant),
         _ => None,
     });
-    let (mut offsets, mut end) = (IndexMap::new(), 0_u64);
+    let mut offsets = IndexMap::new();
+    let mut end = 0_u64;
     for constant in defaults.chain(constants).filter(|constant| constant.element_count() > Fact::SMALL) {
         offsets.entry(constant).or_insert_with(|| {
             let offset = end.next_multiple_of(ALIGNMENT);
@@ -99,7 +100,8 @@ impl Printer<'_> {
     }
 
     fn instruction(&mut self, instruction: &Instruction, indent: usize, f: &mut Formatter<'_>) -> fmt::Result {
-        let (op, results) = (instruction.op(), instruction.results());
+        let op = instruction.op();
+        let results = instruction.results();
         self.define(results);
         write!(f, "{:indent$}", "")?;
         match op {

@@ -17,7 +17,8 @@ fn evaluate(op: &Op, operands: &[Constant]) -> Option<Vec<Constant>> {
 
 fn check(file: &str, pass: impl Fn(&Program) -> Result<Program, Error>) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/passes").join(file);
-    let (text, mut blessed) = (std::fs::read_to_string(&path).unwrap(), String::new());
+    let text = std::fs::read_to_string(&path).unwrap();
+    let mut blessed = String::new();
     let bless = std::env::var_os("OARLOCK_BLESS").is_some();
     let printed = |program: &Program| passes::remove_dead_code(program).unwrap().to_string().replace("oarlock 1\n", "");
     for case in text.split("=== ").skip(1) {

@@ -25,7 +25,8 @@ fn parse(text: &str, hidden: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> 
         return Err(invalid!("{text:?} is not a term of an equation"));
     }
     let hidden = after.map_or(0, |after| hidden(before.len() + after.len())) as i64;
-    let (before, after) = (before.chars().map(Label::Letter), after.unwrap_or_default().chars().map(Label::Letter));
+    let before = before.chars().map(Label::Letter);
+    let after = after.unwrap_or_default().chars().map(Label::Letter);
     Ok(before.chain((-hidden..0).map(Label::Broadcast)).chain(after).collect())
 }
 
@@ -77,7 +78,9 @@ impl Emitter {
 impl Term {
     /// Takes the diagonal of axes with one label, and sums over the axes that are not `needed`.
     fn keep(self, emitter: &Emitter, needed: &[Label]) -> Result<Self> {
-        let (mut value, mut labels, mut summed) = (self.value, Vec::new(), Vec::new());
+        let mut value = self.value;
+        let mut labels = Vec::new();
+        let mut summed = Vec::new();
         for (axis, label) in self.labels.iter().enumerate() {
             let earlier = self.labels[..axis].iter().position(|other| other == label);
             if let Some(earlier) = earlier {

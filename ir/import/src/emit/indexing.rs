@@ -13,8 +13,8 @@ impl Emitter {
 
     /// Reverses the first `lengths[b]` steps of each batch entry `b`, and leaves the rest.
     pub fn reverse_prefixes(&self, x: ValueId, lengths: ValueId, batch_axis: i64, time_axis: i64) -> Result<ValueId> {
-        let (lengths, times) =
-            (self.along(self.cast(lengths, DType::I64)?, x, batch_axis)?, self.positions(x, time_axis)?);
+        let lengths = self.along(self.cast(lengths, DType::I64)?, x, batch_axis)?;
+        let times = self.positions(x, time_axis)?;
         let sources = self.select(self.less(times, lengths)?, self.sub(self.sub(lengths, 1_i64)?, times)?, times)?;
         self.apply(Op::GatherElements { axis: time_axis }, &[x, self.expand(sources, self.shape(x)?)?])
     }

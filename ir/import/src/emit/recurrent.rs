@@ -35,6 +35,38 @@ impl Kind {
     }
 }
 
+/// The weights that take the input or the state to the gates.
+#[derive(Clone, Copy)]
+pub struct Projection {
+    /// A matrix of `gates * hidden` rows.
+    pub weights: ValueId,
+    pub bias: Option<ValueId>,
+    /// Given if the weights are bytes. What they multiply is then quantised too.
+    pub quantization: Option<Quantization>,
+}
+
+/// How bytes stand for weights.
+#[derive(Clone, Copy)]
+pub struct Quantization {
+    pub scale: ValueId,
+    pub zero: ValueId,
+}
+
+impl Projection {
+    /// `x` times the weights, which the caller has transposed to `columns`, plus the bias.
+    fn apply(&self, emit: &Emitter, x: ValueId, columns: ValueId) -> Result<ValueId> {
+        let product = match self.quantization {
+            None => emit.matmul(x, columns)?,
+            Some(Quantization { scale, zero }) => {
+                let x = emit.push(Op::DynamicQuantize, &[x], &[])?;
+                let sums = emit.apply(Op::MatMulInteger { epilogue: None }, &[x[0], columns, x[2], zero])?;
+                emit.mul(emit.cast(sums, DType::F32)?, emit.mul(x[1], scale)?)?
+            }
+        };
+        self.bias.map_or(Ok(product), |bias| emit.add(product, bias))
+    }
+}
+
 /// What one direction's steps share.
 pub struct Cell<'a> {
     pub emitter: &'a Emitter,
@@ -43,12 +75,10 @@ pub struct Cell<'a> {
     pub activations: &'a [Activation],
     /// The largest magnitude that a gate's activation is given.
     pub clip: Option<f32>,
-    /// For the input and for the state, each with `gates * hidden` rows.
-    pub weights: [ValueId; 2],
-    /// If the weights are bytes, the scale and the zero point of each. What they multiply is then quantised too.
-    pub quantization: Option<[[ValueId; 2]; 2]>,
-    /// For the input and for the state.
-    pub biases: Option<[ValueId; 2]>,
+    /// What the input is multiplied by.
+    pub input: Projection,
+    /// What the state is multiplied by.
+    pub recurrence: Projection,
     /// The memory's weights in the input, output and forget gates.
     pub peepholes: Option<ValueId>,
 }
@@ -64,15 +94,15 @@ impl Cell<'_> {
         backwards: bool,
     ) -> Result<(ValueId, Vec<ValueId>)> {
         let emit = self.emitter;
-        let (steps, state_shape) = (emit.dim(x, 0)?, emit.concat(&[emit.dim(x, 1)?, emit.list(&[self.hidden])], 0)?);
+        let steps = emit.dim(x, 0)?;
+        let state_shape = emit.concat(&[emit.dim(x, 1)?, emit.list(&[self.hidden])], 0)?;
         let in_order = |x| match (backwards, lengths) {
             (false, _) => Ok(x),
             (true, None) => emit.reverse(x, 0),
             (true, Some(lengths)) => emit.reverse_prefixes(x, lengths, 1, 0),
         };
-        let gates = self.product(0, in_order(x)?, emit.transpose(self.weights[0], &[1, 0])?)?;
-        let gates = self.biases.map_or(Ok(gates), |[bias, _]| emit.add(gates, bias))?;
-        let recurrence = emit.transpose(self.weights[1], &[1, 0])?;
+        let gates = self.input.apply(emit, in_order(x)?, emit.transpose(self.input.weights, &[1, 0])?)?;
+        let recurrence = emit.transpose(self.recurrence.weights, &[1, 0])?;
         let zeros = || emit.expand(emit.scalar(emit.dtype(x), 0.0)?, state_shape);
         let initial = initial.iter().map(|given| given.map_or_else(zeros, Ok)).collect::<Result<Vec<_>>>()?;
         let ends = emit.counted_loop(steps, &initial, |trip, states| {
@@ -88,15 +118,6 @@ impl Cell<'_> {
         Ok((outputs, states.collect::<Result<_>>()?))
     }
 
-    /// With all of the input's weights (0) or the state's (1).
-    fn product(&self, which: usize, x: ValueId, weights: ValueId) -> Result<ValueId> {
-        let emit = self.emitter;
-        let Some([scale, zero]) = self.quantization.map(|both| both[which]) else { return emit.matmul(x, weights) };
-        let x = emit.push(Op::DynamicQuantize, &[x], &[])?;
-        let sums = emit.apply(Op::MatMulInteger { epilogue: None }, &[x[0], weights, x[2], zero])?;
-        emit.mul(emit.cast(sums, DType::F32)?, emit.mul(x[1], scale)?)
-    }
-
     fn activate(&self, function: usize, x: ValueId) -> Result<ValueId> {
         let clipped = self.clip.map_or(Ok(x), |limit| self.emitter.clamp(x, -limit, limit))?;
         self.activations[function](self.emitter, clipped)
@@ -109,24 +130,24 @@ impl Cell<'_> {
 
     /// From the input's share of the gates and the states, to the next states.
     fn step(&self, gates: ValueId, recurrence: ValueId, states: &[ValueId]) -> Result<Vec<ValueId>> {
-        let (emit, state) = (self.emitter, states[0]);
-        let all_gates = || {
-            let product = self.product(1, state, recurrence)?;
-            emit.add(gates, self.biases.map_or(Ok(product), |[_, bias]| emit.add(product, bias))?)
-        };
+        let emit = self.emitter;
+        let state = states[0];
+        let all_gates = || emit.add(gates, self.recurrence.apply(emit, state, recurrence)?);
         match self.kind {
             Kind::Plain => Ok(vec![self.activate(0, all_gates()?)?]),
             Kind::Gru { reset_first, linear_before_reset } => {
                 let recur = |state, first, count| {
                     let product = emit.matmul(state, self.gates(recurrence, first, count)?)?;
-                    self.biases.map_or(Ok(product), |[_, bias]| emit.add(product, self.gates(bias, first, count)?))
+                    self.recurrence.bias.map_or(Ok(product), |bias| emit.add(product, self.gates(bias, first, count)?))
                 };
                 let both = self.activate(0, emit.add(self.gates(gates, 0, 2)?, recur(state, 0, 2)?)?)?;
                 let both: [_; 2] = emit.split(both, -1)?;
-                let (update, reset) = (both[usize::from(reset_first)], both[usize::from(!reset_first)]);
-                let recalled = match linear_before_reset {
-                    true => emit.mul(reset, recur(state, 2, 1)?)?,
-                    false => recur(emit.mul(reset, state)?, 2, 1)?,
+                let update = both[usize::from(reset_first)];
+                let reset = both[usize::from(!reset_first)];
+                let recalled = if linear_before_reset {
+                    emit.mul(reset, recur(state, 2, 1)?)?
+                } else {
+                    recur(emit.mul(reset, state)?, 2, 1)?
                 };
                 let candidate = self.activate(1, emit.add(self.gates(gates, 2, 1)?, recalled)?)?;
                 Ok(vec![emit.add(emit.mul(emit.sub(1.0, update)?, candidate)?, emit.mul(update, state)?)?])

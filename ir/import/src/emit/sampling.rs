@@ -55,11 +55,12 @@ impl Emitter {
             let mut grid = column(axes)?;
             for from_back in 0..axes {
                 let count = self.gather(size, self.list(&[-1 - from_back]), 0)?;
-                let (steps, count) =
-                    (self.cast(self.iota(count)?, self.dtype(theta))?, self.cast(count, self.dtype(theta))?);
-                let shares = match align_corners {
-                    true => self.div(steps, self.max(self.sub(count, 1.0)?, 1.0)?)?,
-                    false => self.div(self.add(steps, 0.5)?, count)?,
+                let steps = self.cast(self.iota(count)?, self.dtype(theta))?;
+                let count = self.cast(count, self.dtype(theta))?;
+                let shares = if align_corners {
+                    self.div(steps, self.max(self.sub(count, 1.0)?, 1.0)?)?
+                } else {
+                    self.div(self.add(steps, 0.5)?, count)?
                 };
                 let coordinates =
                     self.with_unit_axes(self.sub(self.mul(shares, 2.0)?, 1.0)?, from_back as usize + 1)?;
@@ -83,11 +84,14 @@ impl Emitter {
 
     /// The neighbours along an axis of this length, for coordinates from -1 to 1.
     fn taps(&self, coordinates: ValueId, length: ValueId, sampling: Sampling) -> Result<Vec<Tap>> {
-        let (corners, dtype, last) = (sampling.align_corners, self.dtype(coordinates), self.sub(length, 1_i64)?);
+        let corners = sampling.align_corners;
+        let dtype = self.dtype(coordinates);
+        let last = self.sub(length, 1_i64)?;
         let shares = self.mul(self.add(coordinates, 1.0)?, 0.5)?;
-        let positions = match corners {
-            true => self.mul(shares, self.cast(last, dtype)?)?,
-            false => self.sub(self.mul(shares, self.cast(length, dtype)?)?, 0.5)?,
+        let positions = if corners {
+            self.mul(shares, self.cast(last, dtype)?)?
+        } else {
+            self.sub(self.mul(shares, self.cast(length, dtype)?)?, 0.5)?
         };
         // Far outside, every position is like any other; this keeps infinities from becoming NaN.
         let positions = self.clamp(positions, -1e15, 1e15)?;
@@ -122,7 +126,8 @@ impl Emitter {
         let mut neighbours = Vec::new();
         for axis in 0..axes {
             // The grid lists the last axis first.
-            let (length, coordinate) = (self.dim(input, axis + 2)?, self.scalar(DType::I64, axes - 1 - axis)?);
+            let length = self.dim(input, axis + 2)?;
+            let coordinate = self.scalar(DType::I64, axes - 1 - axis)?;
             let along = self.taps(self.gather(points, coordinate, 3)?, length, sampling)?;
             let combine = |(outer, inner): (&Tap, &Tap)| {
                 let index = self.add(self.mul(outer.index, length)?, inner.index)?;

@@ -86,7 +86,8 @@ impl Emitter {
             Sequence::Listed(dtype, items) => (*dtype, items),
         };
         let mut elements = vec![self.constant(Constant::from_bytes(dtype, &[0], &[])?)];
-        let (mut rows, mut ranks) = (vec![self.constant(Constant::new::<i64>(&[0, 0], &[])?)], Ranks::NONE);
+        let mut rows = vec![self.constant(Constant::new::<i64>(&[0, 0], &[])?)];
+        let mut ranks = Ranks::NONE;
         for &item in items.iter() {
             elements.push(self.flat(item)?);
             rows.push(self.unsqueeze(self.shape(item)?, &[0])?);
@@ -125,7 +126,8 @@ impl Emitter {
                 self.choose(items, 0, self.position(sequence, position)?)
             }
             _ => {
-                let (packed, at) = (self.pack(sequence)?, self.position(sequence, position)?);
+                let packed = self.pack(sequence)?;
+                let at = self.position(sequence, position)?;
                 let [start, end] = [at, self.add(at, 1_i64)?].map(|at| self.offset(packed, at));
                 self.reshape(self.slice(packed.elements, 0, start?, end?)?, self.shape_at(packed, at)?)
             }
@@ -142,7 +144,8 @@ impl Emitter {
                 return self.sequence(*dtype, &[before, &[item], after].concat());
             }
         }
-        let (packed, length) = (self.pack(sequence)?, self.sequence_length(sequence)?);
+        let packed = self.pack(sequence)?;
+        let length = self.sequence_length(sequence)?;
         let at = position.map_or(Ok(length), |position| {
             let at = self.flat(self.single(self.cast(position, DType::I64)?)?)?;
             let at = self.select(self.less(at, 0_i64)?, self.add(at, length)?, at)?;
@@ -162,7 +165,8 @@ impl Emitter {
     /// Cuts `x` into parts of these lengths, or of this one length but for the last. With none, into slices that lose
     /// the axis.
     pub fn split_to_sequence(&self, x: ValueId, axis: i64, split: Option<ValueId>) -> Result<Sequence> {
-        let (size, dtype) = (self.dim(x, axis)?, self.dtype(x));
+        let size = self.dim(x, axis)?;
+        let dtype = self.dtype(x);
         let step = self.cast(split.unwrap_or_else(|| self.constant(Constant::scalar(1_i64))), DType::I64)?;
         let lengths = match (self.ty(step).rank(), self.known_integer(size), self.known_integer(step)) {
             (Some(0), Some(size), Some(step @ 1..)) if size / step < MOST_LISTED as i64 => {
@@ -184,7 +188,8 @@ impl Emitter {
         }
         let fits = self.and(self.equal(self.total(lengths)?, size)?, self.all(self.less_or_equal(0_i64, lengths)?)?)?;
         let lengths = self.provided(lengths, fits)?;
-        let (before, after) = (self.dims(x, 0, axis)?, self.slice(self.dims(x, axis, i64::MAX)?, 0, 1, i64::MAX)?);
+        let before = self.dims(x, 0, axis)?;
+        let after = self.slice(self.dims(x, axis, i64::MAX)?, 0, 1, i64::MAX)?;
         let column = self.unsqueeze(lengths, &[1])?;
         let repeated = |sizes| self.expand(sizes, self.shape(column)?);
         let columns = [Some(repeated(before)?), split.map(|_| column), Some(repeated(after)?)];
@@ -206,8 +211,10 @@ impl Emitter {
             let parts = items.iter().map(|&item| if new_axis { self.unsqueeze(item, &[axis]) } else { Ok(item) });
             return self.concat(&parts.collect::<Result<Vec<_>>>()?, axis);
         }
-        let (packed, front) = (self.pack(sequence)?, self.list(&[0]));
-        let (first, shapes) = (self.shape_at(packed, front)?, packed.shapes);
+        let packed = self.pack(sequence)?;
+        let front = self.list(&[0]);
+        let first = self.shape_at(packed, front)?;
+        let shapes = packed.shapes;
         let rank = self.add(self.shape(first)?, i64::from(new_axis))?;
         let at = match self.known_integer(rank) {
             Some(rank) => self.list(&[resolve_axis(axis, rank as usize)? as i64]),
@@ -222,7 +229,8 @@ impl Emitter {
             (self.flat(self.gather(shapes, at, 1)?)?, self.add(at, 1_i64)?)
         };
         let lengths = self.provided(lengths, self.and(self.all(agrees)?, self.less(0_i64, self.dim(shapes, 0)?)?)?)?;
-        let (before, after) = (self.slice(first, 0, 0_i64, at)?, self.slice(first, 0, rest, i64::MAX)?);
+        let before = self.slice(first, 0, 0_i64, at)?;
+        let after = self.slice(first, 0, rest, i64::MAX)?;
         let elements = match axis {
             0 => packed.elements,
             _ => self.gather(packed.elements, self.packed_places(before, lengths, after)?, 0)?,
@@ -248,9 +256,11 @@ impl Emitter {
     /// For each element of a tensor of shape `before, sum of lengths, after`, where it is among its packed parts.
     fn packed_places(&self, before: ValueId, lengths: ValueId, after: ValueId) -> Result<ValueId> {
         let [rows, inner] = [before, after].map(|sizes| self.reduce_all(Reduction::Product, sizes));
-        let (rows, widths) = (rows?, self.mul(lengths, inner?)?);
+        let rows = rows?;
+        let widths = self.mul(lengths, inner?)?;
         let running_sum = |x| self.apply(Op::CumSum { exclusive: false, reverse: false }, &[x, self.list(&[0])]);
-        let (ends, width) = (running_sum(widths)?, self.total(widths)?);
+        let ends = running_sum(widths)?;
+        let width = self.total(widths)?;
         // The part that a column is in is the number of parts that have ended by then.
         let zeros = self.expand(self.list(&[0]), self.add(width, 1_i64)?)?;
         let ones = self.expand(self.list(&[1]), self.shape(ends)?)?;

@@ -241,11 +241,13 @@ impl Emitter {
 
     /// Spreads the depth of images over square blocks. The channels that stay are its outer or its inner part.
     pub fn depth_to_space(&self, x: ValueId, block: i64, channels_outer: bool) -> Result<ValueId> {
-        let ([batch, depth, height, width], block) = (self.image_dims(x)?, self.block_size(block)?);
+        let [batch, depth, height, width] = self.image_dims(x)?;
+        let block = self.block_size(block)?;
         let channels = self.div(depth, self.mul(block, block)?)?;
-        let (parts, order) = match channels_outer {
-            true => ([batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
-            false => ([batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]),
+        let (parts, order) = if channels_outer {
+            ([batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3])
+        } else {
+            ([batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2])
         };
         let moved = self.transpose(self.reshape_to(x, &parts)?, &order)?;
         self.reshape_to(moved, &[batch, channels, self.mul(height, block)?, self.mul(width, block)?])
@@ -253,8 +255,10 @@ impl Emitter {
 
     /// Undoes [`depth_to_space`](Self::depth_to_space).
     pub fn space_to_depth(&self, x: ValueId, block: i64, channels_outer: bool) -> Result<ValueId> {
-        let ([batch, channels, height, width], block) = (self.image_dims(x)?, self.block_size(block)?);
-        let (rows, columns) = (self.div(height, block)?, self.div(width, block)?);
+        let [batch, channels, height, width] = self.image_dims(x)?;
+        let block = self.block_size(block)?;
+        let rows = self.div(height, block)?;
+        let columns = self.div(width, block)?;
         let order = if channels_outer { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
         let moved = self.transpose(self.reshape_to(x, &[batch, channels, rows, block, columns, block])?, &order)?;
         self.reshape_to(moved, &[batch, self.mul(channels, self.mul(block, block)?)?, rows, columns])

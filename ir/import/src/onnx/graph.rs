@@ -74,9 +74,10 @@ impl<'a> Scope<'a> {
     }
 
     fn deeper(&self) -> Result<usize> {
-        match self.depth < MOST_DEPTH {
-            true => Ok(self.depth + 1),
-            false => Err(invalid!("subgraphs and functions nest deeper than the limit of {MOST_DEPTH}")),
+        if self.depth < MOST_DEPTH {
+            Ok(self.depth + 1)
+        } else {
+            Err(invalid!("subgraphs and functions nest deeper than the limit of {MOST_DEPTH}"))
         }
     }
 }
@@ -84,7 +85,8 @@ impl<'a> Scope<'a> {
 /// Imports the main graph.
 pub fn import(model: &Model) -> Result<Builder> {
     let importer = Importer { model, emitter: Builder::new().into(), expanded_nodes: 0.into() };
-    let (graph, emitter) = (model.graph, &importer.emitter);
+    let graph = model.graph;
+    let emitter = &importer.emitter;
     let mut scope = Scope { values: HashMap::new(), outer: None, call: None, opset: model.opset, depth: 0 };
     let mut constants = initializers(model, graph)?;
     for input in &graph.input {
@@ -111,7 +113,8 @@ pub fn import(model: &Model) -> Result<Builder> {
             return Err(invalid!("there are two inputs named {name:?}"));
         }
     }
-    let (results, mut names) = (importer.body(graph, constants, &mut scope)?, HashSet::new());
+    let results = importer.body(graph, constants, &mut scope)?;
+    let mut names = HashSet::new();
     // A name that is listed twice is one output.
     for (output, value) in graph.output.iter().zip(results).filter(|(output, _)| names.insert(&output.name)) {
         emitter.builder.borrow_mut().set_sources([Source::new(&output.name, "Output")]);
@@ -153,7 +156,8 @@ impl Importer<'_> {
 
     /// Adds the instructions of one of a node's subgraphs, whose inputs are `arguments`, and returns its outputs.
     pub fn general_subgraph(&self, node: &Node, graph: &GraphProto, arguments: &[Value]) -> Result<Vec<Value>> {
-        let (outer, constants) = (node.scope, initializers(self.model, graph)?);
+        let outer = node.scope;
+        let constants = initializers(self.model, graph)?;
         let (taken, surplus) = graph.input.split_at(arguments.len().min(graph.input.len()));
         if taken.len() < arguments.len() || surplus.iter().any(|input| !constants.contains_key(input.name.as_str())) {
             return Err(invalid!("its subgraph takes {} inputs, not {}", graph.input.len(), arguments.len()));
@@ -264,7 +268,8 @@ impl Importer<'_> {
             .enumerate()
             .map(|(at, name)| (name.as_str(), node.optional_value(at).cloned()))
             .collect();
-        let (opset, depth) = (self.model.opset_of(function), node.scope.deeper()?);
+        let opset = self.model.opset_of(function);
+        let depth = node.scope.deeper()?;
         let mut scope = Scope { values, outer: None, call: Some(&call), opset, depth };
         self.nodes(&function.node, &mut scope)?;
         function.output.iter().map(|name| scope.require(name)).collect()

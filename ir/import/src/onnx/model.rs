@@ -87,7 +87,9 @@ impl<'a> Model<'a> {
             return Ok(Callee::Function(function));
         }
         let qualified = qualified_name(node);
-        match Operator::find(&qualified).filter(|_| [microsoft::DOMAIN, "ai.onnx.preview"].contains(&domain)) {
+        let known =
+            if [microsoft::DOMAIN, "ai.onnx.preview"].contains(&domain) { Operator::find(&qualified) } else { None };
+        match known {
             _ if self.options.result_types(&qualified).is_some() => Ok(Callee::Custom),
             // Those domains have only ever had one version.
             Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),

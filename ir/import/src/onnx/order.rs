@@ -23,7 +23,8 @@ pub fn sort(nodes: &[NodeProto]) -> Result<Vec<&NodeProto>> {
             }
         }
     }
-    let (mut visits, mut sorted) = (vec![Visit::NotYet; nodes.len()], Vec::with_capacity(nodes.len()));
+    let mut visits = vec![Visit::NotYet; nodes.len()];
+    let mut sorted = Vec::with_capacity(nodes.len());
     // The path of a depth-first search: each node, with the names that it reads and that are still to be followed.
     let mut path = Vec::new();
     for start in 0..nodes.len() {

@@ -30,7 +30,8 @@ pub fn check(model: &Model) -> Result<()> {
     for function in &model.proto.functions {
         check_count(function.attribute.len() + function.attribute_proto.len(), &function.name)?;
     }
-    let (mut bodies, mut called) = (vec![(&model.graph.node, model.opset)], HashSet::new());
+    let mut bodies = vec![(&model.graph.node, model.opset)];
+    let mut called = HashSet::new();
     while let Some((nodes, opset)) = bodies.pop() {
         for node in nodes {
             check_count(node.attribute.len(), node_name(node))?;
@@ -53,9 +54,10 @@ pub fn check(model: &Model) -> Result<()> {
 }
 
 fn check_count(attributes: usize, owner: &str) -> Result<()> {
-    match attributes <= MOST_ATTRIBUTES {
-        true => Ok(()),
-        false => Err(invalid!("{owner:?} has {attributes} attributes, over the limit of {MOST_ATTRIBUTES}")),
+    if attributes <= MOST_ATTRIBUTES {
+        Ok(())
+    } else {
+        Err(invalid!("{owner:?} has {attributes} attributes, over the limit of {MOST_ATTRIBUTES}"))
     }
 }
 
@@ -67,9 +69,10 @@ fn check_attribute(callee: Callee, attribute: &AttributeProto) -> Result<()> {
         }
         Callee::Function(function) => {
             let mut known = function.attribute.iter().chain(function.attribute_proto.iter().map(|known| &known.name));
-            match known.any(|known| known == name) {
-                true => Ok(()),
-                false => Err(unsupported!("attribute {name:?} of function {:?}", function.name)),
+            if known.any(|known| known == name) {
+                Ok(())
+            } else {
+                Err(unsupported!("attribute {name:?} of function {:?}", function.name))
             }
         }
         Callee::Custom => Ok(()),
@@ -83,7 +86,9 @@ pub fn subgraphs(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
 
 /// Every tensor that a model holds, wherever that is.
 pub fn tensors(model: &ModelProto) -> Vec<&TensorProto> {
-    let (mut tensors, mut sparse, mut graphs) = (Vec::new(), Vec::new(), Vec::from_iter(&model.graph));
+    let mut tensors = Vec::new();
+    let mut sparse = Vec::new();
+    let mut graphs = Vec::from_iter(&model.graph);
     let mut attributes = Vec::new();
     for function in &model.functions {
         attributes.extend(function.node.iter().flat_map(|node| &node.attribute).chain(&function.attribute_proto));

@@ -119,9 +119,10 @@ impl Operator {
             AttributeType::String => String::from_utf8_lossy(&value.s).into_owned(),
             other => format!("{other:?}"),
         };
-        match accepted.takes(&given) {
-            true => Ok(()),
-            false => Err(unsupported!("{operator} with {name} = {}", given.escape_debug())),
+        if accepted.takes(&given) {
+            Ok(())
+        } else {
+            Err(unsupported!("{operator} with {name} = {}", given.escape_debug()))
         }
     }
 }

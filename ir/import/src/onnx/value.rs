@@ -119,7 +119,7 @@ impl Form {
             Some(ranks) => Content::Sequence(Sequence::Packed(Packed { elements: own[0], shapes: own[1], ranks })),
             None => Content::Tensor(own[0]),
         };
-        Value { content, present: own.last().copied().filter(|_| self.optional) }
+        Value { content, present: if self.optional { own.last().copied() } else { None } }
     }
 
     /// The form that both have, given a way to join ranks.
@@ -146,20 +146,22 @@ impl Declared {
         if item.sequence_type.is_some() || item.optional_type.is_some() {
             return Err(unsupported!("sequences and optional values inside others, but for an optional sequence"));
         }
-        let (sequence, optional) = (content.sequence_type.is_some(), whole.optional_type.is_some());
+        let sequence = content.sequence_type.is_some();
+        let optional = whole.optional_type.is_some();
         Ok(Self { tensor: tensor::declared_type(item)?, sequence, optional })
     }
 
     /// What stands in for the content of a value that is absent: it has no elements, unless it has no axes.
     pub fn placeholder(&self) -> Result<Constant> {
-        let rank = self.tensor.rank().filter(|_| !self.sequence).unwrap_or(1);
+        let rank = if self.sequence { 1 } else { self.tensor.rank().unwrap_or(1) };
         Ok(Constant::filled_by(self.tensor.dtype(), &vec![0; rank], |_| Ok(()))?)
     }
 
     pub fn absent(&self, emitter: &Emitter) -> Result<Value> {
-        let content = match self.sequence {
-            true => Content::Sequence(Sequence::empty(self.tensor.dtype())),
-            false => Content::Tensor(emitter.constant(self.placeholder()?)),
+        let content = if self.sequence {
+            Content::Sequence(Sequence::empty(self.tensor.dtype()))
+        } else {
+            Content::Tensor(emitter.constant(self.placeholder()?))
         };
         Ok(Value { content, present: Some(emitter.scalar(DType::Bool, 0_i64)?) })
     }
@@ -167,7 +169,8 @@ impl Declared {
     /// Adds the program's inputs for a value of this type.
     pub fn input(&self, emitter: &Emitter, name: &str) -> Result<Value> {
         let input = |suffix, ty| emitter.builder.borrow_mut().input(format!("{name}{suffix}"), ty);
-        let (dtype, rank) = (self.tensor.dtype(), self.tensor.rank());
+        let dtype = self.tensor.dtype();
+        let rank = self.tensor.rank();
         let content = match (self.sequence, rank) {
             (true, _) => {
                 let elements = input("", Type::new(dtype, [None]));

@@ -30,12 +30,20 @@ pub struct Binding {
     pub rank: Option<usize>,
 }
 
+/// One of a graph's outputs.
+pub struct Fetched {
+    /// Its place among the outputs.
+    pub column: i64,
+    pub name: String,
+    pub value: ValueId,
+}
+
 /// The state of one import.
 pub struct Importer<'a> {
     pub emitter: Emitter,
     pub weights: &'a Weights,
-    /// The outputs so far, each with its place among them.
-    pub outputs: RefCell<Vec<(i64, String, ValueId)>>,
+    /// The outputs so far.
+    pub outputs: RefCell<Vec<Fetched>>,
     variables: RefCell<HashMap<Id, Binding>>,
 }
 
@@ -47,12 +55,13 @@ pub fn import(graph: &Block, weights: &Weights) -> Result<Builder> {
         variables: Default::default(),
     };
     importer.operations(&graph.operations)?;
-    let (mut builder, mut outputs) = (importer.emitter.builder.into_inner(), importer.outputs.into_inner());
+    let mut builder = importer.emitter.builder.into_inner();
+    let mut outputs = importer.outputs.into_inner();
     if outputs.is_empty() {
         return Err(invalid!("it has no outputs; save it for inference, with `paddle.jit.save`"));
     }
-    outputs.sort_by_key(|&(place, ..)| place);
-    outputs.into_iter().for_each(|(_, name, value)| builder.output(name, value));
+    outputs.sort_by_key(|output| output.column);
+    outputs.into_iter().for_each(|output| builder.output(output.name, output.value));
     Ok(builder)
 }
 

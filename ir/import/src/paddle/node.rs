@@ -94,7 +94,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// The same, for a lowering that needs the numbers themselves.
+    /// The numbers of a [vector input](Self::vector_input), for a lowering that needs them at load.
     pub fn known_ints(&self, position: usize) -> Result<Vec<i64>> {
         let vector = self.vector_input(position)?;
         let empty = (self.ty(vector).element_count() == Some(0)).then(Vec::new);

@@ -15,7 +15,7 @@ pub const NEWEST_VERSION: i64 = 4;
 /// The name that is given to the operation that stands for a weight.
 pub const PARAMETER: &str = "builtin.parameter";
 
-/// The same for a parameter that is not persistable, and so has no saved value.
+/// The name of the operation that gives a parameter which is not persistable, and so has no saved value.
 pub const SCRATCH: &str = "builtin.parameter (not persistable)";
 
 /// A value's number, which is unique in the file.
@@ -26,6 +26,7 @@ pub struct Block {
     pub operations: Vec<Operation>,
 }
 
+#[derive(Default)]
 pub struct Operation {
     /// With its dialect, unless that is Paddle's own operations'.
     pub name: String,
@@ -84,9 +85,12 @@ impl Operation {
 pub fn parse(storage: &Storage) -> Result<Block> {
     storage.check_kind_of_file()?;
     let bytes = storage.main().to_vec()?;
-    let file: Value = serde_json::from_slice(&bytes).map_err(|cause| match cause.is_eof() {
-        true => invalid!("the file is truncated after {} bytes; download or copy it again", bytes.len()),
-        false => invalid!("it is not a Paddle model, or it is damaged ({cause})"),
+    let file: Value = serde_json::from_slice(&bytes).map_err(|cause| {
+        if cause.is_eof() {
+            invalid!("the file is truncated after {} bytes; download or copy it again", bytes.len())
+        } else {
+            invalid!("it is not a Paddle model, or it is damaged ({cause})")
+        }
     })?;
     if file["base_code"]["magic"] != "pir" {
         return Err(invalid!(
@@ -140,8 +144,7 @@ fn operation(json: &Value) -> Result<Operation> {
         Some(("3", name)) => format!("custom_op.{name}"),
         _ => format!("{written:?}"),
     };
-    let (operands, results, attributes, regions, changes) = Default::default();
-    let mut operation = Operation { name, operands, results, attributes, regions, changes };
+    let mut operation = Operation { name, ..Operation::default() };
     if written == "p" {
         let name = json["A"][3].as_str().ok_or_else(|| damaged("a name for each parameter"))?;
         operation.attributes.push(("parameter_name".into(), Attribute::Text(name.into())));

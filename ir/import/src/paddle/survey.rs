@@ -9,7 +9,8 @@ use crate::error::Result;
 
 /// Refuses a graph that has operations, attributes or types that are not supported, naming each once.
 pub fn check(graph: &Block) -> Result<()> {
-    let (mut lacks, mut blocks) = (IndexSet::new(), vec![graph]);
+    let mut lacks = IndexSet::new();
+    let mut blocks = vec![graph];
     while let Some(block) = blocks.pop() {
         for operation in &block.operations {
             blocks.extend(&operation.regions);

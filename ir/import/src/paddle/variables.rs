@@ -17,7 +17,8 @@ pub fn resolve(graph: &mut Block) {
 
 /// Returns the outer variables that the block changes.
 fn rename(block: &mut Block, aliases: &mut HashMap<Id, Id>, read: &mut HashSet<Id>) -> IndexSet<Id> {
-    let (mut own, mut changed) = (HashSet::<Id>::from_iter(block.arguments.iter().map(|one| one.id)), IndexSet::new());
+    let mut own = HashSet::<Id>::from_iter(block.arguments.iter().map(|one| one.id));
+    let mut changed = IndexSet::new();
     for operation in &mut block.operations {
         for operand in operation.operands.iter_mut().flatten() {
             *operand = *aliases.get(operand).unwrap_or(operand);

@@ -61,7 +61,8 @@ fn a_graph_tells_whether_it_needs_a_file_of_weights() {
 #[test]
 fn weights_may_leave_the_folder_only_along_with_their_graph() {
     let [store, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let (stored, path) = (save(store.path(), &two_parameters(), &two_records()), folder.path().join("model.json"));
+    let stored = save(store.path(), &two_parameters(), &two_records());
+    let path = folder.path().join("model.json");
     std::os::unix::fs::symlink(stored.with_extension("pdiparams"), path.with_extension("pdiparams")).unwrap();
     fs::copy(&stored, &path).unwrap();
     assert_refused(&path, "leads out of the model's folder");
@@ -72,7 +73,8 @@ fn weights_may_leave_the_folder_only_along_with_their_graph() {
 
 #[test]
 fn weights_must_be_those_of_the_graph() {
-    let (folder, [large, small]) = (tempfile::tempdir().unwrap(), two_records());
+    let folder = tempfile::tempdir().unwrap();
+    let [large, small] = two_records();
     let with = |records: &[Vec<u8>]| save(folder.path(), &two_parameters(), records);
     assert_refused(with(&[small.clone(), large.clone()]), "\"w_10\" is f32[20, 30], but its record is f32[2]");
     assert_refused(with(&[large.clone(), small.clone(), small.clone()]), "32 bytes follow the graph's 2 parameters");

@@ -39,7 +39,8 @@ pub const OPERATORS: &[Operator] = &[
 
 /// Before opset 7, a vector has a slope for each channel.
 fn prelu(node: &Node) -> Result<ValueId> {
-    let (x, slope) = (node.input(0)?, node.input(1)?);
+    let x = node.input(0)?;
+    let slope = node.input(1)?;
     let is_per_channel = !node.since(7) && node.known_rank(slope)? == 1 && node.ty(x).rank() != Some(1);
     node.prelu(x, if is_per_channel { node.along(slope, x, 1)? } else { slope })
 }
@@ -62,7 +63,9 @@ fn mish(node: &Node) -> Result<ValueId> {
 }
 
 fn shrink(node: &Node) -> Result<ValueId> {
-    let (input, bias, limit) = (node.input(0)?, node.float_or("bias", 0.0)?, node.float_or("lambd", 0.5)?);
+    let input = node.input(0)?;
+    let bias = node.float_or("bias", 0.0)?;
+    let limit = node.float_or("lambd", 0.5)?;
     // The attributes are floats even where the input is not.
     let x = if node.dtype(input).is_float() { input } else { node.cast(input, DType::F64)? };
     let above = node.select(node.less(limit, x)?, node.sub(x, bias)?, 0.0)?;
@@ -80,7 +83,8 @@ fn thresholded_relu(node: &Node) -> Result<ValueId> {
 
 /// Before opset 13, the softmax family works on all the axes from `axis` on, as one.
 fn along_axis(node: &Node, function: impl FnOnce(ValueId, i64) -> Result<ValueId>) -> Result<ValueId> {
-    let (x, axis) = (node.input(0)?, node.int_or("axis", if node.since(13) { -1 } else { 1 })?);
+    let x = node.input(0)?;
+    let axis = node.int_or("axis", if node.since(13) { -1 } else { 1 })?;
     if node.since(13) || axis == -1 || node.ty(x).rank().is_some_and(|rank| axis == rank as i64 - 1) {
         return function(x, axis);
     }
@@ -95,9 +99,11 @@ fn hardmax(node: &Node, x: ValueId, axis: i64) -> Result<ValueId> {
 /// From opset 7 to 11 a model cannot ask for training, so nothing is dropped.
 fn dropout(node: &Node) -> Result<Vec<ValueId>> {
     let x = node.input(0)?;
-    let (ratio, training) = match node.since(12) {
-        true => (node.optional(1), node.optional(2)),
-        false => (None, Some(node.scalar(DType::Bool, i64::from(!node.flag("is_test", node.since(7))?))?)),
+    let ratio = if node.since(12) { node.optional(1) } else { None };
+    let training = if node.since(12) {
+        node.optional(2)
+    } else {
+        Some(node.scalar(DType::Bool, i64::from(!node.flag("is_test", node.since(7))?))?)
     };
     let mask_type = if node.since(10) { DType::Bool } else { node.dtype(x) };
     let Some(training) = training.filter(|&training| node.fact(training).ints() != Some(vec![0])) else {

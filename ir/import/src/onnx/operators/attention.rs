@@ -55,8 +55,10 @@ fn repeat_heads(node: &Node, x: ValueId, queries: ValueId) -> Result<ValueId> {
 
 /// What is added to the scores: the mask, and minus infinity wherever a query may not see a key.
 fn score_bias(node: &Node, queries: ValueId, keys: ValueId) -> Result<Option<ValueId>> {
-    let (dtype, key_count) = (node.dtype(queries), node.dim(keys, 2)?);
-    let (zero, never) = (node.scalar(dtype, 0.0)?, node.scalar(dtype, f64::NEG_INFINITY)?);
+    let dtype = node.dtype(queries);
+    let key_count = node.dim(keys, 2)?;
+    let zero = node.scalar(dtype, 0.0)?;
+    let never = node.scalar(dtype, f64::NEG_INFINITY)?;
     let mut bias = None;
     if let Some(mask) = node.optional(3) {
         let mask =
@@ -100,7 +102,8 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
         let new = split_heads(node, node.input(position)?, "kv_num_heads")?;
         node.optional(past).map_or(Ok(new), |past| node.concat(&[past, new], 2))
     };
-    let (present_keys, present_values) = (with_past(1, 4)?, with_past(2, 5)?);
+    let present_keys = with_past(1, 4)?;
+    let present_values = with_past(2, 5)?;
     let mut queries = node.widen(split_heads(node, input, "q_num_heads")?)?;
     if node.element_type("softmax_precision")? == Some(DType::F64) {
         queries = node.cast(queries, DType::F64)?;
@@ -114,7 +117,8 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
     };
     let keys = node.cast(repeat_heads(node, keys, queries)?, dtype)?;
     let values = node.cast(repeat_heads(node, in_use(node, present_values)?, queries)?, dtype)?;
-    let (bias, keys) = (score_bias(node, queries, keys)?, node.transpose(keys, &[0, 1, 3, 2])?);
+    let bias = score_bias(node, queries, keys)?;
+    let keys = node.transpose(keys, &[0, 1, 3, 2])?;
     // A query that may see no key gives zeros, not NaN.
     let is_blind = |bias| node.equal(node.reduce(Reduction::Max, bias, node.list(&[-1]), true)?, f64::NEG_INFINITY);
     let blind = bias.map(is_blind).transpose()?;
@@ -125,7 +129,11 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
     };
     let cap = node.float("softcap")?.filter(|&cap| cap > 0.0);
     let finish = |y| merge_heads(node, node.cast(y, node.dtype(input))?, input);
-    if let (Some(scale), None, DType::F32, false) = (scale, cap, dtype, node.wants(3)) {
+    if let Some(scale) = scale
+        && cap.is_none()
+        && dtype == DType::F32
+        && !node.wants(3)
+    {
         let operands = Vec::from_iter([queries, keys, values].into_iter().chain(bias));
         let y = node.apply(Op::Attention(Attention::new(scale as f32)), &operands)?;
         return Ok(vec![finish(zero_blind(y)?)?, present_keys, present_values]);
@@ -149,7 +157,8 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
 
 /// Attention whose scores and weights each go through a subgraph.
 fn flex_attention(node: &Node) -> Result<ValueId> {
-    let (input, precision) = (node.input(0)?, node.element_type("softmax_precision")?);
+    let input = node.input(0)?;
+    let precision = node.element_type("softmax_precision")?;
     let queries = if precision == Some(DType::F64) { node.cast(input, DType::F64)? } else { node.widen(input)? };
     let dtype = node.dtype(queries);
     let shared = |position| node.cast(repeat_heads(node, node.input(position)?, queries)?, dtype);
@@ -212,17 +221,21 @@ pub fn rotate(
 }
 
 fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {
-    let (x, weights, dilation) = (node.input(0)?, node.input(1)?, node.size("dilation")?.unwrap_or(1));
+    let x = node.input(0)?;
+    let weights = node.input(1)?;
+    let dilation = node.size("dilation")?.unwrap_or(1);
     let Some(channels) = node.known_dim(weights, 0) else {
         return Err(unsupported!("weights whose shape is not known until the model runs"));
     };
-    let (length, history) = (node.dim(x, 2)?, node.mul(node.sub(node.dim(weights, 2)?, 1_i64)?, dilation as i64)?);
+    let length = node.dim(x, 2)?;
+    let history = node.mul(node.sub(node.dim(weights, 2)?, 1_i64)?, dilation as i64)?;
     let zeros = || node.expand(node.scalar(node.dtype(x), 0.0)?, node.concat(&[node.dims(x, 0, 2)?, history], 0)?);
     let joined = node.concat(&[node.optional(3).map_or_else(zeros, Ok)?, x], 2)?;
     // One more element, whose result is cut off, lets the window fit even when there is no new input.
     let mut conv = Conv::new(Window::new(1));
     conv.window.padding = Padding::Explicit(vec![[0, 1]]);
-    (conv.groups, conv.window.dilations) = (channels, vec![dilation]);
+    conv.groups = channels;
+    conv.window.dilations = vec![dilation];
     let y = node.widened(joined, |joined| {
         let y = node.slice(node.apply(Op::Conv(Box::new(conv)), &[joined, node.widen(weights)?])?, 2, 0_i64, length)?;
         let y = node.optional(2).map_or(Ok(y), |bias| node.add(y, node.with_unit_axes(node.widen(bias)?, 1)?))?;

@@ -73,10 +73,12 @@ fn format(name: &str) -> Option<(i64, i64, Decoder)> {
 }
 
 fn dequantize(node: &Node) -> Result<ValueId> {
-    let (x, name, shape) = (node.input(0)?, node.required("format", Node::text)?, node.required("shape", Node::ints)?);
+    let x = node.input(0)?;
+    let name = node.required("format", Node::text)?;
+    let shape = node.required("shape", Node::ints)?;
     let (elements, bytes, decode) = format(name).ok_or_else(|| invalid!("{name:?} is no format"))?;
-    let count = shape.iter().try_fold(1_i64, |count, &size| count.checked_mul(size).filter(|_| size >= 0));
-    let Some(count) = count.filter(|_| shape.last().is_some_and(|last| last % elements == 0)) else {
+    let is_whole = shape.iter().all(|&size| size >= 0) && shape.last().is_some_and(|last| last % elements == 0);
+    let (true, Some(count)) = (is_whole, shape.iter().copied().try_fold(1, i64::checked_mul)) else {
         return Err(invalid!("the rows of its shape {shape:?} are not whole blocks of {elements}"));
     };
     if node.dtype(x) != DType::U8 {

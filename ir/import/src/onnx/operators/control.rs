@@ -48,7 +48,9 @@ fn branch(node: &Node) -> Result<Vec<Value>> {
 
 fn repeat(node: &Node) -> Result<Vec<Value>> {
     let body = node.required("body", Node::graph)?;
-    let (trips, condition, mut initial) = (node.optional_tensor(0)?, node.optional_tensor(1)?, node.values_from(2)?);
+    let trips = node.optional_tensor(0)?;
+    let condition = node.optional_tensor(1)?;
+    let mut initial = node.values_from(2)?;
     for (value, input) in initial.iter_mut().zip(body.input.iter().skip(2)) {
         if input.r#type.as_ref().is_some_and(|ty| ty.optional_type.is_some()) {
             *value = value.clone().with_optional(node, true)?;
@@ -84,7 +86,9 @@ pub fn loop_over(
     // A carried value may change its shape from trip to trip.
     let types = operands.iter().map(|&value| Type::unranked(node.dtype(value)));
     let region = node.region(Emitter::loop_parameters(types), |parameters| {
-        let (mut rest, mut carried, mut firsts) = (&parameters[2..], Vec::new(), Vec::new());
+        let mut rest = &parameters[2..];
+        let mut carried = Vec::new();
+        let mut firsts = Vec::new();
         for &form in &forms {
             firsts.push(rest[0]);
             let ranks = form.ranks.map(|_| Ranks::of_parameter(rest[0]));
@@ -135,8 +139,8 @@ fn batched_scan(node: &Node) -> Result<Vec<ValueId>> {
 }
 
 fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
-    let (body, directions) =
-        (node.required("body", Node::graph)?, if node.since(9) { "scan_input_directions" } else { "directions" });
+    let body = node.required("body", Node::graph)?;
+    let directions = if node.since(9) { "scan_input_directions" } else { "directions" };
     let count = node.required("num_scan_inputs", Node::size)?;
     if !(1..=inputs.len()).contains(&count) {
         return Err(invalid!("it cannot scan {count} of its {} inputs", inputs.len()));
@@ -147,9 +151,11 @@ fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
     };
     let (initial, scanned) = inputs.split_at(inputs.len() - count);
     let input_axis = |position: usize| strings::axis(node, scanned[position], entry("scan_input_axes", position)?);
-    let (mut sequences, mut trips) = (Vec::new(), node.dim(scanned[0], input_axis(0)?)?);
+    let mut sequences = Vec::new();
+    let mut trips = node.dim(scanned[0], input_axis(0)?)?;
     for (position, &x) in scanned.iter().enumerate() {
-        let (axis, backwards) = (input_axis(position)?, entry(directions, position)? != 0);
+        let axis = input_axis(position)?;
+        let backwards = entry(directions, position)? != 0;
         sequences.push((if backwards { node.reverse(x, axis)? } else { x }, axis));
         // With the longest, a shorter input is an index out of range rather than cut in silence.
         trips = node.max(trips, node.dim(x, axis)?)?;

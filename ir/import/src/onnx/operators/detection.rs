@@ -11,11 +11,14 @@ pub const OPERATORS: &[Operator] = &[one("NonMaxSuppression", 10, "center_point_
 
 /// The least and the greatest corner of each box, as `[images, boxes, 2]`.
 fn corners(node: &Node, boxes: ValueId) -> Result<[ValueId; 2]> {
-    let [mut a, mut b] = node.split(boxes, 2)?;
-    if node.flag("center_point_box", false)? {
-        let half = node.mul(b, 0.5)?;
-        (a, b) = (node.sub(a, half)?, node.add(a, half)?);
-    }
+    let halves = node.split(boxes, 2)?;
+    let [a, b] = if node.flag("center_point_box", false)? {
+        let [center, size] = halves;
+        let reach = node.mul(size, 0.5)?;
+        [node.sub(center, reach)?, node.add(center, reach)?]
+    } else {
+        halves
+    };
     Ok([node.min(a, b)?, node.max(a, b)?])
 }
 
@@ -24,8 +27,10 @@ fn overlaps(node: &Node, [low, high]: [ValueId; 2], best: ValueId) -> Result<Val
     let area =
         |low, high| node.reduce(Reduction::Product, node.max(node.sub(high, low)?, 0.0)?, node.list(&[3]), false);
     let picked = |corner| node.unsqueeze(node.apply(Op::GatherNd { batch_axes: 1 }, &[corner, best])?, &[2]);
-    let (best_low, best_high) = (picked(low)?, picked(high)?);
-    let (low, high) = (node.unsqueeze(low, &[1])?, node.unsqueeze(high, &[1])?);
+    let best_low = picked(low)?;
+    let best_high = picked(high)?;
+    let low = node.unsqueeze(low, &[1])?;
+    let high = node.unsqueeze(high, &[1])?;
     let shared = area(node.max(low, best_low)?, node.min(high, best_high)?)?;
     node.div(shared, node.sub(node.add(area(low, high)?, area(best_low, best_high)?)?, shared)?)
 }
@@ -35,18 +40,22 @@ fn suppress(node: &Node) -> Result<ValueId> {
         Some(given) => node.single(given),
         None => node.scalar(dtype, default),
     };
-    let (most, most_overlap) = (setting(2, DType::I64, 0.0)?, setting(3, DType::F32, 0.0)?);
-    let (least_score, gone) = (setting(4, DType::F32, f64::NEG_INFINITY)?, f64::NEG_INFINITY);
+    let most = setting(2, DType::I64, 0.0)?;
+    let most_overlap = setting(3, DType::F32, 0.0)?;
+    let least_score = setting(4, DType::F32, f64::NEG_INFINITY)?;
+    let gone = f64::NEG_INFINITY;
     // One more box, which is never kept, gives every trip something to pick.
     let padded = |position, axis| {
         let operands = [node.input(position)?, node.list(&[0, 1]), node.scalar(DType::F32, gone)?, node.list(&[axis])];
         node.apply(Op::Pad(PadMode::Constant), &operands)
     };
-    let (corners, scores) = (corners(node, padded(0, 1)?)?, padded(1, 2)?);
+    let corners = corners(node, padded(0, 1)?)?;
+    let scores = padded(1, 2)?;
     let scores = node.select(node.less(least_score, scores)?, scores, gone)?;
     let positions = node.iota(node.dim(scores, 2)?)?;
     let body = node.region(Emitter::loop_parameters([Type::unranked(DType::F32)]), |parameters| {
-        let (trip, scores) = (parameters[0], parameters[2]);
+        let trip = parameters[0];
+        let scores = parameters[2];
         let best = node.apply(Op::ArgReduce { axis: 2, largest: true, keep_axis: true, last: false }, &[scores])?;
         let remains = node.less(gone, node.apply(Op::GatherElements { axis: 2 }, &[scores, best])?)?;
         let kept = node.and(remains, node.less(trip, most)?)?;

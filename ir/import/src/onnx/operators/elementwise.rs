@@ -79,7 +79,8 @@ pub fn unary(node: &Node, op: UnaryOp) -> Result<ValueId> {
 
 /// Before opset 13, it takes integers too.
 fn erf(node: &Node) -> Result<ValueId> {
-    let (x, dtype) = (node.input(0)?, node.dtype(node.input(0)?));
+    let x = node.input(0)?;
+    let dtype = node.dtype(node.input(0)?);
     node.cast(node.unary(UnaryOp::Erf, if dtype.is_integer() { node.cast(x, DType::F64)? } else { x })?, dtype)
 }
 
@@ -89,9 +90,14 @@ fn binary(node: &Node, op: BinaryOp) -> Result<ValueId> {
 
 /// Before opset 7, the second operand's axes could be matched with the first's from `axis` on, rather than with its last.
 fn second(node: &Node) -> Result<ValueId> {
-    let (a, b) = (node.input(0)?, node.input(1)?);
-    let Some(axis) = node.int("axis")?.filter(|_| node.ty(b).element_count() != Some(1)) else { return Ok(b) };
-    let (rank, end) = (node.known_rank(a)?, node.known_axis(a, axis)? + node.known_rank(b)?);
+    let a = node.input(0)?;
+    let b = node.input(1)?;
+    let Some(axis) = node.int("axis")? else { return Ok(b) };
+    if node.ty(b).element_count() == Some(1) {
+        return Ok(b);
+    }
+    let rank = node.known_rank(a)?;
+    let end = node.known_axis(a, axis)? + node.known_rank(b)?;
     let later =
         rank.checked_sub(end).ok_or_else(|| invalid!("{} does not fit {} at axis {axis}", node.ty(b), node.ty(a)))?;
     node.unsqueeze(b, &Vec::from_iter(-(later as i64)..0))
@@ -107,7 +113,8 @@ fn equal(node: &Node) -> Result<ValueId> {
 
 /// A `bool` is the byte 0 or 1.
 fn bit_cast(node: &Node) -> Result<ValueId> {
-    let (x, to) = (node.input(0)?, node.required("to", Node::element_type)?);
+    let x = node.input(0)?;
+    let to = node.required("to", Node::element_type)?;
     let stored = |dtype| if dtype == DType::Bool { DType::U8 } else { dtype };
     node.cast(node.apply(Op::BitCast(stored(to)), &[node.cast(x, stored(node.dtype(x)))?])?, to)
 }
@@ -163,9 +170,10 @@ pub fn cast(node: &Node, x: ValueId, to: DType) -> Result<ValueId> {
 fn clip(node: &Node) -> Result<ValueId> {
     let mut x = node.input(0)?;
     for (name, position, op) in [("min", 1, BinaryOp::Max), ("max", 2, BinaryOp::Min)] {
-        let bound = match node.since(11) {
-            true => node.optional(position).map(|bound| node.single(bound)).transpose()?.map(Into::into),
-            false => node.float(name)?.map(Into::into),
+        let bound = if node.since(11) {
+            node.optional(position).map(|bound| node.single(bound)).transpose()?.map(Into::into)
+        } else {
+            node.float(name)?.map(Into::into)
         };
         x = bound.map_or(Ok(x), |bound| node.binary(op, x.into(), bound))?;
     }

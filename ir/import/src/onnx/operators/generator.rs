@@ -64,13 +64,15 @@ fn eye_like(node: &Node) -> Result<ValueId> {
 }
 
 fn range(node: &Node) -> Result<ValueId> {
-    let (limit, step) = (node.widen(node.input(1)?)?, node.widen(node.input(2)?)?);
+    let limit = node.widen(node.input(1)?)?;
+    let step = node.widen(node.input(2)?)?;
     node.widened(node.input(0)?, |start| node.apply(Op::Range, &[start, limit, step]))
 }
 
 fn hamming_window(node: &Node) -> Result<ValueId> {
     let (alpha, beta) = if node.since(29) { (0.54, 0.46) } else { (25.0 / 46.0, 21.0 / 46.0) };
-    let (alpha, beta) = (node.float_or("alpha", alpha)?, node.float_or("beta", beta)?);
+    let alpha = node.float_or("alpha", alpha)?;
+    let beta = node.float_or("beta", beta)?;
     cosine_window(node, &[alpha.into(), (-beta).into()])
 }
 
@@ -122,7 +124,8 @@ fn normal(node: &Node, wanted: Wanted) -> Result<ValueId> {
 }
 
 fn uniform(node: &Node, wanted: Wanted) -> Result<ValueId> {
-    let (low, high) = (node.float_or("low", 0.0)?, node.float_or("high", 1.0)?);
+    let low = node.float_or("low", 0.0)?;
+    let high = node.float_or("high", 1.0)?;
     scale_and_shift(node, node.random(Distribution::Uniform, wanted.shape, seed(node)?)?, high - low, low, wanted.dtype)
 }
 
@@ -134,7 +137,8 @@ fn bernoulli(node: &Node) -> Result<ValueId> {
 
 /// A sample is the number of classes whose running sum of probabilities it has passed.
 fn multinomial(node: &Node) -> Result<ValueId> {
-    let (x, last_axis) = (node.cast(node.input(0)?, DType::F64)?, node.list(&[-1]));
+    let x = node.cast(node.input(0)?, DType::F64)?;
+    let last_axis = node.list(&[-1]);
     let shares = node.apply(Op::Softmax { axis: -1, log: false }, &[x])?;
     let sums = node.apply(Op::CumSum { exclusive: false, reverse: false }, &[shares, last_axis])?;
     let shape = node.concat(&[node.dims(x, 0, -1)?, node.list(&[node.int_or("sample_size", 1)?, 1])], 0)?;

@@ -52,7 +52,9 @@ fn scatter(node: &Node, op: impl Fn(Option<Reduction>) -> Op) -> Result<ValueId>
     if node.text("reduction")? != Some("mean") {
         return node.forward(op(reduction(node)?), 3);
     }
-    let (data, indices, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let data = node.input(0)?;
+    let indices = node.input(1)?;
+    let updates = node.input(2)?;
     let wide = if node.dtype(data).is_float() {
         DType::F64
     } else if node.dtype(data) == DType::U64 {
@@ -62,7 +64,8 @@ fn scatter(node: &Node, op: impl Fn(Option<Reduction>) -> Op) -> Result<ValueId>
     };
     let sum = |data, updates| node.apply(op(Some(Reduction::Sum)), &[data, indices, updates]);
     let ones = |like| node.expand(node.scalar(wide, 1_i64)?, node.shape(like)?);
-    let (sums, counts) = (sum(node.cast(data, wide)?, node.cast(updates, wide)?)?, sum(ones(data)?, ones(updates)?)?);
+    let sums = sum(node.cast(data, wide)?, node.cast(updates, wide)?)?;
+    let counts = sum(ones(data)?, ones(updates)?)?;
     let sums = if wide.is_float() { sums } else { node.sub(sums, node.modulo(sums, counts)?)? };
     node.cast(node.div(sums, counts)?, node.dtype(data))
 }
@@ -77,7 +80,8 @@ fn compress(node: &Node) -> Result<ValueId> {
 }
 
 fn one_hot(node: &Node) -> Result<ValueId> {
-    let (axis, values) = (node.int_or("axis", -1)?, node.input(2)?);
+    let axis = node.int_or("axis", -1)?;
+    let values = node.input(2)?;
     let depth = node.single(node.cast(node.input(1)?, DType::I64)?)?;
     let mut indices = node.unsqueeze(node.cast(node.input(0)?, DType::I64)?, &[axis])?;
     if node.since(11) {
@@ -89,7 +93,8 @@ fn one_hot(node: &Node) -> Result<ValueId> {
 }
 
 fn reverse_sequence(node: &Node) -> Result<ValueId> {
-    let (batch_axis, time_axis) = (node.int_or("batch_axis", 1)?, node.int_or("time_axis", 0)?);
+    let batch_axis = node.int_or("batch_axis", 1)?;
+    let time_axis = node.int_or("time_axis", 0)?;
     if batch_axis == time_axis {
         return Err(invalid!("batch_axis and time_axis are both {time_axis}"));
     }
@@ -97,7 +102,9 @@ fn reverse_sequence(node: &Node) -> Result<ValueId> {
 }
 
 fn tensor_scatter(node: &Node) -> Result<ValueId> {
-    let (cache, update, axis) = (node.input(0)?, node.input(1)?, node.int_or("axis", -2)?);
+    let cache = node.input(0)?;
+    let update = node.input(1)?;
+    let axis = node.int_or("axis", -2)?;
     let mut targets = node.positions(update, axis)?;
     if let Some(starts) = node.optional(2) {
         targets = node.add(targets, node.along(starts, update, 0)?)?;

@@ -50,7 +50,8 @@ fn tile(node: &Node) -> Result<ValueId> {
     if node.since(6) {
         return node.forward(Op::Tile, 2);
     }
-    let (x, whole) = (node.input(0)?, |position| node.with_unit_axes(node.cast(node.input(position)?, DType::I64)?, 0));
+    let x = node.input(0)?;
+    let whole = |position| node.with_unit_axes(node.cast(node.input(position)?, DType::I64)?, 0);
     let ones = node.clamp(node.shape(x)?, 1_i64, 1_i64)?;
     node.apply(
         Op::Tile,
@@ -66,7 +67,8 @@ fn shape(node: &Node) -> Result<ValueId> {
 }
 
 fn slice(node: &Node) -> Result<ValueId> {
-    let (x, starts) = (node.input(0)?, needed(node, "starts", 10, 1)?);
+    let x = node.input(0)?;
+    let starts = needed(node, "starts", 10, 1)?;
     let mut operands = vec![x, starts, needed(node, "ends", 10, 2)?];
     match (node.moved_list("axes", 10, 3)?, node.since(10).then(|| node.optional(4)).flatten()) {
         (None, Some(steps)) => {
@@ -78,7 +80,9 @@ fn slice(node: &Node) -> Result<ValueId> {
 }
 
 fn split(node: &Node) -> Result<Vec<ValueId>> {
-    let (x, axis, parts) = (node.input(0)?, node.int_or("axis", 0)?, node.proto.output.len());
+    let x = node.input(0)?;
+    let axis = node.int_or("axis", 0)?;
+    let parts = node.proto.output.len();
     if let Some(count) = node.size("num_outputs")?.filter(|&count| count != parts) {
         return Err(invalid!("num_outputs is {count}, but it has {parts} outputs"));
     }
@@ -107,7 +111,8 @@ fn squeeze(node: &Node) -> Result<ValueId> {
 }
 
 fn pad(node: &Node) -> Result<ValueId> {
-    let (x, pads) = (node.input(0)?, needed(node, "pads", 11, 1)?);
+    let x = node.input(0)?;
+    let pads = needed(node, "pads", 11, 1)?;
     let given = node.since(11).then(|| node.optional(2)).flatten();
     let value = match given.filter(|&value| node.ty(value).element_count() != Some(0)) {
         Some(value) => value,
@@ -119,7 +124,8 @@ fn pad(node: &Node) -> Result<ValueId> {
 }
 
 fn center_crop_pad(node: &Node) -> Result<ValueId> {
-    let (x, wanted) = (node.input(0)?, node.cast(node.input(1)?, DType::I64)?);
+    let x = node.input(0)?;
+    let wanted = node.cast(node.input(1)?, DType::I64)?;
     let axes = node.ints("axes")?.map_or_else(|| node.axes_from(x, 0), |axes| Ok(node.list(axes)))?;
     let growth = node.sub(wanted, node.gather(node.shape(x)?, axes, 0)?)?;
     // Division rounds towards zero, so an odd element is both added and cropped at the end.

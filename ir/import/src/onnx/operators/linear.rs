@@ -46,8 +46,11 @@ pub fn gemm(node: &Node) -> Result<ValueId> {
 
 /// One product for each group, of the rows that chose it.
 fn grouped(node: &Node, x: ValueId) -> Result<ValueId> {
-    let (weights, choices, bias) = (node.input(1)?, node.cast(node.input(2)?, DType::I64)?, node.optional(3));
-    let (is_transposed, flat) = (node.flag("transB", false)?, node.flat(choices)?);
+    let weights = node.input(1)?;
+    let choices = node.cast(node.input(2)?, DType::I64)?;
+    let bias = node.optional(3);
+    let is_transposed = node.flag("transB", false)?;
+    let flat = node.flat(choices)?;
     let width = node.dim(weights, if is_transposed { 1 } else { 2 })?;
     let zeros = node.expand(node.scalar(node.dtype(x), 0.0)?, node.concat(&[node.shape(flat)?, width], 0)?)?;
     let filled = node.counted_loop(node.dim(weights, 0)?, &[zeros], |group, states| {
@@ -65,14 +68,17 @@ fn grouped(node: &Node, x: ValueId) -> Result<ValueId> {
 /// Gaussian elimination in `f64`. Each trip takes the largest pivot of the first column, and leaves a smaller matrix.
 fn determinant(node: &Node) -> Result<ValueId> {
     let input = node.input(0)?;
-    let (size, one) = (node.dim(input, -1)?, node.scalar(DType::F64, 1.0)?);
+    let size = node.dim(input, -1)?;
+    let one = node.scalar(DType::F64, 1.0)?;
     let matrices = node.reshape_to(node.cast(input, DType::F64)?, &[node.dims(input, 0, -2)?, size, size])?;
     let ones = node.expand(one, node.concat(&[node.dims(input, 0, -2)?, node.list(&[1, 1])], 0)?)?;
     let ends = node.counted_loop(size, &[matrices, ones], |_, states| {
-        let (first, rest) =
-            (|x, axis| node.slice(x, axis, 0_i64, 1_i64), |x, axis| node.slice(x, axis, 1_i64, i64::MAX));
-        let (matrix, op) = (states[0], Op::ArgReduce { axis: -2, largest: true, keep_axis: true, last: false });
-        let (top, best) = (first(matrix, -2)?, node.apply(op, &[node.unary(UnaryOp::Abs, first(matrix, -1)?)?])?);
+        let first = |x, axis| node.slice(x, axis, 0_i64, 1_i64);
+        let rest = |x, axis| node.slice(x, axis, 1_i64, i64::MAX);
+        let matrix = states[0];
+        let op = Op::ArgReduce { axis: -2, largest: true, keep_axis: true, last: false };
+        let top = first(matrix, -2)?;
+        let best = node.apply(op, &[node.unary(UnaryOp::Abs, first(matrix, -1)?)?])?;
         let row = node.apply(Op::GatherElements { axis: -2 }, &[matrix, node.expand(best, node.shape(top)?)?])?;
         let others = rest(node.select(node.equal(node.positions(matrix, -2)?, best)?, top, matrix)?, -2)?;
         let pivot = first(row, -1)?;

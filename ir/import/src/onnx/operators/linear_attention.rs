@@ -12,14 +12,17 @@ const ATTRIBUTES: &str = "chunk_size (a hint for speed) kv_num_heads q_num_heads
 pub const OPERATORS: &[Operator] = &[many("LinearAttention", 27, ATTRIBUTES, linear_attention)];
 
 fn linear_attention(node: &Node) -> Result<Vec<ValueId>> {
-    let (query_heads, key_heads) =
-        (node.required("q_num_heads", Node::int)?, node.required("kv_num_heads", Node::int)?);
+    let query_heads = node.required("q_num_heads", Node::int)?;
+    let key_heads = node.required("kv_num_heads", Node::int)?;
     let heads = Some(node.int_or("v_num_heads", 0)?).filter(|&heads| heads != 0).unwrap_or(key_heads);
     let is_multiple = |many: i64| many > 0 && key_heads > 0 && many % key_heads == 0;
     if !is_multiple(query_heads) || !is_multiple(heads) || (query_heads != key_heads && heads != key_heads) {
         return Err(invalid!("{query_heads} query heads, {key_heads} key heads and {heads} value heads do not fit"));
     }
-    let (input, past, decay, beta) = (node.input(0)?, node.optional(3), node.optional(4), node.optional(5));
+    let input = node.input(0)?;
+    let past = node.optional(3);
+    let decay = node.optional(4);
+    let beta = node.optional(5);
     let rule = node.text("update_rule")?.unwrap_or("gated_delta");
     if rule.contains("gated") != decay.is_some() || rule.contains("delta") != beta.is_some() {
         return Err(invalid!("the update rule {rule:?} does not fit the decay and the beta that are given"));
@@ -35,11 +38,14 @@ fn linear_attention(node: &Node) -> Result<Vec<ValueId>> {
         repeats => node.gather(x, node.div(node.iota(node.list(&[heads]))?, repeats)?, 2),
     };
     let queries = shared(split(input, key_heads, query_heads / key_heads)?)?;
-    let (keys, values) = (shared(split(node.input(1)?, key_heads, 1)?)?, split(node.input(2)?, heads, 1)?);
+    let keys = shared(split(node.input(1)?, key_heads, 1)?)?;
+    let values = split(node.input(2)?, heads, 1)?;
     let columns = |x| node.transpose(x, &[0, 1, 2, 4, 3]);
     let decay = decay.map(|decay| node.unary(UnaryOp::Exp, columns(split(decay, heads, 1)?)?)).transpose()?;
     let beta = beta.map(|beta| node.unsqueeze(node.cast(beta, DType::F32)?, &[3, 4])).transpose()?;
-    let (key_columns, key_width, value_width) = (columns(keys)?, node.dim(keys, 4)?, node.dim(values, 4)?);
+    let key_columns = columns(keys)?;
+    let key_width = node.dim(keys, 4)?;
+    let value_width = node.dim(values, 4)?;
     let state_shape = node.concat(&[node.dim(input, 0)?, node.list(&[heads]), key_width, value_width], 0)?;
     let first =
         node.expand(node.cast(past.map_or_else(|| node.scalar(DType::F32, 0.0), Ok)?, DType::F32)?, state_shape)?;

@@ -30,7 +30,8 @@ fn tokens(node: &Node) -> Result<(ValueId, Vec<i64>)> {
 fn vectorize(node: &Node) -> Result<ValueId> {
     const MOST_SKIPS: usize = 255;
     let (x, pool) = tokens(node)?;
-    let (starts, places) = (node.required("ngram_counts", Node::sizes)?, node.required("ngram_indexes", Node::sizes)?);
+    let starts = node.required("ngram_counts", Node::sizes)?;
+    let places = node.required("ngram_indexes", Node::sizes)?;
     let wanted = node.required("min_gram_length", Node::size)?..=node.required("max_gram_length", Node::size)?;
     let skips = node.required("max_skip_count", Node::size)?;
     if skips > MOST_SKIPS {
@@ -39,7 +40,8 @@ fn vectorize(node: &Node) -> Result<ValueId> {
     let mismatch = || invalid!("its ngram_counts and ngram_indexes do not fit its pool");
     let last = *places.iter().max().ok_or_else(mismatch)?;
     // For each window, the place in the result that counts it. One more place at the end counts those that match nothing.
-    let (mut targets, mut unused) = (vec![node.slice(x, -1, 0_i64, 0_i64)?], &places[..]);
+    let mut targets = vec![node.slice(x, -1, 0_i64, 0_i64)?];
+    let mut unused = &places[..];
     for (length, &start) in (1..).zip(&starts) {
         let grams = pool.get(start..starts.get(length).copied().unwrap_or(pool.len()));
         let grams = grams.filter(|grams| grams.len() % length == 0).ok_or_else(mismatch)?;
@@ -62,14 +64,18 @@ fn vectorize(node: &Node) -> Result<ValueId> {
     if !unused.is_empty() {
         return Err(mismatch());
     }
-    let (targets, mode) = (node.concat(&targets, -1)?, node.required("mode", Node::text)?);
+    let targets = node.concat(&targets, -1)?;
+    let mode = node.required("mode", Node::text)?;
     let filled = |value: f64, shape| node.expand(node.scalar(DType::F32, value)?, shape);
     let shape = node.concat(&[node.dims(x, 0, -1)?, node.add(node.list(&[last as i64]), 2_i64)?], 0)?;
     let operands = [filled(0.0, shape)?, targets, filled(1.0, node.shape(targets)?)?];
     let counts = node.apply(Op::ScatterElements { axis: -1, reduction: Some(Reduction::Sum) }, &operands)?;
     let counts = node.slice(counts, -1, 0_i64, -1_i64)?;
     let counts = if mode == "IDF" { node.min(counts, 1.0)? } else { counts };
-    let Some(weights) = node.floats("weights")?.filter(|_| mode != "TF") else { return Ok(counts) };
+    let Some(weights) = node.floats("weights")? else { return Ok(counts) };
+    if mode == "TF" {
+        return Ok(counts);
+    }
     // The specification orders the weights as the pool, and ONNX Runtime as the result.
     if weights.len() != last + 1 || places.iter().enumerate().any(|(at, &place)| weights.get(at) != weights.get(place))
     {

@@ -38,7 +38,8 @@ fn normalize(node: &Node, x: ValueId, axis: i64, center: bool) -> Result<ValueId
 }
 
 fn layer(node: &Node) -> Result<Vec<ValueId>> {
-    let (x, axis) = (node.input(0)?, node.int_or("axis", -1)?);
+    let x = node.input(0)?;
+    let axis = node.int_or("axis", -1)?;
     let scaled = node.mul(normalize(node, x, axis, true)?, node.input(1)?)?;
     let y = node.optional(2).map_or(Ok(scaled), |bias| node.add(scaled, bias))?;
     if !node.wants(1) && !node.wants(2) {
@@ -51,7 +52,8 @@ fn layer(node: &Node) -> Result<Vec<ValueId>> {
 }
 
 fn root_mean_square(node: &Node) -> Result<ValueId> {
-    let (normal, scale) = (normalize(node, node.input(0)?, node.int_or("axis", -1)?, false)?, node.input(1)?);
+    let normal = normalize(node, node.input(0)?, node.int_or("axis", -1)?, false)?;
+    let scale = node.input(1)?;
     node.mul(node.cast(normal, node.dtype(scale))?, scale)
 }
 
@@ -78,12 +80,14 @@ fn instance(node: &Node) -> Result<ValueId> {
 }
 
 fn group(node: &Node) -> Result<ValueId> {
-    let (x, groups) = (node.input(0)?, node.required("num_groups", Node::int)?);
+    let x = node.input(0)?;
+    let groups = node.required("num_groups", Node::int)?;
     let normal = normalize(node, node.group_channels(x, groups)?, 2, true)?;
     // Before opset 21 there is a scale and a bias for each group, not for each channel.
-    match node.since(21) {
-        true => scale_channels(node, node.reshape_like(normal, x)?),
-        false => node.reshape_like(scale_channels(node, normal)?, x),
+    if node.since(21) {
+        scale_channels(node, node.reshape_like(normal, x)?)
+    } else {
+        node.reshape_like(scale_channels(node, normal)?, x)
     }
 }
 
@@ -91,9 +95,11 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
     if !node.flag("is_test", node.since(7))? {
         return Err(unsupported!("training before opset 7, which is_test = 0 asks for"));
     }
-    let (input, x) = (node.input(0)?, node.widen(node.input(0)?)?);
+    let input = node.input(0)?;
+    let x = node.widen(node.input(0)?)?;
     let parameter = |position| node.cast(node.input(position)?, node.dtype(x));
-    let (mut statistics, mut running) = ([parameter(3)?, parameter(4)?], Vec::new());
+    let mut statistics = [parameter(3)?, parameter(4)?];
+    let mut running = Vec::new();
     if node.flag("training_mode", false)? {
         let axes = node.concat(&[node.list(&[0]), node.axes_from(x, 2)?], 0)?;
         let momentum = node.float_or("momentum", 0.9)?;
@@ -147,7 +153,8 @@ fn local_response(node: &Node) -> Result<ValueId> {
         return Err(invalid!("its size is {size}, and must be from 1 to {WIDEST}"));
     }
     node.widened(node.input(0)?, |x| {
-        let (pads, zero) = (node.list(&[(size - 1) / 2, size / 2]), node.scalar(node.dtype(x), 0.0)?);
+        let pads = node.list(&[(size - 1) / 2, size / 2]);
+        let zero = node.scalar(node.dtype(x), 0.0)?;
         let squares = node.apply(Op::Pad(PadMode::Constant), &[node.mul(x, x)?, pads, zero, node.list(&[1])])?;
         let shifted = |by: i64| node.slice(squares, 1, by, if by + 1 == size { i64::MAX } else { by + 1 - size });
         let sum = (1..size).try_fold(shifted(0)?, |sum, by| node.add(sum, shifted(by)?))?;

@@ -47,7 +47,8 @@ fn along_last_axis(
     function: impl FnOnce(ValueId, Groups) -> Result<ValueId>,
 ) -> Result<ValueId> {
     let x = node.input(0)?;
-    let (axis, rank) = (node.known_axis(x, node.int_or("axis", -1)?)?, node.known_rank(x)?);
+    let axis = node.known_axis(x, node.int_or("axis", -1)?)?;
+    let rank = node.known_rank(x)?;
     let mut swap = Vec::from_iter(0..rank);
     swap.swap(axis, rank - 1);
     let rows = function(node.cast(node.transpose(x, &swap)?, DType::I64)?, groups(node)?)?;
@@ -56,7 +57,8 @@ fn along_last_axis(
 
 /// Makes one number of each run of digits in a row, whose end is filled with zeros.
 fn join(node: &Node, digits: ValueId, places: &[i64]) -> Result<ValueId> {
-    let (length, size) = (node.dim(digits, -1)?, places.len() as i64);
+    let length = node.dim(digits, -1)?;
+    let size = places.len() as i64;
     let count = node.div(node.add(length, size - 1)?, size)?;
     let padded = node.pad_end(digits, -1, node.sub(node.mul(count, size)?, length)?, 0_i64)?;
     let runs = node.reshape_to(padded, &[node.dims(digits, 0, -1)?, count, node.list(&[size])])?;
@@ -75,7 +77,8 @@ fn bits(node: &Node, numbers: ValueId, width: i64) -> Result<ValueId> {
 }
 
 fn unpack(node: &Node) -> Result<ValueId> {
-    let (word_bits, count) = (8 * node.dtype(node.input(0)?).size() as i64, node.with_unit_axes(node.input(1)?, 0)?);
+    let word_bits = 8 * node.dtype(node.input(0)?).size() as i64;
+    let count = node.with_unit_axes(node.input(1)?, 0)?;
     along_last_axis(node, DType::U8, |words, Groups { radix, places, width }| {
         let numbers = join(node, bits(node, words, word_bits)?, &powers_of_two(width))?;
         let codes = spread(node, numbers, |number| node.modulo(node.div(number, node.list(&places))?, radix))?;

@@ -16,21 +16,33 @@ pub const OPERATORS: &[Operator] = &[
     one("MaxUnpool", 9, "kernel_shape pads strides", unpool),
 ];
 
-/// A spatial axis's stride, dilation, and pads before and after.
-fn steps(window: &Window, axis: usize) -> Result<[i64; 4]> {
+/// How a window moves along one spatial axis.
+struct Steps {
+    stride: i64,
+    dilation: i64,
+    /// The padding at each end.
+    before: i64,
+    after: i64,
+}
+
+fn steps(window: &Window, axis: usize) -> Result<Steps> {
+    /// Below this, sums and products of a few of the numbers do not overflow.
+    const LIMIT: usize = 1 << 30;
     let Padding::Explicit(pads) = &window.padding else { return Err(invalid!("its pads are not given")) };
-    let numbers =
-        window.dilations.get(axis).map(|&dilation| [window.strides[axis], dilation, pads[axis][0], pads[axis][1]]);
-    let numbers = numbers.filter(|numbers| numbers[0] > 0 && numbers.iter().all(|&number| number < 1 << 30));
-    Ok(numbers
-        .ok_or_else(|| invalid!("it needs a stride and a dilation, each in range, for each axis"))?
-        .map(|number| number as i64))
+    let misfit = || invalid!("it needs a stride and a dilation, each in range, for each axis");
+    let stride = window.strides[axis];
+    let dilation = *window.dilations.get(axis).ok_or_else(misfit)?;
+    let [before, after] = pads[axis];
+    if stride == 0 || stride.max(dilation).max(before).max(after) >= LIMIT {
+        return Err(misfit());
+    }
+    Ok(Steps { stride: stride as i64, dilation: dilation as i64, before: before as i64, after: after as i64 })
 }
 
 /// Where each tap of each window lies along one of `axes` spatial axes, padding included. The result broadcasts to
 /// `[taps.., windows..]`.
 fn reach(node: &Node, [axis, axes]: [usize; 2], window: &Window, taps: ValueId, windows: ValueId) -> Result<ValueId> {
-    let [stride, dilation, ..] = steps(window, axis)?;
+    let Steps { stride, dilation, .. } = steps(window, axis)?;
     let spread = |count, step: i64, later| node.with_unit_axes(node.mul(node.iota(count)?, step)?, later);
     node.add(spread(taps, dilation, 2 * axes - axis - 1)?, spread(windows, stride, axes - axis - 1)?)
 }
@@ -40,21 +52,29 @@ fn zeros(node: &Node, like: ValueId, shape: &[ValueId]) -> Result<ValueId> {
 }
 
 fn columns_to_image(node: &Node) -> Result<ValueId> {
-    let (x, image, block) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let x = node.input(0)?;
+    let image = node.input(1)?;
+    let block = node.input(2)?;
     let axes @ 1..=8 = node.known_last_size(image)? else {
         return Err(unsupported!("an image_shape of type {}, where 1 to 8 elements are needed", node.ty(image)));
     };
-    let (window, one) = (window(node, axes)?, node.list(&[1]));
-    let (mut targets, mut area, mut block_size, mut padded, mut starts) =
-        (node.list(&[0]), one, one, Vec::new(), Vec::new());
+    let window = window(node, axes)?;
+    let one = node.list(&[1]);
+    let mut targets = node.list(&[0]);
+    let mut area = one;
+    let mut block_size = one;
+    let mut padded = Vec::new();
+    let mut starts = Vec::new();
     for axis in 0..axes {
         let own = |sizes| node.slice(sizes, 0, axis as i64, axis as i64 + 1);
-        let ([stride, dilation, before, after], taps) = (steps(&window, axis)?, own(block)?);
+        let Steps { stride, dilation, before, after } = steps(&window, axis)?;
+        let taps = own(block)?;
         let length = node.add(own(image)?, before + after)?;
         let room = node.sub(length, node.add(node.mul(node.sub(taps, 1_i64)?, dilation)?, 1_i64)?)?;
         let windows = node.div(node.add(room, stride)?, stride)?;
         targets = node.add(node.mul(targets, length)?, reach(node, [axis, axes], &window, taps, windows)?)?;
-        (area, block_size) = (node.mul(area, length)?, node.mul(block_size, taps)?);
+        area = node.mul(area, length)?;
+        block_size = node.mul(block_size, taps)?;
         padded.push(length);
         starts.push(before);
     }
@@ -63,16 +83,18 @@ fn columns_to_image(node: &Node) -> Result<ValueId> {
     let updates = node.reshape_to(x, &[planes, node.shape(targets)?])?;
     let operands = [zeros(node, x, &[planes, area])?, node.expand(targets, node.shape(updates)?)?, updates];
     let sums = node.apply(Op::ScatterElements { axis: 2, reduction: Some(Reduction::Sum) }, &operands)?;
-    let (sums, starts) = (node.reshape_to(sums, &[&[planes], &padded[..]].concat())?, node.list(&starts));
+    let sums = node.reshape_to(sums, &[&[planes], &padded[..]].concat())?;
+    let starts = node.list(&starts);
     node.apply(Op::Slice, &[sums, starts, node.add(starts, image)?, node.axes_from(sums, 2)?])
 }
 
 fn unpool(node: &Node) -> Result<ValueId> {
-    let (x, taps) = (node.input(0)?, node.required("kernel_shape", Node::ints)?);
+    let x = node.input(0)?;
+    let taps = node.required("kernel_shape", Node::ints)?;
     let window = window(node, taps.len())?;
     let mut shape = vec![node.dims(x, 0, 2)?];
     for (axis, &taps) in taps.iter().enumerate() {
-        let [stride, _, before, after] = steps(&window, axis)?;
+        let Steps { stride, before, after, .. } = steps(&window, axis)?;
         let last_start = node.mul(node.sub(node.dim(x, axis as i64 + 2)?, 1_i64)?, stride)?;
         shape.push(node.add(last_start, taps.saturating_sub(before + after))?);
     }
@@ -83,20 +105,28 @@ fn unpool(node: &Node) -> Result<ValueId> {
 
 /// Samples every tap of every window, and multiplies by the weights.
 fn deformable_conv(node: &Node) -> Result<ValueId> {
-    let (input, weights, offsets) = (node.input(0)?, node.widen(node.input(1)?)?, node.input(2)?);
-    let (groups, offset_groups) = (node.int_or("group", 1)?, node.int_or("offset_group", 1)?);
-    let (axes, x) = (node.known_rank(weights)?.saturating_sub(2), node.widen(input)?);
+    let input = node.input(0)?;
+    let weights = node.widen(node.input(1)?)?;
+    let offsets = node.input(2)?;
+    let groups = node.int_or("group", 1)?;
+    let offset_groups = node.int_or("offset_group", 1)?;
+    let axes = node.known_rank(weights)?.saturating_sub(2);
+    let x = node.widen(input)?;
     if !(1..=3).contains(&axes) {
         return Err(unsupported!("a window over {axes} axes"));
     }
-    let (window, batch, any) = (window(node, axes)?, node.dim(x, 0)?, node.list(&[-1]));
-    let (taps, windows) = (node.dims(weights, 2, i64::MAX)?, node.dims(offsets, 2, i64::MAX)?);
+    let window = window(node, axes)?;
+    let batch = node.dim(x, 0)?;
+    let any = node.list(&[-1]);
+    let taps = node.dims(weights, 2, i64::MAX)?;
+    let windows = node.dims(offsets, 2, i64::MAX)?;
     let images = node.mul(batch, offset_groups)?;
     // Positions are in `f64`, so that mapping them to the range of a grid and back costs no digits.
     let offsets =
         node.reshape_to(node.cast(offsets, DType::F64)?, &[images, taps, node.list(&[axes as i64]), windows])?;
     let coordinate = |axis: usize| {
-        let (number, before) = (axis as i64, steps(&window, axis)?[2]);
+        let number = axis as i64;
+        let before = steps(&window, axis)?.before;
         let own = |sizes| node.slice(sizes, 0, number, number + 1);
         let regular = node.sub(reach(node, [axis, axes], &window, own(taps)?, own(windows)?)?, before)?;
         let offset = node.gather(offsets, node.scalar(DType::I64, number)?, axes as i64 + 1)?;
@@ -111,7 +141,8 @@ fn deformable_conv(node: &Node) -> Result<ValueId> {
     if let Some(mask) = node.optional(4) {
         sampled = node.mul(sampled, node.reshape_to(node.widen(mask)?, &[images, node.list(&[1]), taps, windows])?)?;
     }
-    let (outputs, groups) = (node.dim(weights, 0)?, node.list(&[groups]));
+    let outputs = node.dim(weights, 0)?;
+    let groups = node.list(&[groups]);
     let matrices = node.reshape_to(weights, &[groups, node.div(outputs, groups)?, any])?;
     let columns = node.reshape_to(sampled, &[batch, groups, node.dim(matrices, 2)?, any])?;
     let y = node.reshape_to(node.matmul(matrices, columns)?, &[batch, outputs, windows])?;

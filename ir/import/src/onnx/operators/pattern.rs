@@ -37,7 +37,9 @@ pub fn automaton(pattern: &str) -> Result<[Constant; 2]> {
         .build_from_nfa(&nfa)
         .map_err(|_| too_large())?;
     let first = dfa.start_state(&start::Config::new().anchored(Anchored::Yes)).map_err(|cause| invalid!("{cause}"))?;
-    let (mut states, mut transitions, mut accepting) = (IndexSet::from([first]), Vec::new(), Vec::new());
+    let mut states = IndexSet::from([first]);
+    let mut transitions = Vec::new();
+    let mut accepting = Vec::new();
     while let Some(&state) = states.get_index(accepting.len()) {
         transitions.extend((0..=u8::MAX).map(|byte| states.insert_full(dfa.next_state(state, byte)).0 as u16));
         accepting.push(dfa.is_match_state(dfa.next_eoi_state(state)));
@@ -52,7 +54,9 @@ pub fn automaton(pattern: &str) -> Result<[Constant; 2]> {
 /// gives a meaning to marks that RE2 takes literally.
 fn translate(pattern: &str) -> String {
     let literal = |character: char| format!("\\x{{{:x}}}", u32::from(character));
-    let (mut all, mut rest, mut class) = (String::new(), pattern, None::<Class>);
+    let mut all = String::new();
+    let mut rest = pattern;
+    let mut class = None::<Class>;
     while let Some(character) = rest.chars().next() {
         let after = &rest[character.len_utf8()..];
         let through = |end: &str| rest.find(end).map_or(rest.len(), |at| at + end.len());
@@ -85,7 +89,8 @@ fn translate(pattern: &str) -> String {
             ('[', next) if class.is_none() => {
                 let opening = if next == Some('^') { "[^" } else { "[" };
                 all += opening;
-                (rest, class) = (&rest[opening.len()..], Some(Class::Empty));
+                rest = &rest[opening.len()..];
+                class = Some(Class::Empty);
                 continue;
             }
             (']', _) if class.is_some_and(|class| class != Class::Empty) => {
@@ -94,7 +99,8 @@ fn translate(pattern: &str) -> String {
             }
             ('-', next) if class == Some(Class::AfterCharacter) && next != Some(']') => {
                 all.push('-');
-                (rest, class) = (after, Some(Class::InRange));
+                rest = after;
+                class = Some(Class::InRange);
                 continue;
             }
             ('[' | ']' | '&' | '~' | '-', _) if class.is_some() => (1, Some(literal(character))),
@@ -145,7 +151,8 @@ mod tests {
             ("^a$", "a", "a\n"),
         ] {
             let [transitions, accepting] = super::automaton(pattern).unwrap();
-            let (transitions, accepting) = (transitions.to_vec::<u16>().unwrap(), accepting.to_vec::<bool>().unwrap());
+            let transitions = transitions.to_vec::<u16>().unwrap();
+            let accepting = accepting.to_vec::<bool>().unwrap();
             let step = |state: usize, byte: u8| transitions[256 * state + usize::from(byte)].into();
             assert_eq!([matching, other].map(|text| accepting[text.bytes().fold(0, step)]), [true, false], "{pattern}");
         }

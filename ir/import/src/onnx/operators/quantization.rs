@@ -28,7 +28,8 @@ fn chosen_type(node: &Node, name: &str) -> Result<Option<DType>> {
 
 /// Scales or zero points, for the whole of `x`, each slice along an axis or each block, shaped to broadcast.
 fn spread(node: &Node, parameter: ValueId, x: ValueId) -> Result<ValueId> {
-    let (ty, axis) = (node.ty(parameter), node.int_or("axis", 1)?);
+    let ty = node.ty(parameter);
+    let axis = node.int_or("axis", 1)?;
     match node.size("block_size")? {
         _ if ty.element_count() == Some(1) => node.single(parameter),
         Some(block @ 1..) => node.gather(parameter, node.div(node.iota(node.dim(x, axis)?)?, block as i64)?, axis),
@@ -37,7 +38,8 @@ fn spread(node: &Node, parameter: ValueId, x: ValueId) -> Result<ValueId> {
 }
 
 pub fn dequantize(node: &Node) -> Result<ValueId> {
-    let (x, scale) = (node.input(0)?, node.input(1)?);
+    let x = node.input(0)?;
+    let scale = node.input(1)?;
     let float = |parameter| spread(node, node.cast(parameter, DType::F32)?, x);
     let steps = node.cast(x, DType::F32)?;
     let steps = node.optional(2).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
@@ -52,7 +54,9 @@ pub fn dequantize(node: &Node) -> Result<ValueId> {
 }
 
 pub fn quantize(node: &Node) -> Result<ValueId> {
-    let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional(2));
+    let x = node.input(0)?;
+    let scale = node.input(1)?;
+    let zero = node.optional(2);
     let dtype = zero.map(|zero| node.dtype(zero)).or(chosen_type(node, "output_dtype")?).unwrap_or(DType::U8);
     let precision = chosen_type(node, "precision")?.or(Some(node.dtype(scale)).filter(|dtype| dtype.is_float()));
     let precision = precision.unwrap_or(DType::F64);

@@ -3,7 +3,7 @@
 use oarlock_ir::{DType, UnaryOp, ValueId};
 
 use crate::emit::Emitter;
-use crate::emit::recurrent::{Activation, Cell, Kind};
+use crate::emit::recurrent::{Activation, Cell, Kind, Projection, Quantization};
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many};
@@ -90,7 +90,9 @@ fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool)
         Some("bidirectional") => &[false, true],
         _ => &[false],
     };
-    let (input, recurrence, batch_first) = (node.input(0)?, node.input(2)?, node.flag("layout", false)?);
+    let input = node.input(0)?;
+    let recurrence = node.input(2)?;
+    let batch_first = node.flag("layout", false)?;
     let hidden =
         node.size("hidden_size")?.or_else(|| *node.ty(recurrence).dims()?.get(if quantized { 1 } else { 2 })?);
     let hidden =
@@ -106,16 +108,25 @@ fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool)
     {
         let own = |position, axis| node.optional(position).map(|x| part(node, x, direction, axis)).transpose();
         let needed = |position| part(node, node.input(position)?, direction, 0);
-        let weights = |position| if quantized { node.transpose(needed(position)?, &[1, 0]) } else { needed(position) };
+        let biases: Option<[ValueId; 2]> = own(3, 0)?.map(|both| node.split(both, 0)).transpose()?;
+        // That of the input is number 0, and that of the state number 1.
+        let projection = |number: usize| -> Result<Projection> {
+            let weights = needed(1 + number)?;
+            let bias = biases.map(|both| both[number]);
+            if !quantized {
+                return Ok(Projection { weights, bias, quantization: None });
+            }
+            let quantization = Quantization { scale: needed(8 + 2 * number)?, zero: needed(9 + 2 * number)? };
+            Ok(Projection { weights: node.transpose(weights, &[1, 0])?, bias, quantization: Some(quantization) })
+        };
         let cell = Cell {
             emitter: node,
             kind,
             hidden: hidden.into(),
             activations,
             clip: node.float("clip")?,
-            weights: [weights(1)?, weights(2)?],
-            quantization: if quantized { Some([[needed(8)?, needed(9)?], [needed(10)?, needed(11)?]]) } else { None },
-            biases: own(3, 0)?.map(|biases| node.split(biases, 0)).transpose()?,
+            input: projection(0)?,
+            recurrence: projection(1)?,
             peepholes: if matches!(kind, Kind::Lstm { .. }) { own(7, 0)? } else { None },
         };
         let initial = (0..kind.states()).map(|state| own(5 + state, state_axis)).collect::<Result<Vec<_>>>()?;

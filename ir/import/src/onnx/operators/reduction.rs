@@ -59,7 +59,8 @@ fn log_sum_exp(node: &Node, x: ValueId) -> Result<ValueId> {
 }
 
 fn arg_extreme(node: &Node, largest: bool) -> Result<ValueId> {
-    let (keep_axis, last) = (node.flag("keepdims", true)?, node.flag("select_last_index", false)?);
+    let keep_axis = node.flag("keepdims", true)?;
+    let last = node.flag("select_last_index", false)?;
     node.forward(Op::ArgReduce { axis: node.int_or("axis", 0)?, largest, keep_axis, last }, 1)
 }
 
@@ -74,7 +75,8 @@ fn cumulative_product(node: &Node) -> Result<ValueId> {
 
 fn cumulative_log_sum_exp(node: &Node) -> Result<ValueId> {
     let combine = |a, b| {
-        let (low, high) = (node.min(a, b)?, node.max(a, b)?);
+        let low = node.min(a, b)?;
+        let high = node.max(a, b)?;
         // Two equal infinities have no difference.
         let gap = node.select(node.equal(low, high)?, 0.0, node.sub(low, high)?)?;
         node.add(high, node.unary(UnaryOp::Softplus, gap)?)

@@ -19,7 +19,8 @@ fn neighbours(node: &Node, [start, end]: [ValueId; 2], length: ValueId, bins: i6
     let is_centred = node.since(16) && node.text("coordinate_transformation_mode")? != Some("output_half_pixel");
     let scale = node.float_or("spatial_scale", 1.0)?;
     let place = |x| node.sub(node.mul(x, scale)?, if is_centred { 0.5 } else { 0.0 });
-    let (start, float) = (place(start)?, |x| node.cast(x, node.dtype(start)));
+    let start = place(start)?;
+    let float = |x| node.cast(x, node.dtype(start));
     let extent = node.sub(place(end)?, start)?;
     let size = node.div(if is_centred { extent } else { node.max(extent, 1.0)? }, bins)?;
     let count = match node.int_or("sampling_ratio", 0)? {
@@ -27,39 +28,48 @@ fn neighbours(node: &Node, [start, end]: [ValueId; 2], length: ValueId, bins: i6
         _ => node.unary(UnaryOp::Ceil, size)?,
     };
     // A region without extent has no samples. It gets one of no weight.
-    let (has_samples, count) = (node.less(0.0, count)?, node.max(count, 1.0)?);
+    let has_samples = node.less(0.0, count)?;
+    let count = node.max(count, 1.0)?;
     let within = node.div(node.mul(node.add(float(node.iota(count)?)?, 0.5)?, size)?, count)?;
     let bins = node.with_unit_axes(float(node.iota(node.list(&[bins]))?)?, 1)?;
-    let (positions, last) = (node.add(node.add(start, node.mul(bins, size)?)?, within)?, node.sub(length, 1_i64)?);
+    let positions = node.add(node.add(start, node.mul(bins, size)?)?, within)?;
+    let last = node.sub(length, 1_i64)?;
     let is_near = node.and(node.less_or_equal(-1.0, positions)?, node.less_or_equal(positions, float(length)?)?)?;
-    let (counts, positions) = (node.and(is_near, has_samples)?, node.clamp(positions, 0.0, float(last)?)?);
+    let counts = node.and(is_near, has_samples)?;
+    let positions = node.clamp(positions, 0.0, float(last)?)?;
     let below = node.cast(positions, DType::I64)?;
-    let (above, share) = (node.min(node.add(below, 1_i64)?, last)?, node.sub(positions, float(below)?)?);
+    let above = node.min(node.add(below, 1_i64)?, last)?;
+    let share = node.sub(positions, float(below)?)?;
     Ok([[below, node.select(counts, node.sub(1.0, share)?, 0.0)?], [above, node.select(counts, share, 0.0)?]])
 }
 
 fn align(node: &Node, x: ValueId) -> Result<ValueId> {
-    let (regions, images) = (node.widen(node.input(1)?)?, node.input(2)?);
-    let (height, width) = (node.int_or("output_height", 1)?, node.int_or("output_width", 1)?);
+    let regions = node.widen(node.input(1)?)?;
+    let images = node.input(2)?;
+    let height = node.int_or("output_height", 1)?;
+    let width = node.int_or("output_width", 1)?;
     if height < 1 || width < 1 {
         return Err(invalid!("its output of {height} by {width} is empty"));
     }
-    let (count, is_max) = (node.dim(regions, 0)?, node.text("mode")? == Some("max"));
+    let count = node.dim(regions, 0)?;
+    let is_max = node.text("mode")? == Some("max");
     let pooled = node.counted_loop(count, &[], |trip, _| {
-        let (region, image) = (node.gather(regions, trip, 0)?, node.unsqueeze(node.gather(images, trip, 0)?, &[0])?);
+        let region = node.gather(regions, trip, 0)?;
+        let image = node.unsqueeze(node.gather(images, trip, 0)?, &[0])?;
         let image = node.squeeze(node.slice(x, 0, image, node.add(image, 1_i64)?)?, &[0])?;
         let [left, top, right, bottom] = node.split(region, 0)?;
         let columns = neighbours(node, [left, right], node.dim(x, 3)?, width)?;
         let mut terms = Vec::new();
         for [rows, row_weights] in neighbours(node, [top, bottom], node.dim(x, 2)?, height)? {
-            let (rows, row_weights) = (node.gather(image, rows, 1)?, node.unsqueeze(row_weights, &[2, 3])?);
+            let rows = node.gather(image, rows, 1)?;
+            let row_weights = node.unsqueeze(row_weights, &[2, 3])?;
             for [columns, weights] in columns {
                 terms.push(node.mul(node.gather(rows, columns, 3)?, node.mul(row_weights, weights)?)?);
             }
         }
         let combine = |all, &term| if is_max { node.max(all, term) } else { node.add(all, term) };
-        let (samples, reduction) =
-            (terms[1..].iter().try_fold(terms[0], combine)?, if is_max { Reduction::Max } else { Reduction::Mean });
+        let samples = terms[1..].iter().try_fold(terms[0], combine)?;
+        let reduction = if is_max { Reduction::Max } else { Reduction::Mean };
         Ok(vec![node.reduce(reduction, samples, node.list(&[2, 4]), false)?])
     })?;
     node.reshape_to(pooled[0], &[count, node.dim(x, 1)?, node.list(&[height, width])])
@@ -74,7 +84,8 @@ fn bin_maxima(node: &Node, image: ValueId, axis: i64, [first, last]: [ValueId; 2
         let edge = node.add(node.unary(op, node.mul(numbers, size)?)?, first)?;
         node.clamp(node.cast(edge, DType::I64)?, 0_i64, length)
     };
-    let (starts, ends) = (edge(UnaryOp::Floor, numbers)?, edge(UnaryOp::Ceil, node.add(numbers, 1.0)?)?);
+    let starts = edge(UnaryOp::Floor, numbers)?;
+    let ends = edge(UnaryOp::Ceil, node.add(numbers, 1.0)?)?;
     let longest = node.max(node.reduce_all(Reduction::Max, node.sub(ends, starts)?)?, 1_i64)?;
     // A shorter bin repeats its last element.
     let positions = node.min(node.add(starts, node.iota(longest)?)?, node.sub(ends, 1_i64)?)?;
@@ -86,8 +97,10 @@ fn max_pool(node: &Node, x: ValueId) -> Result<ValueId> {
     let &[height @ 1..=i64::MAX, width @ 1..=i64::MAX] = node.required("pooled_shape", Node::ints)? else {
         return Err(invalid!("its pooled_shape must be a positive height and width"));
     };
-    let (regions, scale) = (node.widen(node.input(1)?)?, node.float_or("spatial_scale", 1.0)?);
-    let (count, corners) = (node.dim(regions, 0)?, node.mul(node.slice(regions, 1, 1_i64, i64::MAX)?, scale)?);
+    let regions = node.widen(node.input(1)?)?;
+    let scale = node.float_or("spatial_scale", 1.0)?;
+    let count = node.dim(regions, 0)?;
+    let corners = node.mul(node.slice(regions, 1, 1_i64, i64::MAX)?, scale)?;
     // Halves are rounded away from zero.
     let distances = node.unary(UnaryOp::Floor, node.add(node.unary(UnaryOp::Abs, corners)?, 0.5)?)?;
     let corners = node.mul(distances, node.unary(UnaryOp::Sign, corners)?)?;

@@ -42,13 +42,14 @@ fn resize(node: &Node) -> Result<ValueId> {
     // Opset 11 has no way to leave an input out but to give an empty one.
     let given = |position| node.optional(position).filter(|&value| node.ty(value).element_count() != Some(0));
     let target = given(3).or(given(2)).ok_or_else(|| invalid!("it has neither scales nor sizes"))?;
-    let region = given(1).filter(|_| resize.coordinates == Coordinates::TfCropAndResize);
+    let region = if resize.coordinates == Coordinates::TfCropAndResize { given(1) } else { None };
     node.apply(Op::Resize(Box::new(resize)), &Vec::from_iter([node.input(0)?, target].into_iter().chain(region)))
 }
 
 fn asymmetric(node: &Node, x: ValueId, scales: ValueId, rounding: Rounding) -> Result<ValueId> {
     let mut resize = Resize::new(interpolation(node)?);
-    (resize.coordinates, resize.rounding) = (Coordinates::Asymmetric, rounding);
+    resize.coordinates = Coordinates::Asymmetric;
+    resize.rounding = rounding;
     node.apply(Op::Resize(Box::new(resize)), &[x, scales])
 }
 
@@ -66,7 +67,8 @@ fn upsample(node: &Node) -> Result<ValueId> {
 
 /// That opset's nearest neighbour is the one below on an axis that grows, and the one above on an axis that shrinks.
 fn resize_of_opset_10(node: &Node) -> Result<ValueId> {
-    let (x, scales) = (node.input(0)?, node.input(1)?);
+    let x = node.input(0)?;
+    let scales = node.input(1)?;
     let only_grows = node.fact(scales).floats().is_some_and(|scales| scales.iter().all(|&scale| scale >= 1.0));
     if only_grows || interpolation(node)? != Interpolation::Nearest {
         return asymmetric(node, x, scales, Rounding::Floor);

@@ -13,7 +13,8 @@ use crate::onnx::value::{Content, Declared, Value};
 
 pub const OPERATORS: &[Operator] = &[
     general("ConcatFromSequence", 11, "axis new_axis", |node| {
-        let (axis, new_axis) = (node.required("axis", Node::int)?, node.flag("new_axis", false)?);
+        let axis = node.required("axis", Node::int)?;
+        let new_axis = node.flag("new_axis", false)?;
         only(node.concat_sequence(node.value(0)?.sequence()?, axis, new_axis)?)
     }),
     general("Identity", 1, "", |node| only(node.value(0)?.clone())).strings(Understood),
@@ -65,7 +66,8 @@ fn only(value: impl Into<Value>) -> Result<Vec<Value>> {
 }
 
 fn map(node: &Node) -> Result<Vec<Value>> {
-    let (body, inputs) = (node.required("body", Node::graph)?, node.values_from(0)?);
+    let body = node.required("body", Node::graph)?;
+    let inputs = node.values_from(0)?;
     let mut trips = node.sequence_length(node.value(0)?.sequence()?)?;
     for input in &inputs {
         // With the longest, a shorter sequence is an index out of range rather than cut in silence.
@@ -77,7 +79,8 @@ fn map(node: &Node) -> Result<Vec<Value>> {
         let declared = output.r#type.as_ref().ok_or_else(|| invalid!("the output {:?} has no type", output.name))?;
         Ok(Sequence::empty(Declared::new(declared)?.tensor.dtype()).into())
     });
-    let (empty, always) = (empty.collect::<Result<Vec<_>>>()?, node.scalar(DType::Bool, 1_i64)?);
+    let empty = empty.collect::<Result<Vec<_>>>()?;
+    let always = node.scalar(DType::Bool, 1_i64)?;
     loop_over(node, [node.single(trips)?, always], &empty, |[trip, _], mapped| {
         let argument = |input: &Value| match &input.content {
             Content::Sequence(_) => node.sequence_at(input.sequence()?, trip),

@@ -45,10 +45,12 @@ fn on_numbers(
     positions: &[usize],
     lower: impl FnOnce(&Node) -> Result<Vec<Value>>,
 ) -> Result<(ValueId, Vec<Value>)> {
-    let (mut inputs, mut next) = (node.inputs.clone(), node.list(&[1]));
+    let mut inputs = node.inputs.clone();
+    let mut next = node.list(&[1]);
     let mut parts = vec![node.constant(Constant::from_strings(&[1], &[""])?)];
     for (position, input) in inputs.iter_mut().enumerate().filter_map(|(at, input)| Some((at, input.as_mut()?))) {
-        let (x, is_listed) = (input.tensor()?, positions.is_empty() || positions.contains(&position));
+        let x = input.tensor()?;
+        let is_listed = positions.is_empty() || positions.contains(&position);
         if is_listed != (node.dtype(x) == DType::Char) {
             return Err(invalid!("its input at position {position} cannot be {}", node.ty(x)));
         }
@@ -119,33 +121,42 @@ pub fn positions_in(node: &Node, x: ValueId, sorted: &[impl AsRef<str>]) -> Resu
 
 /// For each string of `x`, the bytes at some positions. Any beyond its width gives 0.
 fn pick_bytes(node: &Node, x: ValueId, positions: ValueId) -> Result<ValueId> {
-    let (source, positions) = (node.pad_end(x, -1, node.list(&[1]), 0_i64)?, node.min(positions, node.dim(x, -1)?)?);
+    let source = node.pad_end(x, -1, node.list(&[1]), 0_i64)?;
+    let positions = node.min(positions, node.dim(x, -1)?)?;
     node.apply(Op::GatherElements { axis: -1 }, &[source, positions])
 }
 
 fn concat(node: &Node) -> Result<ValueId> {
-    let (a, b) = (input(node, 0)?, input(node, 1)?);
+    let a = input(node, 0)?;
+    let b = input(node, 1)?;
     let against = |x, other| node.expand(x, node.concat(&[node.dims(other, 0, -1)?, node.list(&[1])], 0)?);
-    let (a, b) = (against(a, b)?, against(b, a)?);
-    let (joined, length) = (node.concat(&[a, b], -1)?, node.unsqueeze(lengths_or_numbers(node, a)?, &[-1])?);
-    let (places, gap) = (node.iota(node.dim(joined, -1)?)?, node.sub(node.dim(a, -1)?, length)?);
+    let a = against(a, b)?;
+    let b = against(b, a)?;
+    let joined = node.concat(&[a, b], -1)?;
+    let length = node.unsqueeze(lengths_or_numbers(node, a)?, &[-1])?;
+    let places = node.iota(node.dim(joined, -1)?)?;
+    let gap = node.sub(node.dim(a, -1)?, length)?;
     pick_bytes(node, joined, node.select(node.less(places, length)?, places, node.add(places, gap)?)?)
 }
 
 fn split(node: &Node) -> Result<Vec<ValueId>> {
-    let (x, delimiter) = (input(node, 0)?, node.text("delimiter")?.unwrap_or_default().into());
+    let x = input(node, 0)?;
+    let delimiter = node.text("delimiter")?.unwrap_or_default().into();
     let most_splits = node.int("maxsplit")?.and_then(|most| usize::try_from(most).ok());
     let spans = node.push(Op::Text(Text::Split { delimiter, most_splits }), &[x], &[])?;
-    let (parts, width) = (greatest(node, spans[2], 0)?, greatest(node, spans[1], 1)?);
+    let parts = greatest(node, spans[2], 0)?;
+    let width = greatest(node, spans[1], 1)?;
     let used = |all| node.unsqueeze(node.slice(all, -1, 0_i64, parts)?, &[-1]);
-    let (places, outer) = (node.iota(width)?, node.dims(x, 0, -1)?);
+    let places = node.iota(width)?;
+    let outer = node.dims(x, 0, -1)?;
     let sources = node.select(node.less(places, used(spans[1])?)?, node.add(used(spans[0])?, places)?, i64::MAX)?;
     let bytes = pick_bytes(node, x, node.reshape_to(sources, &[outer, node.mul(parts, width)?])?)?;
     Ok(vec![node.reshape_to(bytes, &[outer, parts, width])?, spans[2]])
 }
 
 fn normalize(node: &Node) -> Result<ValueId> {
-    let (x, locale) = (input(node, 0)?, node.text("locale")?.unwrap_or_default());
+    let x = input(node, 0)?;
+    let locale = node.text("locale")?.unwrap_or_default();
     // These languages alone pair their letters otherwise.
     if ["tr", "az"].iter().any(|language| locale.to_lowercase().starts_with(language)) {
         return Err(unsupported!("the locale {locale:?}"));

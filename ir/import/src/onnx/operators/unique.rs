@@ -45,7 +45,8 @@ fn unique(node: &Node, is_sorted: bool) -> Result<Vec<ValueId>> {
     })?;
     let order = node.reshape(order[0], count)?;
     let sorted = node.gather(rows, order, 0)?;
-    let (earlier, later) = (node.slice(sorted, 0, 0_i64, -1_i64)?, node.slice(sorted, 0, 1_i64, i64::MAX)?);
+    let earlier = node.slice(sorted, 0, 0_i64, -1_i64)?;
+    let later = node.slice(sorted, 0, 1_i64, i64::MAX)?;
     let mut same = node.equal(earlier, later)?;
     if node.dtype(rows).is_float() {
         same = node.or(same, node.and(node.unary(UnaryOp::IsNan, earlier)?, node.unary(UnaryOp::IsNan, later)?)?)?;
@@ -60,7 +61,8 @@ fn unique(node: &Node, is_sorted: bool) -> Result<Vec<ValueId>> {
         node.apply(Op::ScatterElements { axis: 0, reduction: None }, &[order, order, node.sub(groups, 1_i64)?])?;
     if !is_sorted {
         let as_met = sorting_order(node, firsts)?;
-        (firsts, counts) = (node.gather(firsts, as_met, 0)?, node.gather(counts, as_met, 0)?);
+        firsts = node.gather(firsts, as_met, 0)?;
+        counts = node.gather(counts, as_met, 0)?;
         inverse = node.gather(sorting_order(node, as_met)?, inverse, 0)?;
     }
     Ok(vec![node.gather(x, firsts, axis as i64)?, firsts, inverse, counts])

@@ -58,7 +58,8 @@ pub fn window(node: &Node, axes: usize) -> Result<Window> {
 
 /// The node's convolution of `x`, without a bias.
 pub fn convolve(node: &Node, x: ValueId, weights: ValueId, transposition: Option<Transposition>) -> Result<ValueId> {
-    let (taps, ty) = (per_axis(node, "kernel_shape")?, node.ty(weights));
+    let taps = per_axis(node, "kernel_shape")?;
+    let ty = node.ty(weights);
     let axes = match &taps {
         Some(taps) => taps.len(),
         None => node.known_rank(weights).or_else(|_| node.known_rank(x))?.saturating_sub(2),
@@ -133,7 +134,8 @@ fn norm(node: &Node, sum: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<Val
 fn sum_pool(node: &Node, x: ValueId) -> Result<ValueId> {
     let mut whole = describe_pool(node, PoolKind::PaddedAverage)?;
     whole.window.overhang = Overhang::Padded;
-    let (axes, taps) = (whole.taps.len(), whole.taps.iter().map(|&size| size as f64).product::<f64>());
+    let axes = whole.taps.len();
+    let taps = whole.taps.iter().map(|&size| size as f64).product::<f64>();
     let (true, Padding::Explicit(pads)) = (whole.ceil, &mut whole.window.padding) else {
         return node.mul(node.apply(Op::Pool(Box::new(whole)), &[x])?, taps);
     };

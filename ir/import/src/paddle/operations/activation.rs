@@ -68,7 +68,9 @@ pub const ROWS: &[Row] = &[
 ];
 
 fn dropout(node: &Node) -> Result<ValueId> {
-    let (x, seed, rate) = (node.input(0)?, 1, 2);
+    let x = node.input(0)?;
+    let seed = 1;
+    let rate = 2;
     node.ignore(seed);
     if node.text("mode")? == "upscale_in_train" {
         node.ignore(rate);
@@ -89,7 +91,8 @@ fn softplus(node: &Node, x: ValueId, beta: f64, threshold: f64) -> Result<ValueI
 }
 
 fn softmax(node: &Node, log: bool) -> Result<ValueId> {
-    let (x, op) = (node.input(0)?, Op::Softmax { axis: node.int("axis")?, log });
+    let x = node.input(0)?;
+    let op = Op::Softmax { axis: node.int("axis")?, log };
     match node.known_rank(x)? {
         0 => node.single(node.apply(op, &[node.unsqueeze(x, &[0])?])?),
         _ => node.apply(op, &[x]),
@@ -97,7 +100,8 @@ fn softmax(node: &Node, log: bool) -> Result<ValueId> {
 }
 
 fn prelu(node: &Node) -> Result<ValueId> {
-    let (x, slopes) = (node.input(0)?, node.input(1)?);
+    let x = node.input(0)?;
+    let slopes = node.input(1)?;
     let slopes = match node.text("mode")? {
         "all" => node.single(slopes)?,
         "channel" => node.along(slopes, x, if node.channels_last() { -1 } else { 1 })?,
@@ -107,12 +111,14 @@ fn prelu(node: &Node) -> Result<ValueId> {
 }
 
 fn maxout(node: &Node) -> Result<ValueId> {
-    let (x, groups) = (node.input(0)?, node.int("groups")?);
+    let x = node.input(0)?;
+    let groups = node.int("groups")?;
     if groups < 1 {
         return Err(invalid!("{groups} is not a number of groups"));
     }
     let axis = node.known_axis(x, node.int("axis")?)? as i64;
-    let (before, after) = (node.dims(x, 0, axis)?, node.dims(x, axis + 1, i64::MAX)?);
+    let before = node.dims(x, 0, axis)?;
+    let after = node.dims(x, axis + 1, i64::MAX)?;
     let grouped = node.reshape_to(x, &[before, node.div(node.dim(x, axis)?, groups)?, node.list(&[groups]), after])?;
     node.reduce(Reduction::Max, grouped, node.list(&[axis + 1]), false)
 }

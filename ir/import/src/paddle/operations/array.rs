@@ -23,7 +23,9 @@ fn element(node: &Node) -> Result<ValueId> {
 }
 
 fn write(node: &Node) -> Result<ValueId> {
-    let (array, x, position) = (node.input(0)?, node.input(1)?, node.vector_input(2)?);
+    let array = node.input(0)?;
+    let x = node.input(1)?;
+    let position = node.vector_input(2)?;
     let next = node.add(position, 1_i64)?;
     // An empty array has no shape for its elements. The reshapes refuse a position that would leave a gap.
     let first = node.region(Vec::new(), |_| Ok(vec![node.reshape_to(x, &[next, node.shape(x)?])?]))?;
@@ -36,18 +38,21 @@ fn write(node: &Node) -> Result<ValueId> {
 }
 
 fn pop(node: &Node) -> Result<Vec<Item>> {
-    let (array, index) = (node.input(0)?, node.int("index")?);
+    let array = node.input(0)?;
+    let index = node.int("index")?;
     let after = if index == -1 { i64::MAX } else { index.saturating_add(1) };
     let rest = node.concat(&[node.slice(array, 0, 0_i64, index)?, node.slice(array, 0, after, i64::MAX)?], 0)?;
     Ok(vec![Item::Tensor(rest), Item::Tensor(node.gather(array, node.scalar(DType::I64, index)?, 0)?)])
 }
 
 fn to_tensor(node: &Node) -> Result<ValueId> {
-    let (array, stacks) = (node.input(0)?, node.flag("use_stack")?);
+    let array = node.input(0)?;
+    let stacks = node.flag("use_stack")?;
     let rank = node.declared_rank()?;
     let axis = resolve_axis(node.int("axis")?, rank)?;
     let order = (1..=axis).chain([0]).chain(axis + 1..rank + usize::from(!stacks));
-    let (moved, axis) = (node.transpose(array, &Vec::from_iter(order))?, axis as i64);
+    let moved = node.transpose(array, &Vec::from_iter(order))?;
+    let axis = axis as i64;
     if stacks {
         return Ok(moved);
     }

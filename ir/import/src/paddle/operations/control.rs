@@ -4,7 +4,7 @@ use oarlock_ir::{DType, Op, Type, ValueId};
 
 use crate::emit::Emitter;
 use crate::error::{Result, invalid};
-use crate::paddle::graph::Item;
+use crate::paddle::graph::{Fetched, Item};
 use crate::paddle::node::Node;
 use crate::paddle::schema::{Declared, PARAMETER, SCRATCH};
 use crate::paddle::table::{Row, list, many, one};
@@ -29,7 +29,8 @@ pub const ROWS: &[Row] = &[
     }),
     many(SCRATCH, "parameter_name (only training reads it)", |_| Ok(vec![Item::Absent])),
     one("builtin.slice", "index", |node| {
-        let (members, index) = (node.inputs(0)?, node.int("index")?);
+        let members = node.inputs(0)?;
+        let index = node.int("index")?;
         members
             .get(index as usize)
             .copied()
@@ -42,7 +43,11 @@ pub const ROWS: &[Row] = &[
     one("fetch", "name col", |node| {
         let x = node.importer.tensor(node.operation.operands.first().copied().flatten().unwrap_or(0))?;
         node.ignore(0);
-        node.importer.outputs.borrow_mut().push((node.int("col")?, node.text("name")?.into(), x));
+        node.importer.outputs.borrow_mut().push(Fetched {
+            column: node.int("col")?,
+            name: node.text("name")?.into(),
+            value: x,
+        });
         Ok(x)
     }),
     many("if", "", branch),
@@ -73,7 +78,8 @@ fn before(node: &Node) -> Result<Vec<ValueId>> {
 
 /// Gives those variables the last of the results, and returns the others.
 fn finish(node: &Node, results: &[ValueId]) -> Result<Vec<Item>> {
-    let (own, changes) = (node.operation.results.len(), &node.operation.changes);
+    let own = node.operation.results.len();
+    let changes = &node.operation.changes;
     if results.len() != own + changes.len() {
         return Err(invalid!("it has {own} results, which its regions do not match"));
     }
@@ -83,7 +89,8 @@ fn finish(node: &Node, results: &[ValueId]) -> Result<Vec<Item>> {
 
 fn branch(node: &Node) -> Result<Vec<Item>> {
     let [first, second] = &node.operation.regions[..] else { return Err(invalid!("it needs two regions")) };
-    let (condition, before) = (node.cast(node.input(0)?, DType::Bool)?, before(node)?);
+    let condition = node.cast(node.input(0)?, DType::Bool)?;
+    let before = before(node)?;
     let region = |block| node.region(Vec::new(), |_| node.importer.region(node, block, &before));
     finish(node, &node.push(Op::If, &[condition], &[region(first)?, region(second)?])?)
 }

@@ -21,7 +21,9 @@ pub const ROWS: &[Row] = &[
 
 /// There is one pad for each axis, or a pair for each. `SAME` undoes any dilation.
 pub fn window(node: &Node, axes: usize) -> Result<Window> {
-    let (mut window, pads, dilations) = (Window::new(axes), node.sizes("paddings")?, node.sizes("dilations")?);
+    let mut window = Window::new(axes);
+    let pads = node.sizes("paddings")?;
+    let dilations = node.sizes("dilations")?;
     window.strides = node.sizes("strides")?;
     window.overhang = Overhang::Padded;
     if window.strides.len() != axes || window.strides.contains(&0) {
@@ -42,7 +44,8 @@ pub fn window(node: &Node, axes: usize) -> Result<Window> {
 
 /// All the padding that `SAME` puts around a spatial axis of `x`, of which the smaller half comes first.
 pub fn same_padding(node: &Node, x: ValueId, axis: usize, stride: usize, taps: ValueId) -> Result<ValueId> {
-    let (length, stride) = (node.dim(x, axis as i64 + 2)?, stride as i64);
+    let length = node.dim(x, axis as i64 + 2)?;
+    let stride = stride as i64;
     let last_start = node.mul(node.div(node.sub(length, 1_i64)?, stride)?, stride)?;
     node.max(node.sub(node.add(last_start, taps)?, length)?, 0_i64)
 }
@@ -58,9 +61,12 @@ fn forward(node: &Node, axes: usize) -> Result<ValueId> {
 }
 
 fn transposed(node: &Node, axes: usize) -> Result<ValueId> {
-    let (weights, mut conv, mut transposition) = (node.input(1)?, describe(node, axes)?, Transposition::default());
+    let weights = node.input(1)?;
+    let mut conv = describe(node, axes)?;
+    let mut transposition = Transposition::default();
     let wanted = if node.operand(2)?.is_some() { node.vector_input(2)? } else { node.list(&node.ints("output_size")?) };
-    let (is_sized, extra) = (node.known_length(wanted)? > 0, node.sizes("output_padding")?);
+    let is_sized = node.known_length(wanted)? > 0;
+    let extra = node.sizes("output_padding")?;
     node.with_channels_first(|x| {
         if !is_sized && conv.window.padding != Padding::SameUpper {
             transposition.output_padding = extra;
@@ -73,7 +79,8 @@ fn transposed(node: &Node, axes: usize) -> Result<ValueId> {
         transposition.output_padding = strides.iter().map(|stride| stride - 1).collect();
         conv.transposition = Some(transposition);
         (0..axes).try_fold(node.apply(Op::Conv(conv), &[x, weights])?, |y, axis| {
-            let (number, stride) = (axis as i64 + 2, strides[axis]);
+            let number = axis as i64 + 2;
+            let stride = strides[axis];
             let (start, total) = match &padding {
                 Padding::Explicit(pads) => (node.list(&[pads[axis][0] as i64]), node.list(&[0])),
                 _ => {
@@ -82,9 +89,10 @@ fn transposed(node: &Node, axes: usize) -> Result<ValueId> {
                 }
             };
             let surplus = stride as i64 - 1 - extra.get(axis).map_or(0, |&extra| extra as i64);
-            let size = match is_sized {
-                true => node.slice(wanted, 0, number - 2, number - 1)?,
-                false => node.sub(node.sub(node.dim(y, number)?, total)?, surplus)?,
+            let size = if is_sized {
+                node.slice(wanted, 0, number - 2, number - 1)?
+            } else {
+                node.sub(node.sub(node.dim(y, number)?, total)?, surplus)?
             };
             node.slice(y, number, start, node.add(start, size)?)
         })

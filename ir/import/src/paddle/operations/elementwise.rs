@@ -130,13 +130,16 @@ fn bound(node: &Node, position: usize, dtype: DType) -> Result<ValueId> {
 }
 
 fn ignoring_nan(node: &Node, op: BinaryOp) -> Result<ValueId> {
-    let (a, b, plain) = (node.input(0)?, node.input(1)?, binary(node, op)?);
+    let a = node.input(0)?;
+    let b = node.input(1)?;
+    let plain = binary(node, op)?;
     node.select(node.equal(a, a)?, node.select(node.equal(b, b)?, plain, a)?, b)
 }
 
 /// On integers this is made only of what counts as shape arithmetic.
 fn floor_divide(node: &Node) -> Result<ValueId> {
-    let (a, b) = (node.promoted(0)?, node.promoted(1)?);
+    let a = node.promoted(0)?;
+    let b = node.promoted(1)?;
     if node.dtype(a).is_float() {
         // The rounded quotient of `a` itself could reach the next whole number.
         return node.unary(UnaryOp::Round, node.div(node.sub(a, node.modulo(a, b)?)?, b)?);
@@ -148,7 +151,8 @@ fn floor_divide(node: &Node) -> Result<ValueId> {
 }
 
 fn remainder(node: &Node) -> Result<ValueId> {
-    let (a, b) = (node.promoted(0)?, node.promoted(1)?);
+    let a = node.promoted(0)?;
+    let b = node.promoted(1)?;
     let may_be_a_size = node.dtype(a).is_integer() && node.fact(a).elements().is_some();
     if may_be_a_size { node.sub(a, node.mul(floor_divide(node)?, b)?) } else { node.modulo(a, b) }
 }
@@ -156,7 +160,8 @@ fn remainder(node: &Node) -> Result<ValueId> {
 /// The factor and the bias are both rounded to the operand's type first, even to an integer one.
 fn scale(node: &Node) -> Result<ValueId> {
     let x = node.input(0)?;
-    let (factor, bias) = (node.single_input(1, node.dtype(x))?, node.number("bias")?);
+    let factor = node.single_input(1, node.dtype(x))?;
+    let bias = node.number("bias")?;
     let is_one = node.fact(factor).scalar().is_some_and(|factor| factor.to_f64() == 1.0);
     let scaled = |x| if is_one { Ok(x) } else { node.mul(x, factor) };
     let shifted = |x| if bias.to_f64() == 0.0 { Ok(x) } else { node.add(x, node.scalar(node.dtype(x), bias)?) };

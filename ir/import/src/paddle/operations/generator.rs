@@ -19,7 +19,8 @@ pub const ROWS: &[Row] = &[
         node.expand(node.scalar(node.result_dtype()?, 0_i64)?, node.shape(node.input(0)?)?)
     }),
     one("eye", "dtype", |node| {
-        let (rows, columns) = (node.iota(node.input(0)?)?, node.iota(node.input(1)?)?);
+        let rows = node.iota(node.input(0)?)?;
+        let columns = node.iota(node.input(1)?)?;
         node.cast(node.equal(node.unsqueeze(rows, &[1])?, columns)?, node.result_dtype()?)
     }),
     one("full", "shape value dtype", full),
@@ -43,7 +44,8 @@ pub const ROWS: &[Row] = &[
     }),
     one("linspace", "dtype", linspace),
     one("uniform", "dtype seed", |node| {
-        let (low, high) = (node.single_input(1, node.result_dtype()?)?, node.single_input(2, node.result_dtype()?)?);
+        let low = node.single_input(1, node.result_dtype()?)?;
+        let high = node.single_input(2, node.result_dtype()?)?;
         node.add(node.mul(random(node, Distribution::Uniform)?, node.sub(high, low)?)?, low)
     }),
 ];
@@ -61,7 +63,8 @@ pub fn literal(node: &Node, shape: &[usize], values: &[Scalar]) -> Result<ValueI
 }
 
 fn full(node: &Node) -> Result<ValueId> {
-    let (shape, value) = (node.ints("shape")?, node.number("value")?);
+    let shape = node.ints("shape")?;
+    let value = node.number("value")?;
     let sizes = sizes(&shape)?;
     match Type::fixed(DType::Bool, &sizes).element_count() {
         Some(count) if count <= Fact::SMALL => literal(node, &sizes, &vec![value; count]),
@@ -78,7 +81,9 @@ fn arange(node: &Node) -> Result<ValueId> {
 
 fn linspace(node: &Node) -> Result<ValueId> {
     let end = |position| node.single(node.cast(node.promoted(position)?, DType::F64)?);
-    let (start, stop, count) = (end(0)?, end(1)?, node.single_input(2, DType::I64)?);
+    let start = end(0)?;
+    let stop = end(1)?;
+    let count = node.single_input(2, DType::I64)?;
     let gaps = node.cast(node.max(node.sub(count, 1_i64)?, 1_i64)?, DType::F64)?;
     let travelled = node.div(node.mul(node.cast(node.iota(count)?, DType::F64)?, node.sub(stop, start)?)?, gaps)?;
     node.cast(node.add(start, travelled)?, node.result_dtype()?)

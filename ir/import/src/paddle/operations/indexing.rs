@@ -20,7 +20,8 @@ pub const ROWS: &[Row] = &[
     }),
     one("nonzero", "", |node| coordinates(node, node.input(0)?)),
     one("one_hot", "", |node| {
-        let (x, classes) = (node.unsqueeze(node.cast(node.input(0)?, DType::I64)?, &[-1])?, node.iota(node.input(1)?)?);
+        let x = node.unsqueeze(node.cast(node.input(0)?, DType::I64)?, &[-1])?;
+        let classes = node.iota(node.input(1)?)?;
         // Looking a class up refuses one that is out of range.
         node.cast(node.equal(node.gather(classes, x, 0)?, classes)?, node.result_dtype()?)
     }),
@@ -54,7 +55,8 @@ fn embedding(node: &Node) -> Result<ValueId> {
 }
 
 fn index_put(node: &Node) -> Result<ValueId> {
-    let (x, mut columns) = (node.input(0)?, Vec::new());
+    let x = node.input(0)?;
+    let mut columns = Vec::new();
     for index in node.inputs(1)? {
         if node.dtype(index) != DType::Bool {
             columns.push(node.cast(index, DType::I64)?);
@@ -85,7 +87,9 @@ fn put_along_axis(node: &Node) -> Result<ValueId> {
 
 /// Unless it overwrites, each row that is named becomes the sum of its updates.
 fn scatter(node: &Node) -> Result<ValueId> {
-    let (x, rows, updates) = (node.input(0)?, node.unsqueeze(positions(node)?, &[-1])?, node.input(2)?);
+    let x = node.input(0)?;
+    let rows = node.unsqueeze(positions(node)?, &[-1])?;
+    let updates = node.input(2)?;
     let put = |x, updates, reduction| node.apply(Op::ScatterNd { reduction }, &[x, rows, updates]);
     if node.flag("overwrite")? {
         return put(x, updates, None);
@@ -96,7 +100,8 @@ fn scatter(node: &Node) -> Result<ValueId> {
 
 /// A negative width means that of the longest sequence.
 fn sequence_mask(node: &Node) -> Result<ValueId> {
-    let (lengths, mut width) = (node.cast(node.input(0)?, DType::I64)?, node.single_input(1, DType::I64)?);
+    let lengths = node.cast(node.input(0)?, DType::I64)?;
+    let mut width = node.single_input(1, DType::I64)?;
     if node.fact(width).scalar().is_some_and(|width| width.to_i64() < 0) {
         width = node.reduce_all(Reduction::Max, lengths)?;
     }

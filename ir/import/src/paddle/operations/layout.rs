@@ -49,7 +49,9 @@ pub const ROWS: &[Row] = &[
     one("shape64", "", shape),
     list("split", "", split),
     list("split_with_num", "num (the result's type has it too)", |node| {
-        let (x, axis, parts) = (node.input(0)?, node.known_number(1)?.to_i64(), parts(node)?);
+        let x = node.input(0)?;
+        let axis = node.known_number(1)?.to_i64();
+        let parts = parts(node)?;
         // With sizes, a length that does not divide is an error.
         let sizes = node.expand(node.div(node.dim(x, axis)?, parts as i64)?, node.list(&[parts as i64]))?;
         node.push(Op::Split { axis, parts }, &[x, sizes], &[])
@@ -94,7 +96,8 @@ fn flatten(node: &Node) -> Result<ValueId> {
 
 /// An axis whose length is not 1 stays. Where that is not known, the declared rank tells which Paddle expects.
 fn squeeze(node: &Node) -> Result<ValueId> {
-    let (x, listed) = (node.input(0)?, node.known_ints(1)?);
+    let x = node.input(0)?;
+    let listed = node.known_ints(1)?;
     let rank = node.known_rank(x)?;
     if listed.is_empty() || rank == 0 {
         return node.apply(Op::Squeeze, &[x]);
@@ -123,7 +126,10 @@ fn parts(node: &Node) -> Result<usize> {
 
 /// One size may be -1, for what the others leave.
 fn split(node: &Node) -> Result<Vec<ValueId>> {
-    let (x, sizes, axis, parts) = (node.input(0)?, node.vector_input(1)?, node.known_number(2)?.to_i64(), parts(node)?);
+    let x = node.input(0)?;
+    let sizes = node.vector_input(1)?;
+    let axis = node.known_number(2)?.to_i64();
+    let parts = parts(node)?;
     let rest = (0..parts as i64).try_fold(node.dim(x, axis)?, |rest, part| {
         node.sub(rest, node.max(node.slice(sizes, 0, part, part + 1)?, 0_i64)?)
     })?;
@@ -138,33 +144,42 @@ fn unstack(node: &Node) -> Result<Vec<ValueId>> {
 
 /// The shorter of the shape and the repeats gets ones in front.
 fn tile(node: &Node) -> Result<ValueId> {
-    let (x, repeats) = (node.input(0)?, node.vector_input(1)?);
-    let (rank, count) = (node.known_rank(x)?, node.known_length(repeats)?);
+    let x = node.input(0)?;
+    let repeats = node.vector_input(1)?;
+    let rank = node.known_rank(x)?;
+    let count = node.known_length(repeats)?;
     let x = node.unsqueeze(x, &Vec::from_iter(0..count.saturating_sub(rank) as i64))?;
     node.apply(Op::Tile, &[x, node.concat(&[node.list(&vec![1; rank.saturating_sub(count)]), repeats], 0)?])
 }
 
 fn repeat_interleave(node: &Node) -> Result<ValueId> {
-    let (x, axis, repeats) = (node.input(0)?, node.int("axis")?, node.int("repeats")?);
+    let x = node.input(0)?;
+    let axis = node.int("axis")?;
+    let repeats = node.int("repeats")?;
     node.gather(x, node.div(node.iota(node.mul(node.dim(x, axis)?, repeats)?)?, repeats)?, axis)
 }
 
 fn roll(node: &Node) -> Result<ValueId> {
-    let (x, shifts, axes) = (node.input(0)?, node.vector_input(1)?, node.ints("axis")?);
+    let x = node.input(0)?;
+    let shifts = node.vector_input(1)?;
+    let axes = node.ints("axis")?;
     let along = |x, (position, axis): (i64, i64)| {
-        let (shift, length) = (node.slice(shifts, 0, position, position + 1)?, node.max(node.dim(x, axis)?, 1_i64)?);
+        let shift = node.slice(shifts, 0, position, position + 1)?;
+        let length = node.max(node.dim(x, axis)?, 1_i64)?;
         // This remainder has the sign of the shift, so its opposite is a position from either end.
         let cut = node.sub(node.mul(node.div(shift, length)?, length)?, shift)?;
         node.concat(&[node.slice(x, axis, cut, i64::MAX)?, node.slice(x, axis, 0_i64, cut)?], axis)
     };
-    match axes.is_empty() {
-        true => node.reshape_like(along(node.flat(x)?, (0, 0))?, x),
-        false => (0..).zip(axes).try_fold(x, along),
+    if axes.is_empty() {
+        node.reshape_like(along(node.flat(x)?, (0, 0))?, x)
+    } else {
+        (0..).zip(axes).try_fold(x, along)
     }
 }
 
 fn pad(node: &Node) -> Result<ValueId> {
-    let (x, pairs) = (node.input(0)?, node.ints("paddings")?);
+    let x = node.input(0)?;
+    let pairs = node.ints("paddings")?;
     let pads = Vec::from_iter(pairs.iter().step_by(2).chain(pairs.iter().skip(1).step_by(2)).copied());
     node.apply(Op::Pad(PadMode::Constant), &[x, node.list(&pads), node.single_input(1, node.dtype(x))?])
 }
@@ -177,14 +192,16 @@ fn pad_volume(node: &Node) -> Result<ValueId> {
         "circular" => PadMode::Wrap,
         _ => PadMode::Constant,
     };
-    let (x, pads) = (node.input(0)?, node.gather(node.vector_input(1)?, node.list(&[4, 2, 0, 5, 3, 1]), 0)?);
+    let x = node.input(0)?;
+    let pads = node.gather(node.vector_input(1)?, node.list(&[4, 2, 0, 5, 3, 1]), 0)?;
     let axes = node.list(if node.channels_last() { &[1, 2, 3] } else { &[2, 3, 4] });
     node.apply(Op::Pad(mode), &[x, pads, node.scalar(node.dtype(x), node.float("pad_value")?)?, axes])
 }
 
 /// The windows of images, as `[batch, channels * taps, windows]`.
 fn unfold(node: &Node) -> Result<ValueId> {
-    let (x, zero) = (node.input(0)?, node.scalar(node.result_dtype()?, 0_i64)?);
+    let x = node.input(0)?;
+    let zero = node.scalar(node.result_dtype()?, 0_i64)?;
     let lists = [node.ints("kernel_sizes")?, node.ints("strides")?, node.ints("dilations")?];
     let [taps, strides, dilations] = &lists;
     if lists.iter().any(|list| list.len() != 2 || list.contains(&0) || sizes(list).is_err()) {
@@ -198,6 +215,7 @@ fn unfold(node: &Node) -> Result<ValueId> {
         let offsets = node.mul(node.iota(node.list(&[taps[axis]]))?, dilations[axis])?;
         y = node.gather(y, node.add(node.unsqueeze(offsets, &[1])?, starts)?, axis as i64 + 2)?;
     }
-    let (rows, windows) = (node.mul(node.dim(x, 1)?, taps[0] * taps[1])?, node.mul(node.dim(y, 3)?, node.dim(y, 5)?)?);
+    let rows = node.mul(node.dim(x, 1)?, taps[0] * taps[1])?;
+    let windows = node.mul(node.dim(y, 3)?, node.dim(y, 5)?)?;
     node.reshape_to(node.transpose(y, &[0, 1, 2, 4, 3, 5])?, &[node.dim(x, 0)?, rows, windows])
 }

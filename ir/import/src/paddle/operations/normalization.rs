@@ -55,7 +55,8 @@ fn layer(node: &Node) -> Result<ValueId> {
 
 fn batch(node: &Node) -> Result<ValueId> {
     node.widened(node.input(0)?, |x| {
-        let (dtype, rank) = (node.dtype(x), node.known_rank(x)?);
+        let dtype = node.dtype(x);
+        let rank = node.known_rank(x)?;
         let channels = node.known_axis(x, if node.channels_last() { -1 } else { 1 })?;
         let parameter = |position, absent: f64| {
             node.optional(position)?.map_or_else(|| node.scalar(dtype, absent), |given| node.cast(given, dtype))
@@ -77,7 +78,8 @@ fn batch(node: &Node) -> Result<ValueId> {
 /// Weights over their largest singular value, as far as a power iteration finds it.
 fn spectral(node: &Node) -> Result<ValueId> {
     const MOST_ITERATIONS: i64 = 1000;
-    let (weights, iterations) = (node.input(0)?, node.int("power_iters")?);
+    let weights = node.input(0)?;
+    let iterations = node.int("power_iters")?;
     if iterations > MOST_ITERATIONS {
         return Err(invalid!("power_iters is over the limit of {MOST_ITERATIONS}"));
     }
@@ -87,7 +89,8 @@ fn spectral(node: &Node) -> Result<ValueId> {
         let length = node.unary(UnaryOp::Sqrt, node.reduce_all(Reduction::Sum, node.mul(x, x)?)?)?;
         node.div(x, node.add(length, epsilon)?)
     };
-    let (mut left, mut right) = (node.input(1)?, node.input(2)?);
+    let mut left = node.input(1)?;
+    let mut right = node.input(2)?;
     for _ in 0..iterations {
         right = unit(node.matmul(left, matrix)?)?;
         left = unit(node.matmul(matrix, right)?)?;

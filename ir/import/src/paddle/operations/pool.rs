@@ -101,7 +101,8 @@ fn padded_average(node: &Node, x: ValueId) -> Result<ValueId> {
     // This divides by the whole window, and each axis then corrects for the part that Paddle does not count.
     let mut y = fixed(node, x, PoolKind::PaddedAverage)?;
     for (axis, (&taps, &stride)) in taps.iter().zip(&window.strides).enumerate() {
-        let (number, taps) = (axis as i64 + 2, taps as i64);
+        let number = axis as i64 + 2;
+        let taps = taps as i64;
         let before = match &window.padding {
             Padding::Explicit(pads) => node.list(&[pads[axis][0] as i64]),
             _ => node.div(same_padding(node, x, axis, stride, node.list(&[taps]))?, 2_i64)?,
@@ -144,7 +145,8 @@ impl Windows {
 }
 
 fn windows(node: &Node, x: ValueId, axis: i64, count: i64) -> Result<Windows> {
-    let (length, numbers) = (node.dim(x, axis)?, node.unsqueeze(node.iota(node.list(&[count]))?, &[1])?);
+    let length = node.dim(x, axis)?;
+    let numbers = node.unsqueeze(node.iota(node.list(&[count]))?, &[1])?;
     let rounded_up = |total| node.div(node.add(total, count - 1)?, count);
     let starts = node.div(node.mul(numbers, length)?, count)?;
     let ends = rounded_up(node.mul(node.add(numbers, 1_i64)?, length)?)?;
@@ -152,7 +154,8 @@ fn windows(node: &Node, x: ValueId, axis: i64, count: i64) -> Result<Windows> {
 }
 
 fn adaptive(node: &Node, x: ValueId, is_max: bool) -> Result<ValueId> {
-    let (counts, reduction) = (kernel_size(node, x)?, if is_max { Reduction::Max } else { Reduction::Mean });
+    let counts = kernel_size(node, x)?;
+    let reduction = if is_max { Reduction::Max } else { Reduction::Mean };
     if counts.iter().all(|&count| count == 1) {
         return node.reduce(reduction, x, node.axes_from(x, 2)?, true);
     }
@@ -165,12 +168,14 @@ fn adaptive(node: &Node, x: ValueId, is_max: bool) -> Result<ValueId> {
         return node.apply(Op::Pool(Box::new(pool)), &[x]);
     }
     counts.iter().enumerate().try_fold(x, |x, (spatial, &count)| {
-        let (axis, later) = (spatial as i64 + 2, counts.len() - spatial - 1);
+        let axis = spatial as i64 + 2;
+        let later = counts.len() - spatial - 1;
         if count == 1 {
             return node.reduce(reduction, x, node.list(&[axis]), true);
         }
         let Windows { positions, is_own, lengths } = windows(node, x, axis, count as i64)?;
-        let (gathered, inner) = (node.gather(x, positions, axis)?, node.list(&[axis + 1]));
+        let gathered = node.gather(x, positions, axis)?;
+        let inner = node.list(&[axis + 1]);
         if is_max {
             return node.reduce(Reduction::Max, gathered, inner, false);
         }
@@ -192,12 +197,11 @@ fn with_index(node: &Node) -> Result<Vec<Item>> {
     if !node.wants(1) {
         return Ok(vec![Item::Tensor(y)]);
     }
-    let positions = match is_adaptive(node)? {
-        true => {
-            let counts = kernel_size(node, x)?;
-            largest(node, x, |spatial| windows(node, x, spatial as i64 + 2, counts[spatial] as i64))?[1]
-        }
-        false => node.modulo(fixed(node, x, PoolKind::ArgMax)?, plane(node, x)?)?,
+    let positions = if is_adaptive(node)? {
+        let counts = kernel_size(node, x)?;
+        largest(node, x, |spatial| windows(node, x, spatial as i64 + 2, counts[spatial] as i64))?[1]
+    } else {
+        node.modulo(fixed(node, x, PoolKind::ArgMax)?, plane(node, x)?)?
     };
     Ok(vec![Item::Tensor(y), Item::Tensor(node.cast(positions, DType::I32)?)])
 }
@@ -205,19 +209,25 @@ fn with_index(node: &Node) -> Result<Vec<Item>> {
 /// Windows that start at multiples of a fractional stride, shifted by `random_u`. Without a `kernel_size` each ends
 /// where the next starts.
 fn fractional(node: &Node) -> Result<Vec<Item>> {
-    let (x, counts, taps, shift) =
-        (node.input(0)?, node.sizes("output_size")?, node.sizes("kernel_size")?, node.float("random_u")?);
+    let x = node.input(0)?;
+    let counts = node.sizes("output_size")?;
+    let taps = node.sizes("kernel_size")?;
+    let shift = node.float("random_u")?;
     if shift == 0.0 {
         return Err(unsupported!("windows that are drawn anew in each run (give random_u)"));
     }
     if counts.len() + 2 != node.known_rank(x)? || taps.len() != counts.len() || counts.contains(&0) {
         return Err(invalid!("an output_size of {counts:?} does not fit {}", node.ty(x)));
     }
-    let (float, whole) = (|x| node.cast(x, DType::F32), |x| node.cast(x, DType::I64));
+    let float = |x| node.cast(x, DType::F32);
+    let whole = |x| node.cast(x, DType::I64);
     let [y, positions] = largest(node, x, |spatial| {
-        let (length, count, taps) = (node.dim(x, spatial as i64 + 2)?, counts[spatial] as i64, taps[spatial] as i64);
+        let length = node.dim(x, spatial as i64 + 2)?;
+        let count = counts[spatial] as i64;
+        let taps = taps[spatial] as i64;
         let stride = node.div(float(node.sub(length, taps)?)?, (count - taps.min(1)).max(1))?;
-        let (base, mut shift) = (node.div(length, count)?, node.scalar(DType::F32, shift)?);
+        let base = node.div(length, count)?;
+        let mut shift = node.scalar(DType::F32, shift)?;
         if taps == 0 {
             // The most that keeps the first and the last window near the length of the others.
             let first = node.sub(node.div(float(node.add(base, 2_i64)?)?, stride)?, 1.0)?;
@@ -244,7 +254,8 @@ fn largest(node: &Node, mut x: ValueId, windows: impl Fn(usize) -> Result<Window
     let numbered = node.reshape(node.iota(plane(node, x)?)?, node.dims(x, 2, i64::MAX)?)?;
     let mut found = node.expand(numbered, node.shape(x)?)?;
     for spatial in (0..node.known_rank(x)? - 2).rev() {
-        let (axis, positions) = (spatial as i64 + 2, windows(spatial)?.positions);
+        let axis = spatial as i64 + 2;
+        let positions = windows(spatial)?.positions;
         let op = Op::ArgReduce { axis: axis + 1, largest: true, keep_axis: true, last: false };
         let best = node.apply(op, &[node.gather(x, positions, axis)?])?;
         let pick = |from| {
@@ -252,7 +263,8 @@ fn largest(node: &Node, mut x: ValueId, windows: impl Fn(usize) -> Result<Window
                 node.apply(Op::GatherElements { axis: axis + 1 }, &[node.gather(from, positions, axis)?, best])?;
             node.squeeze(picked, &[axis + 1])
         };
-        (x, found) = (pick(x)?, pick(found)?);
+        x = pick(x)?;
+        found = pick(found)?;
     }
     Ok([x, found])
 }

@@ -2,7 +2,7 @@
 
 use oarlock_ir::{DType, UnaryOp, ValueId};
 
-use crate::emit::recurrent::{Activation, Cell, Kind};
+use crate::emit::recurrent::{Activation, Cell, Kind, Projection};
 use crate::error::{Result, invalid, unsupported};
 use crate::paddle::graph::Item;
 use crate::paddle::node::Node;
@@ -20,18 +20,23 @@ fn function(op: UnaryOp) -> Activation {
 
 /// The weights list the two matrices of every direction of every layer, and then their two biases in the same order.
 fn rnn(node: &Node) -> Result<Vec<Item>> {
-    let (gate, tanh) = (|| function(UnaryOp::Sigmoid), || function(UnaryOp::Tanh));
+    let gate = || function(UnaryOp::Sigmoid);
+    let tanh = || function(UnaryOp::Tanh);
     let (kind, activations): (_, Vec<Activation>) = match node.text("mode")? {
         "LSTM" => (Kind::Lstm { order: [0, 1, 2, 3], input_forget: false }, vec![gate(), tanh(), tanh()]),
         "GRU" => (Kind::Gru { reset_first: true, linear_before_reset: true }, vec![gate(), tanh()]),
         "RNN_RELU" => (Kind::Plain, vec![Box::new(|emitter, x| emitter.max(x, 0.0))]),
         _ => (Kind::Plain, vec![tanh()]),
     };
-    let (mut x, first_states, weights) = (node.input(0)?, node.inputs(1)?, node.inputs(2)?);
+    let mut x = node.input(0)?;
+    let first_states = node.inputs(1)?;
+    let weights = node.inputs(2)?;
     let lengths = node.optional(3)?.map(|lengths| node.cast(lengths, DType::I64)).transpose()?;
     node.ignore(4);
-    let (layers, directions) = (node.int("num_layers")?, 1 + usize::from(node.flag("is_bidirec")?));
-    let (cells, hidden) = (weights.len() / 4, node.int("hidden_size")?);
+    let layers = node.int("num_layers")?;
+    let directions = 1 + usize::from(node.flag("is_bidirec")?);
+    let cells = weights.len() / 4;
+    let hidden = node.int("hidden_size")?;
     if weights.len() as i64 != layers.saturating_mul(4 * directions as i64) {
         return Err(invalid!(
             "it has {} weights, where each direction needs two matrices and two biases",
@@ -51,17 +56,19 @@ fn rnn(node: &Node) -> Result<Vec<Item>> {
     for first in (0..cells).step_by(directions) {
         let mut outputs = Vec::new();
         for number in first..first + directions {
-            let pair = |number: usize| [weights[2 * number], weights[2 * number + 1]];
-            let (weights, biases, activations) = (pair(number), Some(pair(cells + number)), &activations);
+            let projection = |which: usize| Projection {
+                weights: weights[2 * number + which],
+                bias: Some(weights[2 * (cells + number) + which]),
+                quantization: None,
+            };
             let cell = Cell {
                 emitter: node,
                 kind,
                 hidden,
-                activations,
+                activations: &activations,
                 clip: None,
-                weights,
-                quantization: None,
-                biases,
+                input: projection(0),
+                recurrence: projection(1),
                 peepholes: None,
             };
             let own = |&states: &ValueId| node.gather(states, node.scalar(DType::I64, number as i64)?, 0).map(Some);

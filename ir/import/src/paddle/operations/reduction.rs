@@ -15,7 +15,8 @@ pub const ROWS: &[Row] = &[
     one("argmax", "keepdims flatten dtype", |node| arg_extreme(node, true)),
     one("argmin", "keepdims flatten dtype", |node| arg_extreme(node, false)),
     many("argsort", "axis descending stable (every sort is stable)", |node| {
-        let (x, axis) = (node.input(0)?, node.int("axis")?);
+        let x = node.input(0)?;
+        let axis = node.int("axis")?;
         ranked(node, Op::TopK { axis, largest: node.flag("descending")? }, node.dim(x, axis)?)
     }),
     one("cumprod", "dim exclusive reverse", |node| {
@@ -27,7 +28,8 @@ pub const ROWS: &[Row] = &[
         node.apply(op, &[flat_if_asked(node, node.promoted(0)?)?, node.single_input(1, DType::I64)?])
     }),
     one("frobenius_norm", "keep_dim reduce_all", |node| {
-        let (x, axes) = (node.input(0)?, node.vector_input(1)?);
+        let x = node.input(0)?;
+        let axes = node.vector_input(1)?;
         node.unary(UnaryOp::Sqrt, reduce(node, Reduction::Sum, node.mul(x, x)?, axes, node.flag("keep_dim")?)?)
     }),
     one("logsumexp", "axis keepdim reduce_all", log_sum_exp),
@@ -69,7 +71,8 @@ fn log_sum_exp(node: &Node) -> Result<ValueId> {
 }
 
 fn norm(node: &Node) -> Result<ValueId> {
-    let (axes, keep_axes) = (node.list(&[node.int("axis")?]), node.flag("keepdim")?);
+    let axes = node.list(&[node.int("axis")?]);
+    let keep_axes = node.flag("keepdim")?;
     let reduce = |reduction, x| reduce(node, reduction, x, axes, keep_axes);
     node.widened(node.input(0)?, |x| {
         let magnitudes = || node.unary(UnaryOp::Abs, x);
@@ -88,7 +91,9 @@ fn flat_if_asked(node: &Node, x: ValueId) -> Result<ValueId> {
 }
 
 fn arg_extreme(node: &Node, largest: bool) -> Result<ValueId> {
-    let (x, axis, keep_axis) = (node.input(0)?, node.known_number(1)?.to_i64(), node.flag("keepdims")?);
+    let x = node.input(0)?;
+    let axis = node.known_number(1)?.to_i64();
+    let keep_axis = node.flag("keepdims")?;
     let op = Op::ArgReduce { axis: if node.flag("flatten")? { 0 } else { axis }, largest, keep_axis, last: false };
     let mut positions = node.apply(op, &[flat_if_asked(node, x)?])?;
     if keep_axis && node.flag("flatten")? {

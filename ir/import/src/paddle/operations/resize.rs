@@ -70,15 +70,16 @@ fn linear(node: &Node) -> Result<ValueId> {
     node.with_channels_first(|x| smooth(node, x, Interpolation::Linear))
 }
 
-fn smooth(node: &Node, x: ValueId, interpolation: Interpolation) -> Result<ValueId> {
+fn smooth(node: &Node, mut x: ValueId, interpolation: Interpolation) -> Result<ValueId> {
     let mut attributes = Resize::new(interpolation);
     attributes.coordinates = match (node.flag("align_corners")?, interpolation, node.flag("align_mode")?) {
         (true, ..) => Coordinates::AlignCorners,
         (false, Interpolation::Linear, true) => Coordinates::Asymmetric,
         (false, ..) => Coordinates::PytorchHalfPixel,
     };
-    let (mut x, mut target) = (x, target(node, x)?);
-    let (by_scales, known) = (node.dtype(target).is_float(), node.fact(target).floats());
+    let mut target = target(node, x)?;
+    let by_scales = node.dtype(target).is_float();
+    let known = node.fact(target).floats();
     let may_give_one_element = known.is_none_or(|known| known.iter().any(|&wanted| wanted < 2.0));
     if attributes.coordinates == Coordinates::PytorchHalfPixel
         && interpolation == Interpolation::Cubic
@@ -86,7 +87,8 @@ fn smooth(node: &Node, x: ValueId, interpolation: Interpolation) -> Result<Value
     {
         // A single element is taken at the input's very edge. That is the middle of two copies of the first element, and
         // the first two.
-        let (axes, is_single) = (node.axes_from(x, 2)?, node.equal(sizes(node, x, target)?, 1_i64)?);
+        let axes = node.axes_from(x, 2)?;
+        let is_single = node.equal(sizes(node, x, target)?, 1_i64)?;
         let per_axis = |single: i64, other: i64| node.select(is_single, node.list(&[single]), other);
         let pads = node.concat(&[per_axis(2, 0)?, per_axis(1, 0)?], 0)?;
         let padded = node.apply(Op::Pad(PadMode::Edge), &[x, pads, node.scalar(node.dtype(x), 0.0)?, axes])?;
@@ -101,7 +103,9 @@ fn smooth(node: &Node, x: ValueId, interpolation: Interpolation) -> Result<Value
 fn antialias(node: &Node) -> Result<ValueId> {
     let is_cubic = node.text("interp_method")? == "bicubic";
     let mut attributes = Resize::new(if is_cubic { Interpolation::Cubic } else { Interpolation::Linear });
-    (attributes.antialias, attributes.exclude_outside, attributes.cubic_coefficient) = (true, true, -0.5);
+    attributes.antialias = true;
+    attributes.exclude_outside = true;
+    attributes.cubic_coefficient = -0.5;
     node.with_channels_first(|x| resize(node, x, target(node, x)?, attributes))
 }
 
@@ -111,7 +115,8 @@ fn sizes(node: &Node, x: ValueId, target: ValueId) -> Result<ValueId> {
         return Ok(target);
     }
     let size = |spatial: i64| {
-        let (row, scale) = (node.iota(node.dim(x, spatial + 2)?)?, node.slice(target, 0, spatial, spatial + 1)?);
+        let row = node.iota(node.dim(x, spatial + 2)?)?;
+        let scale = node.slice(target, 0, spatial, spatial + 1)?;
         node.shape(node.apply(Op::Resize(Box::new(Resize::new(Interpolation::Nearest))), &[row, scale])?)
     };
     node.concat(&(0..node.known_rank(x)? as i64 - 2).map(size).collect::<Result<Vec<_>>>()?, 0)
@@ -131,9 +136,12 @@ fn unless_unchanged(node: &Node, x: ValueId, target: ValueId) -> Result<ValueId>
 /// Paddle rounds down a product in `f32`, which may fall just short of a whole position. Unless that cannot happen,
 /// the positions are computed in the same way.
 fn nearest(node: &Node, x: ValueId) -> Result<ValueId> {
-    let (target, corners) = (target(node, x)?, node.flag("align_corners")?);
-    let (by_scales, mut attributes) = (node.dtype(target).is_float(), Resize::new(Interpolation::Nearest));
-    (attributes.coordinates, attributes.rounding) = (Coordinates::Asymmetric, Rounding::Floor);
+    let target = target(node, x)?;
+    let corners = node.flag("align_corners")?;
+    let by_scales = node.dtype(target).is_float();
+    let mut attributes = Resize::new(Interpolation::Nearest);
+    attributes.coordinates = Coordinates::Asymmetric;
+    attributes.rounding = Rounding::Floor;
     let is_exact = |(axis, &wanted): (usize, &f64)| {
         let scale = if by_scales { Some(wanted) } else { node.known_dim(x, axis + 2).map(|size| wanted / size as f64) };
         scale.is_some_and(|scale| scale.fract() == 0.0 && f64::from(scale.recip() as f32) * scale >= 1.0)
@@ -141,11 +149,14 @@ fn nearest(node: &Node, x: ValueId) -> Result<ValueId> {
     if !corners && node.fact(target).floats().is_some_and(|wanted| wanted.iter().enumerate().all(is_exact)) {
         return resize(node, x, target, attributes);
     }
-    let (sizes, target) = (sizes(node, x, target)?, unless_unchanged(node, x, target)?);
+    let sizes = sizes(node, x, target)?;
+    let target = unless_unchanged(node, x, target)?;
     let float = |number| node.cast(number, DType::F32);
     (0..node.known_rank(x)? as i64 - 2).rev().try_fold(x, |x, spatial| {
-        let (length, wanted) = (node.dim(x, spatial + 2)?, node.slice(target, 0, spatial, spatial + 1)?);
-        let (size, last) = (node.slice(sizes, 0, spatial, spatial + 1)?, node.sub(length, 1_i64)?);
+        let length = node.dim(x, spatial + 2)?;
+        let wanted = node.slice(target, 0, spatial, spatial + 1)?;
+        let size = node.slice(sizes, 0, spatial, spatial + 1)?;
+        let last = node.sub(length, 1_i64)?;
         let ratio = match (corners, by_scales) {
             (true, _) => node.div(float(last)?, float(node.max(node.sub(size, 1_i64)?, 1_i64)?)?)?,
             (false, true) => node.div(1.0, wanted)?,

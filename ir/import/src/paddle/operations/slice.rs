@@ -37,7 +37,8 @@ fn ends_of_positions(node: &Node, starts: ValueId, ends: ValueId, dropped: &[i64
 }
 
 fn slice(node: &Node) -> Result<ValueId> {
-    let (starts, dropped) = (node.vector_input(1)?, node.ints("decrease_axis")?);
+    let starts = node.vector_input(1)?;
+    let dropped = node.ints("decrease_axis")?;
     let ends = ends_of_positions(node, starts, node.vector_input(2)?, &dropped)?;
     let y = node.apply(Op::Slice, &[node.input(0)?, starts, ends, node.list(&node.ints("axes")?)])?;
     if dropped.is_empty() { Ok(y) } else { node.squeeze(y, &dropped) }
@@ -45,12 +46,16 @@ fn slice(node: &Node) -> Result<ValueId> {
 
 /// Cuts one axis after another, fills the innermost piece, and scatters each piece back into the one it came from.
 fn set(node: &Node, value: ValueId, first_bound: usize) -> Result<ValueId> {
-    let (mut piece, [starts, ends, steps]) = (node.input(0)?, bounds(node, first_bound)?);
-    let (axes, dropped, rank) = (node.ints("axes")?, node.ints("decrease_axes")?, node.known_rank(piece)?);
+    let mut piece = node.input(0)?;
+    let [starts, ends, steps] = bounds(node, first_bound)?;
+    let axes = node.ints("axes")?;
+    let dropped = node.ints("decrease_axes")?;
+    let rank = node.known_rank(piece)?;
     if axes.len() > rank {
         return Err(invalid!("it names {} axes of {}", axes.len(), node.ty(piece)));
     }
-    let (ends, mut outer) = (ends_of_positions(node, starts, ends, &dropped)?, Vec::new());
+    let ends = ends_of_positions(node, starts, ends, &dropped)?;
+    let mut outer = Vec::new();
     for (position, axis) in (0..).zip(axes) {
         let own = |bounds| node.slice(bounds, 0, position, position + 1);
         let cut = |x, axis| node.apply(Op::Slice, &[x, own(starts)?, own(ends)?, node.list(&[axis]), own(steps)?]);
@@ -58,7 +63,8 @@ fn set(node: &Node, value: ValueId, first_bound: usize) -> Result<ValueId> {
         piece = cut(piece, axis)?;
     }
     // The value broadcasts against the piece as the index shows it: without dropped axes, and with new ones.
-    let (mut shown, mut added) = (vec![node.list(&[])], node.ints("none_axes")?.into_iter().peekable());
+    let mut shown = vec![node.list(&[])];
+    let mut added = node.ints("none_axes")?.into_iter().peekable();
     for axis in 0..rank as i64 {
         while added.next_if(|&added| added <= axis).is_some() {
             shown.push(node.list(&[1]));

@@ -127,7 +127,10 @@ fn embed(node: &Node, is_quantized: bool) -> Result<Vec<ValueId>> {
     let real = |x, weight: usize| if is_quantized { dequantized(node, x, [weight + 6, weight + 11]) } else { Ok(x) };
     let rows = |table, indices| real(node.gather(node.input(table)?, indices, 0)?, table);
     let ids = node.input(0)?;
-    let positions = node.optional(8).filter(|_| !is_quantized).map_or_else(|| node.iota(node.dim(ids, 1)?), Ok)?;
+    let positions = match node.optional(8) {
+        Some(given) if !is_quantized => given,
+        _ => node.iota(node.dim(ids, 1)?)?,
+    };
     let mut sum = node.add(rows(2, ids)?, rows(3, positions)?)?;
     if let Some(segments) = node.optional(1) {
         sum = node.add(sum, rows(4, segments)?)?;

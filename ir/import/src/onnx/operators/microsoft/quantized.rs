@@ -29,7 +29,8 @@ pub const OPERATORS: &[Operator] = &[
 
 /// `x` as `f32`, given the positions of its one scale and its zero point.
 pub fn dequantized(node: &Node, x: ValueId, [scale, zero]: [usize; 2]) -> Result<ValueId> {
-    let (steps, float) = (node.cast(x, DType::F32)?, |parameter| node.cast(node.single(parameter)?, DType::F32));
+    let steps = node.cast(x, DType::F32)?;
+    let float = |parameter| node.cast(node.single(parameter)?, DType::F32);
     let steps = node.optional(zero).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
     node.mul(steps, float(node.input(scale)?)?)
 }
@@ -41,7 +42,8 @@ pub fn integer_product(
     a_zero: Option<ValueId>,
     [b_scale, b_zero]: [usize; 2],
 ) -> Result<ValueId> {
-    let (b, zero) = (node.input(1)?, |given: Option<_>, x| given.map_or_else(|| node.scalar(node.dtype(x), 0_i64), Ok));
+    let b = node.input(1)?;
+    let zero = |given: Option<_>, x| given.map_or_else(|| node.scalar(node.dtype(x), 0_i64), Ok);
     let operands = [a, b, zero(a_zero, a)?, zero(node.optional(b_zero), b)?];
     let product = node.cast(node.apply(Op::MatMulInteger { epilogue: None }, &operands)?, DType::F32)?;
     node.mul(product, node.mul(node.widen(a_scale)?, node.widen(node.input(b_scale)?)?)?)

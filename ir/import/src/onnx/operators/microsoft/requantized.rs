@@ -68,21 +68,22 @@ fn on_images(node: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> 
 
 /// Before opset 13, the axes from `axis` on count as one.
 fn softmax(node: &Node) -> Result<ValueId> {
-    let (x, is_flattened) = (real(node, 0)?, node.required("opset", Node::int)? < 13);
+    let x = real(node, 0)?;
+    let is_flattened = node.required("opset", Node::int)? < 13;
     let axis = node.int_or("axis", if is_flattened { 1 } else { -1 })?;
     let along = |x, axis| node.apply(Op::Softmax { axis, log: false }, &[x]);
-    let shares = match is_flattened {
-        true => node.reshape_like(along(node.apply(Op::Flatten { axis }, &[x])?, 1)?, x)?,
-        false => along(x, axis)?,
+    let shares = if is_flattened {
+        node.reshape_like(along(node.apply(Op::Flatten { axis }, &[x])?, 1)?, x)?
+    } else {
+        along(x, axis)?
     };
     quantized(node, shares, 3, 0)
 }
 
 /// The bias has the scale of the product. Without a scale of its own, the result stays a float.
 fn gemm(node: &Node) -> Result<ValueId> {
-    let oriented = |position, flag| match node.flag(flag, false)? {
-        true => node.transpose(node.input(position)?, &[1, 0]),
-        false => node.input(position),
+    let oriented = |position, flag| {
+        if node.flag(flag, false)? { node.transpose(node.input(position)?, &[1, 0]) } else { node.input(position) }
     };
     let operands = [oriented(0, "transA")?, oriented(3, "transB")?, node.input(2)?, node.input(5)?];
     let sums = node.apply(Op::MatMulInteger { epilogue: None }, &operands)?;
