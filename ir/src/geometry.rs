@@ -53,12 +53,9 @@ pub(crate) fn axis_set(given: &[i64], rank: usize) -> Result<Vec<usize>> {
 }
 
 /// The axes that a reduction combines, given its `axes` operand.
-///
-/// A tensor without axes may be reduced along axis 0 or -1, which changes nothing. PyTorch exports that.
 pub fn reduced_axes(reduce: &Reduce, given: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
     match given.unwrap_or_default() {
         [] if reduce.empty_means_all => Ok((0..rank).collect()),
-        [0 | -1] if rank == 0 => Ok(Vec::new()),
         given => axis_set(given, rank),
     }
 }

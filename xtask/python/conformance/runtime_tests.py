@@ -41,7 +41,7 @@ def empty() -> Iterator[Case]:
     yield case("Reshape", floats(0, 3, 2), longs(0, -1), allowzero=1)
     yield case("Reshape", floats(2, 0, 3), longs(-1, 0, 1), allowzero=1)
     yield case("ReduceSum", x, longs(1, -2))
-    yield case("ReduceMax", floats(), longs(0))
+    yield case("ReduceMax", Weight(floats()), longs(0))
     yield case("Compress", floats(2), np.array([True, False, True]))
     for name, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
         weights = [weight(2, gates * 3, 4), weight(2, gates * 3, 3), None]

@@ -35,6 +35,8 @@ pub const OPERATORS: &[Operator] = &[
 fn reduce_over(node: &Node, reduction: Reduction, x: ValueId, axes: Option<ValueId>, keep: bool) -> Result<ValueId> {
     let mut reduce = Reduce::new(reduction, keep);
     reduce.empty_means_all = !node.flag("noop_with_empty_axes", false)?;
+    // PyTorch reduces a scalar along axis 0 or -1, and ONNX Runtime takes that.
+    let axes = if node.ty(x).rank() == Some(0) { None } else { axes };
     node.apply(Op::Reduce(reduce), &Vec::from_iter([x].into_iter().chain(axes)))
 }
 
