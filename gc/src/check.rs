@@ -39,7 +39,7 @@ pub enum Violation {
     Overlap(BufferId, BufferId),
 }
 
-/// Checks the offsets of a [`pack`](crate::pack) problem against a height, in `O(n log n)` time.
+/// Checks the offsets of a [`pack`](crate::pack()) problem against a height, in `O(n log n)` time.
 pub fn check_offsets(items: &[Item], offsets: &[u64], height: u64) -> Result<(), Violation> {
     if items.len() != offsets.len() {
         return Err(Violation::Count { buffers: items.len(), places: offsets.len() });

@@ -2,7 +2,7 @@
 
 use crate::{BufferId, TaskId};
 
-/// Why there is no plan. In an error from [`pack`](crate::pack), a buffer is an index into the items.
+/// Why there is no plan. In an error from [`pack`](crate::pack()), a buffer is an index into the items.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

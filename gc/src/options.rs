@@ -12,7 +12,7 @@ pub enum Effort {
     Steps(u64),
 }
 
-/// Options of [`Buffers::plan`](crate::Buffers::plan) and [`pack`](crate::pack).
+/// Options of [`Buffers::plan`](crate::Buffers::plan) and [`pack`](crate::pack()).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     pub(crate) alignment: u64,

@@ -1,7 +1,7 @@
 //! Compiling: what is worked out once for a program, whatever its inputs' shapes.
 //!
-//! Each instruction gets a [role](roles), and each region is [cut](cut) into [segments](segment) and control flow. A value
-//! that passes from one of those sections to another gets a slot in the [region](region)'s frame, and each section gets
+//! Each instruction gets a [role](roles), and each region is [cut] into [segments](segment) and control flow. A value
+//! that passes from one of those sections to another gets a slot in the [region]'s frame, and each section gets
 //! the list of the slots that it is the last to use. So a run decides nothing about releasing memory.
 
 mod cut;
