@@ -34,10 +34,12 @@ pub fn arg_reduce(x: &Fact, axis: i64, keep_axis: bool) -> Result<Type> {
     require_number(x)?;
     let Some(dims) = x.dims() else { return Ok(Type::unranked(DType::I64)) };
     let axis = geometry::axis(axis, dims.len())?;
-    if dims[axis] == Some(0) {
+    let result = collapse(dims, &[axis], keep_axis);
+    // If the result may be empty too, no extreme need be found.
+    if dims[axis] == Some(0) && result.iter().all(|&size| size > Some(0)) {
         return Err(size_error!("axis {axis} of {} is empty, so it has no extreme", dims_text(dims)));
     }
-    Ok(Type::new(DType::I64, collapse(dims, &[axis], keep_axis)))
+    Ok(Type::new(DType::I64, result))
 }
 
 pub fn cum_sum(x: &Fact, axis: &Fact) -> Result<Type> {

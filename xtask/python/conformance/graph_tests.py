@@ -57,6 +57,12 @@ def edits() -> Iterator[Case]:
         yield f"place = Constant <value = int64 {{{place}}}> () {rest}", tensors | {"at": at}
 
 
+def joins() -> Iterator[Case]:
+    join = "s = SequenceConstruct (x) t = SequenceInsert (s, other, place) y = ConcatFromSequence <axis = 1> (t)"
+    for other, place in itertools.product((floats(0, 0), floats(3, 0), floats(3, 1)), (0, 1)):
+        yield join, {"x": floats(2, 3), "other": other, "place": place}
+
+
 def regions() -> Iterator[Case]:
     gathered = """
         empty = SequenceEmpty ()
@@ -223,7 +229,7 @@ def check(nodes: str, given: dict[str, Any], opset: int) -> None:
 
 def cases() -> Iterator[tuple[str, str, dict[str, Any], int]]:
     """Each case's name, nodes, inputs and opset."""
-    families = {20: (splits, edits, regions, moved_strings, text, others), NEWEST_OPSET: (blocks,)}
+    families = {20: (splits, edits, joins, regions, moved_strings, text, others), NEWEST_OPSET: (blocks,)}
     for opset, own in families.items():
         for family in own:
             for number, (nodes, inputs) in enumerate(family()):

@@ -42,6 +42,9 @@ def empty() -> Iterator[Case]:
     yield case("Reshape", floats(2, 0, 3), longs(-1, 0, 1), allowzero=1)
     yield case("ReduceSum", x, longs(1, -2))
     yield case("ReduceMax", Weight(floats()), longs(0))
+    yield case("Split", x, longs(), opset=13, axis=2, outputs="y,rest")
+    yield case("Hardmax", floats(2, 0))
+    yield case("ArgMax", floats(0, 0), axis=1)
     yield case("Compress", floats(2), np.array([True, False, True]))
     for name, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
         weights = [weight(2, gates * 3, 4), weight(2, gates * 3, 3), None]

@@ -220,14 +220,23 @@ impl Emitter {
             Some(rank) => self.list(&[resolve_axis(axis, rank as usize)? as i64]),
             None => self.gather(self.iota(rank)?, self.list(&[axis]), 0)?,
         };
-        let mut agrees = self.equal(shapes, self.gather(shapes, front, 0)?)?;
-        let (lengths, rest) = if new_axis {
-            (self.expand(self.list(&[1]), self.dim(shapes, 0)?)?, at)
+        let lengths = if new_axis {
+            self.expand(self.list(&[1]), self.dim(shapes, 0)?)?
         } else {
+            self.flat(self.gather(shapes, at, 1)?)?
+        };
+        // As in a plain concatenation, a tensor without length is skipped, and the others must fit the first that has some.
+        let first_largest = Op::ArgReduce { axis: 0, largest: true, keep_axis: true, last: false };
+        let leader = self.apply(first_largest, &[self.min(lengths, 1_i64)?])?;
+        let first = self.shape_at(packed, leader)?;
+        let mut agrees = self.equal(shapes, self.gather(shapes, leader, 0)?)?;
+        let mut rest = at;
+        if !new_axis {
             let is_joined = self.equal(self.iota(self.dim(shapes, 1)?)?, at)?;
             agrees = self.or(agrees, self.and(is_joined, self.less_or_equal(0_i64, shapes)?)?)?;
-            (self.flat(self.gather(shapes, at, 1)?)?, self.add(at, 1_i64)?)
-        };
+            agrees = self.or(agrees, self.unsqueeze(self.equal(lengths, 0_i64)?, &[1])?)?;
+            rest = self.add(at, 1_i64)?;
+        }
         let lengths = self.provided(lengths, self.and(self.all(agrees)?, self.less(0_i64, self.dim(shapes, 0)?)?)?)?;
         let before = self.slice(first, 0, 0_i64, at)?;
         let after = self.slice(first, 0, rest, i64::MAX)?;

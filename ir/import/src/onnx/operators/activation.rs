@@ -92,7 +92,10 @@ fn along_axis(node: &Node, function: impl FnOnce(ValueId, i64) -> Result<ValueId
 }
 
 fn hardmax(node: &Node, x: ValueId, axis: i64) -> Result<ValueId> {
-    let first = node.apply(Op::ArgReduce { axis, largest: true, keep_axis: true, last: false }, &[x])?;
+    // An empty axis has no largest element, so it gets one, which the result then does not have.
+    let missing = node.max(node.sub(1_i64, node.dim(x, axis)?)?, 0_i64)?;
+    let searched = if node.known_integer(missing) == Some(0) { x } else { node.pad_end(x, axis, missing, 0.0)? };
+    let first = node.apply(Op::ArgReduce { axis, largest: true, keep_axis: true, last: false }, &[searched])?;
     node.cast(node.equal(node.positions(x, axis)?, first)?, node.dtype(x))
 }
 

@@ -89,7 +89,17 @@ fn split(node: &Node) -> Result<Vec<ValueId>> {
     // The first opset takes the sizes either way.
     let given = (!node.since(2)).then(|| node.optional(1)).flatten().map(|sizes| node.cast(sizes, DType::I64));
     let sizes = given.transpose()?.or(node.moved_list("split", 13, 1)?);
-    let sizes = sizes.filter(|&sizes| node.ty(sizes).element_count() != Some(0));
+    // An empty list is like none, as in ONNX Runtime. One that may turn out to be empty is filled up with equal sizes.
+    let sizes = match sizes.map(|sizes| (sizes, node.ty(sizes).element_count())) {
+        None | Some((_, Some(0))) => None,
+        Some((sizes, Some(_))) => Some(sizes),
+        Some((sizes, None)) => {
+            let sizes = node.flat(sizes)?;
+            let missing = node.select(node.equal(node.shape(sizes)?, 0_i64)?, node.list(&[parts as i64]), 0_i64)?;
+            let equal_size = node.cast(node.div(node.dim(x, axis)?, parts.max(1) as i64)?, node.dtype(sizes))?;
+            Some(node.concat(&[sizes, node.expand(equal_size, missing)?], 0)?)
+        }
+    };
     node.push(Op::Split { axis, parts }, &Vec::from_iter([x].into_iter().chain(sizes)), &[])
 }
 
