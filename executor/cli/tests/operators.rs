@@ -230,6 +230,22 @@ fn a_transform_pads_its_signal_to_the_length_given() {
 }
 
 #[test]
+fn a_negative_real_bin_has_the_phase_plus_pi_as_exporters_spell_it() {
+    let nodes = [
+        node("Reshape", "x shape", "signal"),
+        node("DFT", "signal", "spectrum").int("onesided", 1),
+        node("Gather", "spectrum one", "imaginary").int("axis", 2),
+        node("Sign", "imaginary", "y"),
+    ];
+    let graph = || {
+        graph(nodes.clone(), "y").initializer(ints("shape", &[3], &[1, -1, 1])).initializer(ints("one", &[], &[1]))
+    };
+    // The bins are -10, 2 - 2i and -2, and then their negatives.
+    check(17, graph(), (&[4], &[-2.0, -1.0, -4.0, -3.0]), (&[1, 3], &[1.0, -1.0, 1.0]));
+    check(17, graph(), (&[4], &[2.0, 1.0, 4.0, 3.0]), (&[1, 3], &[0.0, 1.0, 0.0]));
+}
+
+#[test]
 fn a_determinant_pivots_and_may_be_zero() {
     let matrices = [0.0, 2.0, 1.0, 3.0, 0.0, 0.0, 1.0, 1.0, 4.0, 0.0, 1.0, 2.0, 0.0, 3.0, 4.0, 0.0, 5.0, 6.0];
     check(11, only(node("Det", "x", "y")), (&[2, 3, 3], &matrices), (&[2], &[-21.0, 0.0]));
