@@ -18,30 +18,26 @@ pub(crate) struct Cuda {
     context: usize,
 }
 
-/// A thread's CUDA context, which is made current again when this is dropped. The default does nothing.
+/// A thread's CUDA context, which is made current again when this is dropped.
 ///
 /// Having none is restored too: CUDA's runtime takes a thread's GPU from its context, and GPU 0 if it has none.
-#[doc(hidden)]
-#[derive(Debug, Default)]
-#[must_use]
-pub struct CallersContext(Option<usize>);
+#[derive(Debug)]
+pub(crate) struct SavedContext(usize);
 
-impl CallersContext {
+impl SavedContext {
     /// The driver has been loaded.
     pub(crate) fn save() -> Self {
         let mut context = null_mut();
         // SAFETY: the pointer is to a local. On a failure it stays null, which means that there is none.
         let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
-        Self(Some(context.expose_provenance()))
+        Self(context.expose_provenance())
     }
 }
 
-impl Drop for CallersContext {
+impl Drop for SavedContext {
     fn drop(&mut self) {
-        if let Some(context) = self.0 {
-            // SAFETY: it is null, or the driver gave it and its owner keeps it while a thread has it current.
-            let _ = unsafe { sys::cuCtxSetCurrent(pointer(context)) };
-        }
+        // SAFETY: it is null, or the driver gave it and its owner keeps it while a thread has it current.
+        let _ = unsafe { sys::cuCtxSetCurrent(pointer(self.0)) };
     }
 }
 
@@ -94,8 +90,8 @@ impl Cuda {
         Ok(Self { place, device, context: context.expose_provenance() })
     }
 
-    fn enter(&self) -> Result<CallersContext, Error> {
-        let caller = CallersContext::save();
+    fn enter(&self) -> Result<SavedContext, Error> {
+        let caller = SavedContext::save();
         self.make_current().map(|()| caller)
     }
 

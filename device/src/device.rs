@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::Backend;
-use crate::cuda::{CallersContext, Cuda};
+#[cfg(feature = "cuda")]
+use crate::cuda::{Cuda, SavedContext};
 use crate::host::Lifetime;
 use crate::sim::Simulator;
 use crate::{Buffer, Error, PinnedBuffer, Stream};
@@ -59,6 +60,15 @@ struct Opened {
     streams_made: AtomicU64,
 }
 
+/// Gives a thread its CUDA context back when it is dropped. See [`Device::keep_callers_context`].
+#[derive(Debug, Default)]
+#[must_use]
+#[non_exhaustive]
+pub struct CallersContext {
+    #[cfg(feature = "cuda")]
+    _saved: Option<SavedContext>,
+}
+
 /// An open place. Clones are equal, and so are all CPUs. Any other place that is opened twice gives two devices, which
 /// do not take each other's buffers and streams.
 #[derive(Clone)]
@@ -71,7 +81,12 @@ impl Device {
         Ok(match place {
             Place::Cpu => Self::over(place, None),
             Place::Sim => Simulator::new(0).device().clone(),
+            #[cfg(feature = "cuda")]
             Place::Cuda(number) => Self::over(place, Some(Box::new(Cuda::open(number)?))),
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda(_) => {
+                return Err(Error::Unavailable { place, cause: "this build lacks the feature `cuda`".into() });
+            }
         })
     }
 
@@ -105,9 +120,13 @@ impl Device {
 
     /// Gives this thread its present CUDA context back when the result is dropped, which must be on the same thread.
     /// The crate's own calls, other than [`make_current`](Self::make_current), leave it as it is.
-    #[doc(hidden)]
+    ///
+    /// **Unstable.** It has not run on a GPU, and may change.
     pub fn keep_callers_context(&self) -> CallersContext {
-        if matches!(self.place(), Place::Cuda(_)) { CallersContext::save() } else { CallersContext::default() }
+        CallersContext {
+            #[cfg(feature = "cuda")]
+            _saved: matches!(self.place(), Place::Cuda(_)).then(SavedContext::save),
+        }
     }
 
     /// A buffer that is aligned to [`Buffer::ALIGNMENT`]. On the CPU it holds zeros; elsewhere it is unwritten.

@@ -4,6 +4,7 @@ mod backend;
 mod binding;
 mod buffer;
 mod context;
+#[cfg(feature = "cuda")]
 mod cuda;
 mod device;
 mod error;
@@ -15,9 +16,7 @@ mod stream;
 pub use binding::{Binding, Context, Handle, Switched};
 pub use buffer::Buffer;
 pub use context::ContextPool;
-#[doc(hidden)]
-pub use cuda::CallersContext;
-pub use device::{Device, Place};
+pub use device::{CallersContext, Device, Place};
 pub use error::Error;
 pub use pinned::PinnedBuffer;
 pub use stream::{Address, Event, Graph, Stream};

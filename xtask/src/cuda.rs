@@ -20,7 +20,7 @@ pub fn test_on_stand_in() -> Result<()> {
     let mut tests = cargo();
     // With the features of `cargo xtask test`, so that nothing is built again.
     tests.args(["test", "--workspace", "--lib", "--tests"]).args(crate::mpi::features());
-    tests.args(["--", "--ignored", "cuda::"]);
+    tests.args(["--", "--ignored", "gpu_tests::", "cuda::"]);
     run(use_stand_in(&mut tests)?)
 }
 
@@ -35,7 +35,7 @@ fn stand_in() -> Result<[PathBuf; 2]> {
     let wheel = target()?.join("xtask").join(NVRTC.replace("==", "-"));
     let folder = target()?.join("xtask/stand-in");
     let real = wheel.join("nvidia/cu13/lib");
-    let sources = root().join("executor/kernels/tests/stand_in");
+    let sources = root().join("executor/cuda/tests/stand_in");
     if !real.join("libnvrtc.so.13").exists() {
         run(python()?.args(["-m", "pip", "install", "--quiet", "--no-deps", NVRTC, "--target"]).arg(wheel))?;
     }
@@ -76,13 +76,10 @@ pub fn bundle(dev: bool) -> Result<()> {
 
 /// Puts the command, the test programs and the script in one folder.
 fn gather(dev: bool) -> Result<PathBuf> {
-    let oarlock = match dev {
-        true => executable(&["build", "--package", "oarlock-cli", "--no-default-features"])?,
-        false => release_command()?,
-    };
+    let oarlock = if dev { executable(&["build", "--package", "oarlock-cli"])? } else { release_command()? };
     let programs = [
         ("oarlock", oarlock),
-        ("kernel-tests", executable(&["test", "--no-run", "--package", "oarlock-kernels", "--lib"])?),
+        ("kernel-tests", executable(&["test", "--no-run", "--package", "oarlock-cuda", "--lib"])?),
         ("executor-tests", executable(&["test", "--no-run", "--package", "oarlock-executor", "--test", "runs"])?),
     ];
     let folder = target()?.join("oarlock-gpu");

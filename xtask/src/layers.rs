@@ -13,7 +13,8 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("scheduler", "oarlock-scheduler", &[]),
     ("gc", "oarlock-gc", &[]),
     ("device", "oarlock-device", &[]),
-    ("executor/kernels", "oarlock-kernels", &["ir", "device"]),
+    ("executor/kernels", "oarlock-kernels", &["ir"]),
+    ("executor/cuda", "oarlock-cuda", &["ir", "device", "executor/kernels"]),
     ("executor/hub", "oarlock-hub", &[]),
     ("executor", "oarlock-executor", EVERY_LIBRARY),
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
@@ -22,7 +23,7 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("xtask/fuzz", "oarlock-fuzz", &["ir/import", "executor", "executor/cli"]),
 ];
 const EVERY_LIBRARY: &[&str] =
-    &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor/hub", "executor"];
+    &["ir", "ir/import", "scheduler", "gc", "device", "executor/kernels", "executor/cuda", "executor/hub", "executor"];
 
 pub fn check() -> Result<()> {
     let faults = faults(&metadata()?);
@@ -78,7 +79,7 @@ mod tests {
         let packages = [
             package("oarlock-import", "ir/import", &["oarlock-ir", "prost"]),
             package("oarlock-gc", "gc", &["oarlock-scheduler"]),
-            package("oarlock-kernels", "kernels", &["oarlock-device"]),
+            package("oarlock-kernels", "kernels", &["oarlock-ir"]),
             package("oarlock-util", "util", &[]),
             json!({
                 "name": "xtask",

@@ -56,15 +56,14 @@ pub fn target() -> Result<PathBuf> {
     Ok(metadata()?["target_directory"].as_str().ok_or("cargo names no target directory")?.into())
 }
 
-/// Builds the `oarlock` command for release, and gives its path. The hub's client would add minutes, and is left
-/// out.
+/// Builds the `oarlock` command for release, and gives its path.
 pub fn release_command() -> Result<PathBuf> {
     release_command_with(&[])
 }
 
-/// The same, with more flags for cargo.
+/// Builds the `oarlock` command for release with more flags for cargo, and gives its path.
 pub fn release_command_with(flags: &[&str]) -> Result<PathBuf> {
-    run(cargo().args(["build", "--release", "--package", "oarlock-cli", "--no-default-features"]).args(flags))?;
+    run(cargo().args(["build", "--release", "--package", "oarlock-cli"]).args(flags))?;
     Ok(target()?.join(format!("release/oarlock{EXE_SUFFIX}")))
 }
 

@@ -1,12 +1,12 @@
 //! The contract between a kernel and whoever runs it.
 
+use std::any::Any;
 use std::cell::Cell;
 
 use bytemuck::Pod;
 use oarlock_ir::{Fact, Op};
 use smallvec::SmallVec;
 
-use crate::cuda::Launch;
 use crate::halt::Halt;
 use crate::{Crew, Layout};
 
@@ -159,19 +159,32 @@ impl Bytes {
     }
 }
 
+/// Where a kernel for a device queues its work. The crate that prepared the kernel says what each field must be.
+pub struct Queue<'a> {
+    /// The device's own handle of a stream.
+    pub stream: usize,
+    /// The state of the device's libraries for that stream. No other thread may use it meanwhile.
+    pub libraries: &'a dyn Any,
+    /// The address on the device of a few bytes, which are zero until a kernel meets a fault.
+    pub flag: usize,
+    /// What the flag records of this kernel, if it is the first to meet one.
+    pub tag: u64,
+}
+
 /// What one run of a kernel is given.
 pub struct Call<'a> {
     pub(crate) inputs: &'a [Bytes],
     pub(crate) outputs: &'a [Bytes],
     pub(crate) scratch: Bytes,
-    pub(crate) launch: Option<&'a Launch<'a>>,
+    queue: Option<&'a Queue<'a>>,
     pub(crate) halt: Halt<'a>,
     /// The threads that can share the work.
     pub crew: Crew<'a>,
     /// The run's seed, mixed with the trips of the enclosing loops.
     pub seed: u64,
-    /// The first result that has not been lent out, and whether the scratch space has been.
-    lent: Cell<(usize, bool)>,
+    /// The first result that has not been lent out.
+    next_output: Cell<usize>,
+    is_scratch_lent: Cell<bool>,
 }
 
 impl<'a> Call<'a> {
@@ -183,34 +196,64 @@ impl<'a> Call<'a> {
     /// inputs, or touch the rest. No result may overlap another range, except as [`Kernel::works_in_place`] allows.
     /// The crew's team must have no more members than the machine that the kernel was prepared for has threads.
     pub unsafe fn new(inputs: &'a [Bytes], outputs: &'a [Bytes], scratch: Bytes, crew: Crew<'a>, seed: u64) -> Self {
-        Self { inputs, outputs, scratch, launch: None, halt: Halt(None), crew, seed, lent: Cell::new((0, false)) }
+        Self {
+            inputs,
+            outputs,
+            scratch,
+            queue: None,
+            halt: Halt(None),
+            crew,
+            seed,
+            next_output: Cell::new(0),
+            is_scratch_lent: Cell::new(false),
+        }
     }
 
-    /// The call for a kernel that a [`Gpu`](crate::cuda::Gpu) prepared.
+    /// Makes this a call of a kernel that was prepared for a device.
     ///
     /// # Safety
-    /// What [`new`](Self::new) asks for must hold of device memory until the queued work has run, and the launch must
-    /// be as its fields say.
+    /// What [`new`](Self::new) asks for must hold of device memory until the queued work has run, and the queue must be
+    /// as the kernel's crate says.
     #[must_use]
-    pub unsafe fn on_gpu(self, launch: &'a Launch<'a>) -> Self {
-        Self { launch: Some(launch), ..self }
+    pub unsafe fn on_device(self, queue: &'a Queue<'a>) -> Self {
+        Self { queue: Some(queue), ..self }
     }
 
-    /// The same call, from which a kernel may return with its results unfinished once `is_due` has held. Any of the
+    /// Lets the kernel return with its results unfinished once `is_due` has held. Any of the
     /// crew's threads may ask it.
     #[must_use]
     pub fn until(self, is_due: &'a (dyn Fn() -> bool + Sync)) -> Self {
         Self { halt: Halt(Some(is_due)), ..self }
     }
 
-    /// The same call on other memory.
+    /// A call on other memory, with this one's threads, seed and deadline.
     ///
     /// # Safety
     /// As for [`new`](Self::new).
     pub(crate) unsafe fn on<'b>(&'b self, inputs: &'b [Bytes], outputs: &'b [Bytes], scratch: Bytes) -> Call<'b> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the caller vouches for the ranges, and the crew is one that this call was rightly made with.
         let call = unsafe { Call::new(inputs, outputs, scratch, self.crew, self.seed) };
         Call { halt: self.halt, ..call }
+    }
+
+    /// Where to queue the work, if this is a call on a device.
+    pub fn queue(&self) -> Option<&'a Queue<'a>> {
+        self.queue
+    }
+
+    /// Where an operand lies, which may be on a device.
+    pub fn input_range(&self, index: usize) -> Bytes {
+        self.inputs[index]
+    }
+
+    /// Where a result lies, which may be on a device.
+    pub fn output_range(&self, index: usize) -> Bytes {
+        self.outputs[index]
+    }
+
+    /// Where the scratch space lies, which may be on a device.
+    pub fn scratch_range(&self) -> Bytes {
+        self.scratch
     }
 
     /// An operand's elements. Read `bool` as `u8`. A kernel that works in place must not ask for that operand.
@@ -222,9 +265,7 @@ impl<'a> Call<'a> {
     /// A result's elements. Results can be taken once each, in rising order.
     #[allow(clippy::mut_from_ref)]
     pub fn output<T: Pod>(&self, index: usize) -> &'a mut [T] {
-        let (next, scratch) = self.lent.get();
-        assert!(index >= next, "a result was taken twice, or out of order");
-        self.lent.set((index + 1, scratch));
+        assert!(index >= self.next_output.replace(index + 1), "a result was taken twice, or out of order");
         // SAFETY: `new`'s caller vouches that the range is ours alone, and it is lent only once.
         unsafe { &mut *self.outputs[index].elements() }
     }
@@ -232,10 +273,8 @@ impl<'a> Call<'a> {
     /// The scratch space. It can be taken once.
     #[allow(clippy::mut_from_ref)]
     pub fn scratch<T: Pod>(&self) -> &'a mut [T] {
-        let (next, taken) = self.lent.get();
-        assert!(!taken, "the scratch space was taken twice");
-        self.lent.set((next, true));
-        // SAFETY: as in `output`.
+        assert!(!self.is_scratch_lent.replace(true), "the scratch space was taken twice");
+        // SAFETY: `new`'s caller vouches that the range is ours alone, and it is lent only once.
         unsafe { &mut *self.scratch.elements() }
     }
 }

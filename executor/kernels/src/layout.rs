@@ -72,7 +72,7 @@ impl Layout {
         std::iter::repeat_n(0, rank - self.rank()).chain(own).collect()
     }
 
-    /// The same elements in the same order under another shape, if strides can express that.
+    /// The layout of these elements, in their order, under another shape, if strides can express that.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         let mut result = Self::dense(self.dtype, shape);
         if self.is_dense() {
@@ -92,7 +92,9 @@ impl Layout {
                 }
                 left *= more;
             }
-            (*stride, step, left) = (step, step * size, left / size);
+            *stride = step;
+            step *= size;
+            left /= size;
         }
         Some(result)
     }

@@ -5,7 +5,6 @@
 #[cfg(test)]
 extern crate self as oarlock_kernels;
 
-pub mod cuda;
 mod halt;
 mod kernel;
 mod layout;
@@ -19,7 +18,7 @@ mod team;
 mod tuned;
 mod work;
 
-pub use kernel::{Bare, Bytes, Call, Error, Kernel, Operand, Request};
+pub use kernel::{Bare, Bytes, Call, Error, Kernel, Operand, Queue, Request};
 pub use layout::{Layout, Sizes};
 pub use machine::{Machine, Tier};
 pub use team::{Crew, Team};

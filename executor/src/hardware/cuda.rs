@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
+use oarlock_cuda::{self as cuda, Gpu, Handles};
 use oarlock_device::{Buffer, Device, Stream};
 use oarlock_ir::{DType, Op};
-use oarlock_kernels::cuda::{self, Gpu, Handles};
 use oarlock_kernels::{self as kernels, Accepts, Call, Crew, Kernel, Layout, Machine, Packing, Part, Request};
 use slotmap::{Key, KeyData};
 
@@ -74,9 +74,9 @@ impl Launcher for CudaLauncher {
     }
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<(), String> {
-        let target = cuda::Launch {
+        let queue = kernels::Queue {
             stream: launch.stream.as_raw(),
-            handles: &self.handles[launch.lane],
+            libraries: &self.handles[launch.lane],
             flag: self.flag.address(),
             tag: launch.id.data().as_ffi(),
         };
@@ -84,7 +84,7 @@ impl Launcher for CudaLauncher {
         let call = unsafe { Call::new(launch.inputs, launch.outputs, launch.scratch, Crew::ALONE, launch.seed) };
         // SAFETY: the handles come from the GPU that prepared the kernel, and belong to this context's lane alone. The
         // flag has the right size, and lives as long as the context, which waits for its work before it is dropped.
-        let call = unsafe { call.on_gpu(&target) };
+        let call = unsafe { call.on_device(&queue) };
         launch.kernel.run(&call).map_err(|cause| cause.0)
     }
 

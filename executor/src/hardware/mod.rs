@@ -4,6 +4,7 @@
 //! of device is one more file here, and nothing else in the executor knows of CUDA or of the simulator.
 
 mod cpu;
+#[cfg(feature = "cuda")]
 mod cuda;
 mod side;
 mod sim;
@@ -136,7 +137,14 @@ impl Hardware {
             return Err(Error::input(format!("{} streams are more than the limit of {MOST_STREAMS}", options.streams)));
         }
         let accelerator = match device.place() {
+            #[cfg(feature = "cuda")]
             Place::Cuda(_) => Some(cuda::open(&device, options.precision)?),
+            // Another crate may have turned on the device layer's feature alone.
+            #[cfg(not(feature = "cuda"))]
+            place @ Place::Cuda(_) => {
+                let cause = format!("cannot run on {place}: this build of oarlock-executor lacks the feature `cuda`");
+                return Err(Error::new(crate::ErrorKind::Device, cause));
+            }
             place if options.precision == Precision::Tf32 => {
                 return Err(Error::input(format!("tf32 is for CUDA, and {place} has none")));
             }

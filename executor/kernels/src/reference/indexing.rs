@@ -89,6 +89,7 @@ impl Lookup {
     }
 }
 
+/// The error for an index of this type that lies outside an axis of this length.
 #[cold]
 pub fn out_of_range(dtype: DType, index: i64, axis: usize, length: usize) -> Error {
     let index = if dtype == DType::U64 { i128::from(index as u64) } else { index.into() };

@@ -18,7 +18,7 @@ use oarlock_ir::{Op, RuleError};
 
 pub(crate) use elementwise::{binary, unary};
 pub use generate::split_mix;
-pub(crate) use indexing::out_of_range;
+pub use indexing::out_of_range;
 use number::widest;
 pub(crate) use reduction::Quantization;
 

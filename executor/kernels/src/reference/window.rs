@@ -24,7 +24,8 @@ impl Images {
         let mut spatial = Sizes::from(&layout.shape[1..]);
         let channels = spatial.remove(if window.channels_last { spatial.len() - 1 } else { 0 });
         let pixels = spatial.iter().product();
-        let (channel_stride, pixel_stride) = if window.channels_last { (1, channels) } else { (pixels, 1) };
+        let channel_stride = if window.channels_last { 1 } else { pixels };
+        let pixel_stride = if window.channels_last { channels } else { 1 };
         Self { batch: layout.shape[0], channels, spatial, pixels, channel_stride, pixel_stride }
     }
 
@@ -55,6 +56,13 @@ fn taps_before(sweep: &Sweep, output: usize, end: usize) -> usize {
     end.saturating_sub(output * sweep.stride).div_ceil(sweep.dilation).min(sweep.taps)
 }
 
+/// The input whose tap adds to an output of a transposed convolution, if there is one.
+fn transposed_source(sweep: &Sweep, output: usize, tap: usize) -> Option<usize> {
+    let distance = (output + sweep.before).checked_sub(tap * sweep.dilation)?;
+    let input = distance / sweep.stride;
+    (distance.is_multiple_of(sweep.stride) && input < sweep.input).then_some(input)
+}
+
 /// Calls `visit` with the row-major numbers of the input pixel and the tap, for each tap that reaches an output.
 fn each_tap(
     sweeps: &[Sweep],
@@ -66,17 +74,13 @@ fn each_tap(
     let (Some((sweep, sweeps)), Some((&output, position))) = (sweeps.split_first(), position.split_first()) else {
         return visit(pixel, tap);
     };
-    let taps = match transposed {
-        true => 0..sweep.taps,
-        false => taps_before(sweep, output, sweep.before)..taps_before(sweep, output, sweep.before + sweep.input),
+    let taps = if transposed {
+        0..sweep.taps
+    } else {
+        taps_before(sweep, output, sweep.before)..taps_before(sweep, output, sweep.before + sweep.input)
     };
     for own in taps {
-        let input = match transposed {
-            true => ((output + sweep.before).checked_sub(own * sweep.dilation))
-                .filter(|distance| distance % sweep.stride == 0 && distance / sweep.stride < sweep.input)
-                .map(|distance| distance / sweep.stride),
-            false => sweep.source(output, own),
-        };
+        let input = if transposed { transposed_source(sweep, output, own) } else { sweep.source(output, own) };
         if let Some(input) = input {
             // A pool does not use the tap's number, and its window may be too large to count.
             let inner = [pixel * sweep.input + input, tap.wrapping_mul(sweep.taps).wrapping_add(own)];
@@ -98,7 +102,8 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
     let inputs = from.channels / conv.groups;
     let outputs = to.channels / conv.groups;
     let taps = weights.strides[1];
-    let (input_stride, output_stride) = if transposed { (outputs * taps, taps) } else { (taps, inputs * taps) };
+    let input_stride = if transposed { outputs * taps } else { taps };
+    let output_stride = if transposed { taps } else { inputs * taps };
     let groups = conv.groups;
     let weight_type = weights.dtype;
     kernel(weight_count + from.channels + to.channels, move |call| {

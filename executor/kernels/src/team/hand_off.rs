@@ -23,7 +23,7 @@ struct Job {
 // SAFETY: `body` is handed over through `unclaimed` and handed back through `unfinished`, and what it points to is
 // `Sync`.
 unsafe impl Sync for Job {}
-// SAFETY: as above.
+// SAFETY: `body` points to something `Sync`, so it may be called from whichever thread has the job.
 unsafe impl Send for Job {}
 
 impl Job {

@@ -1,15 +1,15 @@
 //! What the calls of NVIDIA's libraries share.
 
-use crate::Error;
+use oarlock_kernels::Error;
 
 /// Calls a function of the `sys` module in scope, and names it if it fails. The caller supplies `unsafe`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{
         let status = sys::$function($($argument),*);
-        status.result().map_err(|_| crate::Error(format!("{} gave {status:?}", stringify!($function))))
+        status.result().map_err(|_| oarlock_kernels::Error(format!("{} gave {status:?}", stringify!($function))))
     }};
 }
-pub(super) use call;
+pub(crate) use call;
 
 /// Loads the library of the `sys` module in scope, and says whether it is installed. cudarc answers a missing function
 /// with a panic, so this looks for all that will be called.
@@ -17,15 +17,15 @@ macro_rules! load {
     ($name:literal: $($function:ident)*) => {{
         // SAFETY: NVIDIA's libraries can be loaded at any time, and no symbol is used.
         let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-        // SAFETY: as above.
+        // SAFETY: the symbol is only looked for, and is never called as this type.
         let lacks = |name: &&str| library.is_some_and(|library| unsafe { library.get::<*const ()>(*name) }.is_err());
         match [$(stringify!($function)),*].into_iter().find(lacks) {
-            Some(function) => Err(crate::Error(format!("the installed {} is too old: it lacks {function}", $name))),
+            Some(function) => Err(oarlock_kernels::Error(format!("the installed {} is too old: it lacks {function}", $name))),
             None => Ok(library.is_some()),
         }
     }};
 }
-pub(super) use load;
+pub(crate) use load;
 
 pub fn not_installed(name: &str, file: &str) -> Error {
     Error(format!("{name} ({file}) is not installed, or its folder is not on the loader's path (LD_LIBRARY_PATH)"))

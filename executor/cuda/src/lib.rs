@@ -1,7 +1,5 @@
-//! Kernels for NVIDIA GPUs: our own, which NVRTC compiles, and calls of cuBLASLt and cuDNN.
-//!
-//! Preparing a kernel compiles and loads all that it needs. Running it only queues work, so it can be captured in a
-//! graph. The call's seed is captured with it.
+#![doc = include_str!("../README.md")]
+#![allow(unsafe_code)]
 
 mod attention;
 mod blas;
@@ -10,6 +8,8 @@ mod compiler;
 mod dnn;
 mod epilogue;
 mod flag;
+#[cfg(test)]
+mod gpu_tests;
 mod indexing;
 mod lanes;
 mod library;
@@ -18,20 +18,21 @@ mod matmul;
 mod plan;
 mod source;
 #[cfg(test)]
-mod tests;
+#[allow(dead_code, reason = "the CPU's tests use more of it")]
+#[path = "../../kernels/tests/support/mod.rs"]
+mod support;
 mod window;
 
 use std::sync::Mutex;
 
 use oarlock_device::Device;
 use oarlock_ir::{DType, Op};
+use oarlock_kernels::{Accepts, Call, Error, Kernel, Layout, Part, Request};
 
 use compiler::Compiler;
 use epilogue::{Epilogue, with_epilogue};
 pub use flag::{FLAG_BYTES, read_flag};
 use plan::{Plan, Port, Tensor};
-
-use crate::{Accepts, Error, Kernel, Layout, Part, Request};
 
 /// A GPU with its libraries, and the kernels that have been compiled for it.
 pub struct Gpu {
@@ -57,17 +58,20 @@ impl Drop for Handles {
     }
 }
 
-/// Where a kernel queues its work.
+/// A call's [`Queue`](oarlock_kernels::Queue), with the type of its libraries known.
 #[derive(Clone, Copy)]
-pub struct Launch<'a> {
-    /// A `CUstream` of the current context.
-    pub stream: usize,
-    /// Made by the [`Gpu`] that prepared the kernel, and in use by no other thread.
-    pub handles: &'a Handles,
-    /// The device address of [`FLAG_BYTES`] bytes, aligned to 8, that are zero until a kernel meets a fault.
-    pub flag: usize,
-    /// What [`read_flag`] gives back if this kernel is the first to meet one.
-    pub tag: u64,
+struct Launch<'a> {
+    stream: usize,
+    handles: &'a Handles,
+    flag: usize,
+    tag: u64,
+}
+
+impl<'a> Launch<'a> {
+    fn of(call: &Call<'a>) -> Option<Self> {
+        let queue = call.queue()?;
+        Some(Self { stream: queue.stream, handles: queue.libraries.downcast_ref()?, flag: queue.flag, tag: queue.tag })
+    }
 }
 
 fn make_current(device: &Device) -> Result<(), Error> {
@@ -98,7 +102,7 @@ impl Gpu {
         Ok(Self { device: device.clone(), tf32, compiler, has_cudnn, advisers })
     }
 
-    /// The same GPU, with every convolution done by our own lowering.
+    /// This GPU with every convolution done by our own lowering.
     #[cfg(test)]
     fn without_cudnn(self) -> Self {
         Self { has_cudnn: false, ..self }
@@ -111,6 +115,9 @@ impl Gpu {
 
     /// Prepares an operation that [`supports`] allows, other than the views and concatenations that
     /// [`copy`](Self::copy) makes. This makes the GPU's context current.
+    ///
+    /// A call of the kernel needs a [`Queue`](oarlock_kernels::Queue). Its stream is a `CUstream` of the current context,
+    /// its libraries are [`Handles`] of this GPU, and its flag has [`FLAG_BYTES`] bytes, aligned to 8.
     pub fn prepare(&self, request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         let op = request.op;
         let missing = || Error(format!("{} has no CUDA kernel for these types", op.name()));

@@ -11,11 +11,11 @@ use oarlock_ir::{
     BinaryOp, Coordinates, DType, Distribution, Interpolation, Normalize, Op, PadMode, Pool, PoolKind, Reduce,
     Reduction, Resize, Rounding, Scalar, UnaryOp,
 };
+use oarlock_kernels::{Layout, Machine, Part, Team, Window};
 
 use super::{Gpu, supports};
 use crate::support::{Draw, Value, execute as execute_on_cpu, failure, for_seeds, ints};
 use crate::support::{SPECIALS, awkward};
-use crate::{Layout, Machine, Part, Team, Window};
 use harness::{EXACT, Way, check, execute, filled, prepare, tensor};
 use products::{check_with_epilogue, image};
 
@@ -146,12 +146,13 @@ fn copies() {
         }
         window.axes.swap(0, draw.below(shape.len()));
         // The window twice, side by side along one axis.
-        let (axis, mut sizes): (_, Vec<_>) = (draw.below(shape.len()), window.axes.iter().map(|axis| axis.0).collect());
+        let axis = draw.below(shape.len());
+        let mut sizes: Vec<_> = window.axes.iter().map(|axis| axis.0).collect();
         sizes[axis] *= 2;
         let target = [Layout::dense(dtype, &sizes)];
         let offsets = [0, sizes[axis] / 2 * target[0].strides[axis]];
         let parts = offsets.map(|offset| Part { input: 0, source: window.clone(), offset });
-        let on_cpu = crate::copy(&Machine::detect(1).unwrap(), parts.clone(), &target[0]);
+        let on_cpu = oarlock_kernels::copy(&Machine::detect(1).unwrap(), parts.clone(), &target[0]);
         let wanted = execute_on_cpu(&*on_cpu, &mut Team::new(None), &[values[0].fenced()], &target, None);
         let kernel = EXACT.gpu.copy(parts, &target[0]).unwrap();
         let got = execute(&EXACT, &*kernel, &values, &target, Way { skewed: true, ..Way::default() }).unwrap();
@@ -195,13 +196,17 @@ fn tiles_and_pads() {
 fn resizes() {
     for_seeds(200, |draw| {
         let mut resize = Resize::new(draw.pick(Interpolation::ALL));
-        (resize.rounding, resize.coordinates) = (draw.pick(Rounding::ALL), draw.pick(Coordinates::ALL));
-        (resize.antialias, resize.exclude_outside) = (draw.flag(), draw.below(4) == 0);
-        (resize.axes, resize.extrapolation) = (Some(draw.pick(&[vec![1, 2], vec![2, 0]])), 9.0);
+        resize.rounding = draw.pick(Rounding::ALL);
+        resize.coordinates = draw.pick(Coordinates::ALL);
+        resize.antialias = draw.flag();
+        resize.exclude_outside = draw.below(4) == 0;
+        resize.axes = Some(draw.pick(&[vec![1, 2], vec![2, 0]]));
+        resize.extrapolation = 9.0;
         let shape = draw.shape(3, 12);
-        let target = match draw.flag() {
-            true => ints(&[0; 2].map(|_| draw.size(15) as i64)),
-            false => Value::of(&[2], &[0; 2].map(|_| draw.pick(&[0.4_f32, 1.0, 1.5, 2.0, 3.0]))),
+        let target = if draw.flag() {
+            ints(&[0; 2].map(|_| draw.size(15) as i64))
+        } else {
+            Value::of(&[2], &[0; 2].map(|_| draw.pick(&[0.4_f32, 1.0, 1.5, 2.0, 3.0])))
         };
         let values = [draw.floats(&shape), target, Value::of(&[4], &[0.25_f32, -0.25, 0.75, 1.125])];
         check(draw, &Op::Resize(Box::new(resize)), &values, 1e-6);
@@ -335,7 +340,8 @@ fn pools() {
         let axes = draw.pick(&[1, 2, 2]);
         let kind = draw.pick(PoolKind::ALL);
         let mut pool = Pool::new(kind, (0..axes).map(|_| draw.size(4)).collect());
-        (pool.window, pool.ceil) = (draw.window(axes, 3), draw.flag());
+        pool.window = draw.window(axes, 3);
+        pool.ceil = draw.flag();
         pool.window.channels_last &= !matches!(kind, PoolKind::ArgMax | PoolKind::ArgMaxColumnMajor);
         let mut x = image(draw, &pool.window, 3);
         draw.sprinkle(&mut x, &SPECIALS);

@@ -2,14 +2,14 @@
 
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Conv, DType, Pool, PoolKind, RuleError, Window};
+use oarlock_kernels::{Error, Sizes};
 
-use super::dnn::Convolution;
-use super::epilogue::{Epilogue, with_finish};
-use super::map;
-use super::matmul::{matrices, multiply};
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source, counter};
-use crate::{Error, Sizes};
+use crate::dnn::Convolution;
+use crate::epilogue::{Epilogue, with_finish};
+use crate::map;
+use crate::matmul::{matrices, multiply};
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source, counter};
 
 /// The most elements that a lowering to a product keeps in scratch space at once.
 const MOST_LOWERED: usize = if cfg!(test) { 16 << 10 } else { 16 << 20 };
@@ -79,9 +79,10 @@ impl Images {
     /// A kernel with a thread for each element of the result, in the order of its memory.
     fn each_output(&self, kernel: &'static str, x: &Tensor, transposed: bool) -> Source {
         let last = self.y.rank() - 1;
-        let source = match self.channels_last {
-            true => self.source(kernel, x, &channels_last(&self.y).shape, [last].into_iter().chain(1..last)),
-            false => self.source(kernel, x, &self.y.shape, 1..last + 1),
+        let source = if self.channels_last {
+            self.source(kernel, x, &channels_last(&self.y).shape, [last].into_iter().chain(1..last))
+        } else {
+            self.source(kernel, x, &self.y.shape, 1..last + 1)
         };
         source.constant("TRANSPOSED", transposed.into()).writes("y", &self.y)
     }
@@ -143,7 +144,8 @@ pub fn conv(
             return multiply_and_fold(plan, &images, weights, epilogue, y);
         }
     }
-    let (input_step, output_step) = if transposed { (outputs * taps, taps) } else { (taps, inputs * taps) };
+    let input_step = if transposed { outputs * taps } else { taps };
+    let output_step = if transposed { taps } else { inputs * taps };
     let source = (images.each_output("conv", &images.x, transposed).reads("weights", weights))
         .size("inputs", inputs)
         .size("outputs", outputs)

@@ -1,11 +1,11 @@
 //! Operations that combine or order elements along axes.
 
 use oarlock_ir::{DType, Normalize, Reduce, Reduction, geometry};
+use oarlock_kernels::{Error, Layout, Request};
 
-use super::epilogue::{Epilogue, with_finish};
-use super::plan::{BLOCK, Plan, Port, Tensor};
-use super::source::{File, Source, counter, total, type_name};
-use crate::{Error, Layout, Request};
+use crate::epilogue::{Epilogue, with_finish};
+use crate::plan::{BLOCK, Plan, Port, Tensor};
+use crate::source::{File, Source, counter, total, type_name};
 
 /// The threads that share a lane, as in lanes.cu.
 #[derive(Clone, Copy)]

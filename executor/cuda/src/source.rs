@@ -3,10 +3,10 @@
 use std::fmt::{self, Write};
 
 use oarlock_ir::DType;
+use oarlock_kernels::Sizes;
 use smallvec::SmallVec;
 
-use super::plan::{Address, Tensor};
-use crate::Sizes;
+use crate::plan::{Address, Tensor};
 
 /// A file of kernels.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

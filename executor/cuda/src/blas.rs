@@ -12,11 +12,11 @@ use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::cudaDataType_t::CUDA_R_32F;
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasLtReductionScheme_t, cublasStatus_t};
 use oarlock_ir::DType;
+use oarlock_kernels::{Call, Error};
 
-use super::Launch;
-use super::library::{Owned, call, load, not_installed, workspace, workspace_room};
-use super::plan::{Address, Plan, Step, Tensor};
-use crate::{Call, Error};
+use crate::Launch;
+use crate::library::{Owned, call, load, not_installed, workspace, workspace_room};
+use crate::plan::{Address, Plan, Step, Tensor};
 
 /// What NVIDIA recommends for Hopper. A product gets only what its algorithm asks for.
 const MOST_WORKSPACE: u64 = 32 << 20;
@@ -80,7 +80,8 @@ fn describe(matrices: &Tensor) -> Result<Option<(Matrices, bool)>, Error> {
     if ![count, rows, columns].into_iter().all(fits) {
         return Ok(None);
     }
-    let (height, width) = if transposed { (rows as u64, columns as u64) } else { (columns as u64, rows as u64) };
+    let height = if transposed { rows } else { columns } as u64;
+    let width = if transposed { columns } else { rows } as u64;
     // SAFETY: the two functions belong together, and the attributes have their documented types.
     unsafe {
         let create = |new| call!(cublasLtMatrixLayoutCreate(new, CUDA_R_32F, height, width, leading as i64));
@@ -110,11 +111,9 @@ struct Product {
 
 /// Adds the product of two batches of matrices to a plan, unless cuBLASLt has no algorithm for it.
 pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, y: &Tensor) -> Result<bool, Error> {
-    let (Some((first, first_transposed)), Some((second, second_transposed)), Some((result, _))) =
-        (describe(b)?, describe(a)?, describe(y)?)
-    else {
-        return Ok(false);
-    };
+    let Some((first, first_transposed)) = describe(b)? else { return Ok(false) };
+    let Some((second, second_transposed)) = describe(a)? else { return Ok(false) };
+    let Some((result, _)) = describe(y)? else { return Ok(false) };
     let tf32 = plan.gpu.tf32;
     let compute =
         if tf32 { cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32 } else { cublasComputeType_t::CUBLAS_COMPUTE_32F };
@@ -184,7 +183,8 @@ fn choose(
         ] {
             set!(cublasLtMatmulPreferenceSetAttribute(wish.0, matrix, alignment))?;
         }
-        let (mut best, mut found): (sys::cublasLtMatmulHeuristicResult_t, _) = (std::mem::zeroed(), 0);
+        let mut best: sys::cublasLtMatmulHeuristicResult_t = std::mem::zeroed();
+        let mut found = 0;
         match sys::cublasLtMatmulAlgoGetHeuristic(
             handle.0.0,
             description.0,
@@ -224,7 +224,7 @@ impl Product {
 impl Step for Product {
     unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
         let [a, b, d] = self.addresses.map(|address| address.in_call(call));
-        // SAFETY: passed on to the caller.
+        // SAFETY: the context is current, and the call is for the plan that holds this step.
         let bias = unsafe { self.aligned_bias(call, launch) }?;
         let residual = self.addends.residual.map(|residual| residual.in_call(call));
         let c = residual.unwrap_or(d);

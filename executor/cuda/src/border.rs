@@ -1,11 +1,11 @@
 //! Pads and resizes.
 
 use oarlock_ir::{Coordinates, Interpolation, PadMode, Resize, Rounding, geometry};
+use oarlock_kernels::{Error, Request, Sizes};
 
-use super::map;
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source, counter};
-use crate::{Error, Request, Sizes};
+use crate::map;
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source, counter};
 
 /// The number of a variant, which the kernels' enums repeat.
 fn number<T: PartialEq>(all: &[T], variant: T) -> usize {
@@ -31,7 +31,8 @@ pub fn pad(
     let ints = |operand: usize| request.operands.get(operand).and_then(|operand| operand.fact.ints());
     let mut x = inputs[0].bits();
     let pads = geometry::pads(&ints(1).unwrap_or_default(), ints(3).as_deref(), x.rank())?;
-    let (changed, mut margins): (Vec<_>, _) = ((0..x.rank()).filter(|&axis| pads[axis] != [0, 0]).collect(), vec![]);
+    let changed: Vec<_> = (0..x.rank()).filter(|&axis| pads[axis] != [0, 0]).collect();
+    let mut margins = Vec::new();
     for &axis in &changed {
         let [start, end] = pads[axis].map(|pad| pad.min(0).unsigned_abs() as usize);
         let stride = x.strides[axis];

@@ -1,10 +1,10 @@
 //! Attention, in one kernel.
 
 use oarlock_ir::Attention;
+use oarlock_kernels::Error;
 
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source};
-use crate::Error;
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source};
 
 /// A block's threads, queries and columns, as in attention.cu.
 const THREADS: usize = 128;

@@ -104,10 +104,17 @@ fn check_convolutions(rig: &Rig, tolerance: f64) {
     for_seeds(200, |draw| {
         let axes = draw.pick(&[1, 2, 2]);
         let mut conv = Conv::new(draw.window(axes, 3));
-        let (mut taps, mut inputs): (Vec<_>, _) = ((0..axes).map(|_| draw.size(4)).collect(), draw.size(9));
+        let mut taps: Vec<_> = (0..axes).map(|_| draw.size(4)).collect();
+        let mut inputs = draw.size(9);
         match draw.below(6) {
-            0 => (taps, conv.window.padding) = (vec![1; axes], Padding::SameUpper),
-            1 => (conv.groups, inputs) = (draw.size(9), 1),
+            0 => {
+                taps = vec![1; axes];
+                conv.window.padding = Padding::SameUpper;
+            }
+            1 => {
+                conv.groups = draw.size(9);
+                inputs = 1;
+            }
             2 => conv.groups = 2,
             3 => conv.window.padding = Padding::Explicit(taps.iter().map(|taps| [taps / 2; 2]).collect()),
             _ => {}
@@ -117,7 +124,8 @@ fn check_convolutions(rig: &Rig, tolerance: f64) {
         if draw.below(4) == 0 {
             let mut transposition = Transposition::default();
             transposition.output_padding = (0..axes).map(|_| draw.below(2)).collect();
-            (conv.transposition, channels) = (Some(transposition), [conv.groups * inputs, outputs]);
+            conv.transposition = Some(transposition);
+            channels = [conv.groups * inputs, outputs];
         }
         let values =
             vec![image(draw, &conv.window, conv.groups * inputs), draw.floats(&[&channels, &taps[..]].concat())];
@@ -146,7 +154,8 @@ fn convolution_by_our_own_lowering() {
     // These patches are more than the lowering holds at once.
     for_seeds(2, |draw| {
         let mut conv = Conv::new(Window::new(1));
-        (conv.window.channels_last, conv.epilogue) = (true, Some(formula(0)));
+        conv.window.channels_last = true;
+        conv.epilogue = Some(formula(0));
         let values = [draw.floats(&[2, 900, 8]), draw.floats(&[3, 8, 5]), draw.floats(&[3])];
         assert!(check_on(&WITHOUT_CUDNN, draw, &Op::Conv(Box::new(conv)), &values, 2e-6));
     });

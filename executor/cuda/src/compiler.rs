@@ -13,10 +13,10 @@ use std::{env, fs};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 use oarlock_device::Device;
+use oarlock_kernels::Error;
 
-use super::library::{Owned, call, load, not_installed};
-use super::source::Text;
-use crate::Error;
+use crate::library::{Owned, call, load, not_installed};
+use crate::source::Text;
 
 /// A loaded kernel.
 pub struct Module {
@@ -35,7 +35,7 @@ impl Module {
         let function = pointer(self.function);
         let stream = pointer(stream);
         let mut arguments = words.as_mut_ptr().cast();
-        // SAFETY: passed on to the caller. The driver copies the arguments before it returns.
+        // SAFETY: the function is loaded, and the caller vouches for its words. The driver copies the arguments before it returns.
         unsafe {
             call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut arguments, null_mut()))
         }
@@ -177,7 +177,8 @@ fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
     use cudarc::nvrtc::sys;
     let source = c_string(source);
     let options = options.each_ref().map(|option| c_string(option));
-    let (options, mut size): ([*const c_char; 3], _) = (options.each_ref().map(|option| option.as_ptr()), 0);
+    let options: [*const c_char; 3] = options.each_ref().map(|option| option.as_ptr());
+    let mut size = 0;
     // SAFETY: NVRTC is loaded, the strings outlive the calls, and each buffer has the size that NVRTC asked for.
     unsafe {
         let program = Owned::new(

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use oarlock_ir::{BinaryOp, DType, Distribution, Formula, Op, Scalar, Term, UnaryOp};
+use oarlock_kernels::{Error, Layout, Request, Sizes};
 use smallvec::SmallVec;
 
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source};
-use crate::{Error, Layout, Request, Sizes};
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source};
 
 /// Adds these tensors as `in1` and so on, with a walk whose tensor 0 has the strides of `y`. Gives the statements that
 /// load them, at the offsets `at`, as `x1` and so on.

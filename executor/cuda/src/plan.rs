@@ -4,12 +4,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use oarlock_ir::DType;
+use oarlock_kernels::{Call, Error, Kernel, Layout};
 use smallvec::SmallVec;
 
-use super::compiler::Module;
-use super::source::{Late, Source, bits};
-use super::{Gpu, Launch, make_current};
-use crate::{Call, Error, Kernel, Layout};
+use crate::compiler::Module;
+use crate::source::{Late, Source, bits};
+use crate::{Gpu, Launch, make_current};
 
 /// The threads of a block, as in prelude.cu.
 pub const BLOCK: usize = 256;
@@ -32,9 +32,9 @@ pub struct Address {
 impl Address {
     pub fn in_call(self, call: &Call<'_>) -> usize {
         let range = match self.port {
-            Port::Input(index) => call.inputs[index],
-            Port::Output(index) => call.outputs[index],
-            Port::Scratch => call.scratch,
+            Port::Input(index) => call.input_range(index),
+            Port::Output(index) => call.output_range(index),
+            Port::Scratch => call.scratch_range(),
         };
         range.start.addr().wrapping_add(self.offset)
     }
@@ -60,19 +60,19 @@ impl Tensor {
         Self { address: Address { port, offset: 0 }, layout: layout.clone() }
     }
 
-    /// The same layout, this many elements further on.
+    /// The tensor that starts so many elements further on.
     pub fn skip(mut self, elements: usize) -> Self {
         self.address.offset = self.address.offset.wrapping_add(elements.wrapping_mul(self.dtype.size()));
         self
     }
 
-    /// The same memory, read along these axes: each one's length and stride.
+    /// The tensor's memory, read along these axes: each one's length and stride.
     pub fn along(&self, axes: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let (shape, strides) = axes.into_iter().unzip();
         Self { address: self.address, layout: Layout { dtype: self.dtype, shape, strides } }
     }
 
-    /// The same elements in the same order under another shape, if strides can express that.
+    /// The tensor's elements in their order under another shape, if strides can express that.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         Some(Self { address: self.address, layout: self.layout.reshaped(shape)? })
     }
@@ -184,8 +184,8 @@ impl Kernel for Queued {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let launch = call.launch.ok_or_else(|| Error("a CUDA kernel was called without a stream".into()))?;
+        let launch = Launch::of(call).ok_or_else(|| Error("a CUDA kernel was called without a stream".into()))?;
         // SAFETY: whoever made the call vouches for its ranges and its launch.
-        self.steps.iter().try_for_each(|step| unsafe { step.queue(call, launch) })
+        self.steps.iter().try_for_each(|step| unsafe { step.queue(call, &launch) })
     }
 }

@@ -4,10 +4,10 @@ use std::sync::{LazyLock, Mutex};
 
 use oarlock_device::{Device, Place};
 use oarlock_ir::{DType, Op, Scalar};
+use oarlock_kernels::{Bytes, Call, Crew, Error, Kernel, Layout, Queue};
 
-use crate::cuda::{FLAG_BYTES, Gpu, Handles, Launch, accepts, read_flag};
 use crate::support::{Draw, Value, expected, failure, prepared};
-use crate::{Bytes, Call, Crew, Error, Kernel, Layout};
+use crate::{FLAG_BYTES, Gpu, Handles, accepts, read_flag};
 
 /// A GPU, with library handles for whichever tests run at once.
 pub struct Rig {
@@ -73,9 +73,9 @@ pub fn execute(
         length: range.len(),
     };
     let [reads, writes] = [&sources, &targets].map(|ranges| ranges.iter().map(bytes).collect::<Vec<_>>());
-    let launch = Launch { stream: stream.as_raw(), handles: &handles, flag: base, tag: TAG };
+    let target = Queue { stream: stream.as_raw(), libraries: &handles, flag: base, tag: TAG };
     // SAFETY: every range was just allocated for its layout, and outlives the download.
-    let call = unsafe { Call::new(&reads, &writes, bytes(&scratch), Crew::ALONE, 0).on_gpu(&launch) };
+    let call = unsafe { Call::new(&reads, &writes, bytes(&scratch), Crew::ALONE, 0).on_device(&target) };
     let queue = || kernel.run(&call).map_err(Box::<dyn std::error::Error>::from);
     // As in an executor, a kernel has run once before it is captured.
     stream.upload(&image, &mut memory, 0).unwrap();
@@ -127,9 +127,12 @@ pub fn distance(got: &Value, wanted: &Value) -> f64 {
 /// It must give the same bits from a graph and in place, and unless in TF32, at other addresses. Says whether it ran.
 pub fn check_on(rig: &Rig, draw: &mut Draw, op: &Op, values: &[Value], tolerance: f64) -> bool {
     let dtypes: Vec<_> = values.iter().map(|value| value.layout.dtype).collect();
-    let mut vary = |(index, value): (usize, &Value)| match op.reads_as_size(index) || draw.flag() {
-        true => value.clone(),
-        false => draw.scatter(value, accepts(op, index, &dtypes)),
+    let mut vary = |(index, value): (usize, &Value)| {
+        if op.reads_as_size(index) || draw.flag() {
+            value.clone()
+        } else {
+            draw.scatter(value, accepts(op, index, &dtypes))
+        }
     };
     let operands: Vec<_> = values.iter().enumerate().map(&mut vary).collect();
     let Some((kernel, results)) = prepare(rig, op, &operands) else { return false };

@@ -9,11 +9,11 @@ use cudarc::cudnn::sys::cudnnTensorFormat_t::CUDNN_TENSOR_NCHW;
 use cudarc::cudnn::sys::{self, cudnnConvolutionMode_t, cudnnDeterminism_t, cudnnMathType_t, cudnnStatus_t};
 use oarlock_ir::DType;
 use oarlock_ir::geometry::Sweep;
+use oarlock_kernels::{Call, Error};
 
-use super::library::{Owned, call, load, workspace, workspace_room};
-use super::plan::{Address, Plan, Step};
-use super::{Gpu, Launch};
-use crate::{Call, Error};
+use crate::library::{Owned, call, load, workspace, workspace_room};
+use crate::plan::{Address, Plan, Step};
+use crate::{Gpu, Launch};
 
 const MOST_WORKSPACE: usize = 256 << 20;
 /// Version 9.0.
@@ -139,7 +139,8 @@ impl Convolution {
         unsafe {
             // The default allows TF32. The descriptor keeps this setting, whatever the heuristic would prefer.
             call!(cudnnSetConvolutionMathType(window, if gpu.tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH }))?;
-            let (mut choices, mut found): ([sys::cudnnConvolutionFwdAlgoPerf_t; 16], _) = (std::mem::zeroed(), 0);
+            let mut choices: [sys::cudnnConvolutionFwdAlgoPerf_t; 16] = std::mem::zeroed();
+            let mut found = 0;
             let room = choices.len() as i32;
             let list = choices.as_mut_ptr();
             call!(cudnnGetConvolutionForwardAlgorithm_v7(handle, x, filter, window, y, room, &mut found, list))?;

@@ -1,12 +1,12 @@
 //! Applies an instruction's epilogue: inside its kernel, or as a kernel of its own.
 
 use oarlock_ir::{BinaryOp, Formula, Term};
+use oarlock_kernels::{Error, Request};
 use smallvec::SmallVec;
 
-use super::map::{map, with_formula, with_operands};
-use super::plan::{Plan, Tensor};
-use super::source::Source;
-use crate::{Error, Request};
+use crate::map::{map, with_formula, with_operands};
+use crate::plan::{Plan, Tensor};
+use crate::source::Source;
 
 /// A formula over an operation's result and these further operands.
 #[derive(Clone, Copy)]

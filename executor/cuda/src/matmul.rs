@@ -1,13 +1,13 @@
 //! Products of matrices: brought into a form that cuBLASLt takes, or else left to a plain kernel.
 
 use oarlock_ir::DType;
+use oarlock_kernels::{Error, Sizes};
 
-use super::blas::{self, Addends};
-use super::epilogue::Epilogue;
-use super::map;
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source, total};
-use crate::{Error, Sizes};
+use crate::blas::{self, Addends};
+use crate::epilogue::Epilogue;
+use crate::map;
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source, total};
 
 /// `y` is dense, and the epilogue does not enlarge it.
 pub fn prepare(
@@ -28,14 +28,16 @@ pub fn prepare(
     let mut b = b.broadcast(&[batch, &[depth, columns]].concat());
     if b.strides[..batch.len()].iter().all(|&stride| stride == 0) {
         // Every product has the same right side, so the left sides are the rows of one.
-        (count, height, b) = (1, count * rows, b.along(b.axes().skip(batch.len())));
+        height *= count;
+        count = 1;
+        b = b.along(b.axes().skip(batch.len()));
     }
     let a = matrices(plan, &a.broadcast(&[batch, &[rows, depth]].concat()), [count, height, depth])?;
     let b = matrices(plan, &b, [count, depth, columns])?;
     multiply(plan, &a, &b, epilogue, y)
 }
 
-/// The same elements as a batch of matrices that cuBLASLt can read. They are copied if no strides will do.
+/// A tensor as a batch of matrices that cuBLASLt can read. They are copied if no strides will do.
 pub fn matrices(plan: &mut Plan<'_>, tensor: &Tensor, shape: [usize; 3]) -> Result<Tensor, Error> {
     match tensor.reshaped(&shape).filter(|matrices| blas::storage(matrices).is_some()) {
         Some(matrices) => Ok(matrices),

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use oarlock_ir::{DType, Reduction, geometry};
+use oarlock_kernels::{Error, Sizes};
 
-use super::plan::{Plan, Tensor};
-use super::source::{File, Source};
-use super::{lanes, map};
-use crate::{Error, Sizes};
+use crate::plan::{Plan, Tensor};
+use crate::source::{File, Source};
+use crate::{lanes, map};
 
 /// How indices select elements of the data.
 pub struct Lookup<'a> {

@@ -1,9 +1,8 @@
 //! The words on the device in which a kernel records a fault: its kind, the launch's tag, and three details.
 
 use oarlock_ir::DType;
-
-use crate::Error;
-use crate::reference::out_of_range;
+use oarlock_kernels::Error;
+use oarlock_kernels::reference::out_of_range;
 
 /// The size of the flag.
 pub const FLAG_BYTES: usize = 40;
