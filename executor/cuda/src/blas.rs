@@ -231,7 +231,7 @@ impl Step for Product {
         let alpha = 1.0_f32;
         let beta = f32::from(residual.is_some());
         let all = a | b | c | d;
-        let Some((_, chosen)) = self.algorithms.iter().find(|&&(alignment, _)| all % alignment == 0) else {
+        let Some((_, chosen)) = self.algorithms.iter().find(|&&(alignment, _)| all.is_multiple_of(alignment)) else {
             return Err(Error("a matrix is not aligned for its elements".into()));
         };
         let description = self.description.lock().unwrap_or_else(PoisonError::into_inner);

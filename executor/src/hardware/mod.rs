@@ -84,6 +84,7 @@ pub(crate) struct Launch<'a> {
     /// If other kernels write the rest of its only result: the bytes of that result that it writes itself.
     pub written: Option<&'a [Range<usize>]>,
     pub stream: &'a Stream,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA keeps state for each lane"))]
     pub lane: usize,
     pub seed: u64,
 }

@@ -269,13 +269,19 @@ impl BoundEpilogue<'_> {
         self.inputs[1..=self.epilogue.further_inputs.len()].iter().filter(|input| input.row_stride > 0)
     }
 
+    /// Whether the [`Finish`] leaves anything.
+    #[inline(always)]
+    pub fn needs_completing(&self) -> bool {
+        self.epilogue.rest.is_some()
+    }
+
     /// Applies what the [`Finish`] leaves, in place, to the block that starts at this row and column.
     ///
     /// # Safety
     /// The block must lie within the result, and be this thread's alone.
     #[inline]
     pub unsafe fn complete(&self, block: MatrixMut, row: usize, column: usize) {
-        if self.epilogue.rest.is_some() {
+        if self.needs_completing() {
             // SAFETY: the block is the caller's to read and write.
             unsafe { self.complete_from(block.as_input(), block, row, column) }
         }

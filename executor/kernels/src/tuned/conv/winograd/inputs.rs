@@ -1,12 +1,14 @@
 //! The first step: from a tile's pixels to its slots.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{TileBlock, Tiling, Transform, Winograd, outliers, transforms};
+use super::outliers::{self, Energy};
+use super::{TileBlock, Tiling, Transform, Winograd, transforms};
 use crate::tuned::image::Planar;
 use crate::tuned::simd::{Simd, prefetch_far, tiered};
 
-/// The first two columns of a tile's pixels are the last two of the tile before it.
+/// At least this many of a tile's first columns have been fetched for the tile before it.
 const SHARED_COLUMNS: usize = 2;
 
 pub fn transform_for(tiling: &Tiling) -> Transform {
@@ -15,7 +17,11 @@ pub fn transform_for(tiling: &Tiling) -> Transform {
 
 /// One stretch of one tile.
 struct Stretch<const DOWN: usize, const ACROSS: usize> {
-    pixels: [[*const f32; ACROSS]; DOWN],
+    /// Its pixels, column by column.
+    pixels: [[*const f32; DOWN]; ACROSS],
+    /// `DOWN` and `ACROSS`. For a square tile they come from the plan, so that the compiler keeps the loops over them. Unrolled,
+    /// as even a check of the bounds would get them, they need more registers than there are and take a quarter longer.
+    points: Planar,
     /// Its channel 0 in slot 0.
     to: *mut f32,
     slot_stride: usize,
@@ -23,41 +29,50 @@ struct Stretch<const DOWN: usize, const ACROSS: usize> {
     ahead: usize,
 }
 
-/// Transforms `lanes` channels, down and then across, and adds their squares to `energy`. That is two sums, so that
-/// neither has to wait for itself.
+/// Transforms `lanes` channels, down and then across, and adds them to the stretch's energy.
 ///
 /// # Safety
-/// Each pixel must have these channels, and each slot must have room for a whole vector there.
+/// The stretch must be as its fields say. Each pixel must have these channels, and each slot must have room for a whole vector there.
 #[inline(always)]
 unsafe fn transform_vector<S: Simd, const DOWN: usize, const ACROSS: usize>(
     s: S,
     stretch: &Stretch<DOWN, ACROSS>,
     channel: usize,
     lanes: usize,
-    energy: &mut [S::Vector; 2],
+    energy: &mut Energy<S>,
 ) {
-    let mut halfway = [[s.splat(0.0); DOWN]; ACROSS];
-    for (across, column) in halfway.iter_mut().enumerate() {
-        for (value, line) in column.iter_mut().zip(&stretch.pixels) {
+    let mut halfway = [MaybeUninit::<[S::Vector; DOWN]>::uninit(); ACROSS];
+    for across in 0..stretch.points.across {
+        // SAFETY: `points` are the arrays' sizes.
+        let pixels = unsafe { stretch.pixels.get_unchecked(across) };
+        let mut column = [s.splat(0.0); DOWN];
+        for (down, value) in column.iter_mut().enumerate() {
+            let from = pixels[down].wrapping_add(channel);
             // SAFETY: the caller vouches for these channels of each pixel.
-            *value = unsafe { s.load_some(line[across].add(channel), lanes) };
-            energy[across % 2] = s.mul_add(*value, *value, energy[across % 2]);
-            if across >= SHARED_COLUMNS {
-                prefetch_far(line[across].wrapping_add(channel + stretch.ahead));
+            *value = unsafe { s.load_some(from, lanes) };
+            energy.add(s, if DOWN == 1 { across } else { down }, *value);
+            if DOWN > 1 || across >= SHARED_COLUMNS {
+                prefetch_far(from.wrapping_add(stretch.ahead));
             }
         }
-        *column = transforms::forward(s, *column);
+        // SAFETY: `points` are the arrays' sizes.
+        unsafe { halfway.get_unchecked_mut(across) }.write(transforms::forward(s, column));
     }
-    for down in 0..DOWN {
+    let mut to = stretch.to.wrapping_add(channel);
+    for down in 0..stretch.points.down {
         let mut line = [s.splat(0.0); ACROSS];
         for (value, column) in line.iter_mut().zip(&halfway) {
-            *value = column[down];
+            // SAFETY: `points` are the arrays' sizes, so the first loop has written every column.
+            *value = unsafe { *column.assume_init_ref().get_unchecked(down) };
         }
-        for (across, &value) in transforms::forward(s, line).iter().enumerate() {
+        for value in transforms::forward(s, line) {
             // SAFETY: the caller vouches for a whole vector in each slot.
-            unsafe { s.store(stretch.to.add((down * ACROSS + across) * stretch.slot_stride + channel), value) };
+            unsafe { s.store(to, value) };
+            to = to.wrapping_add(stretch.slot_stride);
         }
     }
+    // SAFETY: the caller vouches for these channels of each pixel.
+    unsafe { energy.add_anchors(s, &stretch.pixels, channel, lanes) };
 }
 
 tiered!(
@@ -75,20 +90,16 @@ tiered!(
         let whole_channels = inputs / S::LANES * S::LANES;
         let strides = plan.transformed_strides;
         let ahead = plan.lookahead() * inputs;
+        let points = if DOWN == 1 { Planar { down: DOWN, across: ACROSS } } else { plan.tiling.points };
         for index in tiles {
             let tile = plan.tile(block.tiles.start + index);
-            let mut energy = [s.splat(outliers::LEAST_ENERGY); 2];
-            let mut quietest = s.splat(0.0);
+            let mut total = s.splat(0.0);
+            let mut least_of_a_window = s.splat(0.0);
             for number in 0..plan.tiling.stretches {
                 let to = block.transformed.wrapping_add(index * strides.tile + number * inputs);
-                let mut stretch =
-                    Stretch { pixels: [[block.zeros; ACROSS]; DOWN], to, slot_stride: strides.slot, ahead };
-                for (down, line) in stretch.pixels.iter_mut().enumerate() {
-                    for (across, pixel) in line.iter_mut().enumerate() {
-                        let across = number * plan.tiling.stretch_taps().across + across;
-                        *pixel = plan.pixel(block, tile, Planar { down, across });
-                    }
-                }
+                let pixels = plan.pixels::<DOWN, ACROSS>(block, tile, number * plan.tiling.stretch_taps().across);
+                let stretch = Stretch { pixels, points, to, slot_stride: strides.slot, ahead };
+                let mut energy = Energy::new(s);
                 for channel in (0..whole_channels).step_by(S::LANES) {
                     // SAFETY: the pixels have a whole vector of channels from here on, and so has the stretch.
                     unsafe { transform_vector(s, &stretch, channel, S::LANES, &mut energy) };
@@ -98,12 +109,12 @@ tiered!(
                     // row's own padding.
                     unsafe { transform_vector(s, &stretch, whole_channels, inputs - whole_channels, &mut energy) };
                 }
+                total = s.add(total, energy.total(s));
                 if number == 0 {
-                    // SAFETY: each pixel has all input channels.
-                    quietest = unsafe { outliers::least_window_energy(s, &stretch.pixels, whole_channels) };
+                    least_of_a_window = energy.least_of_a_window(s);
                 }
             }
-            let is_ordinary = outliers::is_surely_ordinary(s, s.add(energy[0], energy[1]), quietest);
+            let is_ordinary = outliers::is_surely_ordinary(s, total, least_of_a_window);
             // SAFETY: the block is of a call of this kernel, and the tile's flag is this thread's.
             unsafe {
                 let has_outlier = !is_ordinary && outliers::has_outlier(plan.tier, plan, block, tile);

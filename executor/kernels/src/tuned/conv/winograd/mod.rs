@@ -207,6 +207,37 @@ impl Winograd {
         }
     }
 
+    /// The [pixels](Self::pixel) of the stretch of a tile that starts at this tap across, column by column.
+    #[inline(always)]
+    fn pixels<const DOWN: usize, const ACROSS: usize>(
+        &self,
+        block: &TileBlock<'_>,
+        tile: Tile,
+        first_tap: usize,
+    ) -> [[*const f32; DOWN]; ACROSS] {
+        let Image { rows, columns, inputs, .. } = self.image;
+        let mut pixels = [[block.zeros; DOWN]; ACROSS];
+        let last = Planar { down: DOWN - 1, across: first_tap + ACROSS - 1 };
+        // Most tiles touch no padding. With few channels, testing each of their pixels would show in the time.
+        if let Some(first) = self.image.tap_offset(tile.number, tile.corner, Planar { down: 0, across: first_tap })
+            && self.image.tap_offset(tile.number, tile.corner, last).is_some()
+        {
+            for (across, column) in pixels.iter_mut().enumerate() {
+                let top = block.tensors.input.wrapping_add(first + across * columns.dilation * inputs);
+                for (down, pixel) in column.iter_mut().enumerate() {
+                    *pixel = top.wrapping_add(down * rows.dilation * columns.input * inputs);
+                }
+            }
+        } else {
+            for (across, column) in pixels.iter_mut().enumerate() {
+                for (down, pixel) in column.iter_mut().enumerate() {
+                    *pixel = self.pixel(block, tile, Planar { down, across: first_tap + across });
+                }
+            }
+        }
+        pixels
+    }
+
     /// How many pixels further on lie the tiles whose data is worth fetching now.
     fn lookahead(&self) -> usize {
         /// Transforming this many elements takes about as long as memory takes to answer.

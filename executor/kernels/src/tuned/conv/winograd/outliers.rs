@@ -19,43 +19,74 @@ use crate::tuned::simd::{Simd, tiered};
 /// A tile's energy may be this many times a window's. Even data has a ratio of about 4, so an output's error is then at
 /// most about 32 times the usual one. A lower limit would slow tiles at the edges of ordinary objects.
 const MOST_ENERGY_RATIO: f32 = 4096.0;
-/// Sums of squares start here, so that none is ever subnormal, which is slow on some processors.
-pub const LEAST_ENERGY: f32 = f32::MIN_POSITIVE;
+
+/// The energy of one stretch of a tile, lane by lane, as it is summed while the stretch is transformed.
+pub struct Energy<S: Simd> {
+    /// Several sums, so that none has to wait for itself.
+    chains: [S::Vector; 3],
+    /// The energies of the [`anchors`].
+    anchors: [[S::Vector; 2]; 2],
+}
 
 /// Along an axis of 6 or 8 points, every window of three or more taps holds one of these two.
 const fn anchors(points: usize) -> [usize; 2] {
     if points == 1 { [0, 0] } else { [2, points - 3] }
 }
 
-/// For each lane, a lower bound for the energy of any of a tile's windows, from the pixels of its first stretch.
-///
-/// # Safety
-/// Each pixel must have `channels` channels, which are a whole number of vectors.
-#[inline(always)]
-pub unsafe fn least_window_energy<S: Simd, const DOWN: usize, const ACROSS: usize>(
-    s: S,
-    pixels: &[[*const f32; ACROSS]; DOWN],
-    channels: usize,
-) -> S::Vector {
-    let mut energies = [[s.splat(LEAST_ENERGY); 2]; 2];
-    for channel in (0..channels).step_by(S::LANES) {
-        for (line, down) in energies.iter_mut().zip(anchors(DOWN)) {
-            for (energy, across) in line.iter_mut().zip(anchors(ACROSS)) {
-                // SAFETY: the pixel has a whole vector from this channel on.
-                let value = unsafe { s.load(pixels[down][across].add(channel)) };
-                *energy = s.mul_add(value, value, *energy);
+impl<S: Simd> Energy<S> {
+    /// The sums start just above 0, so that none is ever subnormal, which is slow on some processors.
+    #[inline(always)]
+    pub fn new(s: S) -> Self {
+        let least = s.splat(f32::MIN_POSITIVE);
+        Self { chains: [least; 3], anchors: [[least; 2]; 2] }
+    }
+
+    /// Adds some channels of one pixel. Neighbouring calls should give different numbers, which must be constants.
+    #[inline(always)]
+    pub fn add(&mut self, s: S, number: usize, value: S::Vector) {
+        let sum = &mut self.chains[number % 3];
+        *sum = s.mul_add(value, value, *sum);
+    }
+
+    /// Adds `lanes` channels of each anchor to its own energy. The pixels come column by column.
+    ///
+    /// # Safety
+    /// Each pixel must have those channels.
+    #[inline(always)]
+    pub unsafe fn add_anchors<const DOWN: usize, const ACROSS: usize>(
+        &mut self,
+        s: S,
+        pixels: &[[*const f32; DOWN]; ACROSS],
+        channel: usize,
+        lanes: usize,
+    ) {
+        for (sums, across) in self.anchors.iter_mut().zip(anchors(ACROSS)) {
+            for (sum, down) in sums.iter_mut().zip(anchors(DOWN)) {
+                // SAFETY: the caller vouches for these channels of each pixel.
+                let value = unsafe { s.load_some(pixels[across][down].add(channel), lanes) };
+                *sum = s.mul_add(value, value, *sum);
             }
         }
     }
-    let [[a, b], [c, d]] = energies;
-    s.at_most(s.at_most(a, b), s.at_most(c, d))
+
+    #[inline(always)]
+    pub fn total(&self, s: S) -> S::Vector {
+        s.add(s.add(self.chains[0], self.chains[1]), self.chains[2])
+    }
+
+    /// If this is a tile's first stretch, no window has less.
+    #[inline(always)]
+    pub fn least_of_a_window(&self, s: S) -> S::Vector {
+        let [[a, b], [c, d]] = self.anchors;
+        s.at_most(s.at_most(a, b), s.at_most(c, d))
+    }
 }
 
 /// Whether the bound alone shows that a tile with this energy holds no outlier.
 #[inline(always)]
-pub fn is_surely_ordinary<S: Simd>(s: S, energy: S::Vector, least_window_energy: S::Vector) -> bool {
+pub fn is_surely_ordinary<S: Simd>(s: S, energy: S::Vector, least_of_a_window: S::Vector) -> bool {
     // The energy is scaled down rather than the bound up, so that only an energy that is not finite gives NaN or -∞.
-    s.sum(s.mul_add(energy, s.splat(-1.0 / MOST_ENERGY_RATIO), least_window_energy)) >= 0.0
+    s.sum(s.mul_add(energy, s.splat(-1.0 / MOST_ENERGY_RATIO), least_of_a_window)) >= 0.0
 }
 
 tiered!(

@@ -124,18 +124,25 @@ tiered!(
             let tile = plan.tile(block.tiles.start + index);
             let pixel = plan.image.output_pixel(tile.number, tile.corner.down, tile.corner.across);
             for matrix in block.epilogue.matrices().chain([&result]) {
-                for output in 0..HEIGHT * WIDTH {
-                    let later = pixel + ahead + output / WIDTH * steps.down + output % WIDTH * steps.across;
-                    for channel in (0..channels.min(FETCHED_FLOATS)).step_by(LINE_FLOATS) {
-                        prefetch_far(matrix.at(later, 0).start.wrapping_add(channel));
+                let corner = matrix.at(pixel + ahead, 0).start;
+                for down in 0..HEIGHT {
+                    for across in 0..WIDTH {
+                        let later =
+                            corner.wrapping_add((down * steps.down + across * steps.across) * matrix.row_stride);
+                        for line in 0..FETCHED_FLOATS / LINE_FLOATS {
+                            if line * LINE_FLOATS < channels {
+                                prefetch_far(later.wrapping_add(line * LINE_FLOATS));
+                            }
+                        }
                     }
                 }
             }
 
+            let kept = plan.kept_outputs(tile, Planar { down: HEIGHT, across: WIDTH });
             let target = || TileTarget {
                 start: block.tensors.output.wrapping_add(pixel * channels),
                 channels,
-                kept: plan.kept_outputs(tile, Planar { down: HEIGHT, across: WIDTH }),
+                kept,
                 steps,
                 finish: block.epilogue.finish.at(pixel, 0),
             };
@@ -149,7 +156,9 @@ tiered!(
                 }
             }
 
-            let kept = plan.kept_outputs(tile, Planar { down: HEIGHT, across: WIDTH });
+            if !block.epilogue.needs_completing() {
+                continue;
+            }
             for down in 0..kept.down {
                 let row = pixel + down * steps.down;
                 let line = MatrixMut {
