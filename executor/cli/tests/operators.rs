@@ -237,9 +237,8 @@ fn a_negative_real_bin_has_the_phase_plus_pi_as_exporters_spell_it() {
         node("Gather", "spectrum one", "imaginary").int("axis", 2),
         node("Sign", "imaginary", "y"),
     ];
-    let graph = || {
-        graph(nodes.clone(), "y").initializer(ints("shape", &[3], &[1, -1, 1])).initializer(ints("one", &[], &[1]))
-    };
+    let graph =
+        || graph(nodes.clone(), "y").initializer(ints("shape", &[3], &[1, -1, 1])).initializer(ints("one", &[], &[1]));
     // The bins are -10, 2 - 2i and -2, and then their negatives.
     check(17, graph(), (&[4], &[-2.0, -1.0, -4.0, -3.0]), (&[1, 3], &[1.0, -1.0, 1.0]));
     check(17, graph(), (&[4], &[2.0, 1.0, 4.0, 3.0]), (&[1, 3], &[0.0, 1.0, 0.0]));
