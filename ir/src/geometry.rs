@@ -107,9 +107,8 @@ impl Span {
 /// The axes that a slice cuts, each with its start, end and step where those are known. `None` if the axes are not.
 #[allow(clippy::type_complexity)]
 pub fn slice_axes(operands: &[&Fact], rank: usize) -> Result<Option<Vec<(usize, Option<[i64; 3]>)>>> {
-    let (Some(count), Some(given)) = (operands[1].ty().element_count(), optional_ints(operands.get(3))) else {
-        return Ok(None);
-    };
+    let Some(count) = operands[1].ty().element_count() else { return Ok(None) };
+    let Some(given) = optional_ints(operands.get(3)) else { return Ok(None) };
     if operands[2..].iter().any(|fact| fact.ty().element_count().is_some_and(|other| other != count)) {
         return Err(size_error!("a slice's starts, ends, axes and steps differ in length"));
     }

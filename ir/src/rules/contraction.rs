@@ -8,7 +8,8 @@ use crate::types::{Dims, dims_text};
 use crate::{Conv, DType, Dim, Fact, Padding, Pool, PoolKind, Type, Window};
 
 fn product_dims(a: Option<&[Dim]>, b: Option<&[Dim]>) -> Result<Option<Dims>> {
-    let (Some(a), Some(b)) = (a, b) else { return Ok(None) };
+    let Some(a) = a else { return Ok(None) };
+    let Some(b) = b else { return Ok(None) };
     let mismatch = || size_error!("matrices of shapes {} and {} cannot be multiplied", dims_text(a), dims_text(b));
     let (a_batch, rows, a_depth) = match a {
         [] => return Err(mismatch()),
@@ -74,7 +75,8 @@ pub fn matmul_integer(operands: &[&Fact]) -> Result<Type> {
     for (matrix, zero, summed_from_back) in [(operands[0], operands[2], 0), (operands[1], operands[3], 1)] {
         require(matrix, matches!(matrix.dtype(), DType::U8 | DType::I8), "u8 or i8")?;
         require_dtype(zero, matrix.dtype())?;
-        let (Some(dims), Some(points)) = (matrix.dims(), zero.dims()) else { continue };
+        let Some(dims) = matrix.dims() else { continue };
+        let Some(points) = zero.dims() else { continue };
         let mut aligned = Dims::from(points);
         if summed_from_back == 0 && points.len() == 1 && dims.len() > 1 {
             aligned.push(Some(1));

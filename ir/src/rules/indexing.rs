@@ -46,7 +46,8 @@ pub fn concat(parts: &[&Fact], axis: i64) -> Result<Type> {
 }
 
 pub fn tile(x: &Fact, repeats: &Fact) -> Result<Type> {
-    let (Some(dims), Some(repeats)) = (x.dims(), sizes(repeats)?) else { return Ok(same_rank(x)) };
+    let Some(repeats) = sizes(repeats)? else { return Ok(same_rank(x)) };
+    let Some(dims) = x.dims() else { return Ok(same_rank(x)) };
     if dims.len() != repeats.len() {
         return Err(size_error!("{} repeats were given for shape {}", repeats.len(), dims_text(dims)));
     }
@@ -57,7 +58,8 @@ pub fn pad(operands: &[&Fact], mode: PadMode) -> Result<Type> {
     let x = operands[0];
     require_dtype(operands[2], x.dtype())?;
     require_single(operands[2])?;
-    let (Some(dims), Some(axes)) = (x.dims(), optional_ints(operands.get(3))) else { return Ok(same_rank(x)) };
+    let Some(dims) = x.dims() else { return Ok(same_rank(x)) };
+    let Some(axes) = optional_ints(operands.get(3)) else { return Ok(same_rank(x)) };
     let Some(pads) = operands[1].ints() else {
         let Some(axes) = axes else { return Ok(same_rank(x)) };
         let padded = geometry::axes(Some(&axes), 0, dims.len())?;
@@ -81,7 +83,8 @@ pub fn pad(operands: &[&Fact], mode: PadMode) -> Result<Type> {
 
 pub fn gather(data: &Fact, indices: &Fact, axis: i64) -> Result<Type> {
     require_integer(indices)?;
-    let (Some(dims), Some(picked)) = (data.dims(), indices.dims()) else { return Ok(Type::unranked(data.dtype())) };
+    let Some(dims) = data.dims() else { return Ok(Type::unranked(data.dtype())) };
+    let Some(picked) = indices.dims() else { return Ok(Type::unranked(data.dtype())) };
     let axis = geometry::axis(axis, dims.len())?;
     Ok(Type::new(data.dtype(), dims[..axis].iter().chain(picked).chain(&dims[axis + 1..]).copied()))
 }
@@ -105,7 +108,8 @@ pub fn gather_elements(data: &Fact, indices: &Fact, axis: i64) -> Result<Type> {
 
 pub fn gather_nd(data: &Fact, indices: &Fact, batch_axes: usize) -> Result<Type> {
     require_integer(indices)?;
-    let (Some(dims), Some(picked)) = (data.dims(), indices.dims()) else { return Ok(Type::unranked(data.dtype())) };
+    let Some(dims) = data.dims() else { return Ok(Type::unranked(data.dtype())) };
+    let Some(picked) = indices.dims() else { return Ok(Type::unranked(data.dtype())) };
     let mismatch =
         || size_error!("indices of shape {} do not fit data of shape {}", dims_text(picked), dims_text(dims));
     let (depth, outer) = picked.split_last().filter(|(_, outer)| outer.len() >= batch_axes).ok_or_else(mismatch)?;
@@ -142,7 +146,7 @@ pub fn range(bounds: &[&Fact]) -> Result<Type> {
     require_number(bounds[0])?;
     bounds.iter().try_for_each(|bound| require_dtype(bound, dtype))?;
     bounds.iter().try_for_each(|bound| require_single(bound))?;
-    let (Some(start), Some(limit), Some(step)) = (bounds[0].scalar(), bounds[1].scalar(), bounds[2].scalar()) else {
+    let [Some(start), Some(limit), Some(step)] = [0, 1, 2].map(|position| bounds[position].scalar()) else {
         return Ok(Type::new(dtype, [None]));
     };
     let count = match (start, limit, step) {

@@ -203,7 +203,8 @@ fn single_size(fact: &Fact) -> Result<Dim> {
 
 /// NumPy's broadcast. An unknown size against a known one above 1 must be that size or 1, so the result is known.
 fn broadcast(a: Option<&[Dim]>, b: Option<&[Dim]>) -> Result<Option<Dims>> {
-    let (Some(a), Some(b)) = (a, b) else { return Ok(None) };
+    let Some(a) = a else { return Ok(None) };
+    let Some(b) = b else { return Ok(None) };
     let rank = a.len().max(b.len());
     let at = |dims: &[Dim], axis: usize| (axis + dims.len()).checked_sub(rank).map_or(Some(1), |axis| dims[axis]);
     let merge = |axis| match (at(a, axis), at(b, axis)) {

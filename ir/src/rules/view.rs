@@ -85,9 +85,8 @@ pub fn squeeze(x: &Fact, axes: Option<&Fact>) -> Result<Type> {
 }
 
 pub fn unsqueeze(x: &Fact, axes: &Fact) -> Result<Type> {
-    let (Some(dims), Some(count)) = (x.dims(), entries(axes)?.map(|entries| entries.len())) else {
-        return Ok(Type::unranked(x.dtype()));
-    };
+    let Some(count) = entries(axes)?.map(|entries| entries.len()) else { return Ok(Type::unranked(x.dtype())) };
+    let Some(dims) = x.dims() else { return Ok(Type::unranked(x.dtype())) };
     let rank = dims.len() + count;
     let Some(axes) = axes.ints() else { return Ok(Type::new(x.dtype(), vec![None; rank])) };
     let added = geometry::axes(Some(&axes), 0, rank)?;

@@ -156,7 +156,8 @@ impl Blocks {
     /// The weights as an `f32` constant, if all that they come from is constant. Folding would not make one so much larger
     /// than its operands.
     fn expanded_now(&self, node: &Node, scales: ValueId, zeros: ValueId) -> Result<Option<ValueId>> {
-        let (Some(scales), Some(zeros)) = (node.as_constant(scales), node.as_constant(zeros)) else { return Ok(None) };
+        let Some(scales) = node.as_constant(scales) else { return Ok(None) };
+        let Some(zeros) = node.as_constant(zeros) else { return Ok(None) };
         let Some(codes) = loaded_input(node, 1)? else { return Ok(None) };
         let groups: Vec<usize> = match loaded_input(node, 4)? {
             Some(groups) => groups.to_vec::<i32>()?.into_iter().map(|group| group as usize).collect(),
