@@ -88,6 +88,12 @@ def requantized() -> Iterator[Case]:
     for dtype in (np.uint8, np.int8):
         x, other, y = steps(dtype, 0.0313, 2, 3, 5, 4), steps(dtype, 0.0171, 3, 1, 4), steps(dtype, 0.0237)
         yield from (Case(name, [*x, *other, *y], {}) for name in ("QLinearAdd", "QLinearMul"))
+        for zero in (3, 4):
+            # Every other sum is an exact half.
+            doubled = [Weight(np.array(0.5, np.float32)), Weight(np.array(zero, dtype))]
+            yield Case("QLinearAdd", [*steps(dtype, 0.25, 8, 8), *steps(dtype, 0.25, 8, 8), *doubled], {})
+        # Dequantising the second operand overflows.
+        yield Case("QLinearMul", [*steps(dtype, 0.00313, 8, 8), *steps(dtype, 1e37, 8, 8), *steps(dtype, 3e36)], {})
         yield from (Case("QLinearLeakyRelu", x + y, {"alpha": 0.3}), Case("QLinearSigmoid", x + y, {}))
         yield Case("QLinearConcat", [*y, *x, *steps(dtype, 0.0171, 2, 1, 5, 4)], {"axis": 1})
         yield Case("QLinearWhere", [codes(5, 1) > 127, *x, *other, *y], {})

@@ -19,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
         node.via_channels_first(node.input(0)?, |x| window::pool(node, PoolKind::Max, x))
     }),
     one("com.microsoft.QGemm", 1, "alpha transA transB", gemm),
-    one("com.microsoft.QLinearAdd", 1, "", |node| quantized(node, node.add(real(node, 0)?, real(node, 3)?)?, 6, 0)),
+    one("com.microsoft.QLinearAdd", 1, "", add),
     one("com.microsoft.QLinearAveragePool", 1, POOL, |node| on_images(node, |x| window::average_pool(node, x))),
     one("com.microsoft.QLinearConcat", 1, "axis", |node| {
         let parts = (2..node.inputs.len()).step_by(3).map(|position| real(node, position));
@@ -34,7 +34,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.QLinearLeakyRelu", 1, "alpha", |node| {
         quantized(node, node.prelu(real(node, 0)?, node.float_or("alpha", 0.01)?)?, 3, 0)
     }),
-    one("com.microsoft.QLinearMul", 1, "", |node| quantized(node, node.mul(real(node, 0)?, real(node, 3)?)?, 6, 0)),
+    one("com.microsoft.QLinearMul", 1, "", multiply),
     one("com.microsoft.QLinearSigmoid", 1, "", |node| {
         quantized(node, node.unary(UnaryOp::Sigmoid, real(node, 0)?)?, 3, 0)
     }),
@@ -54,6 +54,38 @@ fn quantized(node: &Node, x: ValueId, scale: usize, like: usize) -> Result<Value
     let zero = node.optional(scale + 1).map(|zero| node.single(zero)).transpose()?;
     let dtype = node.dtype(zero.unwrap_or(node.input(like)?));
     quantization::round_to(node, node.div(x, node.single(node.input(scale)?)?)?, zero, dtype)
+}
+
+/// The scale or zero point at this position, as one `f32`. One that is left out is 0.
+fn parameter(node: &Node, position: usize) -> Result<ValueId> {
+    match node.optional(position) {
+        Some(given) => node.cast(node.single(given)?, DType::F32),
+        None => node.scalar(DType::F32, 0.0),
+    }
+}
+
+/// Adds in the order of ONNX Runtime, which rounds after it has added the zero point.
+///
+/// The quantiser often picks scales that make sums land on exact halves. The order decides which way those round.
+fn add(node: &Node) -> Result<ValueId> {
+    let a_ratio = node.div(parameter(node, 1)?, parameter(node, 6)?)?;
+    let b_ratio = node.div(parameter(node, 4)?, parameter(node, 6)?)?;
+    let zeros = node.add(node.mul(a_ratio, parameter(node, 2)?)?, node.mul(b_ratio, parameter(node, 5)?)?)?;
+    let offset = node.sub(parameter(node, 7)?, zeros)?;
+    let a = node.mul(node.cast(node.input(0)?, DType::F32)?, a_ratio)?;
+    let b = node.mul(node.cast(node.input(3)?, DType::F32)?, b_ratio)?;
+    quantization::round_to(node, node.add(a, node.add(b, offset)?)?, None, node.dtype(node.input(0)?))
+}
+
+/// Multiplies in the order of ONNX Runtime, which joins the three scales first.
+///
+/// An attention mask is quantised with a scale so large that dequantising it may overflow.
+fn multiply(node: &Node) -> Result<ValueId> {
+    let ratio = node.div(node.mul(parameter(node, 1)?, parameter(node, 4)?)?, parameter(node, 6)?)?;
+    let a = node.sub(node.cast(node.input(0)?, DType::F32)?, parameter(node, 2)?)?;
+    let b = node.sub(node.cast(node.input(3)?, DType::F32)?, parameter(node, 5)?)?;
+    let steps = node.add(node.mul(node.mul(a, b)?, ratio)?, parameter(node, 7)?)?;
+    quantization::round_to(node, steps, None, node.dtype(node.input(0)?))
 }
 
 /// Applies a function that takes and gives channels first, wherever the attribute `channels_last` puts those of `x`.
