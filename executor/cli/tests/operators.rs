@@ -230,6 +230,13 @@ fn a_transform_pads_its_signal_to_the_length_given() {
 }
 
 #[test]
+fn a_transform_finds_out_at_run_time_whether_its_signal_is_complex() {
+    let graph = || only(node("DFT", "x", "y"));
+    check(17, graph(), (&[1, 2, 1], &[1.0, 2.0]), (&[1, 2, 2], &[3.0, 0.0, -1.0, 0.0]));
+    check(17, graph(), (&[1, 2, 2], &[1.0, 4.0, 2.0, 1.0]), (&[1, 2, 2], &[3.0, 5.0, -1.0, 3.0]));
+}
+
+#[test]
 fn a_negative_real_bin_has_the_phase_plus_pi_as_exporters_spell_it() {
     let nodes = [
         node("Reshape", "x shape", "signal"),

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use oarlock_ir::{DType, Reduction, UnaryOp, ValueId};
 
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
@@ -24,9 +24,10 @@ fn transform(node: &Node, x: ValueId, axis: ValueId, length: ValueId, one_sided:
     // The inverse of a one-sided spectrum is real, and each bin that has a mirror image counts twice.
     let is_real = inverse && one_sided;
     let one_sided = !inverse && one_sided;
-    let is_complex = match node.ty(x).dims().and_then(|dims| *dims.last()?) {
-        Some(parts @ (1 | 2)) => parts == 2,
-        _ => return Err(unsupported!("a signal of type {}, whose last axis is not known to be 1 or 2", node.ty(x))),
+    let is_complex = match node.known_last_size(x)? {
+        1 => false,
+        2 => true,
+        parts => return Err(invalid!("the signal's last axis has {parts} elements, where 1 or 2 are needed")),
     };
     let bins = if one_sided { node.add(node.div(length, 2_i64)?, 1_i64)? } else { length };
     let samples = node.iota(node.gather(node.shape(x)?, axis, 0)?)?;
@@ -117,7 +118,7 @@ fn short_time(node: &Node, signal: ValueId) -> Result<ValueId> {
         (None, None) => return Err(invalid!("it has neither a window nor a frame_length")),
     };
     // PyTorch exports a real signal without the axis for its parts, and ONNX Runtime takes that.
-    let signal = if node.ty(signal).rank() == Some(2) { node.unsqueeze(signal, &[2])? } else { signal };
+    let signal = if node.known_rank(signal)? == 2 { node.unsqueeze(signal, &[2])? } else { signal };
     let count = node.div(node.add(node.sub(node.dim(signal, 1)?, length)?, step)?, step)?;
     let starts = node.with_unit_axes(node.mul(node.iota(count)?, step)?, 1)?;
     let frames = node.gather(signal, node.add(starts, node.iota(length)?)?, 1)?;
