@@ -33,7 +33,7 @@ pub fn test(cases: &str) -> Result<()> {
         run(tests.env("PROPTEST_CASES", cases).env("OARLOCK_ISA", tier))
     };
     // The kernels' tests go through every tier themselves. Valgrind hides AVX-512 from them.
-    check(&["--lib"], "", &["tuned::", "reference::", "team::"])?;
+    check(&["--test=kernels"], "", &[])?;
     check(&["--test=device", "--test=runs"], "avx2", &[])?;
     let random_runs = ["equals_the_interpreter", "bits_of_a_serial_run"];
     ["portable", "avx2"].into_iter().try_for_each(|tier| check(&["--test=random"], tier, &random_runs))

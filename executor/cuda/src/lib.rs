@@ -19,7 +19,7 @@ mod plan;
 mod source;
 #[cfg(test)]
 #[allow(dead_code, reason = "the CPU's tests use more of it")]
-#[path = "../../kernels/tests/support/mod.rs"]
+#[path = "../../kernels/tests/kernels/support/mod.rs"]
 mod support;
 mod window;
 

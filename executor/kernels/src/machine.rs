@@ -10,7 +10,7 @@ const ISA_VARIABLE: &str = "OARLOCK_ISA";
 bitflags::bitflags! {
     /// Instructions that a processor may have. Each kind of kernel chooses among them by itself.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) struct Features: u32 {
+    pub struct Features: u32 {
         /// AVX2, together with FMA and F16C.
         const AVX2 = 1;
         /// AVX-512 F, VL, BW and DQ, together with all of `AVX2`.
@@ -23,7 +23,7 @@ bitflags::bitflags! {
 impl Features {
     /// The features of this processor.
     #[cfg(target_arch = "x86_64")]
-    pub(crate) fn detect() -> Self {
+    pub fn detect() -> Self {
         use std::arch::is_x86_feature_detected as has;
         let avx2 = has!("avx2") && has!("fma") && has!("f16c");
         let avx512 = avx2 && has!("avx512f") && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
@@ -36,12 +36,12 @@ impl Features {
 
     /// The features of this processor.
     #[cfg(not(target_arch = "x86_64"))]
-    pub(crate) fn detect() -> Self {
+    pub fn detect() -> Self {
         Self::empty()
     }
 
-    /// The features that a value of [`ISA_VARIABLE`] leaves in use.
-    fn allowed_by(setting: &str) -> Result<Self, Error> {
+    /// The features that a value of the variable `OARLOCK_ISA` leaves in use.
+    pub fn allowed_by(setting: &str) -> Result<Self, Error> {
         match setting.trim().to_ascii_lowercase().as_str() {
             "portable" => Ok(Self::empty()),
             "avx2" => Ok(Self::AVX2),
@@ -61,7 +61,7 @@ pub enum Tier {
     /// 512 bits.
     Avx512,
     /// The AVX-512 tier's widths and tiles on portable instructions, so that any processor tests them.
-    #[cfg(test)]
+    #[cfg(feature = "emulated")]
     Emulated,
 }
 
@@ -85,14 +85,16 @@ impl fmt::Display for Tier {
 
 /// The bytes of each core's data caches, by level.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Caches {
+pub struct Caches {
+    /// The first level's.
     pub first: usize,
+    /// The second level's.
     pub second: usize,
 }
 
 impl Caches {
     /// What is assumed where the processor does not tell. Few of the last ten years' cores have less.
-    const USUAL: Self = Self { first: 32 << 10, second: 512 << 10 };
+    pub const USUAL: Self = Self { first: 32 << 10, second: 512 << 10 };
 
     #[cfg(target_arch = "x86_64")]
     fn detect() -> Self {
@@ -133,10 +135,22 @@ impl Machine {
         Ok(Self::new(Features::allowed_by(&setting.to_string_lossy())?, threads, Caches::detect()))
     }
 
-    /// This processor, with those of its features that are `allowed`.
-    pub(crate) fn new(allowed: Features, threads: usize, caches: Caches) -> Self {
+    /// This processor, with those of its features that are `allowed`. The caches only set the sizes of blocks.
+    pub fn new(allowed: Features, threads: usize, caches: Caches) -> Self {
         let features = Features::detect() & allowed;
         Self { features, tier: Tier::widest(features), threads: threads.max(1), caches }
+    }
+
+    /// This machine with the [emulated](Tier::Emulated) tier in place of its own.
+    #[cfg(feature = "emulated")]
+    #[must_use]
+    pub fn emulated(self) -> Self {
+        Self { tier: Tier::Emulated, ..self }
+    }
+
+    /// The features in use.
+    pub fn features(&self) -> Features {
+        self.features
     }
 
     /// The vectors in use.
@@ -167,19 +181,5 @@ impl Machine {
     /// How many members of a team may take part in a loop of so many chunks.
     pub(crate) fn members(&self, chunks: usize) -> usize {
         if chunks > 1 { self.threads } else { 1 }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{Caches, Features, Machine, Tier};
-
-    #[test]
-    fn the_setting_hides_features_and_never_adds_one() {
-        let machine = |setting| Machine::new(Features::allowed_by(setting).unwrap(), 1, Caches::USUAL);
-        assert_eq!(machine(" Portable").tier, Tier::Portable);
-        assert_eq!(machine("avx2").features, Features::detect() & Features::AVX2);
-        assert_eq!(machine("avx512").features, Features::detect());
-        assert!(Features::allowed_by("sse9").unwrap_err().0.contains("use portable, avx2 or avx512"));
     }
 }

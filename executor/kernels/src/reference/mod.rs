@@ -8,8 +8,6 @@ mod matrix;
 mod number;
 mod reduction;
 mod resize;
-#[cfg(test)]
-mod tests;
 mod text;
 mod walk;
 mod window;

@@ -6,6 +6,8 @@ mod conv;
 mod convert;
 mod copy;
 mod elementwise;
+#[cfg(feature = "emulated")]
+mod emulated;
 mod epilogue;
 mod gather;
 mod image;
@@ -21,8 +23,6 @@ mod rooms;
 mod rows;
 mod simd;
 mod softmax;
-#[cfg(test)]
-pub(crate) mod tests;
 mod walk;
 
 use oarlock_ir::{DType, Formula, Op, geometry};

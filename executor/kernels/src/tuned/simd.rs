@@ -364,7 +364,7 @@ impl Tier {
             Self::Portable => 4,
             Self::Avx2 => 8,
             Self::Avx512 => 16,
-            #[cfg(test)]
+            #[cfg(feature = "emulated")]
             Self::Emulated => 16,
         }
     }
@@ -431,9 +431,9 @@ macro_rules! tiered {
                     $crate::Tier::Avx2 => avx2 $(::<$($constant),*>)? ($($argument),*),
                     #[cfg(target_arch = "x86_64")]
                     $crate::Tier::Avx512 => avx512 $(::<$($constant),*>)? ($($argument),*),
-                    #[cfg(test)]
+                    #[cfg(feature = "emulated")]
                     $crate::Tier::Emulated => {
-                        generic::<_ $($(, $constant)*)?>($crate::tuned::tests::Emulated, $($argument),*)
+                        generic::<_ $($(, $constant)*)?>($crate::tuned::emulated::Emulated, $($argument),*)
                     }
                     _ => portable $(::<$($constant),*>)? ($($argument),*),
                 }

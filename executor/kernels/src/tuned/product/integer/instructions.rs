@@ -31,7 +31,7 @@ pub enum Instructions {
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni,
     /// VNNI's layout and tiles in plain loops, so that any processor tests them.
-    #[cfg(test)]
+    #[cfg(feature = "emulated")]
     EmulatedVnni,
 }
 
@@ -42,7 +42,7 @@ impl Instructions {
     /// The fastest that is exact for any weights.
     pub fn best(machine: &Machine) -> Self {
         match machine.features {
-            #[cfg(test)]
+            #[cfg(feature = "emulated")]
             _ if machine.tier == crate::Tier::Emulated => Self::EmulatedVnni,
             #[cfg(target_arch = "x86_64")]
             features if features.contains(Features::AVX512 | Features::AVX512_VNNI) => Self::Avx512Vnni,
@@ -71,7 +71,7 @@ impl Instructions {
             Self::Portable => 4,
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 | Self::Avx2SmallWeights => 8,
-            #[cfg(any(test, target_arch = "x86_64"))]
+            #[cfg(any(feature = "emulated", target_arch = "x86_64"))]
             _ => 16,
         }
     }
@@ -88,7 +88,7 @@ impl Instructions {
             Self::Portable => 2,
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 | Self::Avx512 => 2,
-            #[cfg(any(test, target_arch = "x86_64"))]
+            #[cfg(any(feature = "emulated", target_arch = "x86_64"))]
             _ => 4,
         }
     }
@@ -113,7 +113,7 @@ impl Instructions {
                 Self::Avx512SmallWeights => x86::avx512::<true>(tiles),
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx512Vnni => x86::avx512_vnni(tiles),
-                #[cfg(test)]
+                #[cfg(feature = "emulated")]
                 Self::EmulatedVnni => multiply_strip::<Plain<16, 4>, 16, 4>(tiles),
             }
         }

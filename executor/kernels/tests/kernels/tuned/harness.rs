@@ -3,24 +3,33 @@
 use std::sync::Arc;
 
 use oarlock_ir::{BinaryOp, Formula, Op, Term, UnaryOp};
+use oarlock_kernels::{Caches, Features, Machine, Packing, Team, accepts};
 
-use crate::machine::{Caches, Features};
 use crate::support::{Draw, Fenced, Value, add_epilogue, execute, expected, prepared};
-use crate::{Machine, Packing, Team, Tier, accepts};
 
 const USUAL_CACHES: Caches = Caches { first: 32 << 10, second: 1 << 20 };
 /// Under these, small operands are cut into as many blocks and passes as large ones are.
 const TINY_CACHES: Caches = Caches { first: 16 << 10, second: 16 << 10 };
 
-/// A machine with one thread for each set of features that this processor has and that the operation can tell apart.
+/// A machine with one thread for each way in which the operation can be computed here.
 pub fn machines(op: &Op) -> Vec<Machine> {
-    let mut sets = vec![Features::empty(), Features::AVX2, Features::all()];
+    machines_with(op, 1, USUAL_CACHES)
+}
+
+/// A machine for each set of features that this processor has and that the operation can tell apart. If it lacks the widest,
+/// that is emulated.
+fn machines_with(op: &Op, threads: usize, caches: Caches) -> Vec<Machine> {
+    let mut sets = vec![Features::empty(), Features::AVX2, Features::AVX2 | Features::AVX512];
     if matches!(op, Op::MatMulInteger { .. }) {
-        sets.insert(2, Features::AVX2 | Features::AVX512);
+        sets.push(Features::all());
     }
-    let mut machines: Vec<_> = sets.into_iter().map(|allowed| Machine::new(allowed, 1, USUAL_CACHES)).collect();
-    machines.dedup_by_key(|machine| machine.features);
-    machines.push(Machine { tier: Tier::Emulated, ..machines[0] });
+    let present = sets.iter().filter(|&&set| Features::detect().contains(set));
+    #[cfg_attr(not(feature = "emulated"), expect(unused_mut))]
+    let mut machines: Vec<_> = present.map(|&set| Machine::new(set, threads, caches)).collect();
+    #[cfg(feature = "emulated")]
+    if machines.len() < sets.len() {
+        machines.push(machines[0].emulated());
+    }
     machines
 }
 
@@ -37,7 +46,8 @@ fn run(
     packing: Option<Packing>,
     in_place: bool,
 ) -> Vec<Value> {
-    let (kernel, results) = prepared(op, values, |request| crate::prepare(machine, request, packing).unwrap()).unwrap();
+    let (kernel, results) =
+        prepared(op, values, |request| oarlock_kernels::prepare(machine, request, packing).unwrap()).unwrap();
     let mut inputs = Vec::from_iter(values.iter().map(Value::fenced));
     if let Some(packing) = packing {
         inputs[1] = Fenced::new(packing.bytes(), 64);
@@ -58,8 +68,7 @@ pub fn for_each_path(draw: &mut Draw, op: &Op, values: &[Value], judge: impl Fn(
     let dtypes: Vec<_> = values.iter().map(|value| value.layout.dtype).collect();
     let strided: Vec<_> =
         (0..values.len()).map(|index| draw.scatter(&values[index], accepts(op, index, &dtypes))).collect();
-    for alone in machines(op) {
-        let shared = Machine { threads: 3, caches: TINY_CACHES, ..alone };
+    for (alone, shared) in machines(op).into_iter().zip(machines_with(op, 3, TINY_CACHES)) {
         let compact = values.get(1).and_then(|weights| Packing::choose(&alone, op, dtypes[0], &weights.constant()));
         let enlarged = compact.and_then(|packing| packing.enlarged(&alone, op));
         let mut packings = vec![None];
@@ -67,7 +76,7 @@ pub fn for_each_path(draw: &mut Draw, op: &Op, values: &[Value], judge: impl Fn(
         for packing in packings {
             let operands = if packing.is_some() { values } else { &strided };
             let layouts: Vec<_> = operands.iter().map(|value| &value.layout).collect();
-            let case = format!("{op:?} on {layouts:?}, at {:?} with {packing:?}", alone.tier);
+            let case = format!("{op:?} on {layouts:?}, at {:?} with {packing:?}", alone.tier());
             let got = run(&alone, &mut Team::new(None), op, operands, packing, false);
             judge(&got, &case);
             let again = run(&shared, &mut Team::new(Some(POOL.with(Arc::clone))), op, operands, packing, true);

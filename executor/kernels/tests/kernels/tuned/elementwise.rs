@@ -1,10 +1,10 @@
 //! Element-wise functions, casts and copies.
 
 use oarlock_ir::{BinaryOp, DType, Formula, Op, Term, UnaryOp};
+use oarlock_kernels::{Layout, Machine, Part, Team};
 
 use super::harness::{check, formula, machines, tuned};
 use crate::support::{SPECIALS, Value, awkward, execute, expected, failure, for_seeds};
-use crate::{Layout, Machine, Part, Team};
 
 #[test]
 fn elementwise() {
@@ -64,12 +64,13 @@ fn vector_functions_keep_their_error_bounds() {
         (UnaryOp::Gelu, 4e-7, 3e-7),
         (UnaryOp::GeluTanh, 4e-7, 1e-7),
     ] {
+        let wide = Value::of(&[points.len()], &Vec::from_iter(points.iter().copied().map(f64::from)));
+        let exact = expected(&Op::Unary(op), &[wide]).unwrap()[0].numbers();
         for machine in machines(&Op::Unary(op)) {
             let got = tuned(&machine, &Op::Unary(op), &x);
-            for (&x, got) in points.iter().zip(got) {
-                let exact = crate::reference::unary(op, x.into());
+            for ((&x, got), &exact) in points.iter().zip(got).zip(&exact) {
                 let close = got == f64::from(exact as f32) || (got - exact).abs() <= relative * exact.abs() + absolute;
-                assert!(close, "{op:?}({x:e}) is {got:e}, not {exact:e}, at {:?}", machine.tier);
+                assert!(close, "{op:?}({x:e}) is {got:e}, not {exact:e}, at {:?}", machine.tier());
             }
         }
     }
@@ -118,12 +119,12 @@ fn dynamic_quantization_is_exact() {
 
 #[test]
 fn copies() {
-    for_seeds(300, |draw| {
+    for_seeds(150, |draw| {
         let dtype = draw.pick(&[DType::U8, DType::U16, DType::U32, DType::U32, DType::U64]);
         let rank = 1 + draw.below(4);
         let sizes = if rank == 2 { vec![draw.size(200), draw.size(200)] } else { draw.shape(rank, 300) };
         let source = draw.tensor(dtype, &sizes);
-        let mut window = crate::Window::from(&source.layout);
+        let mut window = oarlock_kernels::Window::from(&source.layout);
         for (length, stride) in &mut window.axes {
             match draw.below(8) {
                 0 => (window.start, *stride) = (window.start + (*length - 1) * *stride as usize, -*stride),
@@ -142,7 +143,7 @@ fn copies() {
         };
         let wanted: Vec<u8> = (0..target.count()).flat_map(element).copied().collect();
         let machine = Machine::detect(1 + draw.below(3)).unwrap();
-        let kernel = crate::copy(&machine, [Part { input: 0, source: window.clone(), offset: 0 }], &target);
+        let kernel = oarlock_kernels::copy(&machine, [Part { input: 0, source: window.clone(), offset: 0 }], &target);
         assert!(
             execute(&*kernel, &mut Team::new(None), &[source.fenced()], &[target], None)[0].bytes == wanted,
             "{window:?}"

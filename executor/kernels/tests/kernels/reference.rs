@@ -1,8 +1,7 @@
 //! Cases whose results were worked out by hand, written in the text form.
 
 use oarlock_ir::{Constant, Fact, Program};
-
-use crate::{Bytes, Call, Crew, Error, Layout, Operand, Request};
+use oarlock_kernels::{Bytes, Call, Crew, Error, Layout, Operand, Request};
 
 fn parse(lines: &str) -> Program {
     Program::parse(&format!("oarlock 1\n{lines}")).unwrap_or_else(|error| panic!("{error}"))
@@ -27,7 +26,7 @@ fn run(operation: &str, operands: &str, results: usize, seed: u64) -> Result<Vec
     let results = layouts(instruction.results());
     let facts: Vec<&Fact> = instruction.operands().iter().map(|&value| program.fact(value)).collect();
     let operands = Vec::from_iter(given.iter().zip(facts).map(|(layout, fact)| Operand { layout, fact }));
-    let kernel = super::prepare(&Request { op, operands: &operands, results: &results })?;
+    let kernel = oarlock_kernels::reference::prepare(&Request { op, operands: &operands, results: &results })?;
 
     let input = |(position, &value)| match op.reads_as_size(position) {
         true => Bytes::EMPTY,
