@@ -37,7 +37,9 @@ def environment(**more: str) -> dict[str, str]:
 
 
 def suite() -> bool:
-    runs = [[str(HERE / program), "--ignored", "gpu_tests::", "cuda::"] for program in ("kernel-tests", "executor-tests")]
+    runs = [
+        [str(HERE / program), "--ignored", "gpu_tests::", "cuda::"] for program in ("kernel-tests", "executor-tests")
+    ]
     statuses = [subprocess.run(command, env=environment(), check=False).returncode for command in runs]
     return not any(statuses)
 
