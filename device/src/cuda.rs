@@ -64,7 +64,10 @@ impl Cuda {
     pub fn open(number: u32) -> Result<Self, Error> {
         let place = Place::Cuda(number);
         let refuse = |cause: String| Err(Error::Unavailable { place, cause });
-        let (mut version, mut count, mut device, mut context) = (0, 0, 0, null_mut());
+        let mut version = 0;
+        let mut count = 0;
+        let mut device = 0;
+        let mut context = null_mut();
         // SAFETY: nothing is called before the library is known to load, nor anything but the oldest functions before
         // its version is known. Each pointer is to a local.
         unsafe {
@@ -77,7 +80,8 @@ impl Cuda {
             }
             check(place, "cuDriverGetVersion", sys::cuDriverGetVersion(&mut version))?;
             if version < OLDEST_DRIVER {
-                let (major, minor) = (version / 1000, version % 1000 / 10);
+                let major = version / 1000;
+                let minor = version % 1000 / 10;
                 return refuse(format!("the NVIDIA driver is for CUDA {major}.{minor}, and 12.0 or later is needed"));
             }
             check(place, "cuDeviceGetCount", sys::cuDeviceGetCount(&mut count))?;
@@ -104,7 +108,8 @@ impl Cuda {
 
     /// The driver stages a copy from pageable memory before it returns, but not one from memory that it has locked.
     fn is_page_locked(&self, address: usize) -> bool {
-        let (mut kind, attribute) = (0_u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        let mut kind = 0_u32;
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
         call!(self, cuPointerGetAttribute((&raw mut kind).cast(), attribute, address as u64)).is_ok() && kind != 0
     }
 }
@@ -207,7 +212,8 @@ impl Backend for Cuda {
     }
 
     fn end_capture(&self, stream: Raw) -> Result<Raw, Error> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         call!(self, cuStreamEndCapture(pointer(stream), &mut graph))?;
         let instantiated = call!(self, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
         let _ = call!(self, cuGraphDestroy(graph));

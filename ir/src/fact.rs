@@ -26,7 +26,7 @@ impl Fact {
         Self { ty, elements }
     }
 
-    /// The same elements under another shape.
+    /// A fact with this one's elements, under another shape.
     pub(crate) fn reshaped(&self, ty: Type) -> Self {
         match &self.elements {
             Some(elements) => Self::with_elements(ty, elements.clone()),

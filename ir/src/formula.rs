@@ -8,7 +8,7 @@ use crate::{BinaryOp, RuleError, UnaryOp};
 pub enum Term {
     /// The formula's input of this number.
     Input(usize),
-    /// The same number for every element.
+    /// One number that stands for every element.
     Number(f32),
     /// A function of one term.
     Unary(UnaryOp, usize),

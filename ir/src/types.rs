@@ -62,7 +62,7 @@ impl Type {
         self.dims()?.iter().try_fold(1_usize, |count, dim| count.checked_mul((*dim)?))
     }
 
-    /// The same shape with other elements.
+    /// A type of this shape with another element type.
     pub fn with_dtype(&self, dtype: DType) -> Self {
         Self { dtype, dims: self.dims.clone() }
     }

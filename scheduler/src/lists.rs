@@ -61,7 +61,7 @@ impl<T: Copy + Default> Lists<T> {
 }
 
 impl Lists<usize> {
-    /// The same edges, seen from their other ends.
+    /// These lists as edges, seen from their other ends.
     pub(crate) fn transpose(&self) -> Self {
         Self::group(self.list_count(), self.pairs().map(|(list, item)| (item, list)))
     }

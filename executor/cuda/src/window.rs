@@ -173,7 +173,7 @@ fn unfold_and_multiply(
     let band = if is_pointwise { pixels } else { (MOST_LOWERED / depth).clamp(1, pixels) };
     let is_direct = images.channels_last && band == pixels;
     let bare = if is_direct { y.clone() } else { plan.temporary(DType::F32, &channels_last(&images.y).shape)? };
-    let fused = epilogue.filter(|_| is_direct);
+    let fused = if is_direct { epilogue } else { None };
     if is_pointwise {
         let read = images.sweeps.iter().zip(&x.strides[2..]).map(|(sweep, step)| (sweep.output, sweep.stride * step));
         let patches = matrices(plan, &channels_last(&x.along(x.axes().take(2).chain(read))), [1, pixels, depth])?;

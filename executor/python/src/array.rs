@@ -25,7 +25,10 @@ impl<'py> Plain<'py> {
         let array = value.cast::<PyUntypedArray>().ok()?;
         let descriptor = array.dtype();
         let in_place = array.is_c_contiguous() && array.is_aligned() && descriptor.is_native_byteorder() != Some(false);
-        Some(Self { dtype: dtypes::from_numpy(&descriptor).filter(|_| in_place)?, array: array.clone() })
+        if !in_place {
+            return None;
+        }
+        Some(Self { dtype: dtypes::from_numpy(&descriptor)?, array: array.clone() })
     }
 
     /// These bytes as elements of another type of that size.

@@ -65,7 +65,7 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
     let gpu = stream.map(|stream| device_at(stream.device().place()));
     let request = ImportRequest::new(value.as_borrowed())?;
     // A bare capsule names no device beforehand, and takes no stream.
-    let consumer = stream.filter(|_| request.device().ok() == gpu).map(Consumer);
+    let consumer = if request.device().ok() == gpu { stream.map(Consumer) } else { None };
     let managed = request.import(consumer.as_ref().map(|consumer| consumer as _), None)?;
     let tensor = managed.validate().map_err(malformed)?;
     let Some(dtype) = dtypes::from_dlpack(tensor.dtype()) else {

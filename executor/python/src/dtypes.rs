@@ -93,5 +93,5 @@ pub fn to_dlpack(dtype: DType) -> Option<DLDataType> {
 pub fn from_dlpack(given: DLDataType) -> Option<DType> {
     let row =
         TYPES.iter().find(|row| row.dlpack == Some(given.code) && 8 * row.dtype.size() == usize::from(given.bits));
-    row.filter(|_| given.lanes == 1).map(|row| row.dtype)
+    if given.lanes == 1 { row.map(|row| row.dtype) } else { None }
 }

@@ -99,9 +99,8 @@ pub fn apply(op: &Op, operands: &[Constant]) -> Result<Vec<Constant>> {
     if let Op::Constant(constant) = op {
         return Ok(vec![constant.load()?]);
     }
-    let fact = |(position, tensor): (usize, &Constant)| match op.reads_as_size(position) {
-        true => Fact::from_bytes(tensor.ty(), bytes(tensor)),
-        false => tensor.ty().into(),
+    let fact = |(position, tensor): (usize, &Constant)| {
+        if op.reads_as_size(position) { Fact::from_bytes(tensor.ty(), bytes(tensor)) } else { tensor.ty().into() }
     };
     let facts: Vec<Fact> = operands.iter().enumerate().map(fact).collect();
     let layout = |fact: &Fact| Layout::of(fact.ty()).expect("every size is known");

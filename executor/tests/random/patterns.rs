@@ -79,9 +79,10 @@ fn activation(make: &Generator, x: ValueId) -> Option<ValueId> {
         0 => half_gated(make.unary(UnaryOp::Erf, make.binary(Div, x, nearly(make, SQRT_2))?)?),
         1 => half_gated(make.unary(UnaryOp::Erf, times(x, FRAC_1_SQRT_2)?)?),
         2 => {
-            let cube = match make.one_in(2) {
-                true => make.binary(Pow, x, make.float(3.0))?,
-                false => make.either(Mul, x, make.binary(Mul, x, x)?)?,
+            let cube = if make.one_in(2) {
+                make.binary(Pow, x, make.float(3.0))?
+            } else {
+                make.either(Mul, x, make.binary(Mul, x, x)?)?
             };
             let inner = times(make.either(Add, x, times(cube, 0.044715)?)?, FRAC_2_PI.sqrt())?;
             half_gated(make.unary(UnaryOp::Tanh, inner)?)
@@ -142,9 +143,10 @@ fn quantized(make: &Generator, x: ValueId) -> Option<ValueId> {
     let per_column = &[width][..make.number(..2)];
     let weights = make.weights(dtype, &[depth, width], 1);
     let weights = if make.one_in(6) { make.input_of(make.tensors(weights)) } else { weights };
-    let weights_zero = match make.one_in(3) {
-        true => make.constant(Constant::from_bytes(dtype, &[], &[0]).ok()?),
-        false => make.weights(dtype, per_column, 1),
+    let weights_zero = if make.one_in(3) {
+        make.constant(Constant::from_bytes(dtype, &[], &[0]).ok()?)
+    } else {
+        make.weights(dtype, per_column, 1)
     };
     let operands = [shared(make, levels), weights, zero, weights_zero];
     let product = shared(make, make.apply(Op::MatMulInteger { epilogue: None }, &operands)?);
@@ -229,9 +231,12 @@ fn pad(make: &Generator, x: ValueId) -> Option<ValueId> {
 /// A window, and its taps.
 fn window(make: &Generator, x: ValueId) -> Option<(Window, Vec<usize>)> {
     let axes = make.shape(x).len().checked_sub(2)?;
-    let each = |choices: &[usize]| match make.one_in(3) {
-        true => Vec::from_iter((0..axes).map(|_| make.pick(choices))),
-        false => vec![make.pick(choices); axes],
+    let each = |choices: &[usize]| {
+        if make.one_in(3) {
+            Vec::from_iter((0..axes).map(|_| make.pick(choices)))
+        } else {
+            vec![make.pick(choices); axes]
+        }
     };
     let mut window = Window::new(axes);
     let taps = each(&[1, 1, 2, 3, 3, 5]);

@@ -26,9 +26,10 @@ pub fn length(make: &Generator, x: ValueId, axis: usize) -> Option<ValueId> {
 fn slice(make: &Generator, x: ValueId) -> Option<ValueId> {
     let (axis, signed) = make.axis(x)?;
     let step = make.pick(&[1, 1, 1, 2, 3, -1, -2]);
-    let (start, end) = match step > 0 {
-        true => (make.pick(&[0, 0, 1, 2, -2]), make.pick(&[i64::MAX, i64::MAX, -1, 3])),
-        false => (make.pick(&[-1, i64::MAX, 2]), make.pick(&[i64::MIN, i64::MIN, 0])),
+    let (start, end) = if step > 0 {
+        (make.pick(&[0, 0, 1, 2, -2]), make.pick(&[i64::MAX, i64::MAX, -1, 3]))
+    } else {
+        (make.pick(&[-1, i64::MAX, 2]), make.pick(&[i64::MIN, i64::MIN, 0]))
     };
     let end = match make.number(..8) {
         0 => make.binary(BinaryOp::Sub, length(make, x, axis)?, make.ints(&[1]))?,

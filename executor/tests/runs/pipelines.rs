@@ -301,12 +301,13 @@ fn a_failure_a_timeout_or_a_cancellation_stops_a_stage_that_would_never_end() {
     let seen = trips.clone();
     let counted = trips.clone();
     let is_armed = armed.clone();
-    let gate = Gate(move |call: &Custom| match call.attributes.is_empty() && is_armed.swap(false, SeqCst) {
-        true => {
+    let gate = Gate(move |call: &Custom| {
+        if call.attributes.is_empty() && is_armed.swap(false, SeqCst) {
             wait_until(|| seen.load(SeqCst) > 0);
             Err("planted".into())
+        } else {
+            Ok(())
         }
-        false => Ok(()),
     });
     let trip = Gate(move |_: &Custom| Ok(_ = counted.fetch_add(1, SeqCst)));
     let options = PipelineOptions::new(Options::default().threads(1).kernel("gate", gate).kernel("trip", trip));

@@ -190,7 +190,7 @@ impl Op {
         }
     }
 
-    /// The same operation with another epilogue, if it is of a kind that can have one.
+    /// This operation with another epilogue, if it is of a kind that can have one.
     pub fn with_epilogue(&self, epilogue: Option<Formula>) -> Option<Self> {
         Some(match self {
             Self::MatMul { .. } => Self::MatMul { epilogue },

@@ -121,11 +121,10 @@ fn check_window(window: &Window, lists: &[&[usize]]) -> Result<()> {
         && window.strides.iter().chain(&window.dilations).all(|step| (1..=LARGEST).contains(step))
         && pads.is_none_or(|pads| pads.len() == axes && pads.as_flattened().iter().all(|&pad| pad <= LARGEST))
         && lists.iter().all(|list| (list.is_empty() || list.len() == axes) && list.iter().all(|&size| size <= LARGEST));
-    match valid {
-        true => Ok(()),
-        false => {
-            Err(type_error!("a window needs one stride, dilation, size and pair of pads, each in range, for each axis"))
-        }
+    if valid {
+        Ok(())
+    } else {
+        Err(type_error!("a window needs one stride, dilation, size and pair of pads, each in range, for each axis"))
     }
 }
 

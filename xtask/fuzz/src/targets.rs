@@ -52,9 +52,10 @@ fn made_up(port: &Port, random: &mut fastrand::Rng, unknown: usize) -> Option<Te
     let size = port.ty.dtype().size();
     let length = shape.iter().try_fold(size, |length, &dim| length.checked_mul(dim)).filter(|&n| n <= MEMORY_LIMIT)?;
     let mut bytes = vec![0; length];
-    match port.ty.dtype().is_integer() && random.u8(..8) > 0 {
-        true => bytes.iter_mut().step_by(size).for_each(|byte| *byte = random.u8(..3)),
-        false => bytes.fill(if size == 1 { 1 } else { random.u8(..) }),
+    if port.ty.dtype().is_integer() && random.u8(..8) > 0 {
+        bytes.iter_mut().step_by(size).for_each(|byte| *byte = random.u8(..3))
+    } else {
+        bytes.fill(if size == 1 { 1 } else { random.u8(..) })
     }
     Tensor::from_bytes(port.ty.dtype(), &shape, &bytes).ok()
 }

@@ -133,8 +133,8 @@ def requantized() -> Iterator[Case]:
         yield Case("GatherBlockQuantized", [*inputs, Weight(codes(7, -(-3 * bits // 8)))], attributes)
     for nibbles in map(helper.tensor_dtype_to_np_dtype, (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)):
         inputs = [Weight((codes(7, 40) % 16).astype(nibbles)), ids, weight(7, 3)]
-        for zero in ([], [Weight((codes(7, 3) % 16).astype(nibbles))]):
-            yield Case("GatherBlockQuantized", inputs + zero, {"block_size": 16})
+        for zero_points in ([], [Weight((codes(7, 3) % 16).astype(nibbles))]):
+            yield Case("GatherBlockQuantized", inputs + zero_points, {"block_size": 16})
         for gathered, blocked in ((0, 0), (1, 0), (1, 1), (0, 1)):
             blocks = [20, 40, 2]
             blocks[blocked] = -(-blocks[blocked] // 16)

@@ -25,7 +25,7 @@ fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
     let mut owners = Vec::new();
     for span @ Span { step, stage, .. } in spans {
         // A copy between places has no instruction, and is known by the node whose result it moves.
-        let copied = step.sources.first().filter(|_| step.instruction.is_none()).map(|source| source.name());
+        let copied = if step.instruction.is_none() { step.sources.first().map(|source| source.name()) } else { None };
         let group = groups.entry((stage, step.instruction, step.operation, copied));
         owners.push(group.index());
         group.or_default().push(span);

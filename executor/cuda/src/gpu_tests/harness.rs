@@ -171,9 +171,11 @@ pub fn filled(dtype: DType, shape: &[usize], mut element: impl FnMut() -> Scalar
 
 /// Floats from -2 to 2, or integers that are either all small or of any size.
 pub fn tensor(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
-    match dtype.is_float() {
-        true => filled(dtype, shape, || Scalar::Float(draw.below(4001) as f64 / 1000.0 - 2.0)),
-        false if draw.flag() => filled(dtype, shape, || Scalar::Int(draw.pick(&[-1, 0, 1, 1, 2, 3, -3, 7, 64]))),
-        false => draw.tensor(dtype, shape),
+    if dtype.is_float() {
+        filled(dtype, shape, || Scalar::Float(draw.below(4001) as f64 / 1000.0 - 2.0))
+    } else if draw.flag() {
+        filled(dtype, shape, || Scalar::Int(draw.pick(&[-1, 0, 1, 1, 2, 3, -3, 7, 64])))
+    } else {
+        draw.tensor(dtype, shape)
     }
 }

@@ -68,7 +68,8 @@ pub fn transpose(request: &Request<'_>, permutation: Option<&[usize]>) -> Prepar
 pub fn slice(request: &Request<'_>) -> Prepared {
     let x = request.operands[0].layout;
     let facts: SmallVec<[_; 5]> = request.operands.iter().map(|operand| operand.fact).collect();
-    let (mut first, mut strides) = (0, x.strides.clone());
+    let mut first = 0;
+    let mut strides = x.strides.clone();
     for (axis, bounds) in geometry::slice_axes(&facts, x.rank())?.unwrap_or_default() {
         let [start, end, step] = bounds.ok_or_else(|| unknown("a slice with unknown bounds"))?;
         let span = Span::new(x.shape[axis], start, end, step)?;
@@ -91,7 +92,8 @@ pub fn tile(request: &Request<'_>) -> Prepared {
 
 pub fn split(request: &Request<'_>, axis: i64) -> Prepared {
     let x = request.operands[0].layout;
-    let (axis, width) = (geometry::axis(axis, x.rank())?, x.dtype.size());
+    let axis = geometry::axis(axis, x.rank())?;
+    let width = x.dtype.size();
     let walks: Vec<_> = (request.results.iter())
         .map(|part| {
             let axes = part.shape.iter().zip(&x.strides).map(|(&size, &stride)| (size, [stride]));
@@ -115,7 +117,8 @@ pub fn concat(request: &Request<'_>, axis: i64) -> Prepared {
     let runs: Sizes = request.operands.iter().map(|part| part.layout.shape[axis] * slice).collect();
     let joined = result.shape[axis] * slice;
     kernel(0, move |call| {
-        let (target, mut offset) = (call.output::<u8>(0), 0);
+        let target = call.output::<u8>(0);
+        let mut offset = 0;
         for (operand, &run) in runs.iter().enumerate().filter(|&(_, &run)| run > 0) {
             for (row, part) in target.chunks_exact_mut(joined).zip(call.input::<u8>(operand).chunks_exact(run)) {
                 row[offset..][..run].copy_from_slice(part);
@@ -139,7 +142,8 @@ struct Margins {
 }
 
 pub fn pad(request: &Request<'_>, mode: PadMode) -> Prepared {
-    let (x, result) = (request.operands[0].layout, &request.results[0]);
+    let x = request.operands[0].layout;
+    let result = &request.results[0];
     let pads = geometry::pads(&ints(request, 1).unwrap_or_default(), ints(request, 3).as_deref(), x.rank())?;
     if !matches!(mode, PadMode::Constant | PadMode::Edge | PadMode::Reflect | PadMode::Wrap) {
         return Err(unknown(mode.name()));
@@ -155,9 +159,10 @@ pub fn pad(request: &Request<'_>, mode: PadMode) -> Prepared {
     let axes: Vec<_> = (0..padded_axes).map(margins).collect();
     let keeps_nothing = x.count() == 0 || axes.iter().any(|axis| axis.kept == 0);
     kernel(0, move |call| {
-        match keeps_nothing {
-            true => fill(call.output(0), call.input(2)),
-            false => pad_axes(call.output(0), call.input(0), &axes, mode, call.input(2)),
+        if keeps_nothing {
+            fill(call.output(0), call.input(2))
+        } else {
+            pad_axes(call.output(0), call.input(0), &axes, mode, call.input(2))
         }
         Ok(())
     })

@@ -59,9 +59,10 @@ pub fn non_zero(request: &Request<'_>) -> Prepared {
                 advance(position, &shape);
             }
         }
-        match found == count {
-            true => Ok(()),
-            false => Err(Error(format!("{found} elements are not zero, but their count was given as {count}"))),
+        if found == count {
+            Ok(())
+        } else {
+            Err(Error(format!("{found} elements are not zero, but their count was given as {count}")))
         }
     })
 }

@@ -36,7 +36,9 @@ impl Axis {
     #[deny(clippy::wildcard_enum_match_arm)]
     fn source(&self, index: usize) -> f64 {
         let Stretch { scale, region: [start, end], .. } = self.stretch;
-        let (index, input, output) = (index as f64, self.stretch.input as f64, self.stretch.output as f64);
+        let index = index as f64;
+        let input = self.stretch.input as f64;
+        let output = self.stretch.output as f64;
         // A rounded ratio of sizes could leave a whole position just short of itself, and pick its neighbour.
         let unscale =
             |position: f64| if scale == output / input { position * input / output } else { snap(position / scale) };
@@ -82,7 +84,8 @@ fn extrapolate(target: &mut [u8], result: &Layout, axes: &[Axis], value: f32) {
     let element = &mut [0; 8][..result.dtype.size()];
     Target { dtype: result.dtype, bytes: element }.set(0, f64::from(value));
     for axis in axes.iter().filter(|axis| axis.coordinates == Coordinates::TfCropAndResize) {
-        let (inside, slice) = (0.0..=(axis.stretch.input - 1) as f64, result.strides[axis.number] * element.len());
+        let inside = 0.0..=(axis.stretch.input - 1) as f64;
+        let slice = result.strides[axis.number] * element.len();
         for index in (0..axis.stretch.output).filter(|&index| !inside.contains(&axis.source(index))) {
             for part in target.chunks_exact_mut(slice).skip(index).step_by(axis.stretch.output) {
                 fill(part, element);
@@ -99,7 +102,9 @@ fn nearest(request: &Request<'_>, resize: &Resize, axes: Vec<Axis>) -> Prepared 
         Rounding::Ceil => f64::ceil,
         _ => return Err(unknown(resize.rounding.name())),
     };
-    let (x, result, value) = (request.operands[0].layout, request.results[0].clone(), resize.extrapolation);
+    let x = request.operands[0].layout;
+    let result = request.results[0].clone();
+    let value = resize.extrapolation;
     let levels: Vec<Level> = (axes.iter())
         .map(|&Axis { number, stretch: Stretch { input, output, .. }, .. }| {
             let [source_slice, target_slice] = [x, &result].map(|layout| layout.strides[number] * x.dtype.size());
@@ -107,7 +112,8 @@ fn nearest(request: &Request<'_>, resize: &Resize, axes: Vec<Axis>) -> Prepared 
         })
         .collect();
     kernel(levels.iter().map(|level| level.output).sum(), move |call| {
-        let (tables, target) = (call.scratch::<usize>(), call.output::<u8>(0));
+        let tables = call.scratch::<usize>();
+        let target = call.output::<u8>(0);
         let picks = (axes.iter())
             .flat_map(|axis| (0..axis.stretch.output).map(move |index| axis.clamp(round(axis.source(index)))));
         tables.iter_mut().zip(picks).for_each(|(entry, pick)| *entry = pick);
@@ -178,7 +184,8 @@ impl Filter {
 
     /// Fills `table` with the element and the weight of every tap of every position of the result.
     fn tabulate(self, axis: &Axis, exclude_outside: bool, table: &mut [[f64; 2]]) {
-        let (taps, inside) = (self.taps(axis), 0.0..axis.stretch.input as f64);
+        let taps = self.taps(axis);
+        let inside = 0.0..axis.stretch.input as f64;
         for (index, row) in table.chunks_exact_mut(taps).enumerate() {
             let center = axis.source(index);
             for (tap, entry) in row.iter_mut().enumerate() {
@@ -194,11 +201,15 @@ impl Filter {
 }
 
 fn interpolate(request: &Request<'_>, resize: &Resize, mut axes: Vec<Axis>, filter: Filter) -> Prepared {
-    let (x, result) = (request.operands[0].layout, request.results[0].clone());
-    let (&Resize { exclude_outside, extrapolation, .. }, dtype, count) = (resize, x.dtype, x.count());
+    let x = request.operands[0].layout;
+    let result = request.results[0].clone();
+    let &Resize { exclude_outside, extrapolation, .. } = resize;
+    let dtype = x.dtype;
+    let count = x.count();
     // Shrinking first keeps every stage within the larger of input and result. Inner axes are slower, so go early.
     axes.sort_by_key(|axis| (axis.stretch.output > axis.stretch.input, std::cmp::Reverse(axis.number)));
-    let (mut shape, room) = (x.shape.clone(), count.max(result.count()));
+    let mut shape = x.shape.clone();
+    let room = count.max(result.count());
     let stages: Vec<Lanes> = (axes.iter())
         .map(|axis| {
             let lanes = Lanes::new(&shape, axis.number);
@@ -217,7 +228,8 @@ fn interpolate(request: &Request<'_>, resize: &Resize, mut axes: Vec<Axis>, filt
             mix(next, current, lanes, table, filter.taps(axis));
             std::mem::swap(&mut current, &mut next);
         }
-        let (values, mut target) = (&mut current[..result.count()], Target::new(call, 0, dtype));
+        let values = &mut current[..result.count()];
+        let mut target = Target::new(call, 0, dtype);
         if dtype.is_integer() {
             values.iter_mut().for_each(|value| *value = value.round_ties_even());
         }

@@ -28,9 +28,12 @@ fn run(operation: &str, operands: &str, results: usize, seed: u64) -> Result<Vec
     let operands = Vec::from_iter(given.iter().zip(facts).map(|(layout, fact)| Operand { layout, fact }));
     let kernel = oarlock_kernels::reference::prepare(&Request { op, operands: &operands, results: &results })?;
 
-    let input = |(position, &value)| match op.reads_as_size(position) {
-        true => Bytes::EMPTY,
-        false => Bytes::of(program.constant(value).unwrap().bytes().unwrap()),
+    let input = |(position, &value)| {
+        if op.reads_as_size(position) {
+            Bytes::EMPTY
+        } else {
+            Bytes::of(program.constant(value).unwrap().bytes().unwrap())
+        }
     };
     let inputs = Vec::from_iter(instruction.operands().iter().enumerate().map(input));
     let dirty = |bytes: usize| vec![0x5555_5555_5555_5555_u64; bytes.div_ceil(8)];

@@ -47,7 +47,7 @@ pub(super) struct Premise {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Relation {
-    /// The same tensor in both runs.
+    /// A tensor that is equal in both runs.
     Same,
     /// The micro-batch's rows of the whole run's tensor.
     Rows(Rows),

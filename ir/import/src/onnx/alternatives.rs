@@ -52,7 +52,7 @@ struct Branch {
     region: RegionId,
 }
 
-/// The same question about the input of the node that the value was computed from, if that input leaves it open too.
+/// Moves a question to the input of the node that its value was computed from, if that input leaves it open too.
 fn trace_to_input(node: &Node, Unknown { question, mut value }: Unknown) -> Option<Unknown> {
     let builder = node.builder.borrow();
     let program = builder.program();

@@ -41,7 +41,7 @@ impl Deref for Node<'_> {
 }
 
 impl<'a> Node<'a> {
-    /// The same node with other inputs. What a lowering reads of it counts as read of this one.
+    /// This node with other inputs. What a lowering reads of it counts as read of this one.
     pub fn with_inputs(&self, inputs: Vec<Option<Value>>) -> Self {
         Self { inputs, ..*self }
     }

@@ -59,7 +59,7 @@ pub const fn many(name: &'static str, attributes: &'static str, lower: fn(&Node)
 }
 
 impl Row {
-    /// The same operation, whose first result replaces this operand.
+    /// Marks the operation as one whose first result replaces this operand.
     pub const fn changing(self, operand: usize) -> Self {
         Self { changes: Some(operand), ..self }
     }

@@ -95,9 +95,10 @@ fn above_the_cut(node: &Node, real: ValueId, imaginary: ValueId, is_own_mirror: 
 }
 
 fn dft(node: &Node, x: ValueId) -> Result<ValueId> {
-    let axis = match node.since(20) {
-        true => node.optional(2).map_or_else(|| Ok(node.list(&[-2])), |axis| as_vector(node, axis))?,
-        false => node.list(&[node.int_or("axis", 1)?]),
+    let axis = if node.since(20) {
+        node.optional(2).map_or_else(|| Ok(node.list(&[-2])), |axis| as_vector(node, axis))?
+    } else {
+        node.list(&[node.int_or("axis", 1)?])
     };
     let given = node.gather(node.shape(x)?, axis, 0)?;
     let one_sided = node.flag("onesided", false)?;

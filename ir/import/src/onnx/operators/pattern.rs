@@ -50,7 +50,7 @@ pub fn automaton(pattern: &str) -> Result<[Constant; 2]> {
     Ok([Constant::new(&[states.len(), 256], &transitions)?, Constant::vector(&accepting)])
 }
 
-/// The same expression in the syntax of `regex-automata`, whose shorthand classes are Unicode's rather than ASCII's, and which
+/// A regular expression in the syntax of `regex-automata`, whose shorthand classes are Unicode's rather than ASCII's, and which
 /// gives a meaning to marks that RE2 takes literally.
 fn translate(pattern: &str) -> String {
     let literal = |character: char| format!("\\x{{{:x}}}", u32::from(character));

@@ -54,13 +54,13 @@ fn asymmetric(node: &Node, x: ValueId, scales: ValueId, rounding: Rounding) -> R
 }
 
 fn upsample(node: &Node) -> Result<ValueId> {
-    let scales = match node.since(9) {
-        true => node.input(1)?,
-        false if node.since(7) => node.constant(Constant::vector(node.required("scales", Node::floats)?)),
-        false => {
-            let scale = |name| node.required(name, Node::float);
-            node.constant(Constant::vector(&[1.0, 1.0, scale("height_scale")?, scale("width_scale")?]))
-        }
+    let scales = if node.since(9) {
+        node.input(1)?
+    } else if node.since(7) {
+        node.constant(Constant::vector(node.required("scales", Node::floats)?))
+    } else {
+        let scale = |name| node.required(name, Node::float);
+        node.constant(Constant::vector(&[1.0, 1.0, scale("height_scale")?, scale("width_scale")?]))
     };
     asymmetric(node, node.input(0)?, scales, Rounding::Floor)
 }
