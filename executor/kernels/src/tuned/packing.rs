@@ -67,14 +67,7 @@ impl Packing {
             (Op::MatMul { .. }, DType::F32, &[depth @ (1..), columns @ (1..)]) => {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
             }
-            (Op::MatMulInteger { .. }, dtype, shape) => {
-                Form::Integers(integer::Weights::new(machine, dtype, shape)?.narrowed(|test| {
-                    // A failure to read is reported when the weights are packed.
-                    Reader::new(weights).is_ok_and(|mut reader| {
-                        pieces(weights.element_count(), 1, 1).all(|piece| reader.read(piece).is_ok_and(test))
-                    })
-                }))
-            }
+            (Op::MatMulInteger { .. }, dtype, shape) => Form::Integers(integer::Weights::new(machine, dtype, shape)?),
             (Op::Conv(conv), DType::F32, shape) => Form::Filters(Filters::new(machine.tier, conv, shape)?),
             (Op::Conv(conv), DType::F16 | DType::BF16, shape) if first == DType::F32 => {
                 Form::HalfFilters(Filters::new(machine.tier, conv, shape)?)
@@ -84,6 +77,19 @@ impl Packing {
             }
             _ => return None,
         }))
+    }
+
+    /// A faster layout of the same size that these weights' values allow, or else this one. Unlike
+    /// [`choose`](Self::choose), this may read them.
+    #[must_use]
+    pub fn narrowed(self, weights: &Constant) -> Self {
+        let Form::Integers(layout) = self.0 else { return self };
+        Self(Form::Integers(layout.narrowed(|test| {
+            // A failure to read is reported when the weights are packed.
+            Reader::new(weights).is_ok_and(|mut reader| {
+                pieces(weights.element_count(), 1, 1).all(|piece| reader.read(piece).is_ok_and(test))
+            })
+        })))
     }
 
     /// A layout for the same operation that is faster and larger, if there is one.

@@ -15,7 +15,7 @@
 //! [`Block::multiply`] walks the passes and panels and applies the epilogue, and [`driver`] cuts a whole matmul into
 //! tasks and blocks. Convolutions and attention cut their own blocks, and share the former.
 //!
-//! Each result is one sum in order of depth, so no choice of blocks or threads changes its bits.
+//! A result's terms are summed in an order that no choice of blocks or threads changes, so its bits stay the same.
 
 mod block;
 pub mod compact;
@@ -39,7 +39,7 @@ pub trait MicroKernel: Send + Sync {
     /// Where a block's rows and the panels lie in one run, in the forms that this kernel reads.
     type Operands<'a>;
 
-    /// The rows of a full tile. Blocks are cut at multiples of it, so that only a product's last tile is low.
+    /// The rows of a full tile. Blocks are cut at multiples of it, so that only a product's last block has low tiles.
     const TILE_ROWS: usize;
 
     /// How the result's columns are cut into panels.

@@ -70,6 +70,7 @@ pub fn for_each_path(draw: &mut Draw, op: &Op, values: &[Value], judge: impl Fn(
         (0..values.len()).map(|index| draw.scatter(&values[index], accepts(op, index, &dtypes))).collect();
     for (alone, shared) in machines(op).into_iter().zip(machines_with(op, 3, TINY_CACHES)) {
         let compact = values.get(1).and_then(|weights| Packing::choose(&alone, op, dtypes[0], &weights.constant()));
+        let compact = compact.map(|packing| packing.narrowed(&values[1].constant()));
         let enlarged = compact.and_then(|packing| packing.enlarged(&alone, op));
         let mut packings = vec![None];
         packings.extend(compact.into_iter().chain(enlarged).map(Some));

@@ -2,7 +2,7 @@
 
 use oarlock_ir::{Attention, DType, Op};
 
-use super::harness::{check, check_with_epilogue};
+use super::harness::{check, check_with_epilogue, for_each_path, is_same};
 use crate::support::{Value, expected, for_seeds};
 
 #[test]
@@ -50,6 +50,29 @@ fn matmul_with_narrow_weights() {
             Value::of(&zeros, &points),
         ];
         check_with_epilogue(draw, Op::MatMul4Bit { epilogue: None }, values, 2e-6);
+    });
+}
+
+#[test]
+fn an_outlier_in_one_row_leaves_no_trace_where_its_4_bit_weight_is_zero() {
+    for_seeds(24, |draw| {
+        let [columns, blocks, bytes] = [128, draw.size(3), 16];
+        let mut x = draw.floats(&[1, 2 * bytes * blocks]);
+        x.set(draw.below(x.layout.count()), draw.pick(&[1e8, -1e20, 1e35, f32::MIN, f32::INFINITY]));
+        let values = [
+            x,
+            draw.tensor(DType::U8, &[columns, blocks, bytes]),
+            Value::of(&[blocks, columns], &vec![0.1_f32; blocks * columns]),
+            Value::of(&[], &[8.0_f32]),
+        ];
+        let op = Op::MatMul4Bit { epilogue: None };
+        let wanted = expected(&op, &values).unwrap()[0].numbers();
+        for_each_path(draw, &op, &values, |got, case| {
+            for (got, &wanted) in got[0].numbers().into_iter().zip(&wanted) {
+                let is_close = is_same(got, wanted) || (got - wanted).abs() <= 1e-5 * wanted.abs().max(1.0);
+                assert!(is_close, "{got:e} is not {wanted:e}: {case}");
+            }
+        });
     });
 }
 

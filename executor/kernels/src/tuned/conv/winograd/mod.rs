@@ -146,14 +146,14 @@ pub fn prepare(
         tiling.slots() * product_strides.slot,
         block_tiles.div_ceil(size_of::<f32>()),
     ];
-    let streams = size_of::<f32>() * tiling.size() > machine.caches.second / 2;
+    let is_uncached = size_of::<f32>() * tiling.size() > machine.caches.second / 2;
     Box::new(Winograd {
         tier: machine.tier,
         image,
         tiling,
         tiles,
         weights_offset: filters.compact_size(),
-        floats: Floats::contiguous(machine, tiling.panels, block_tiles).streaming(streams),
+        floats: Floats::contiguous(machine, tiling.panels, block_tiles).uncached(is_uncached),
         transform_inputs: inputs::transform_for(&tiling),
         transform_outputs: outputs::transform_for(&tiling),
         recovery: TapRecovery::new(&tiling),

@@ -33,6 +33,20 @@ struct Dequantization<V> {
     zero: V,
 }
 
+impl<V: Copy> Dequantization<V> {
+    /// The eight weights of each lane's word.
+    #[inline(always)]
+    fn weights<S: Simd<Vector = V>>(&self, s: S, words: V) -> [V; WORD_NIBBLES] {
+        let halves = [words, s.high_halves(words)];
+        let mut weights = [words; WORD_NIBBLES];
+        for (step, weight) in weights.iter_mut().enumerate() {
+            let raised = nibble(s, halves[step / HALF_NIBBLES], step % HALF_NIBBLES);
+            *weight = s.mul(s.sub(s.mul(raised, s.splat(SHRINK[step % HALF_NIBBLES])), self.zero), self.scale);
+        }
+        weights
+    }
+}
+
 impl Coded {
     #[inline(always)]
     fn panel_start(&self, panel: usize) -> *const u8 {
@@ -100,20 +114,16 @@ tiered!(
             for lane in (0..stride).step_by(S::LANES) {
                 let count = S::LANES.min(columns.len() - lane);
                 // SAFETY: the run starts within the depth, and the columns are the panel's.
-                let Dequantization { scale, zero } =
-                    unsafe { coded.dequantization(s, index, columns.start + lane, count) };
+                let by = unsafe { coded.dequantization(s, index, columns.start + lane, count) };
                 for row in (first..depth.min(first + run)).step_by(WORD_NIBBLES) {
                     let words = from.cast::<f32>().wrapping_add(row / WORD_NIBBLES * stride + lane);
                     prefetch_near(words.wrapping_byte_add(AHEAD_BYTES));
                     // SAFETY: the panel is padded to whole vectors and whole runs, and a run is whole words.
                     let words = unsafe { s.load(words) };
-                    let halves = [words, s.high_halves(words)];
-                    for step in 0..WORD_NIBBLES {
+                    for (step, weight) in by.weights(s, words).into_iter().enumerate() {
                         if row + step < depth {
-                            let raised = nibble(s, halves[step / HALF_NIBBLES], step % HALF_NIBBLES);
-                            let centered = s.sub(s.mul(raised, s.splat(SHRINK[step % HALF_NIBBLES])), zero);
                             // SAFETY: this is a whole vector of one of the first `depth` rows.
-                            unsafe { s.store(to.add((row + step) * stride + lane), s.mul(centered, scale)) };
+                            unsafe { s.store(to.add((row + step) * stride + lane), weight) };
                         }
                     }
                 }
@@ -164,6 +174,7 @@ unsafe fn row_of_halves<S: Simd, const VECTORS: usize>(
 
 /// One row's products with a panel of 4-bit weights. Each run of depths is summed over the bare nibbles, and only that
 /// sum is dequantised: `(Σ x nibble - zero Σ x) * scale`. `row_sums` has the `Σ x` of each run.
+/// That is accurate only for a row that [is even](super::is_even).
 ///
 /// # Safety
 /// The panel must be a full one of `VECTORS` vectors, `left` as long as its depth, and `row_sums` as its runs.
@@ -217,6 +228,38 @@ unsafe fn row_of_nibbles<S: Simd, const VECTORS: usize>(
     totals
 }
 
+/// One row's products with a panel of 4-bit weights, each of which is dequantised before it is multiplied. This takes
+/// longer than [`row_of_nibbles`], and suits any row.
+///
+/// # Safety
+/// The panel must be a full one of `VECTORS` vectors, and `left` as long as its depth.
+#[inline(always)]
+unsafe fn row_of_dequantized_nibbles<S: Simd, const VECTORS: usize>(
+    s: S,
+    coded: &Coded,
+    panel: usize,
+    run: usize,
+    left: *const f32,
+) -> [S::Vector; VECTORS] {
+    let width = VECTORS * S::LANES;
+    let from = coded.panel_start(panel).cast::<f32>();
+    let mut totals = [s.splat(0.0); VECTORS];
+    for first in (0..coded.weights.panels.depth).step_by(WORD_NIBBLES) {
+        for (vector, total) in totals.iter_mut().enumerate() {
+            let lane = vector * S::LANES;
+            // SAFETY: the step lies within the depth, and a full panel has all these columns.
+            let by = unsafe { coded.dequantization(s, first / run, panel * width + lane, S::LANES) };
+            // SAFETY: the panel has a row of words for every eight steps of its depth.
+            let words = unsafe { s.load(from.add(first / WORD_NIBBLES * width + lane)) };
+            for (step, weight) in by.weights(s, words).into_iter().enumerate() {
+                // SAFETY: these are the word's eight steps of the row.
+                *total = s.mul_add(s.splat(unsafe { *left.add(first + step) }), weight, *total);
+            }
+        }
+    }
+    totals
+}
+
 /// # Safety
 /// As [`multiply_row`] demands, and `VECTORS` must be the tier's full width.
 #[inline(always)]
@@ -224,7 +267,7 @@ unsafe fn multiply_row_by<S: Simd, const VECTORS: usize>(
     s: S,
     coded: &Coded,
     left: *const f32,
-    row_sums: *const f32,
+    row_sums: Option<*const f32>,
     strip: &Strip<'_>,
 ) {
     let panel = strip.panels.start;
@@ -236,7 +279,10 @@ unsafe fn multiply_row_by<S: Simd, const VECTORS: usize>(
             // Each arm has its coding as a constant, so that its loop has no branch.
             Coding::F16 => row_of_halves(s, Coding::F16, left, from, depth),
             Coding::BF16 => row_of_halves(s, Coding::BF16, left, from, depth),
-            Coding::Nibbles { run } => row_of_nibbles(s, coded, panel, run, left, row_sums),
+            Coding::Nibbles { run } => match row_sums {
+                Some(row_sums) => row_of_nibbles(s, coded, panel, run, left, row_sums),
+                None => row_of_dequantized_nibbles(s, coded, panel, run, left),
+            },
         }
     };
     // SAFETY: the totals are the whole strip.
@@ -247,10 +293,10 @@ tiered!(
     /// Computes a strip of one row and one panel, decoding the weights in registers.
     ///
     /// # Safety
-    /// The panel must be a full one of the tier's full width. `coded`, the row at `left` and, for nibbles, its sum over
+    /// The panel must be a full one of the tier's full width. `coded`, the row at `left` and, if they are given, its sums over
     /// each run must be readable. The strip must be as
     /// [`MicroKernel::multiply`](crate::tuned::product::MicroKernel::multiply) demands.
-    pub unsafe fn multiply_row(s: S, coded: &Coded, left: *const f32, row_sums: *const f32, strip: &Strip<'_>) {
+    pub unsafe fn multiply_row(s: S, coded: &Coded, left: *const f32, row_sums: Option<*const f32>, strip: &Strip<'_>) {
         // SAFETY: each arm has the tier's full width, which is two vectors or four.
         unsafe {
             if const { S::TILE_VECTORS == 2 } {

@@ -3,6 +3,8 @@
 //! One row is bound by memory, and decodes each weight in a register as it uses it. More rows would decode each weight
 //! many times that way, so they decode a group of panels into the thread's room, and give that to the `f32` tiles. One
 //! row does so too for a last panel that is not full.
+//!
+//! A *run* here is the steps of depth that share one scale, which ONNX calls a block.
 
 mod decode;
 mod weights;
@@ -35,8 +37,9 @@ struct Compact {
 
 struct CompactOperands {
     coded: Coded,
-    /// For 4-bit weights that are decoded in registers, the row's sum over each run of depths that shares a scale.
-    row_sums: *const f32,
+    /// For 4-bit weights that are decoded in registers, the row's sum over each run of depths that shares a scale. `None` if
+    /// the row is not [even](is_even).
+    row_sums: Option<*const f32>,
     /// The rows, and the decoded panels.
     decoded: FloatOperands<'static>,
 }
@@ -54,7 +57,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, weights: Weights) -> Op
         tier: machine.tier,
         weights,
         // What has just been decoded is in the cache.
-        floats: Floats::contiguous(machine, panels, rows).streaming(false),
+        floats: Floats::contiguous(machine, panels, rows).uncached(false),
         direct_panels: if decodes_in_registers { panels.columns / panels.width } else { 0 },
         group_panels: group_panels(machine, &panels),
         many_zeros: matches!(weights.coding, Coding::Nibbles { .. }) && request.operands[3].layout.rank() > 0,
@@ -85,7 +88,34 @@ fn group_panels(machine: &Machine, panels: &Panels) -> usize {
     (machine.caches.second / 4 / panel_bytes).clamp(LEAST, MOST).min(panels.count())
 }
 
+/// Whether a row's elements are finite and of much the same size, so that it may be multiplied by bare nibbles.
+///
+/// The zero point is then taken out of a whole sum. An element whose weight is 0 still leaves its rounding error there, which
+/// must be small beside the other elements. Sizes are compared by their exponents, whose mean a few outliers hardly move.
+fn is_even(row: &[f32]) -> bool {
+    /// An element that is 2^14 times the usual size leaves an error of about a hundredth of one usual term.
+    const MOST_EXPONENT_ABOVE_MEAN: u64 = 14;
+    /// That of 2^96. Larger elements could overflow while their nibbles are raised.
+    const MOST_EXPONENT: u32 = 127 + 96;
+    let exponents = row.iter().map(|value| value.abs().to_bits() >> (f32::MANTISSA_DIGITS - 1));
+    let largest = exponents.clone().max().unwrap_or(0);
+    let sum: u64 = exponents.clone().map(u64::from).sum();
+    // Zeros have no size, and no error.
+    let count = exponents.filter(|&exponent| exponent > 0).count() as u64;
+    largest <= MOST_EXPONENT && u64::from(largest) * count <= sum + MOST_EXPONENT_ABOVE_MEAN * count
+}
+
 impl Compact {
+    /// The bytes of the shared scratch space's two areas: for the row's sums, and for whether it is even.
+    fn area_bytes(&self) -> [usize; 2] {
+        match self.weights.coding {
+            Coding::Nibbles { run } if self.direct_panels > 0 => {
+                [(size_of::<f32>() * self.weights.panels.depth / run).next_multiple_of(LINE_BYTES), LINE_BYTES]
+            }
+            _ => [0, 0],
+        }
+    }
+
     fn coded(&self, memory: Memory<'_>) -> Coded {
         let parameter =
             |position| memory.inputs.get(position).map_or(std::ptr::null_mut(), |bytes: &crate::Bytes| bytes.pointer());
@@ -112,21 +142,21 @@ impl Packer for Compact {
     }
 
     fn shared_bytes(&self) -> usize {
-        match self.weights.coding {
-            Coding::Nibbles { run } => {
-                (size_of::<f32>() * self.weights.panels.depth / run).next_multiple_of(LINE_BYTES)
-            }
-            Coding::F16 | Coding::BF16 => 0,
-        }
+        self.area_bytes().iter().sum()
     }
 
     fn pack_shared(&self, call: &Call<'_>) {
         if let Coding::Nibbles { run } = self.weights.coding
             && self.direct_panels > 0
         {
-            for (sum, values) in call.scratch::<f32>().iter_mut().zip(call.input::<f32>(0).chunks_exact(run)) {
+            let row = call.input::<f32>(0);
+            let [sums, evenness] = call.scratch.split(self.area_bytes());
+            // SAFETY: the scratch space is the call's own, and nothing else uses this area until the blocks read it.
+            for (sum, values) in unsafe { sums.as_slice_mut::<f32>() }.iter_mut().zip(row.chunks_exact(run)) {
                 *sum = values.iter().sum();
             }
+            // SAFETY: this area is the call's own too, and is not empty.
+            unsafe { evenness.pointer::<bool>().write(is_even(row)) };
         }
     }
 
@@ -153,9 +183,12 @@ impl Packer for Compact {
     fn operands(&self, memory: Memory<'_>, block: BlockStart) -> CompactOperands {
         let depth = self.floats.panels().depth;
         let left = memory.inputs[0].pointer::<f32>().wrapping_add(block.row * depth);
+        let [sums, evenness] = memory.shared.split(self.area_bytes());
+        // SAFETY: where there is such an area, `pack_shared` has written it.
+        let is_even = evenness.length > 0 && unsafe { *evenness.pointer::<bool>() };
         CompactOperands {
             coded: self.coded(memory),
-            row_sums: memory.shared.pointer(),
+            row_sums: is_even.then_some(sums.pointer::<f32>().cast_const()),
             decoded: FloatOperands::strided(left, depth, self.decoded_start(memory, block.panel)),
         }
     }

@@ -32,22 +32,22 @@ pub struct BlockSizes {
     pub rows: usize,
     pub pass_depth: usize,
     /// Whether the weights are too large to be found in a cache.
-    pub streams: bool,
+    pub is_uncached: bool,
 }
 
 impl BlockSizes {
     /// For a product with about `rows` rows on each thread.
     pub fn new(caches: Caches, panels: &Panels, rows: usize) -> Self {
         let depth = panels.depth.max(1);
-        let streams = panels.size() > floats_in(caches.second) / 2;
-        if !streams {
-            return Self { rows: low_block_rows(caches, depth, panels.columns), pass_depth: depth, streams };
+        let is_uncached = panels.size() > floats_in(caches.second) / 2;
+        if !is_uncached {
+            return Self { rows: low_block_rows(caches, depth, panels.columns), pass_depth: depth, is_uncached };
         }
         // One row reads each weight once whatever is done, and does best on long streams.
         let deepest = if rows == 1 { depth } else { deepest_pass(caches, panels.width) };
         let pass_depth = even_part(depth, deepest.max(depth / MOST_PASSES));
         let rows = even_part(rows, tall_block_rows(caches, pass_depth)).next_multiple_of(TILE_ROWS);
-        Self { rows, pass_depth, streams }
+        Self { rows, pass_depth, is_uncached }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Floats {
     passes: SmallVec<[Pass; 1]>,
     block_rows: usize,
     /// Whether the panels are likely to be out of the caches, so that each strip should fetch the next one's.
-    streams: bool,
+    is_uncached: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -82,7 +82,7 @@ impl Floats {
             }
         }
         passes.push(pass);
-        Self { tier: machine.tier, panels, parts: cut, passes, block_rows: sizes.rows, streams: sizes.streams }
+        Self { tier: machine.tier, panels, parts: cut, passes, block_rows: sizes.rows, is_uncached: sizes.is_uncached }
     }
 
     /// For a product whose left-hand rows are contiguous.
@@ -91,14 +91,14 @@ impl Floats {
     }
 
     /// Says whether the panels are likely to be out of the caches, whatever their size.
-    pub fn streaming(self, streams: bool) -> Self {
-        Self { streams, ..self }
+    pub fn uncached(self, is_uncached: bool) -> Self {
+        Self { is_uncached, ..self }
     }
 
     /// For a model's weights, in a product of so many rows. If one block takes them all, the weights were last read a
     /// whole run ago, and are out of the caches however small they are.
     pub fn for_weights(self, rows: usize) -> Self {
-        if rows <= self.block_rows { self.streaming(true) } else { self }
+        if rows <= self.block_rows { self.uncached(true) } else { self }
     }
 
     /// The most rows that a block should have.
@@ -163,7 +163,7 @@ impl MicroKernel for Floats {
         let height = (rows as u32 / count) as usize;
         let taller_rows = (rows as u32 % count) as usize * (height + 1);
         let stride = self.panels.stride(strip.panels.start);
-        if self.streams {
+        if self.is_uncached {
             // The next panel is fetched evenly over all the tiles of this one.
             tiles.ahead_step = ((size_of::<f32>() * UNROLL * stride) as u32).div_ceil(count) as usize;
         }
