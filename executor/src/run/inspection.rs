@@ -41,7 +41,12 @@ impl Inspection {
         if !matches!(self.items.get(&key), Some(Item::Plan(known)) if known.arena_bytes >= plan.arena_bytes) {
             self.items.insert(key, Item::Plan(plan.clone()));
         }
-        self.most_pooled_bytes = self.most_pooled_bytes.max(pooled_bytes);
+        self.note_pooled(pooled_bytes);
+    }
+
+    /// Notes how many bytes the run now holds outside its arena.
+    pub(super) fn note_pooled(&mut self, bytes: usize) {
+        self.most_pooled_bytes = self.most_pooled_bytes.max(bytes);
     }
 
     pub(super) fn note_transfer(&mut self, value: ValueId, to: Side, step: Step) {

@@ -57,6 +57,9 @@ impl SharedMemory {
     /// The error of a run that needed `needed` bytes in all, for these uses among others.
     pub fn refusal(&self, shortage: Shortage, needed: usize, uses: Vec<MemoryUse>) -> Error {
         match shortage {
+            Shortage::Budget if self.limit.is_some_and(|limit| needed > limit) => {
+                out_of_memory(needed, self.limit, uses)
+            }
             Shortage::Budget => out_of_memory(needed, self.limit, uses)
                 .with_line("the limit is shared with other runs, and a run that holds memory cannot wait for more"),
             Shortage::System => out_of_memory(needed, None, uses),

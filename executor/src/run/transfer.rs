@@ -24,12 +24,19 @@ impl Run<'_> {
         let supply = self.supply(side);
         let lease = supply.take_between_segments(capacity, &mut self.workspace.arenas[side]).map_err(|shortage| {
             let needed = (supply.memory.weight_bytes + self.owned_bytes[side]).saturating_add(capacity);
-            let what =
-                format!("{}, which passes between segments", Type::fixed(value.shaped.dtype, &value.shaped.shape));
+            let ty = Type::fixed(value.shaped.dtype, &value.shaped.shape);
+            let what = if capacity > value.shaped.byte_count() {
+                format!("{ty}, which a loop stacks, with room to grow")
+            } else {
+                format!("{ty}, which passes between segments")
+            };
             supply.memory.refusal(shortage, needed, vec![MemoryUse { bytes: capacity, what }])
         })?;
         value.own(side, lease, capacity, self.stream);
         self.owned_bytes[side] += capacity;
+        if let Some(inspection) = &mut self.inspection {
+            inspection.note_pooled(self.owned_bytes[side]);
+        }
         Ok(())
     }
 

@@ -1,4 +1,5 @@
-//! Lays out one side's weights: which forms of which constants are stored, and where. No element is read here.
+//! Lays out one side's weights: which forms of which constants are stored, and where. No element is read until
+//! the layout is known to fit.
 //!
 //! A *form* is one constant in one layout: row-major, or packed for a kernel. Three rules keep the buffer small.
 //! Instructions that want the same form share it. A table that is gathered from is read out of a product's packed form,
@@ -110,6 +111,12 @@ impl WeightLayout {
         if limit.is_some_and(|limit| layout.byte_count > limit) {
             return Err(layout.refusal(program, limit));
         }
+        for form in &mut layout.forms {
+            form.packing = form.packing.map(|packing| packing.narrowed(&form.constant));
+        }
+        for packed in layout.packed.values_mut() {
+            packed.packing = layout.forms[packed.form].packing.expect("a packed operand has a packed form");
+        }
         Ok(layout)
     }
 
@@ -158,9 +165,6 @@ impl WeightLayout {
             }
             room -= offer.growth;
             self.forms[offer.form].packing = Some(offer.packing);
-        }
-        for packed in self.packed.values_mut() {
-            packed.packing = self.forms[packed.form].packing.expect("a packed operand has a packed form");
         }
     }
 

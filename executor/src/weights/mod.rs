@@ -1,6 +1,6 @@
 //! Weights: each constant that a run needs, stored once in one buffer for each side, as its kernel wants it.
 //!
-//! They are first [laid out](layout), which reads no element, and then [filled](fill), which decides nothing. So a model
+//! They are first [laid out](layout), which sizes them from their shapes alone, and then [filled](fill), which decides nothing. So a model
 //! that is too large is refused before it is read, and a buffer could be filled from anywhere.
 
 mod fill;

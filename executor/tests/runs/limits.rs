@@ -31,6 +31,25 @@ fn a_plan_that_cannot_fit_is_refused_before_anything_is_allocated() {
 }
 
 #[test]
+fn a_loop_that_stacks_its_results_fits_exactly_the_bytes_that_it_reports() {
+    let text = "input %x: f32[4096]
+        %trips = constant i64[] 8
+        %true = constant bool[] true
+        %y = loop %trips, %true (%trip: i64[], %goes_on: bool[]) {
+          %layer = neg %x
+          yield %goes_on, %layer
+        }
+        output %y";
+    let x = ramp(&[4096]);
+    let report = compile(text, Options::default()).inspect([("x", x.view())]).unwrap();
+    let needed = report.weight_bytes + report.arena_bytes + report.pooled_bytes;
+    let run = |limit| compile(text, Options::default().memory_limit(limit)).run([("x", x.view())]);
+    run(needed).unwrap();
+    let refusal = run(needed - 1).unwrap_err().to_string();
+    assert!(refusal.starts_with("not enough memory") && !refusal.contains("other runs"), "{refusal}");
+}
+
+#[test]
 fn a_plan_fits_exactly_the_bytes_that_it_reports() {
     for length in [5, 333, 1001] {
         let x = ramp(&[length]);
