@@ -1,6 +1,7 @@
 //! What is known of each operation, apart from its shape rule: one entry each, in [`Op::properties`].
 //!
-//! Passes, the executor and the pipeline ask their questions here, and so need no list of operations of their own.
+//! Passes, the executor and the pipeline ask their questions here. Only a rule that concerns a few operations, such as a
+//! fusion, names those itself, and is safe for one that it does not know.
 
 use std::ops::RangeInclusive;
 
