@@ -1,7 +1,6 @@
 """Prints the table of docs/performance.md: each workload beside ONNX Runtime and OpenVINO, in interleaved rounds."""
 
 import json
-import os
 import platform
 import statistics
 import sys
@@ -21,6 +20,7 @@ ROUNDS = 5
 SECONDS = 0.25
 FEWEST_RUNS = 3
 THREADS = (1, 2)
+PEERS = ("ONNX Runtime", "OpenVINO")
 
 
 def onnx_runtime(path: Path, threads: int) -> Any:
@@ -56,8 +56,7 @@ def median_ms(call: Callable[[], object]) -> float:
     return statistics.median(times) * 1e3
 
 
-def bench(path: Path, inputs: Tensors, threads: int, *flags: str, tier: str = "") -> Any:
-    os.environ["OARLOCK_ISA"] = tier
+def bench(path: Path, inputs: Tensors, threads: int, *flags: str) -> Any:
     return json.loads(on_inputs("bench", path, inputs, "--threads", threads, "--seconds", SECONDS, "--json", *flags))
 
 
@@ -80,12 +79,6 @@ def race(path: Path, inputs: Tensors, threads: int, others: dict[str, Callable[[
     return best
 
 
-def race_with_avx2(path: Path, inputs: Tensors, threads: int, has_avx512: bool) -> dict[str, float]:
-    tier = {"AVX2": lambda: bench(path, inputs, threads, tier="avx2")["median_ms"]}
-    best = race(path, inputs, threads, tier if has_avx512 else {})
-    return {"AVX2": best["Oarlock"]} | best
-
-
 def processor() -> str:
     with suppress(OSError, KeyError):
         lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
@@ -96,19 +89,15 @@ def processor() -> str:
 
 def main() -> None:
     ratios, ceilings = [], []
-    columns = ["Oarlock", "AVX2", "ONNX Runtime", "OpenVINO"]
-    print(
-        "| Milliseconds, 1 / 2 threads | Oarlock | Its AVX2 tier | ONNX Runtime | OpenVINO | Faster peer / Oarlock |",
-        end="",
-    )
-    print(" GFLOP/s | GB/s |\n" + "|---" * 8 + "|")
+    columns = ["Oarlock", *PEERS]
+    print(f"| Milliseconds, 1 / 2 threads | {' | '.join(columns)} | Faster peer / Oarlock | GFLOP/s | GB/s |")
+    print("|---" * (len(columns) + 4) + "|")
     for name, model in (ZOO | EXPORTED).items():
         path, inputs = model.fetch(), model.feeds()[0]
         profile = bench(path, inputs, 1, "--by-operation")["by_operation"]
         ceilings.append(profile["ceilings"])
-        has_avx512 = ceilings[0]["instruction_set"] == "avx512"
-        results = [race_with_avx2(path, inputs, threads, has_avx512) for threads in THREADS]
-        row = [min(best.get(peer, float("inf")) for peer in columns[2:]) / best["Oarlock"] for best in results]
+        results = [race(path, inputs, threads, {}) for threads in THREADS]
+        row = [min(best.get(peer, float("inf")) for peer in PEERS) / best["Oarlock"] for best in results]
         ratios += row
         cells = [" / ".join(f"{best[key]:.3g}" if key in best else "fails" for best in results) for key in columns]
         cells.append(" / ".join(f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**" for ratio in row))
@@ -117,8 +106,8 @@ def main() -> None:
             cells.append(f"{amount / results[0]['Oarlock']:.0f}")
         print(f"| {name} | {' | '.join(cells)} |")
     flops, bandwidth = (max(ceiling[rate] for ceiling in ceilings) for rate in ("gigaflops", "gigabytes_per_second"))
-    print(f"| Geometric mean | | | | | {statistics.geometric_mean(ratios):.2f} | | |")
-    print(f"| One core's ceiling | | | | | | {flops:.0f} | {bandwidth:.0f} |")
+    print(f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.2f} | | |")
+    print(f"| One core's ceiling | | | | | {flops:.0f} | {bandwidth:.0f} |")
     print(f"\nOn {processor()}, with {ceilings[0]['instruction_set']}.")
 
 
