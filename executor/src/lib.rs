@@ -43,13 +43,13 @@ pub use front::options::{Cancellation, Mode, Options, Precision, RunOptions};
 pub use front::report::{Ceilings, Report, Statistics, Step};
 pub use front::scope::Scope;
 pub use front::signature::Port;
-pub use front::tensor::{Outputs, Tensor, TensorMut, TensorView};
+pub use front::tensor::{Outputs, Tensor, TensorView};
 pub use front::text;
 pub use front::trace::save_trace;
 pub use front::value::Value;
 pub use oarlock_device::{self as device, Place};
 pub use oarlock_import::{self as import, ModelFiles};
-pub use oarlock_ir::{self as ir, DType, Element, Type};
+pub use oarlock_ir::{self as ir, DType, Element, TensorMut, Type};
 pub use optimize::optimize;
 
 /// The workspace's README, so that its example is tested.

@@ -1,9 +1,7 @@
 //! The attributes of the larger operations. Make each with `new`, then set the fields that differ.
 
-use std::collections::BTreeMap;
-
 use crate::op::named;
-use crate::{DType, Effects, Formula, Type};
+use crate::{DType, Formula};
 
 named! {
     /// How several elements become one. Of none, it is the identity: NaN for a mean of floats, and 0 of integers.
@@ -309,39 +307,6 @@ impl Resize {
             exclude_outside: false,
             extrapolation: 0.0,
         }
-    }
-}
-
-/// An attribute that is passed on to a custom kernel.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Attribute {
-    Int(i64),
-    Float(f32),
-    Text(String),
-    Ints(Vec<i64>),
-    Floats(Vec<f32>),
-}
-
-/// A call of a kernel that the user registers by name.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Custom {
-    /// The kernel's name.
-    pub name: String,
-    /// The results' types. The kernel fills in what is unknown, once the operands' shapes are known.
-    pub results: Vec<Type>,
-    /// Passed on to the kernel.
-    pub attributes: BTreeMap<String, Attribute>,
-    /// What the kernel does besides computing its results.
-    pub effects: Effects,
-}
-
-impl Custom {
-    /// A call with no attributes and no effects.
-    pub fn new(name: impl Into<String>, results: Vec<Type>) -> Self {
-        Self { name: name.into(), results, attributes: BTreeMap::new(), effects: Effects::empty() }
     }
 }
 

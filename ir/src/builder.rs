@@ -1,13 +1,11 @@
 //! Makes a program one instruction at a time, typing each as it is added.
 
-use indexmap::IndexSet;
-use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use crate::program::{Sources, Value, Values, describe};
+use crate::program::{Sources, Value, describe, distinct_sources};
 use crate::rules::{self, Facts};
 use crate::{
-    BinaryOp, Constant, Error, Fact, Input, Instruction, InstructionId, Op, Output, Program, Region, RegionId,
+    BinaryOp, Constant, Effects, Error, Fact, Input, Instruction, InstructionId, Op, Output, Program, Region, RegionId,
     RuleError, Source, Type, UnaryOp, ValueId,
 };
 
@@ -29,22 +27,45 @@ pub struct Builder {
     program: Program,
     /// The regions that were begun and not ended, innermost last. The root is not among them.
     open: Vec<RegionId>,
-    /// Every region but the root, in the order in which they were begun.
-    begun: Vec<RegionId>,
     sources: Sources,
-    /// How many operands the instructions have, all together.
-    operands: usize,
+    /// Set if it builds for [`Editor::insert`](crate::Editor::insert), and not at the end of the root.
+    insertion: Option<Insertion>,
+}
+
+/// Instructions that are on their way into the middle of a program.
+#[derive(Debug)]
+struct Insertion {
+    /// Those that are in no new region, in order.
+    instructions: Vec<InstructionId>,
+    /// How many regions lie around the one that they will go into.
+    depth: usize,
+    /// How many slots for instructions the program had before.
+    instruction_slots: usize,
+    /// How many slots for regions it had.
+    region_slots: usize,
+    /// How many inputs it had.
+    inputs: usize,
+    /// How many outputs it had.
+    outputs: usize,
+}
+
+/// What a builder has made for an editor.
+pub(crate) struct Inserted {
+    /// The instructions that are in no new region, in order.
+    pub instructions: Vec<InstructionId>,
+    pub regions: Vec<RegionId>,
 }
 
 /// A state of a [`Builder`] that it can [go back to](Builder::roll_back).
 #[derive(Clone, Copy, Debug)]
 pub struct Checkpoint {
-    /// The region into which instructions went.
+    /// The innermost open region, or else the root.
     region: RegionId,
-    /// How many instructions that region had.
+    /// How many instructions had gone into it.
     instructions: usize,
     open_regions: usize,
-    begun_regions: usize,
+    instruction_slots: usize,
+    region_slots: usize,
 }
 
 impl Default for Builder {
@@ -56,12 +77,56 @@ impl Default for Builder {
 impl Builder {
     /// Starts an empty program.
     pub fn new() -> Self {
-        let mut regions = SlotMap::with_key();
-        let root = regions.insert(Region::default());
-        let values = SlotMap::with_key();
-        let instructions = SlotMap::with_key();
-        let program = Program { values, instructions, regions, root, inputs: Vec::new(), outputs: Vec::new() };
-        Self { program, open: Vec::new(), begun: Vec::new(), sources: Sources::new(), operands: 0 }
+        Self { program: Program::empty(), open: Vec::new(), sources: Sources::new(), insertion: None }
+    }
+
+    /// A builder whose instructions get no place in the program. They are for a region that has `depth` others around it.
+    pub(crate) fn inserting(program: Program, depth: usize, sources: Sources) -> Self {
+        let insertion = Insertion {
+            instructions: Vec::new(),
+            depth,
+            instruction_slots: program.instructions.slot_count(),
+            region_slots: program.regions.slot_count(),
+            inputs: program.inputs.len(),
+            outputs: program.outputs.len(),
+        };
+        Self { program, open: Vec::new(), sources, insertion: Some(insertion) }
+    }
+
+    /// What an [inserting](Self::inserting) builder has made, unless it has done more than an insertion may.
+    pub(crate) fn inserted(&self) -> Result<Inserted, Error> {
+        self.check_ended()?;
+        let insertion = self.insertion.as_ref().expect("only an editor asks");
+        if (insertion.inputs, insertion.outputs) != (self.program.inputs.len(), self.program.outputs.len()) {
+            return Err(Error::Edit("an insertion cannot add inputs or outputs".into()));
+        }
+        let regions = self.program.regions.ids_from(insertion.region_slots);
+        Ok(Inserted { instructions: insertion.instructions.clone(), regions })
+    }
+
+    /// Gives back the program of an [inserting](Self::inserting) builder, with the inputs and outputs that it came with.
+    pub(crate) fn take_program(&mut self) -> Program {
+        let mut program = std::mem::replace(&mut self.program, Program::placeholder());
+        let insertion = self.insertion.as_ref().expect("only an editor asks");
+        let root = &mut program.regions[program.root];
+        root.parameters.drain(insertion.inputs..).for_each(|input| _ = program.values.remove(input));
+        root.results.truncate(insertion.outputs);
+        program.inputs.truncate(insertion.inputs);
+        program.outputs.truncate(insertion.outputs);
+        program
+    }
+
+    /// How many regions lie around the one into which instructions go.
+    fn depth(&self) -> usize {
+        self.open.len() + self.insertion.as_ref().map_or(0, |insertion| insertion.depth)
+    }
+
+    /// The list into which instructions go.
+    fn current_list(&mut self) -> &mut Vec<InstructionId> {
+        match (self.open.last(), &mut self.insertion) {
+            (None, Some(insertion)) => &mut insertion.instructions,
+            (open, _) => self.program.regions[*open.unwrap_or(&self.program.root)].instructions.list(),
+        }
     }
 
     /// The program so far, in which to look up types and constants.
@@ -91,12 +156,12 @@ impl Builder {
     }
 
     fn add_parameter(&mut self, region: RegionId, ty: Type) -> ValueId {
-        let value = self.program.values.insert(Value { fact: ty.into(), producer: None });
+        let value = self.program.values.insert(self.program.stamp(), Value { fact: ty.into(), producer: None });
         self.program.regions[region].parameters.push(value);
         value
     }
 
-    /// Adds an output.
+    /// Adds an output. If the value is not this program's, [`finish`](Self::finish) fails.
     pub fn output(&mut self, name: impl Into<String>, value: ValueId) {
         self.program.regions[self.program.root].results.push(value);
         self.program.outputs.push(Output { name: name.into(), value });
@@ -119,76 +184,73 @@ impl Builder {
     }
 
     /// Adds an instruction that has one result and no regions.
-    pub fn apply(&mut self, op: Op, operands: &[ValueId]) -> Result<ValueId, Error> {
-        let name = op.name();
-        match *self.push(op, operands, &[])? {
-            [only] => Ok(only),
-            ref results => Err(Error::Malformed(format!("{name} has {} results, not one", results.len()))),
+    pub fn apply(&mut self, op: impl Into<Op>, operands: &[ValueId]) -> Result<ValueId, Error> {
+        let op = op.into();
+        let facts = self.type_new(&op, operands, &[])?;
+        if facts.len() != 1 {
+            return Err(Error::Malformed(format!("{} has {} results, not one", op.label(), facts.len())));
         }
+        Ok(self.append(op, operands, &[], facts)[0])
     }
 
     /// Adds any instruction, and returns its results.
     ///
     /// Sizes that do not fit are an error in the root region. In another, which may never run, they are left for
     /// the run to report, and the results have no known shape.
-    pub fn push(&mut self, op: Op, operands: &[ValueId], regions: &[RegionId]) -> Result<&[ValueId], Error> {
-        let known = operands.iter().all(|&value| self.program.values.contains_key(value))
-            && regions.iter().all(|&region| self.program.regions.contains_key(region));
-        if !known {
-            return Err(Error::Malformed(format!("{} uses a value or region of another program", op.name())));
+    pub fn push(&mut self, op: impl Into<Op>, operands: &[ValueId], regions: &[RegionId]) -> Result<&[ValueId], Error> {
+        let op = op.into();
+        let facts = self.type_new(&op, operands, regions)?;
+        Ok(self.append(op, operands, regions, facts))
+    }
+
+    /// The facts of the results of an instruction, if it can be added.
+    fn type_new(&self, op: &Op, operands: &[ValueId], regions: &[RegionId]) -> Result<Facts, Error> {
+        self.program.check_operands(op, operands)?;
+        for (position, &region) in regions.iter().enumerate() {
+            self.program.check(region, format_args!("region {position} of {}", op.label()))?;
         }
         if self.program.instructions.len() >= Program::MAX_INSTRUCTIONS {
             let limit = Program::MAX_INSTRUCTIONS;
             return Err(Error::Malformed(format!("the program has more than the limit of {limit} instructions")));
         }
-        if self.operands + operands.len() > Program::MAX_OPERANDS {
-            let limit = Program::MAX_OPERANDS;
-            return Err(Error::Malformed(format!("the program has more than the limit of {limit} operands")));
-        }
-        // The rules count on sizes within the limits, and no rule has seen the type of a parameter.
-        let mut parameters = operands.iter().filter(|&&value| self.program.producer(value).is_none());
-        let checked = parameters.try_for_each(|&value| rules::check_limits(self.program.ty(value)));
-        match checked.and_then(|()| type_results(&self.program, &op, operands, regions, self.open.is_empty())) {
-            Ok(facts) => Ok(self.append(op, operands, regions, facts)),
-            Err(cause) => Err(Error::Rule { node: describe(&op, &self.sources), cause }),
-        }
+        type_results(&self.program, op, operands, regions, self.depth() == 0)
+            .map_err(|cause| Error::Rule { node: describe(op, &self.sources), cause })
     }
 
     fn append(&mut self, op: Op, operands: &[ValueId], regions: &[RegionId], facts: Facts) -> &[ValueId] {
-        self.operands += operands.len();
-        let Program { values, instructions, regions: all_regions, root, .. } = &mut self.program;
-        let inner = regions.iter().flat_map(|&region| &all_regions[region].instructions);
-        let effects = inner.fold(op.effects(), |effects, &id| effects | instructions[id].effects);
-        let id = instructions.insert_with_key(|id: InstructionId| Instruction {
+        let program = &mut self.program;
+        let stamp = program.stamp();
+        let id = program.instructions.next_id(stamp);
+        let effects = effects_of(program, &op, regions);
+        let results = facts.into_iter().map(|fact| program.values.insert(stamp, Value { fact, producer: Some(id) }));
+        let instruction = Instruction {
             op,
             operands: operands.into(),
-            results: facts
-                .into_iter()
-                .map(|fact| values.insert(Value { fact, producer: Some(id) }))
-                .collect::<Values>(),
+            results: results.collect(),
             regions: regions.into(),
             sources: self.sources.clone(),
             effects,
-        });
-        all_regions[*self.open.last().unwrap_or(root)].instructions.push(id);
-        &instructions[id].results
+        };
+        program.instructions.insert(stamp, instruction);
+        program.operand_count += operands.len();
+        self.current_list().push(id);
+        &self.program.instructions[id].results
     }
 
     /// Starts a region, into which instructions go until it is ended, and returns its parameters.
     pub fn begin_region(&mut self, parameters: impl IntoIterator<Item = Type>) -> Result<Vec<ValueId>, Error> {
-        if self.open.len() >= Program::MAX_NESTING {
+        if self.depth() >= Program::MAX_NESTING {
             return Err(Error::Malformed(format!("branches and loops nest more than {} deep", Program::MAX_NESTING)));
         }
-        let region = self.program.regions.insert(Region::default());
+        let region = self.program.regions.insert(self.program.stamp(), Region::default());
         self.open.push(region);
-        self.begun.push(region);
         Ok(parameters.into_iter().map(|ty| self.add_parameter(region, ty)).collect())
     }
 
     /// Ends the innermost region, which yields `results`. Give it to an `if` or a `loop` next.
     pub fn end_region(&mut self, results: &[ValueId]) -> Result<RegionId, Error> {
-        if !results.iter().all(|&value| self.program.values.contains_key(value)) {
-            return Err(Error::Malformed("a region yields a value of another program".into()));
+        for (position, &value) in results.iter().enumerate() {
+            self.program.check(value, format_args!("result {position} of a region"))?;
         }
         let region = self.open.pop().ok_or_else(|| Error::Malformed("no region was begun".into()))?;
         self.program.regions[region].results = results.into();
@@ -198,55 +260,74 @@ impl Builder {
     /// Marks the present state, so that what is added from now on can be taken back.
     pub fn checkpoint(&self) -> Checkpoint {
         let region = self.open.last().copied().unwrap_or(self.program.root);
-        let instructions = self.program.regions[region].instructions.len();
-        Checkpoint { region, instructions, open_regions: self.open.len(), begun_regions: self.begun.len() }
+        let instructions = match &self.insertion {
+            Some(insertion) if self.open.is_empty() => insertion.instructions.len(),
+            _ => self.program.region(region).instructions().len(),
+        };
+        Checkpoint {
+            region,
+            instructions,
+            open_regions: self.open.len(),
+            instruction_slots: self.program.instructions.slot_count(),
+            region_slots: self.program.regions.slot_count(),
+        }
     }
 
     /// Removes the instructions and regions that were added since a checkpoint. Inputs and outputs stay.
     ///
     /// # Panics
-    /// It may, if the region in which the checkpoint was made has been ended, or the builder has gone back further already.
+    /// If the checkpoint is another builder's, or the region in which it was made has been ended. It may also if the builder
+    /// has gone back further already.
     pub fn roll_back(&mut self, checkpoint: Checkpoint) {
-        let program = &mut self.program;
-        let mut instructions = program.regions[checkpoint.region].instructions.split_off(checkpoint.instructions);
-        let mut values = Vec::new();
         self.open.truncate(checkpoint.open_regions);
-        // A slotmap fills the slot that was freed last first. Freeing from the highest down keeps it in order of addition.
-        for id in self.begun.drain(checkpoint.begun_regions..).rev() {
-            let region = program.regions.remove(id).unwrap_or_default();
-            instructions.extend(region.instructions);
-            values.extend(region.parameters);
+        let region = self.open.last().copied().unwrap_or(self.program.root);
+        let is_older = |insertion: &Insertion| checkpoint.instruction_slots < insertion.instruction_slots;
+        let is_own = region == checkpoint.region && !self.insertion.as_ref().is_some_and(is_older);
+        assert!(is_own, "the checkpoint is another builder's, or its region has been ended");
+        self.current_list().truncate(checkpoint.instructions);
+
+        let program = &mut self.program;
+        for id in program.instructions.ids_from(checkpoint.instruction_slots) {
+            program.remove_instruction(id);
         }
-        instructions.sort_unstable();
-        for instruction in instructions.into_iter().rev().filter_map(|id| program.instructions.remove(id)) {
-            self.operands -= instruction.operands.len();
-            values.extend(instruction.results);
+        for id in program.regions.ids_from(checkpoint.region_slots) {
+            program.remove_region(id);
         }
-        values.sort_unstable();
-        for value in values.into_iter().rev() {
-            program.values.remove(value);
-        }
+        program.instructions.trim(checkpoint.instruction_slots);
+        program.regions.trim(checkpoint.region_slots);
+        program.values.trim(0);
+        program.renew_stamp();
+    }
+
+    fn check_ended(&self) -> Result<(), Error> {
+        if self.open.is_empty() { Ok(()) } else { Err(Error::Malformed("a region was begun and not ended".into())) }
     }
 
     /// Returns the program, once it has passed the [verifier](crate::verify).
     pub fn finish(self) -> Result<Program, Error> {
-        if !self.open.is_empty() {
-            return Err(Error::Malformed("a region was begun and not ended".into()));
+        self.check_ended()?;
+        for output in &self.program.outputs {
+            self.program.check(output.value, format_args!("the value of output {:?}", output.name))?;
         }
         crate::verify(&self.program).map_err(|faults| Error::Malformed(faults.to_string()))?;
         Ok(self.program)
     }
 
-    /// For passes, which are trusted outside debug builds.
+    /// For this crate's passes, which are trusted outside debug builds.
     pub(crate) fn finish_trusted(self) -> Result<Program, Error> {
         if cfg!(debug_assertions) { self.finish() } else { Ok(self.program) }
     }
 
     /// Adds nodes to those that the next instructions come from, leaving out any that are there already.
     pub(crate) fn add_sources<'a>(&mut self, sources: impl IntoIterator<Item = &'a Source>) {
-        let all: IndexSet<_> = self.sources.drain(..).chain(sources.into_iter().cloned()).collect();
-        self.sources = all.into_iter().take(Instruction::MOST_SOURCES).collect();
+        self.sources = distinct_sources(self.sources.drain(..).chain(sources.into_iter().cloned()));
     }
+}
+
+/// The effects of an operation and of everything in its regions.
+pub(crate) fn effects_of(program: &Program, op: &Op, regions: &[RegionId]) -> Effects {
+    let inner = regions.iter().flat_map(|&region| program.region(region).instructions());
+    inner.fold(op.effects(), |effects, &id| effects | program.instruction(id).effects)
 }
 
 /// The facts of an instruction's results. Unless it is certain to run, a size fault only makes them vague.
@@ -257,6 +338,10 @@ pub(crate) fn type_results(
     regions: &[RegionId],
     certain_to_run: bool,
 ) -> Result<Facts, RuleError> {
+    // The rules count on sizes within the limits, and no rule has seen the type of a parameter.
+    for &parameter in operands.iter().filter(|&&value| program.producer_id(value).is_none()) {
+        rules::check_limits(program.ty(parameter))?;
+    }
     let infer = |facts: &[&Fact]| match op {
         Op::If | Op::Loop => rules::infer_control(program, op, facts, regions),
         _ if regions.is_empty() => rules::infer_inline(op, facts),
@@ -264,9 +349,13 @@ pub(crate) fn type_results(
     };
     let facts: SmallVec<[&Fact; 4]> = operands.iter().map(|&value| program.fact(value)).collect();
     match infer(&facts) {
-        Err(RuleError::Size(_)) if !certain_to_run => {
+        Err(fault @ RuleError::Size(_)) if !certain_to_run => {
             let vague: Vec<Fact> = facts.iter().map(|fact| Type::unranked(fact.dtype()).into()).collect();
-            infer(&vague.iter().collect::<Vec<_>>())
+            // A user's rule may refuse unknown ranks, and its first error is the one that tells what is wrong.
+            infer(&vague.iter().collect::<Vec<_>>()).map_err(|vague_fault| match vague_fault {
+                RuleError::Size(_) => fault,
+                other => other,
+            })
         }
         outcome => outcome,
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, hash};
 
-use crate::{DType, Element, Error, Fact, Type, WeightFile};
+use crate::{DType, Element, Error, Fact, TensorMut, Type, WeightFile};
 
 /// A constant of up to this many bytes is read at once, and compared by value.
 const EAGER_BYTES: usize = 1024;
@@ -46,6 +46,14 @@ fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize, Error> {
     Ok(shape.iter().product::<usize>() * dtype.size())
 }
 
+/// Zeroed words that hold this many bytes.
+fn zeroed_words(length: usize) -> Result<Vec<u64>, Error> {
+    let mut words = Vec::new();
+    words.try_reserve_exact(length.div_ceil(8)).map_err(|_| Error::OutOfMemory(length))?;
+    words.resize(length.div_ceil(8), 0_u64);
+    Ok(words)
+}
+
 impl Constant {
     /// A constant whose bytes, zero at first, are written by `fill`. They are aligned for the element type.
     pub fn filled_by(
@@ -54,13 +62,31 @@ impl Constant {
         fill: impl FnOnce(&mut [u8]) -> Result<(), Error>,
     ) -> Result<Self, Error> {
         let length = byte_count(dtype, shape)?;
-        let mut words = Vec::new();
-        words.try_reserve_exact(length.div_ceil(8)).map_err(|_| Error::OutOfMemory(length))?;
-        words.resize(length.div_ceil(8), 0_u64);
-        let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..length];
-        fill(bytes)?;
-        normalize(dtype, bytes);
-        Ok(Self { dtype, shape: shape.into(), data: Arc::new(Data::Memory(words)) })
+        let mut words = zeroed_words(length)?;
+        fill(&mut bytemuck::cast_slice_mut(&mut words)[..length])?;
+        Ok(Self::from_words(dtype, shape, words))
+    }
+
+    /// Several constants whose elements, zero at first, are written together by `fill`.
+    pub(crate) fn all_filled_by(
+        types: &[Type],
+        fill: impl FnOnce(&mut [TensorMut<'_>]) -> Result<(), Error>,
+    ) -> Result<Vec<Self>, Error> {
+        let shape =
+            |ty: &Type| ty.shape().ok_or_else(|| Error::Evaluation(format!("its result, {ty}, cannot be sized")));
+        let length = |ty: &Type| byte_count(ty.dtype(), &shape(ty)?);
+        let mut buffers = types.iter().map(|ty| zeroed_words(length(ty)?)).collect::<Result<Vec<_>, _>>()?;
+        let mut tensors = Vec::with_capacity(types.len());
+        for (ty, words) in types.iter().zip(&mut buffers) {
+            tensors.push(TensorMut::new(ty, &mut bytemuck::cast_slice_mut(words)[..length(ty)?])?);
+        }
+        fill(&mut tensors)?;
+        types.iter().zip(buffers).map(|(ty, words)| Ok(Self::from_words(ty.dtype(), &shape(ty)?, words))).collect()
+    }
+
+    fn from_words(dtype: DType, shape: &[usize], mut words: Vec<u64>) -> Self {
+        normalize(dtype, bytemuck::cast_slice_mut(&mut words));
+        Self { dtype, shape: shape.into(), data: Arc::new(Data::Memory(words)) }
     }
 
     /// Copies a constant from its little-endian bytes.

@@ -30,6 +30,27 @@ pub enum Error {
     /// The builder was misused, or a constant's size is not that of its shape.
     #[error("{0}")]
     Malformed(String),
+    /// An id belongs to another program. The text says where it was given.
+    #[error("{0} belongs to another program")]
+    ForeignId(String),
+    /// An id names something that has been erased or rolled back. The text says where it was given.
+    #[error("{0} has been erased")]
+    ErasedId(String),
+    /// An edit would leave the program invalid, and was not made.
+    #[error("{0}")]
+    Edit(String),
+    /// A user's operation could not be computed.
+    #[error("{0}")]
+    Evaluation(String),
+    /// A user's pass failed, or left a program that cannot be used.
+    #[error("pass {name:?} failed: {cause}")]
+    #[non_exhaustive]
+    Pass {
+        /// The pass's name.
+        name: String,
+        /// What went wrong in it.
+        cause: Box<Error>,
+    },
     /// A file cannot be read or written.
     #[error("cannot access {path:?}: {cause}")]
     #[non_exhaustive]

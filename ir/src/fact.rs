@@ -78,6 +78,19 @@ impl Fact {
         Some(bytes)
     }
 
+    /// Whether two facts are equal bit for bit, so that a NaN equals itself and the two zeros differ.
+    pub(crate) fn is_identical(&self, other: &Self) -> bool {
+        let is_same = |pair: (&Option<Scalar>, &Option<Scalar>)| match pair {
+            (Some(Scalar::Float(ours)), Some(Scalar::Float(theirs))) => ours.to_bits() == theirs.to_bits(),
+            (ours, theirs) => ours == theirs,
+        };
+        self.ty == other.ty
+            && match (self.elements(), other.elements()) {
+                (Some(ours), Some(theirs)) => ours.iter().zip(theirs).all(is_same),
+                (ours, theirs) => ours.is_none() && theirs.is_none(),
+            }
+    }
+
     pub(crate) fn dtype(&self) -> DType {
         self.ty.dtype()
     }

@@ -1,9 +1,12 @@
 #![doc = include_str!("../README.md")]
 
+mod arena;
 mod attributes;
 mod builder;
 mod compact;
 mod constant;
+mod custom;
+mod edit;
 mod element;
 mod error;
 mod fact;
@@ -13,6 +16,7 @@ mod op;
 pub mod passes;
 mod program;
 mod rules;
+mod sequence;
 pub mod strings;
 mod text;
 mod types;
@@ -20,18 +24,20 @@ mod verifier;
 mod weight_file;
 
 pub use attributes::{
-    Aspect, Attention, Attribute, Conv, Coordinates, Custom, Distribution, Interpolation, Normalize, Overhang, PadMode,
-    Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
+    Aspect, Attention, Conv, Coordinates, Distribution, Interpolation, Normalize, Overhang, PadMode, Padding, Pool,
+    PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
 };
 pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;
+pub use custom::{Attribute, Custom, Definition, Definitions, Failure, TensorMut, TensorRef};
+pub use edit::{Editor, Position, Use, Uses};
 pub use element::{DType, Element, Scalar};
 pub use error::{Error, RuleError};
 pub use fact::Fact;
 pub use formula::{Formula, Term};
 pub use half::{bf16, f16};
 pub use op::{BinaryOp, Effects, Op, UnaryOp, rows};
-pub use program::{Input, Instruction, InstructionId, Output, Program, Region, RegionId, Source, ValueId};
+pub use program::{Id, Input, Instruction, InstructionId, Output, Program, Region, RegionId, Source, ValueId};
 pub use rules::infer;
 pub use types::{Dim, Type};
 pub use verifier::{Faults, verify};

@@ -1,13 +1,15 @@
-//! A program: values and instructions in slotmaps, and the regions that put the instructions in order.
+//! A program: values and instructions in arenas, and the regions that put the instructions in order.
 
 use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use slotmap::{SecondaryMap, SlotMap};
+use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
-use crate::{Constant, Effects, Fact, Op, Type};
+use crate::arena::{Arena, Stamp};
+use crate::sequence::Sequence;
+use crate::{Constant, Effects, Error, Fact, Op, Type};
 
 slotmap::new_key_type! {
     /// A tensor that is defined once: a region's parameter, or an instruction's result.
@@ -17,6 +19,27 @@ slotmap::new_key_type! {
     /// A region of a program.
     pub struct RegionId;
 }
+
+/// A [`ValueId`], an [`InstructionId`] or a [`RegionId`].
+pub trait Id: sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed: slotmap::Key {
+        fn is_in(self, program: &super::Program) -> bool;
+    }
+}
+
+macro_rules! ids {
+    ($($id:ty: $arena:ident),*) => {$(
+        impl Id for $id {}
+        impl sealed::Sealed for $id {
+            fn is_in(self, program: &Program) -> bool {
+                program.$arena.get(self).is_some()
+            }
+        }
+    )*};
+}
+ids!(ValueId: values, InstructionId: instructions, RegionId: regions);
 
 /// A node of the model that a program was made from.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -46,7 +69,14 @@ impl fmt::Display for Source {
 }
 
 pub(crate) type Sources = SmallVec<[Source; 1]>;
-pub(crate) type Values = SmallVec<[ValueId; 2]>;
+
+/// A short list of values. Make one with `collect`, or with `into` from a slice or a `Vec`.
+pub type Values = SmallVec<[ValueId; 2]>;
+
+/// The first of these nodes, without repeats, that an instruction has room for.
+pub(crate) fn distinct_sources(sources: impl IntoIterator<Item = Source>) -> Sources {
+    IndexSet::<Source>::from_iter(sources).into_iter().take(Instruction::MOST_SOURCES).collect()
+}
 
 /// One operation applied to values.
 #[derive(Clone, Debug)]
@@ -101,7 +131,7 @@ impl Instruction {
 
 pub(crate) fn describe(op: &Op, sources: &[Source]) -> String {
     match sources {
-        [] => format!("an unnamed {} instruction", op.name()),
+        [] => format!("an unnamed {} instruction", op.label()),
         [only] => format!("node {only}"),
         [first, second] => format!("node {first}, fused with {second}"),
         [first, rest @ ..] => format!("node {first}, fused with {} others", rest.len()),
@@ -112,7 +142,7 @@ pub(crate) fn describe(op: &Op, sources: &[Source]) -> String {
 #[derive(Clone, Debug, Default)]
 pub struct Region {
     pub(crate) parameters: Vec<ValueId>,
-    pub(crate) instructions: Vec<InstructionId>,
+    pub(crate) instructions: Sequence,
     pub(crate) results: Vec<ValueId>,
 }
 
@@ -122,9 +152,9 @@ impl Region {
         &self.parameters
     }
 
-    /// Its instructions, in order.
+    /// Its instructions, in order. The first call after an insertion or an erasure takes time for each of them.
     pub fn instructions(&self) -> &[InstructionId] {
-        &self.instructions
+        self.instructions.as_slice()
     }
 
     /// The values that it yields.
@@ -161,17 +191,23 @@ pub(crate) struct Value {
     pub producer: Option<InstructionId>,
 }
 
-/// A tensor program. Looking up an id from another program is a bug, and may panic.
+/// A tensor program.
 ///
-/// Ids can be copied, compared and hashed, and are keys for `slotmap`'s secondary maps.
+/// Ids can be copied, compared and hashed, and are keys for `slotmap`'s secondary maps. An id holds in its own program, and in
+/// clones that are made after it. In any other program, or once what it names has been erased, it is always caught: builders,
+/// editors and rewriters return an error, and a look-up such as [`ty`](Self::ty) panics. [`contains`](Self::contains) asks first.
 #[derive(Clone, Debug)]
 pub struct Program {
-    pub(crate) values: SlotMap<ValueId, Value>,
-    pub(crate) instructions: SlotMap<InstructionId, Instruction>,
-    pub(crate) regions: SlotMap<RegionId, Region>,
+    pub(crate) values: Arena<ValueId, Value>,
+    pub(crate) instructions: Arena<InstructionId, Instruction>,
+    pub(crate) regions: Arena<RegionId, Region>,
     pub(crate) root: RegionId,
     pub(crate) inputs: Vec<Input>,
     pub(crate) outputs: Vec<Output>,
+    /// How many operands the instructions have, all together.
+    pub(crate) operand_count: usize,
+    /// Every stamp that its ids have had. New ids get the last.
+    stamps: Vec<Stamp>,
 }
 
 impl Program {
@@ -181,6 +217,78 @@ impl Program {
     pub(crate) const MAX_INSTRUCTIONS: usize = if cfg!(test) { 1 << 10 } else { 1 << 22 };
     /// The most operands that they have, all together.
     pub(crate) const MAX_OPERANDS: usize = 4 * Self::MAX_INSTRUCTIONS;
+
+    /// A program with a root region and nothing else.
+    pub(crate) fn empty() -> Self {
+        let mut program = Self::placeholder();
+        program.renew_stamp();
+        program.root = program.regions.insert(program.stamp(), Region::default());
+        program
+    }
+
+    /// What stands in for a program that has been moved away. It has no root, and allocates nothing.
+    pub(crate) fn placeholder() -> Self {
+        Self {
+            values: Arena::new(),
+            instructions: Arena::new(),
+            regions: Arena::new(),
+            root: RegionId::default(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            operand_count: 0,
+            stamps: Vec::new(),
+        }
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        *self.stamps.last().expect("only a placeholder has no stamp")
+    }
+
+    /// Makes new ids differ from any that this program or a clone of it has given out.
+    pub(crate) fn renew_stamp(&mut self) {
+        self.stamps.push(Stamp::fresh());
+    }
+
+    /// Whether an id belongs to this program, and has not been erased.
+    pub fn contains(&self, id: impl Id) -> bool {
+        id.is_in(self)
+    }
+
+    /// Fails unless the program contains an id, which the message calls `role`.
+    pub(crate) fn check(&self, id: impl Id, role: impl fmt::Display) -> Result<(), Error> {
+        if self.contains(id) {
+            Ok(())
+        } else if self.stamps.contains(&Stamp::of(id)) {
+            Err(Error::ErasedId(role.to_string()))
+        } else {
+            Err(Error::ForeignId(role.to_string()))
+        }
+    }
+
+    /// Fails unless the operands of a new operation are this program's, and it has room for them.
+    pub(crate) fn check_operands(&self, op: &Op, operands: &[ValueId]) -> Result<(), Error> {
+        for (position, &value) in operands.iter().enumerate() {
+            self.check(value, fmt::from_fn(|f| write!(f, "operand {position} of {}", op.label())))?;
+        }
+        if self.operand_count + operands.len() > Self::MAX_OPERANDS {
+            let limit = Self::MAX_OPERANDS;
+            return Err(Error::Malformed(format!("the program has more than the limit of {limit} operands")));
+        }
+        Ok(())
+    }
+
+    /// Removes an instruction and its results, but neither its regions nor its entry in its own region.
+    pub(crate) fn remove_instruction(&mut self, id: InstructionId) -> Instruction {
+        let instruction = self.instructions.remove(id);
+        self.operand_count -= instruction.operands.len();
+        instruction.results.iter().for_each(|&result| _ = self.values.remove(result));
+        instruction
+    }
+
+    /// Removes a region and its parameters, but not its instructions.
+    pub(crate) fn remove_region(&mut self, id: RegionId) {
+        self.regions.remove(id).parameters.into_iter().for_each(|parameter| _ = self.values.remove(parameter));
+    }
 
     /// The outermost region.
     pub fn root(&self) -> RegionId {
@@ -212,6 +320,24 @@ impl Program {
         self.instructions.values()
     }
 
+    /// The instructions of all regions in program order, with those in an instruction's regions just before it. This is a
+    /// list of its own, so the program can be edited while going through it.
+    pub fn walk(&self) -> Vec<InstructionId> {
+        self.walk_from(self.region(self.root).instructions())
+    }
+
+    /// These instructions and all in their regions, in the order of [`walk`](Self::walk).
+    pub(crate) fn walk_from(&self, outermost: &[InstructionId]) -> Vec<InstructionId> {
+        let mut all = Vec::with_capacity(outermost.len());
+        for &id in outermost {
+            for &region in self.instruction(id).regions() {
+                all.extend(self.walk_from(self.region(region).instructions()));
+            }
+            all.push(id);
+        }
+        all
+    }
+
     /// What is known of a value.
     pub fn fact(&self, value: ValueId) -> &Fact {
         &self.values[value].fact
@@ -224,7 +350,12 @@ impl Program {
 
     /// The instruction that defines a value, unless it is a parameter.
     pub fn producer(&self, value: ValueId) -> Option<&Instruction> {
-        self.values[value].producer.map(|id| &self.instructions[id])
+        self.producer_id(value).map(|id| &self.instructions[id])
+    }
+
+    /// The id of the instruction that defines a value, unless it is a parameter.
+    pub fn producer_id(&self, value: ValueId) -> Option<InstructionId> {
+        self.values[value].producer
     }
 
     /// The constant that a value is, if it is one.
@@ -240,7 +371,7 @@ impl Program {
         let region = &self.regions[region];
         let mut defined = IndexSet::<ValueId>::from_iter(region.parameters.clone());
         let mut used = IndexSet::new();
-        for instruction in region.instructions.iter().map(|&id| &self.instructions[id]) {
+        for instruction in region.instructions().iter().map(|&id| &self.instructions[id]) {
             used.extend(instruction.operands.iter().copied());
             used.extend(instruction.regions.iter().flat_map(|&inner| self.captures(inner)));
             defined.extend(instruction.results.iter().copied());
@@ -254,7 +385,7 @@ impl Program {
     pub fn infer_region(&self, region: RegionId, given: impl IntoIterator<Item = (ValueId, Fact)>) -> Vec<Fact> {
         let mut facts: slotmap::SparseSecondaryMap<ValueId, Fact> = given.into_iter().collect();
         let region = &self.regions[region];
-        for instruction in region.instructions.iter().map(|&id| &self.instructions[id]) {
+        for instruction in region.instructions().iter().map(|&id| &self.instructions[id]) {
             let operands: Vec<_> =
                 instruction.operands.iter().map(|&value| facts.get(value).unwrap_or(self.fact(value))).collect();
             // Where a rule fails, or needs regions, what was known before still holds.
@@ -275,8 +406,8 @@ impl Program {
         constants.chain(defaults).for_each(Constant::forget);
     }
 
-    /// For each value that the outputs or an ordered effect depend on, how many times its elements are read. A back end
-    /// uses this to choose what to compute.
+    /// For each value that the outputs or an instruction that [must run](Effects::must_run) depend on, how many times its
+    /// elements are read. A back end uses this to choose what to compute.
     ///
     /// A value with no entry is dead. One with 0 is needed for its shape alone, and need never be computed.
     pub fn count_reads(&self) -> SecondaryMap<ValueId, usize> {
@@ -291,13 +422,13 @@ impl Program {
         }
         let region = &self.regions[region];
         region.results.iter().for_each(|&value| count(reads, value, true));
-        for instruction in region.instructions.iter().rev().map(|&id| &self.instructions[id]) {
+        for instruction in region.instructions().iter().rev().map(|&id| &self.instructions[id]) {
             let most_reads = instruction.results.iter().filter_map(|&value| reads.get(value).copied()).max();
-            let ordered = instruction.effects.contains(Effects::ORDERED);
-            if most_reads.is_none() && !ordered {
+            let must_run = instruction.effects.must_run();
+            if most_reads.is_none() && !must_run {
                 continue;
             }
-            let runs = ordered || most_reads != Some(0) || !instruction.regions.is_empty();
+            let runs = must_run || most_reads != Some(0) || !instruction.regions.is_empty();
             instruction.regions.iter().for_each(|&inner| self.count_region_reads(inner, reads));
             for (position, &value) in instruction.operands.iter().enumerate() {
                 count(reads, value, (runs && instruction.op != Op::Shape) || instruction.op.reads_as_size(position));

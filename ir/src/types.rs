@@ -88,10 +88,29 @@ impl Type {
         }
     }
 
+    /// The type of the tensors that have both types, if any do.
+    pub(crate) fn meet(&self, other: &Self) -> Option<Self> {
+        match (self.dims(), other.dims()) {
+            _ if self.dtype != other.dtype => None,
+            (None, _) => Some(other.clone()),
+            (_, None) => Some(self.clone()),
+            (Some(ours), Some(theirs)) if ours.len() == theirs.len() => {
+                let dims: Option<Dims> = ours.iter().zip(theirs).map(|(&a, &b)| unify(a, b)).collect();
+                Some(Self { dtype: self.dtype, dims: Some(dims?) })
+            }
+            _ => None,
+        }
+    }
+
     /// The shape alone, as messages print it.
     pub(crate) fn shape_text(&self) -> String {
         self.dims().map_or_else(|| "[*]".into(), dims_text)
     }
+}
+
+/// The length of two axes that must be the same. `None` if they differ.
+pub(crate) fn unify(a: Dim, b: Dim) -> Option<Dim> {
+    (a.is_none() || b.is_none() || a == b).then_some(a.or(b))
 }
 
 pub(crate) fn dims_text(dims: &[Dim]) -> String {

@@ -2,7 +2,8 @@
 //!
 //! 1. Every value is defined once, and used only later in its own region or in one inside it.
 //! 2. Every region but the root belongs to exactly one instruction, and every instruction to one region.
-//! 3. Every result has the type that its operation's rule gives.
+//! 3. Every result has the type that its operation's rule gives, and every call of a user's operation passes its
+//!    definition's verifier. Every instruction has the effects of its operation and its regions.
 //! 4. Inputs have distinct names and types within the limits, and their defaults fit. Outputs have distinct names.
 
 use std::fmt;
@@ -10,7 +11,7 @@ use std::fmt;
 use indexmap::IndexSet;
 use slotmap::SecondaryMap;
 
-use crate::builder::type_results;
+use crate::builder::{effects_of, type_results};
 use crate::{Instruction, Program, RegionId, ValueId};
 
 /// Everything that is wrong with a program.
@@ -39,6 +40,9 @@ pub fn verify(program: &Program) -> Result<(), Faults> {
     verifier.check_region(program.root, 0);
     if verifier.visited.len() < program.regions.len() {
         verifier.faults.push("a region belongs to no instruction".into());
+    }
+    if verifier.faults.is_empty() && verifier.in_scope.len() < program.values.len() {
+        verifier.faults.push("a value belongs to no region".into());
     }
     if verifier.faults.is_empty() { Ok(()) } else { Err(Faults(verifier.faults)) }
 }
@@ -94,7 +98,7 @@ impl Verifier<'_> {
         }
         let program = self.program;
         let region = program.region(id);
-        let instructions = || region.instructions.iter().map(|&id| program.instruction(id));
+        let instructions = || region.instructions().iter().map(|&id| program.instruction(id));
         self.define(&region.parameters);
         instructions().for_each(|instruction| self.check_instruction(instruction, depth));
         if let Some(position) = self.first_unusable(&region.results) {
@@ -110,6 +114,8 @@ impl Verifier<'_> {
         regions.iter().for_each(|&region| self.check_region(region, depth + 1));
         let fault = if let Some(position) = self.first_unusable(operands) {
             Some(format!("operand {position} is used before its definition, or outside its region"))
+        } else if instruction.effects != effects_of(self.program, op, regions) {
+            Some("it does not have the effects of its operation and its regions".into())
         } else {
             match type_results(self.program, op, operands, regions, depth == 0) {
                 Err(cause) => Some(cause.to_string()),
@@ -141,7 +147,7 @@ mod tests {
         builder.output("y", last);
         let mut program = builder.finish().unwrap();
 
-        program.regions[program.root].instructions.swap(0, 1);
+        program.regions[program.root].instructions.list().swap(0, 1);
         program.values[last].fact = Type::fixed(DType::F32, &[3]).into();
         program.outputs.push(program.outputs[0].clone());
         assert_eq!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use oarlock_ir::Instruction;
 
 /// Any error of the caller's own code.
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub type Failure = oarlock_ir::Failure;
 
 /// What sort of failure an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,9 +1,9 @@
 //! Which of a program's instructions and values matter. Executors and pipelines both go by this.
 
-use oarlock_ir::{Effects, Instruction, Program, RegionId, ValueId};
+use oarlock_ir::{Instruction, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
-/// A value is *live* if an output or an ordered effect depends on it, and *read* if they depend on its elements and not
+/// A value is *live* if an output or an instruction that must run depends on it, and *read* if they depend on its elements and not
 /// only on its shape.
 pub(crate) struct Liveness<'a> {
     program: &'a Program,
@@ -20,14 +20,14 @@ impl<'a> Liveness<'a> {
         self.reads.get(value).is_some_and(|&reads| reads > 0)
     }
 
-    /// Whether an instruction has a live result or an ordered effect.
+    /// Whether an instruction has a live result, or must run for its effects.
     pub fn is_live(&self, instruction: &Instruction) -> bool {
-        is_ordered(instruction) || instruction.results().iter().any(|&value| self.reads.contains_key(value))
+        instruction.effects().must_run() || instruction.results().iter().any(|&value| self.reads.contains_key(value))
     }
 
     /// Whether more than the shapes of an instruction's results is wanted of it.
     pub fn must_compute(&self, instruction: &Instruction) -> bool {
-        is_ordered(instruction) || instruction.results().iter().any(|&value| self.is_read(value))
+        instruction.effects().must_run() || instruction.results().iter().any(|&value| self.is_read(value))
     }
 
     /// The live values that a region takes from the regions around it.
@@ -42,8 +42,4 @@ impl<'a> Liveness<'a> {
         let captures = instruction.regions().iter().flat_map(|&region| self.captures(region));
         instruction.operands().iter().copied().chain(captures)
     }
-}
-
-fn is_ordered(instruction: &Instruction) -> bool {
-    instruction.effects().contains(Effects::ORDERED)
 }

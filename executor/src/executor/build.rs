@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 use oarlock_device::CallersContext;
-use oarlock_ir::{Op, Program};
+use oarlock_ir::{Definition, Op, Program};
 
 use super::Executor;
 use crate::base::threads::available_threads;
@@ -19,7 +19,6 @@ impl Executor {
     /// Optimises a program, compiles it, and lays out and fills its weights.
     pub(super) fn build(program: Program, options: Options) -> Result<Self, Error> {
         // What is quick to refuse comes before the passes and the weights.
-        refuse_unregistered_kernels(&program, &options)?;
         let machine = detect_machine(options.threads.unwrap_or_else(available_threads))?;
         let contexts = Runtime::start_contexts(machine.threads())?;
         let device = open_device(&options)?;
@@ -34,6 +33,8 @@ impl Executor {
             program = optimized;
         }
 
+        // A user's pass may have replaced calls that could not run.
+        refuse_unregistered_kernels(&program)?;
         let root = compile(&program, &hardware)?;
         if !options.allow_host {
             refuse_host_kernels(&program, &root, &hardware)?;
@@ -48,11 +49,11 @@ impl Executor {
     }
 }
 
-fn refuse_unregistered_kernels(program: &Program, options: &Options) -> Result<(), Error> {
+fn refuse_unregistered_kernels(program: &Program) -> Result<(), Error> {
     let mut unregistered = IndexSet::new();
     for instruction in program.instructions() {
         if let Op::Custom(call) = instruction.op()
-            && !options.kernels.contains_key(&call.name)
+            && !call.definition().is_some_and(Definition::has_evaluator)
         {
             unregistered.insert(&call.name);
         }

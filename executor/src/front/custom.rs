@@ -1,15 +1,17 @@
-//! Kernels that users write, and the adapter that runs one as a step.
+//! Operations that users write: the trait that defines one, and the adapter that runs a call as a step.
 
 use std::sync::Arc;
 
-use oarlock_ir::{Custom, Fact, Type};
+use oarlock_ir::{Custom, Definition, TensorRef, Type};
 use oarlock_kernels::{self as kernels, Call, Kernel, Layout};
 use smallvec::SmallVec;
 
-use crate::base::error::catch_panic;
 use crate::{Failure, TensorMut, TensorView};
 
-/// An operation that the user provides, [registered](crate::Options::kernel) under a name.
+/// An operation that the user provides as a type, [registered](crate::Options::kernel) under a name.
+///
+/// It becomes an [opaque](Definition::opaque) definition, so its calls are never merged or folded. To have that done, or to
+/// declare a verifier or effects, give a [`Definition`] to [`Options::operation`](crate::Options::operation) instead.
 ///
 /// An error or a panic in either method fails the run, and leaves the executor as good as new.
 ///
@@ -41,57 +43,60 @@ use crate::{Failure, TensorMut, TensorView};
 /// # Result::Ok(())
 /// ```
 pub trait CustomKernel: Send + Sync {
-    /// The results' types. This is asked when an ONNX model is read, where sizes may be unknown, and again for each
-    /// set of input shapes, where all are known and those of the results must be too.
+    /// The results' types. This is asked when an ONNX model is read, where sizes may be unknown, and again whenever
+    /// all the operands' sizes are known. Those of the results must then be too.
     fn result_types(&self, call: &Custom, operands: &[Type]) -> Result<Vec<Type>, Failure>;
 
     /// Computes the results. Several threads may be in here at once.
     fn run(&self, call: &Custom, operands: &[TensorView<'_>], results: &mut [TensorMut<'_>]) -> Result<(), Failure>;
 }
 
-pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, String> {
-    catch_panic("its kernel", call)?.map_err(|failure| failure.to_string())
+/// The definition that a kernel amounts to.
+pub(crate) fn define(name: String, kernel: impl CustomKernel + 'static) -> Definition {
+    let kernel = Arc::new(kernel);
+    let sizer = kernel.clone();
+    let definition = Definition::new(name, move |call, operands| {
+        let are_sized = operands.iter().all(|ty| ty.element_count().is_some());
+        if are_sized || call.results.is_empty() { sizer.result_types(call, operands) } else { Ok(call.results.clone()) }
+    });
+    definition.opaque().evaluator(move |call, operands, results| {
+        let operands: SmallVec<[_; 4]> = operands.iter().map(view).collect();
+        kernel.run(call, &operands, results)
+    })
 }
 
-/// The results' facts for operands whose shapes are known.
-pub(crate) fn infer(kernel: &dyn CustomKernel, call: &Custom, operands: &[&Fact]) -> Result<Vec<Fact>, String> {
-    let operands: Vec<_> = operands.iter().map(|fact| fact.ty().clone()).collect();
-    let results = guarded(|| kernel.result_types(call, &operands))?;
-    let fits = |(declared, given): (&Type, &Type)| declared.covers(given) && given.shape().is_some();
-    if results.len() != call.results.len() || !call.results.iter().zip(&results).all(fits) {
-        let list = |types: &[Type]| types.iter().map(Type::to_string).collect::<Vec<_>>().join(", ");
-        return Err(format!(
-            "its kernel gives {}, where known sizes that fit {} are needed",
-            list(&results),
-            list(&call.results)
-        ));
-    }
-    // The rule checks the limits on rank and size.
-    let sized = oarlock_ir::Op::Custom(Box::new(Custom::new("", results)));
-    oarlock_ir::infer(&sized, &[]).map(Iterator::collect).map_err(|cause| cause.to_string())
+fn view<'a>(tensor: &TensorRef<'a>) -> TensorView<'a> {
+    TensorView { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.bytes() }
 }
 
+/// A call of a user's operation, for operands and results of known shapes.
 pub(crate) struct Adapter {
-    pub kernel: Arc<dyn CustomKernel>,
-    pub call: Custom,
-    pub operands: Vec<Layout>,
-    pub results: Vec<Layout>,
+    call: Custom,
+    operands: Vec<Type>,
+    results: Vec<Type>,
+}
+
+impl Adapter {
+    pub fn new<'a>(call: &Custom, operands: impl Iterator<Item = &'a Layout>, results: &[Layout]) -> Self {
+        let operands = operands.map(Layout::ty).collect();
+        Self { call: call.clone(), operands, results: results.iter().map(Layout::ty).collect() }
+    }
+
+    fn evaluate(&self, memory: &Call<'_>) -> Result<(), oarlock_ir::Error> {
+        let mut operands = SmallVec::<[_; 4]>::new();
+        for (index, ty) in self.operands.iter().enumerate() {
+            operands.push(TensorRef::new(ty, memory.input(index))?);
+        }
+        let mut results = SmallVec::<[_; 4]>::new();
+        for (index, ty) in self.results.iter().enumerate() {
+            results.push(TensorMut::new(ty, memory.output(index))?);
+        }
+        self.call.evaluate(&operands, &mut results)
+    }
 }
 
 impl Kernel for Adapter {
     fn run(&self, call: &Call<'_>) -> Result<(), kernels::Error> {
-        let operands: SmallVec<[_; 4]> = (self.operands.iter().enumerate())
-            .map(|(index, layout)| TensorView {
-                dtype: layout.dtype,
-                shape: layout.shape.clone(),
-                bytes: call.input(index),
-            })
-            .collect();
-        let mut results: SmallVec<[_; 4]> = (self.results.iter().enumerate())
-            .map(|(index, layout)| TensorMut { dtype: layout.dtype, shape: &layout.shape, bytes: call.output(index) })
-            .collect();
-        // What a kernel leaves unwritten must not show what the arena held before.
-        results.iter_mut().for_each(|result| result.bytes.fill(0));
-        guarded(|| self.kernel.run(&self.call, &operands, &mut results)).map_err(kernels::Error)
+        self.evaluate(call).map_err(|cause| kernels::Error(cause.to_string()))
     }
 }

@@ -7,7 +7,6 @@ use oarlock_import::ModelFiles;
 use oarlock_import::onnx::Description;
 use oarlock_ir::Program;
 
-use super::custom;
 use crate::{Error, ErrorKind, Interface, Options};
 
 /// A model that has been read and is not yet compiled: its program, and what it takes and gives.
@@ -25,7 +24,7 @@ impl Model {
     /// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX. With
     /// the feature `hub`, `path` may be `hf://OWNER/REPO/PATH`.
     ///
-    /// Of the options, only the custom kernels matter here.
+    /// Of the options, only the user's operations and kernels matter here.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         Self::from_files(ModelFiles::open(locate(path)?)?, options)
     }
@@ -112,10 +111,8 @@ fn fetch(name: &str) -> Result<PathBuf, Error> {
 
 fn importer_options(options: &Options) -> oarlock_import::Options {
     let mut importer = oarlock_import::Options::default();
-    for (name, kernel) in &options.kernels {
-        let kernel = kernel.clone();
-        importer = importer
-            .custom_operator(name, move |call, operands| custom::guarded(|| kernel.result_types(call, operands)));
+    for definition in options.definitions.iter() {
+        importer = importer.operation(definition.clone());
     }
     importer
 }

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 
 use oarlock_device::{Device, Place, Stream};
+use oarlock_ir::passes::Passes;
+use oarlock_ir::{Definition, Definitions};
 
+use super::custom;
 use crate::{CustomKernel, Observer, Profile, Scope};
 
 /// The order in which instructions run. Every mode gives the same bits.
@@ -56,7 +59,8 @@ pub struct Options {
     pub(crate) seed: u64,
     pub(crate) cache_capacity: usize,
     pub(crate) overridable: IndexSet<String>,
-    pub(crate) kernels: IndexMap<String, Arc<dyn CustomKernel>>,
+    pub(crate) definitions: Definitions,
+    pub(crate) passes: Passes,
 }
 
 impl Default for Options {
@@ -76,7 +80,8 @@ impl Default for Options {
             seed: 0,
             cache_capacity: 16,
             overridable: IndexSet::new(),
-            kernels: IndexMap::new(),
+            definitions: Definitions::default(),
+            passes: Passes::standard(),
         }
     }
 }
@@ -139,6 +144,14 @@ impl Options {
         Self { optimize, ..self }
     }
 
+    /// The passes that run if [optimisation](Self::optimize) is on: [`Passes::standard`] by default.
+    ///
+    /// They see the program once its defaults are constants, its variables are inputs and outputs, and products of dequantised
+    /// tensors are [on integers](oarlock_ir::passes::multiply_integers). Without `widen_halves`, 16-bit floats may overflow.
+    pub fn passes(self, passes: Passes) -> Self {
+        Self { passes, ..self }
+    }
+
     /// The order in which instructions run.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
@@ -169,10 +182,18 @@ impl Options {
         self
     }
 
-    /// Registers the kernel of the `custom` instructions of this name. For an ONNX node, that is `DOMAIN.OpType`.
-    pub fn kernel(mut self, name: impl Into<String>, kernel: impl CustomKernel + 'static) -> Self {
-        self.kernels.insert(name.into(), Arc::new(kernel));
+    /// Defines the `custom` instructions of this definition's name. For an ONNX node, that is `DOMAIN.OpType`. A call that
+    /// was made from a definition needs none here.
+    ///
+    /// Calls run on the host. Those that use a named resource keep their order within a run, and runs do not wait for each other.
+    pub fn operation(mut self, definition: Definition) -> Self {
+        self.definitions.insert(definition);
         self
+    }
+
+    /// Defines an [operation](Self::operation) of this name by a kernel.
+    pub fn kernel(self, name: impl Into<String>, kernel: impl CustomKernel + 'static) -> Self {
+        self.operation(custom::define(name.into(), kernel))
     }
 }
 

@@ -126,40 +126,6 @@ impl fmt::Debug for TensorView<'_> {
     }
 }
 
-/// A result for a [`CustomKernel`](crate::CustomKernel) to write. It holds zeros at first.
-#[derive(Debug)]
-pub struct TensorMut<'a> {
-    pub(crate) dtype: DType,
-    pub(crate) shape: &'a [usize],
-    pub(crate) bytes: &'a mut [u8],
-}
-
-impl TensorMut<'_> {
-    /// The element type.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// The shape.
-    pub fn shape(&self) -> &[usize] {
-        self.shape
-    }
-
-    /// The elements' bytes, for a type such as [`Char`](DType::Char) that Rust lacks.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        self.bytes
-    }
-
-    /// The elements, which must be of type `T`.
-    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T], Error> {
-        check_dtype::<T>(self.dtype)?;
-        if self.bytes.is_empty() {
-            return Ok(&mut []);
-        }
-        bytemuck::checked::try_cast_slice_mut(self.bytes).map_err(invalid_elements)
-    }
-}
-
 /// Elements in row-major order, with their shape. Clones share the elements, which then cannot change.
 #[derive(Clone)]
 pub struct Tensor(pub(crate) DeviceTensor);

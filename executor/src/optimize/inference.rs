@@ -5,8 +5,6 @@ use oarlock_kernels::Machine;
 use smallvec::SmallVec;
 
 use super::evaluate;
-use crate::Options;
-use crate::front::custom;
 
 /// The facts of one operation's results.
 pub(crate) type Facts = SmallVec<[Fact; 1]>;
@@ -16,24 +14,16 @@ pub(crate) fn is_small(ty: &Type) -> bool {
     ty.element_count().is_some_and(|count| count <= Fact::SMALL)
 }
 
-/// Applies shape rules, those of the user's kernels too, and evaluates shape arithmetic.
+/// Applies shape rules, those of the user's operations too, and evaluates shape arithmetic.
 #[derive(Clone, Copy)]
 pub(crate) struct Inference<'a> {
     pub machine: &'a Machine,
-    pub options: &'a Options,
 }
 
 impl Inference<'_> {
     /// What its shape rule says of the results of an operation without regions.
     pub fn apply_rule(&self, op: &Op, operands: &[&Fact]) -> Result<Facts, String> {
-        let Op::Custom(call) = op else {
-            return Ok(oarlock_ir::infer(op, operands).map_err(|cause| cause.to_string())?.collect());
-        };
-        let are_sized = operands.iter().all(|fact| fact.ty().element_count().is_some());
-        match self.options.kernels.get(&call.name) {
-            Some(kernel) if are_sized => Ok(custom::infer(&**kernel, call, operands)?.into()),
-            _ => Ok(call.results.iter().cloned().map(Fact::from).collect()),
-        }
+        Ok(oarlock_ir::infer(op, operands).map_err(|cause| cause.to_string())?.collect())
     }
 
     /// Fills in the elements of `results`, unless the rule has done so. The operands' elements must all be known.

@@ -7,28 +7,30 @@ pub(crate) mod variables;
 use indexmap::IndexSet;
 use oarlock_ir::{Constant, DType, Op, Program, ValueId, passes};
 
+use crate::base::error::catch_panic;
 use crate::hardware::{detect_machine, multiplies_integers};
-use crate::{Error, Options, Place};
+use crate::{Error, ErrorKind, Options, Place};
 use variables::{Carry, Variables};
 
 /// The program that an executor with these options would run.
 pub fn optimize(program: &Program, options: &Options) -> Result<Program, Error> {
     check_names(program, options)?;
-    let bound = bind_defaults(program.clone(), options)?;
+    let bound = bind_defaults(program.clone().define(&options.definitions)?, options)?;
     Ok(run_passes(&bound, options, [options.place])?.unwrap_or(bound))
 }
 
 /// A program that is ready for the passes.
 pub(crate) struct Prepared {
-    /// Its defaults are constants, and its variables are inputs and outputs.
+    /// Its calls have their definitions, its defaults are constants, and its variables are inputs and outputs.
     pub program: Program,
     pub variables: Variables,
     /// The inputs that it no longer has, since their defaults were bound.
     pub bound_inputs: Vec<String>,
 }
 
-pub(crate) fn prepare(mut program: Program, options: &Options) -> Result<Prepared, Error> {
+pub(crate) fn prepare(program: Program, options: &Options) -> Result<Prepared, Error> {
     check_names(&program, options)?;
+    let mut program = program.define(&options.definitions)?;
     let bound = program.inputs().iter().filter(|input| input.default.is_some());
     let bound = bound.filter(|input| !options.overridable.contains(&input.name));
     let bound_inputs = bound.map(|input| input.name.clone()).collect();
@@ -74,7 +76,7 @@ pub(crate) fn run_passes(
     places: impl IntoIterator<Item = Place>,
 ) -> Result<Option<Program>, Error> {
     if options.optimize {
-        return fold_and_fuse(program, places).map(Some);
+        return fold_and_fuse(program, options, places).map(Some);
     }
     let is_half = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::F16 | DType::BF16);
     if !program.instructions().any(|instruction| instruction.results().iter().any(is_half)) {
@@ -83,13 +85,21 @@ pub(crate) fn run_passes(
     Ok(Some(passes::remove_dead_code(&passes::widen_halves(program)?)?))
 }
 
-fn fold_and_fuse(program: &Program, places: impl IntoIterator<Item = Place>) -> Result<Program, Error> {
+fn fold_and_fuse(
+    program: &Program,
+    options: &Options,
+    places: impl IntoIterator<Item = Place>,
+) -> Result<Program, Error> {
     let machine = detect_machine(1)?;
     let evaluator = |op: &Op, operands: &[Constant]| evaluate::on_constants(&machine, op, operands);
     let is_bytes = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
     let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
+    let mut on_integers = None;
     if reads_bytes && places.into_iter().all(multiplies_integers) {
-        return Ok(passes::optimize(&passes::multiply_integers(program)?, &evaluator)?);
+        on_integers = Some(passes::multiply_integers(program)?);
     }
-    Ok(passes::optimize(program, &evaluator)?)
+    let run = || options.passes.run(on_integers.as_ref().unwrap_or(program), &evaluator);
+    let optimized = catch_panic("a pass", run).map_err(|cause| Error::new(ErrorKind::Model, cause))??;
+    // A user's pass may have added calls by name alone.
+    Ok(optimized.define(&options.definitions)?)
 }

@@ -175,7 +175,7 @@ impl Splitter {
     }
 
     pub fn inference(&self) -> Inference<'_> {
-        Inference { machine: &self.machine, options: &self.options.common }
+        Inference { machine: &self.machine }
     }
 
     /// The names of the model's inputs, and then of those that stand for variables.

@@ -143,7 +143,7 @@ impl Lowering<'_> {
 
         let mut task = None;
         let has_elements = self.locals[first_result..].iter().any(|result| result.layout.count() > 0);
-        if node.role == Role::Kernel && (has_elements || op.effects().contains(Effects::ORDERED)) {
+        if node.role == Role::Kernel && (has_elements || op.effects().must_run()) {
             if op.is_view() {
                 self.lower_view(node, op, first_result)?;
             } else if let Op::Concat { axis } = *op {
@@ -200,18 +200,33 @@ impl Lowering<'_> {
     }
 
     fn infer_results(&mut self, node: &Node, op: &Op) -> Result<(), String> {
-        let inference = Inference { machine: &self.planner.hardware.machine, options: &self.planner.options };
+        let inference = Inference { machine: &self.planner.hardware.machine };
         let operands = self.operand_facts(node);
         let mut results = inference.apply_rule(op, &operands)?;
         if node.role == Role::ShapeArithmetic {
             inference.evaluate(op, &operands, &mut results)?;
         }
         drop(operands);
+        if op.custom().is_some() {
+            self.check_user_results(node, &results)?;
+        }
         for fact in results {
             let layout = Layout::of(fact.ty()).ok_or_else(|| format!("its result, {}, cannot be sized", fact.ty()))?;
             self.locals.push(Local { fact, layout, site: None, producer: Some(node.instruction) });
         }
         Ok(())
+    }
+
+    /// All that follows was compiled for what a user's shape rule said at load, so it must not say otherwise now.
+    fn check_user_results(&self, node: &Node, results: &[Fact]) -> Result<(), String> {
+        let program = &self.planner.program;
+        let promised = program.instruction(node.instruction).results().iter().map(|&result| program.ty(result));
+        if promised.len() == results.len() && promised.clone().zip(results).all(|(ty, fact)| ty.covers(fact.ty())) {
+            return Ok(());
+        }
+        let promised: Vec<_> = promised.map(Type::to_string).collect();
+        let given: Vec<_> = results.iter().map(|fact| fact.ty().to_string()).collect();
+        Err(format!("its shape rule gives [{}], but gave [{}] at load", given.join(", "), promised.join(", ")))
     }
 
     /// Where a kernel can read a value. One that only the host knows becomes a literal of the plan.
@@ -250,7 +265,7 @@ impl Lowering<'_> {
             outputs,
             detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None, written: None },
             is_ordered: instruction.effects().contains(Effects::ORDERED),
-            is_opaque: matches!(instruction.op(), Op::Custom(_)),
+            call: instruction.op().custom(),
         })
     }
 
@@ -396,12 +411,7 @@ impl Lowering<'_> {
             operands.map(|local| Operand { layout: &local.layout, fact: &local.fact }).collect();
         let request = Request { op, operands: &operands, results: &results };
         let kernel: Arc<dyn Kernel> = if let Op::Custom(call) = op {
-            Arc::new(custom::Adapter {
-                kernel: self.planner.options.kernels[&call.name].clone(),
-                call: (**call).clone(),
-                operands: operands.iter().map(|operand| operand.layout.clone()).collect(),
-                results: results.to_vec(),
-            })
+            Arc::new(custom::Adapter::new(call, operands.iter().map(|operand| operand.layout), &results))
         } else {
             let packing = self.weights.packed(node.instruction).map(|packed| packed.packing);
             self.kernels.prepare(&request, packing).map_err(|cause| cause.0)?.into()

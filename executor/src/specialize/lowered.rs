@@ -3,11 +3,14 @@
 //! Here a step is still a *task*, numbered in program order as the scheduler and the collector number it. A buffer has the
 //! same id for both of them too.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use oarlock_gc::{BufferId, Buffers};
+use oarlock_ir::Custom;
 use oarlock_kernels::{Bytes, Kernel};
-use oarlock_scheduler::{TaskId, Tasks};
+use oarlock_scheduler::{ResourceId, TaskId, Tasks};
 
 use super::plan::{BaseId, Detail, Output, Step};
 use super::stretches::CHECK_INTERVAL;
@@ -82,8 +85,8 @@ pub(super) struct NewStep<'a> {
     pub detail: Detail,
     /// Whether it must stay in program order with all other such steps.
     pub is_ordered: bool,
-    /// Whether nothing is known of how long it takes, as with a user's kernel.
-    pub is_opaque: bool,
+    /// The call, if it is of a user's operation. Nothing is known of how long that takes, and it may use named resources.
+    pub call: Option<&'a Custom>,
 }
 
 pub(super) struct Lowered {
@@ -104,6 +107,8 @@ pub(super) struct Lowered {
     pub entering_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
     pub literals: Vec<u64>,
+    /// The resources that users' operations name.
+    named_resources: IndexMap<String, ResourceId>,
     threads: usize,
 }
 
@@ -125,6 +130,7 @@ impl Lowered {
             entering_bytes: Vec::new(),
             outputs: Vec::new(),
             literals: Vec::new(),
+            named_resources: IndexMap::new(),
             threads,
         }
     }
@@ -134,6 +140,17 @@ impl Lowered {
         self.tasks.add_resource(byte_count);
         self.buffer_infos.push(BufferInfo { byte_count, external: None });
         Site { holder: Holder::Buffer(buffer), offset: 0, length: byte_count }
+    }
+
+    /// The scheduler's resources of these names. Each is also an empty buffer, which keeps the two kinds of id alike.
+    fn resources_named(&mut self, names: &BTreeSet<String>) -> Vec<ResourceId> {
+        for name in names {
+            if !self.named_resources.contains_key(name) {
+                let resource = self.add_buffer(0, 1).buffer().expect("a new buffer has an id");
+                self.named_resources.insert(name.clone(), resource);
+            }
+        }
+        names.iter().map(|name| self.named_resources[name]).collect()
     }
 
     /// Takes a buffer out of the arena, to lie at `base`. It fails if the buffer has another place already.
@@ -158,7 +175,7 @@ impl Lowered {
 
     /// Adds a step with its scratch space, and tells the scheduler and the collector what it reads and writes.
     pub fn add_step(&mut self, step: NewStep<'_>) -> TaskId {
-        let NewStep { kernel, inputs, outputs, detail, is_ordered, is_opaque } = step;
+        let NewStep { kernel, inputs, outputs, detail, is_ordered, call } = step;
         let scratch = match kernel.scratch() {
             0 => Site::NOWHERE,
             bytes => self.add_buffer(bytes, CACHE_LINE),
@@ -168,8 +185,10 @@ impl Lowered {
         let alone = detail.work.nanoseconds();
         let shared = alone / kernel.chunks().clamp(1, self.threads) as u64;
 
-        let task =
-            self.tasks.add_task().reads(reads.clone()).writes(writes.clone()).cost(shared).ordered(is_ordered).id();
+        let named_reads = call.map(|call| self.resources_named(&call.reads)).unwrap_or_default();
+        let named_writes = call.map(|call| self.resources_named(&call.writes)).unwrap_or_default();
+        let task = self.tasks.add_task().reads(reads.clone().chain(named_reads));
+        let task = task.writes(writes.clone().chain(named_writes)).cost(shared).ordered(is_ordered).id();
         for buffer in reads {
             self.buffers.read(task, buffer);
         }
@@ -186,7 +205,7 @@ impl Lowered {
         self.sites.extend(inputs.iter().chain(outputs).chain([&scratch]));
         self.details.push(detail);
         // An observer may take any time too. Such a step counts as long enough to check the deadline after it.
-        self.costs.push(if is_opaque || self.is_observed {
+        self.costs.push(if call.is_some() || self.is_observed {
             Cost { alone: CHECK_INTERVAL, shared: CHECK_INTERVAL }
         } else {
             Cost { alone, shared }

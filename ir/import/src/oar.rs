@@ -4,6 +4,7 @@ use std::path::Path;
 
 use oarlock_ir::Program;
 
+use crate::Options;
 use crate::error::{Result, invalid};
 use crate::files::failed_download;
 use crate::storage::Storage;
@@ -25,8 +26,8 @@ pub fn weight_locations(storage: &Storage) -> Result<Vec<String>> {
     Ok(Program::weights_named_by(&text(storage)?).into_iter().collect())
 }
 
-pub fn import(storage: &Storage) -> Result<Program> {
+pub fn import(storage: &Storage, options: &Options) -> Result<Program> {
     let text = text(storage)?;
     let weights = Program::weights_named_by(&text).map(|name| storage.neighbour(name)).transpose()?;
-    Ok(Program::parse_file(&text, weights)?)
+    Ok(Program::parse_file(&text, weights)?.define(&options.definitions)?)
 }

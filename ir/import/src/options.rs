@@ -1,41 +1,31 @@
 //! What a caller can tell the importer.
 
-use std::fmt;
-use std::sync::Arc;
-
-use indexmap::IndexMap;
-use oarlock_ir::{Custom, Type};
-
-type ResultTypes = dyn Fn(&Custom, &[Type]) -> Result<Vec<Type>, String> + Send + Sync;
+use oarlock_ir::{Custom, Definition, Definitions, Type};
 
 /// How to import a model.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
-    custom_operators: IndexMap<String, Arc<ResultTypes>>,
+    pub(crate) definitions: Definitions,
 }
 
 impl Options {
-    /// Imports ONNX nodes of an operator that Oarlock does not know as [`Op::Custom`](oarlock_ir::Op::Custom).
+    /// Defines an operation of your own. ONNX nodes of that operator become calls of it, with their attributes, and so do the
+    /// `custom` instructions of that name in an `.oar` file.
     ///
-    /// `name` is `DOMAIN.OpType`, and ONNX's own domain is `ai.onnx`. `result_types` is given the call, with the
-    /// node's attributes, and the operands' types.
+    /// For ONNX, its name is `DOMAIN.OpType`, and ONNX's own domain is `ai.onnx`.
     #[must_use]
-    pub fn custom_operator(
-        mut self,
-        name: impl Into<String>,
-        result_types: impl Fn(&Custom, &[Type]) -> Result<Vec<Type>, String> + Send + Sync + 'static,
-    ) -> Self {
-        self.custom_operators.insert(name.into(), Arc::new(result_types));
+    pub fn operation(mut self, definition: Definition) -> Self {
+        self.definitions.insert(definition);
         self
     }
 
-    pub(crate) fn result_types(&self, name: &str) -> Option<&ResultTypes> {
-        self.custom_operators.get(name).map(Arc::as_ref)
-    }
-}
-
-impl fmt::Debug for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Options").field("custom_operators", &self.custom_operators.keys()).finish()
+    /// Defines an [operation](Self::operation) by its shape rule alone. Its calls are never merged or folded.
+    #[must_use]
+    pub fn custom_operator(
+        self,
+        name: impl Into<String>,
+        result_types: impl Fn(&Custom, &[Type]) -> Result<Vec<Type>, String> + Send + Sync + 'static,
+    ) -> Self {
+        self.operation(Definition::new(name, move |call, operands| Ok(result_types(call, operands)?)).opaque())
     }
 }

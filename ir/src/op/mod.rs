@@ -21,6 +21,17 @@ bitflags::bitflags! {
         const RANDOM = 1;
         /// It touches the world outside: it is never dropped, and keeps its order among others that do.
         const ORDERED = 1 << 1;
+        /// It [reads a named resource](Custom::reads): it is never dropped, and keeps its order among that one's writers.
+        const READS = 1 << 2;
+        /// It [writes a named resource](Custom::writes): it is never dropped, and keeps its order among all that one's users.
+        const WRITES = 1 << 3;
+    }
+}
+
+impl Effects {
+    /// Whether an instruction with these effects runs even if nothing uses its results.
+    pub fn must_run(self) -> bool {
+        self.intersects(Self::ORDERED | Self::READS | Self::WRITES)
     }
 }
 
@@ -173,11 +184,24 @@ pub enum Op {
     Store { name: String },
     /// `condition`, with no results: fails the run with the message, unless every element holds.
     Assert { message: String },
-    /// Whatever the kernel that the user registered takes.
+    /// Whatever the user's [definition](crate::Definition) takes.
     Custom(Box<Custom>),
 }
 
 impl Op {
+    /// The call, if this is a user's operation.
+    pub fn custom(&self) -> Option<&Custom> {
+        match self {
+            Self::Custom(call) => Some(call),
+            _ => None,
+        }
+    }
+
+    /// What a message calls it: its [name](Self::name), or that of the user's operation.
+    pub(crate) fn label(&self) -> impl std::fmt::Display {
+        self.custom().map_or(self.name(), |call| call.name.as_str()).escape_debug()
+    }
+
     /// The formula that is applied to the result, if there is one.
     pub fn epilogue(&self) -> Option<&Formula> {
         match self {

@@ -574,7 +574,7 @@ impl Op {
                 class: Class::Opaque,
                 sizes: Sizes::None,
                 failure: Failure::Possible,
-                effects: custom.effects,
+                effects: custom.all_effects(),
                 cost: Cost::PerElement,
                 rows: RowRule::Mixes(NO_RULE),
             },

@@ -92,7 +92,7 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         return Ok(None);
     }
     rewriter.credit(matcher.seen);
-    let activated = rewriter.builder.unary(activation.function, rewriter.map(x))?;
+    let activated = rewriter.builder.unary(activation.function, rewriter.map(x)?)?;
     if close(scale, 1.0) {
         return Ok(Some(activated));
     }

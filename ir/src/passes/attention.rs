@@ -64,6 +64,6 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         return Ok(None);
     };
     rewriter.credit(matcher.seen.into_iter().rev().chain([instruction]));
-    let operands: Vec<_> = operands.into_iter().map(|value| rewriter.map(value)).collect();
+    let operands = rewriter.map_all(&operands)?;
     rewriter.builder.apply(Op::Attention(attention), &operands).map(Some)
 }

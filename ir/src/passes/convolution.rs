@@ -107,12 +107,13 @@ impl Affine {
 impl Fold {
     fn start(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction, conv: &Conv) -> Result<ValueId> {
         let padded = absorb_padding(rewriter, conv, instruction.operands[0]);
-        let input = rewriter.map(padded.as_ref().map_or(instruction.operands[0], |(_, pad)| pad.operands[0]));
+        let input = rewriter.map(padded.as_ref().map_or(instruction.operands[0], |(_, pad)| pad.operands[0]))?;
         let sources: Vec<_> =
             instruction.sources.iter().chain(padded.iter().flat_map(|(_, pad)| pad.sources())).cloned().collect();
         let conv = padded.map_or_else(|| Box::new(conv.clone()), |(conv, _)| conv);
         rewriter.builder.set_sources(sources.iter().cloned());
-        let result = rewriter.builder.apply(Op::Conv(conv.clone()), &[input, rewriter.map(instruction.operands[1])])?;
+        let result =
+            rewriter.builder.apply(Op::Conv(conv.clone()), &[input, rewriter.map(instruction.operands[1])?])?;
         let weights = rewriter.old.constant(instruction.operands[1]).filter(|weights| {
             let is_valid = weights.shape().len() == conv.window.strides.len() + 2 && weights.element_count() > 0;
             is_valid

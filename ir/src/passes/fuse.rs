@@ -3,19 +3,18 @@
 //! Each region is walked from its end. An element-wise instruction that is in no group yet starts one. The group then takes in
 //! the producers of its inputs, the latest first, for as long as nothing else reads their results and the formula has room. If
 //! one of the remaining inputs comes from an operation that can have an epilogue, and only the group reads it, that operation is
-//! the group's *anchor*, and the formula becomes its epilogue. The rewrite builds each group in the place of its last member,
-//! which leaves the other members dead.
+//! the group's *anchor*, and the formula becomes its epilogue. An editor then replaces each group's last member by
+//! the whole group, and erases the others unless something still asks for their shapes.
 
 use indexmap::{IndexMap, IndexSet};
-use slotmap::{SecondaryMap, SparseSecondaryMap};
-use smallvec::smallvec;
+use slotmap::SecondaryMap;
 
 use super::matching::number;
-use super::rewrite::{Result, Rewriter, Rule};
+use super::rewrite::Result;
 use crate::program::Values;
-use crate::{DType, Error, Formula, Instruction, Op, Program, RegionId, Term, ValueId};
+use crate::{DType, Editor, Error, Formula, Instruction, InstructionId, Op, Program, RegionId, Term, ValueId};
 
-/// Instructions that become one. Each is named by its only result, in the old program.
+/// Instructions that become one. Each is named by its only result.
 struct Group {
     /// In program order, so the last is the one that others read.
     members: Vec<ValueId>,
@@ -37,9 +36,6 @@ struct Home {
     region: RegionId,
     position: usize,
 }
-
-/// The groups, by their last member.
-pub struct Fuse(SparseSecondaryMap<ValueId, Group>);
 
 struct Grouping<'a> {
     program: &'a Program,
@@ -139,39 +135,32 @@ impl Grouping<'_> {
     }
 }
 
-impl Fuse {
-    pub fn new(program: &Program) -> Self {
-        let mut homes = SecondaryMap::new();
-        for (id, region) in &program.regions {
-            for (position, &instruction) in region.instructions.iter().enumerate() {
-                homes.extend(
-                    program
-                        .instruction(instruction)
-                        .results
-                        .iter()
-                        .map(|&value| (value, Home { region: id, position })),
-                );
-            }
+fn find_groups(program: &Program) -> Vec<Group> {
+    let regions = program.regions.ids_from(0);
+    let mut homes = SecondaryMap::new();
+    for &region in &regions {
+        for (position, &id) in program.region(region).instructions().iter().enumerate() {
+            homes.extend(program.instruction(id).results.iter().map(|&value| (value, Home { region, position })));
         }
-        let grouping = Grouping { program, reads: program.count_reads(), homes };
-        let mut groups = SparseSecondaryMap::new();
-        let mut taken = SecondaryMap::new();
-        for &id in program.regions.values().flat_map(|region| region.instructions.iter().rev()) {
-            let Some(&root) = program.instruction(id).results.first() else { continue };
-            if grouping.reads.get(root) > Some(&0)
-                && !taken.contains_key(root)
-                && grouping.is_term(root)
-                && grouping.fits(&[root])
-            {
-                let group = grouping.group(root);
-                taken.extend(group.members.iter().map(|&member| (member, ())));
-                if group.members.len() > 1 || group.anchor.is_some() {
-                    groups.insert(root, group);
-                }
-            }
-        }
-        Self(groups)
     }
+    let grouping = Grouping { program, reads: program.count_reads(), homes };
+    let mut groups = Vec::new();
+    let mut taken = SecondaryMap::new();
+    for &id in regions.iter().flat_map(|&region| program.region(region).instructions().iter().rev()) {
+        let Some(&root) = program.instruction(id).results.first() else { continue };
+        if grouping.reads.get(root) > Some(&0)
+            && !taken.contains_key(root)
+            && grouping.is_term(root)
+            && grouping.fits(&[root])
+        {
+            let group = grouping.group(root);
+            taken.extend(group.members.iter().map(|&member| (member, ())));
+            if group.members.len() > 1 || group.anchor.is_some() {
+                groups.push(group);
+            }
+        }
+    }
+    groups
 }
 
 impl Group {
@@ -202,25 +191,47 @@ impl Group {
             Formula::new(terms.into_values().collect()).map_err(|cause| Error::Malformed(cause.to_string()))?;
         Ok((formula, inputs))
     }
+
+    /// The one instruction that the group becomes.
+    fn fused(&self, program: &Program) -> Result<Fused> {
+        let (formula, inputs) = self.formula(program)?;
+        let anchor = self.anchor.and_then(|anchor| program.producer(anchor.result));
+        let with_epilogue = anchor.and_then(|anchor| anchor.op.with_epilogue(Some(formula.clone())));
+        let own_operands = anchor.map_or(&[][..], Instruction::operands);
+        let operands = own_operands.iter().chain(inputs.iter().skip(usize::from(anchor.is_some())));
+        let anchors = self.anchor.iter().flat_map(|anchor| [anchor.result, anchor.input]);
+        let parts = anchors.chain(self.members.iter().copied()).filter_map(|value| program.producer_id(value));
+        let mut parts: Vec<InstructionId> = parts.collect();
+        parts.dedup();
+        Ok(Fused { op: with_epilogue.unwrap_or(Op::Formula(formula)), operands: operands.copied().collect(), parts })
+    }
 }
 
-impl Rule for Fuse {
-    fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
-        let program = rewriter.old;
-        let Some(group) = instruction.results.first().and_then(|&root| self.0.get(root)) else { return Ok(None) };
-        let (formula, inputs) = group.formula(program)?;
-        let anchor = group.anchor.and_then(|anchor| program.producer(anchor.result));
-        let (op, own) = match anchor
-            .and_then(|anchor| Some((anchor.op.with_epilogue(Some(formula.clone()))?, anchor.operands())))
-        {
-            Some(fused) => fused,
-            None => (Op::Formula(formula), &[][..]),
-        };
-        let operands = own.iter().chain(inputs.iter().skip(usize::from(anchor.is_some())));
-        let operands: Values = operands.map(|&value| rewriter.map(value)).collect();
-        let fused =
-            group.anchor.iter().flat_map(|anchor| [anchor.result, anchor.input]).chain(group.members.iter().copied());
-        rewriter.credit(fused.filter_map(|value| program.producer(value)));
-        Ok(Some(smallvec![rewriter.builder.apply(op, &operands)?]))
+/// What a group becomes.
+struct Fused {
+    op: Op,
+    operands: Values,
+    /// The instructions that it stands for: the anchor's, and then the members. It takes the place of the last.
+    parts: Vec<InstructionId>,
+}
+
+pub fn fuse_in_place(mut program: Program) -> Result<Program> {
+    let all = find_groups(&program).iter().map(|group| group.fused(&program)).collect::<Result<Vec<_>>>()?;
+    if all.is_empty() {
+        return Ok(program);
     }
+    let mut editor = Editor::new(&mut program);
+    for Fused { op, operands, parts } in all {
+        let (&last, others) = parts.split_last().expect("a group has a member");
+        let sources = parts.iter().flat_map(|&part| editor.program().instruction(part).sources());
+        let sources: Vec<_> = sources.cloned().collect();
+        editor.set_sources(last, sources)?;
+        editor.replace(last, op, &operands)?;
+        for &part in others.iter().rev() {
+            if !editor.is_used(part)? {
+                editor.erase(part)?;
+            }
+        }
+    }
+    Ok(program)
 }

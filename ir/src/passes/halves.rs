@@ -30,7 +30,7 @@ impl Rule for Widen {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
         let old = rewriter.old;
         let op = &instruction.op;
-        let mut operands = rewriter.operands(instruction);
+        let mut operands = rewriter.operands(instruction)?;
         let dtype = |value: &ValueId| old.ty(*value).dtype();
         let wide = operands.first().and_then(|&first| self.0.get(first).copied());
         let gives_half = instruction.results.first().is_some_and(|result| is_half(dtype(result)));

@@ -17,7 +17,7 @@ pub struct ChannelsLast {
 impl ChannelsLast {
     pub fn new(program: &Program) -> Self {
         let mut upstream = SecondaryMap::new();
-        for instruction in program.instructions.values().collect::<Vec<_>>().into_iter().rev() {
+        for instruction in program.walk().into_iter().rev().map(|id| program.instruction(id)) {
             let leads_on = |&result: &ValueId| {
                 let rank = program.ty(result).rank().filter(|&rank| rank >= 3 && upstream.contains_key(result));
                 rank.is_some_and(|rank| plan(program, &instruction.op, &instruction.operands, rank).is_some())
@@ -132,7 +132,7 @@ fn plan(program: &Program, op: &Op, operands: &[ValueId], rank: usize) -> Option
 impl Rule for ChannelsLast {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
         let program = rewriter.new_program();
-        let mut operands = rewriter.operands(instruction);
+        let mut operands = rewriter.operands(instruction)?;
         let chosen = match &instruction.op {
             Op::Conv(conv)
                 if !conv.window.channels_last

@@ -1,11 +1,15 @@
 //! Reads small patterns off a program, whichever way round an exporter wrote them.
 
-use crate::{BinaryOp, DType, Instruction, Op, Program, UnaryOp, ValueId};
+use crate::{BinaryOp, Custom, DType, Instruction, Op, Program, UnaryOp, ValueId};
 
-/// Looks at a program, and remembers the instructions that it looked through.
+/// Looks through the producers of values, and remembers the instructions that it looked through.
+///
+/// Each method takes a value and gives what it was made from, or `None` if it was made otherwise, so a pattern is a chain of
+/// `?`. It says nothing of who else uses those values: ask a [`Rewriter`](super::Rewriter) or an [`Editor`](crate::Editor).
+#[derive(Debug)]
 pub struct Matcher<'a> {
-    pub program: &'a Program,
-    pub seen: Vec<&'a Instruction>,
+    pub(super) program: &'a Program,
+    pub(super) seen: Vec<&'a Instruction>,
 }
 
 /// Whether two coefficients are the same but for rounding to `f32`.
@@ -23,10 +27,22 @@ pub fn number(program: &Program, value: ValueId) -> Option<f64> {
 }
 
 impl<'a> Matcher<'a> {
+    /// A matcher that has seen nothing yet.
     pub fn new(program: &'a Program) -> Self {
         Self { program, seen: Vec::new() }
     }
 
+    /// The program that it looks at.
+    pub fn program(&self) -> &'a Program {
+        self.program
+    }
+
+    /// The instructions that have matched, in the order in which they were met.
+    pub fn seen(&self) -> &[&'a Instruction] {
+        &self.seen
+    }
+
+    /// The element of a value that is known, is `f32` and has no axes.
     pub fn number(&self, value: ValueId) -> Option<f64> {
         number(self.program, value)
     }
@@ -49,10 +65,18 @@ impl<'a> Matcher<'a> {
             .inspect(|instruction| self.seen.push(instruction))
     }
 
+    /// The `x` of `op(x)`.
     pub fn unary(&mut self, op: UnaryOp, value: ValueId) -> Option<ValueId> {
         Some(self.producer(value, |found| *found == Op::Unary(op))?.operands[0])
     }
 
+    /// The call and its operands, if a value comes from the user's operation of this name.
+    pub fn custom(&mut self, name: &str, value: ValueId) -> Option<(&'a Custom, &'a [ValueId])> {
+        let instruction = self.producer(value, |op| op.custom().is_some_and(|call| call.name == name))?;
+        Some((instruction.op.custom()?, &instruction.operands))
+    }
+
+    /// The `a` and `b` of `a op b`.
     pub fn binary(&mut self, op: BinaryOp, value: ValueId) -> Option<[ValueId; 2]> {
         self.producer(value, |found| *found == Op::Binary(op))?.operands[..].try_into().ok()
     }
@@ -84,7 +108,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// A value as a polynomial in `x` of degree at most 3, lowest coefficient first.
-    pub fn polynomial(&mut self, value: ValueId, x: ValueId, depth: usize) -> Option<[f64; 4]> {
+    pub(super) fn polynomial(&mut self, value: ValueId, x: ValueId, depth: usize) -> Option<[f64; 4]> {
         if value == x {
             return Some([0.0, 1.0, 0.0, 0.0]);
         }

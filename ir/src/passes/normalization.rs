@@ -72,5 +72,5 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         return Ok(None);
     };
     rewriter.credit(matcher.seen.into_iter().rev().chain([instruction]));
-    rewriter.builder.apply(Op::Normalize(normalize), &[rewriter.map(x)]).map(Some)
+    rewriter.builder.apply(Op::Normalize(normalize), &[rewriter.map(x)?]).map(Some)
 }

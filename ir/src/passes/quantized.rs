@@ -74,7 +74,7 @@ impl Dequantized {
         let dtype = rewriter.old.ty(self.integers).dtype();
         let mut flat = |value: ValueId| {
             let count = old.ty(value).element_count().filter(|&count| count != 1);
-            let value = rewriter.map(value);
+            let value = rewriter.map(value)?;
             let shape = rewriter.ints(count);
             rewriter.builder.apply(Op::Reshape { allow_zero: true }, &[value, shape])
         };
@@ -82,7 +82,7 @@ impl Dequantized {
         let zero = self.zero.map(&mut flat).transpose()?;
         let zero = zero.unwrap_or_else(|| rewriter.builder.constant(Constant::scalar(0.0_f32)));
         Ok(Integers {
-            bytes: rewriter.map(self.integers),
+            bytes: rewriter.map(self.integers)?,
             zero: rewriter.builder.apply(Op::Cast(dtype), &[zero])?,
             scale,
         })
@@ -109,7 +109,7 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         (Op::Conv(conv), &[x, weights]) => convolution(rewriter, conv, x, weights),
         (Op::Cast(DType::I32), &[sums]) => {
             let program = rewriter.new_program();
-            let widened = operands_of(program, rewriter.map(sums), Op::Cast(DType::F64)).map(|operands| operands[0]);
+            let widened = operands_of(program, rewriter.map(sums)?, Op::Cast(DType::F64)).map(|operands| operands[0]);
             Ok(widened.filter(|&integers| program.ty(integers).dtype() == DType::I32))
         }
         _ => Ok(None),

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 use super::Evaluator;
 use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
-use crate::{BinaryOp, Constant, Instruction, Op, Program, Scalar, Type, ValueId, geometry};
+use crate::{BinaryOp, Constant, Custom, Effects, Instruction, Op, Program, RegionId, Scalar, Type, ValueId, geometry};
 
 /// A folded result may be this large whatever its operands are. Beyond it, folding must not blow the weights up.
 const ALWAYS_FOLDED_BYTES: usize = 1 << 20;
@@ -19,8 +19,34 @@ const MOST_FOLDED_OPERATIONS: u64 = 1 << 29;
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Constant(Constant),
-    /// The number tells apart operations of one name on the same operands.
-    Instruction(&'static str, Values, usize),
+    Instruction {
+        name: &'static str,
+        operands: Values,
+        /// The time of the latest write to a resource that it reads.
+        written_at: usize,
+        /// It tells apart operations of one name on the same operands.
+        variant: usize,
+    },
+}
+
+/// When each named resource was last written, so that no two reads are merged across a write.
+#[derive(Default)]
+struct Writes {
+    /// It starts at 0, and goes up with each call that is noted.
+    time: usize,
+    latest: IndexMap<String, usize>,
+}
+
+impl Writes {
+    fn note(&mut self, call: &Custom) {
+        self.time += 1;
+        self.latest.extend(call.writes.iter().map(|resource| (resource.clone(), self.time)));
+    }
+
+    fn latest_read_by(&self, op: &Op) -> usize {
+        let resources = op.custom().into_iter().flat_map(|call| &call.reads);
+        resources.filter_map(|resource| self.latest.get(resource).copied()).max().unwrap_or(0)
+    }
 }
 
 pub struct Simplify<'a> {
@@ -28,6 +54,7 @@ pub struct Simplify<'a> {
     /// What is in scope, in the order in which it was built.
     built: IndexMap<Key, Values>,
     scopes: Vec<usize>,
+    writes: Writes,
     /// The bytes that may still be computed. Every folded value is held until the pass ends.
     budget: usize,
 }
@@ -39,7 +66,7 @@ impl<'a> Simplify<'a> {
             .map(|instruction| if let Op::Constant(constant) = &instruction.op { constant.byte_count() } else { 0 });
         // Dequantising 8-bit weights takes three steps of four times their size.
         let budget = weights.fold(2 * ALWAYS_FOLDED_BYTES, usize::saturating_add).saturating_mul(16);
-        Self { evaluator, built: IndexMap::new(), scopes: Vec::new(), budget }
+        Self { evaluator, built: IndexMap::new(), scopes: Vec::new(), writes: Writes::default(), budget }
     }
 
     fn constant(&mut self, rewriter: &mut Rewriter<'_>, constant: Constant) -> ValueId {
@@ -57,6 +84,9 @@ impl<'a> Simplify<'a> {
         operands: &[ValueId],
         results: &[ValueId],
     ) -> Result<Option<Vec<Constant>>> {
+        if !op.effects().is_empty() {
+            return Ok(None);
+        }
         if results.iter().all(|&value| program.fact(value).is_known()) {
             let known = |&value: &ValueId| {
                 let ty = program.ty(value);
@@ -84,7 +114,12 @@ impl<'a> Simplify<'a> {
             _ => {
                 self.budget -= total;
                 let types = || results.iter().map(|&value| program.ty(value).clone());
-                (self.evaluator)(op, &constants).filter(|folded| folded.iter().map(Constant::ty).eq(types()))
+                // What fails here is left for the run, which may never reach it.
+                let folded = match op {
+                    Op::Custom(call) => call.evaluate_constants(&constants).ok(),
+                    _ => (self.evaluator)(op, &constants),
+                };
+                folded.filter(|folded| folded.iter().map(Constant::ty).eq(types()))
             }
         })
     }
@@ -93,22 +128,25 @@ impl<'a> Simplify<'a> {
     fn build(&mut self, rewriter: &mut Rewriter<'_>, op: Op, operands: Values) -> Result<Values> {
         /// More variants than this on the same operands are not compared, so that the walk stays linear.
         const MOST_VARIANTS: usize = 16;
-        let mut key = Key::Instruction(op.name(), operands.clone(), 0);
+        let written_at = self.writes.latest_read_by(&op);
+        let key_of = |variant| Key::Instruction { name: op.name(), operands: operands.clone(), written_at, variant };
+        let mut key = key_of(0);
         // Formulas that compare equal can still differ in the sign of a zero.
         let comparable = !matches!(op, Op::Formula(_)) && op.epilogue().is_none();
         let variants = if comparable { MOST_VARIANTS } else { 0 };
         for variant in 1..=variants {
             let Some(earlier) = self.built.get(&key) else { break };
-            if rewriter.new_program().producer(earlier[0]).is_some_and(|producer| producer.op == op) {
+            if rewriter.new_program().producer(earlier[0]).is_some_and(|producer| computes_the_same(&producer.op, &op))
+            {
                 return Ok(earlier.clone());
             }
-            key = Key::Instruction(op.name(), operands.clone(), variant);
+            key = key_of(variant);
         }
         let results: Values = rewriter.builder.push(op.clone(), &operands, &[])?.into();
         if let Some(constants) = self.fold(rewriter.new_program(), &op, &operands, &results)? {
             return Ok(constants.into_iter().map(|constant| self.constant(rewriter, constant)).collect());
         }
-        if comparable {
+        if comparable && !results.is_empty() {
             self.built.entry(key).or_insert_with(|| results.clone());
         }
         Ok(results)
@@ -130,6 +168,13 @@ impl<'a> Simplify<'a> {
                 operands[ours] = self.constant(rewriter, constant.reshaped(&[]));
             }
         }
+    }
+}
+
+fn computes_the_same(first: &Op, second: &Op) -> bool {
+    match (first, second) {
+        (Op::Custom(first), Op::Custom(second)) => first.computes_the_same(second),
+        _ => first == second,
     }
 }
 
@@ -177,10 +222,14 @@ fn identity(program: &Program, op: &Op, operands: &[ValueId]) -> Option<ValueId>
 impl Rule for Simplify<'_> {
     fn rewrite(&mut self, rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<Values>> {
         let mut op = instruction.op.clone();
-        let mut operands = rewriter.operands(instruction);
+        let mut operands = rewriter.operands(instruction)?;
         match &mut op {
             Op::Constant(constant) => return Ok(Some(smallvec![self.constant(rewriter, constant.clone())])),
-            Op::Custom(_) | Op::Random { .. } | Op::Load { .. } | Op::Store { .. } => return Ok(None),
+            Op::Custom(call) if !call.is_repeatable() => {
+                self.writes.note(call);
+                return Ok(None);
+            }
+            Op::Random { .. } | Op::Load { .. } | Op::Store { .. } => return Ok(None),
             Op::Assert { .. } => {
                 let holds = rewriter.new_program().fact(operands[0]).ints().is_some_and(|all| !all.contains(&0));
                 return Ok(holds.then(Values::new));
@@ -223,8 +272,15 @@ impl Rule for Simplify<'_> {
         self.build(rewriter, op, operands).map(Some)
     }
 
-    fn enter_region(&mut self) {
+    fn enter_region(&mut self, rewriter: &Rewriter<'_>, region: RegionId) {
         self.scopes.push(self.built.len());
+        // In a loop's body, a write comes before the reads of the next trip, even those that stand above it.
+        let old = rewriter.old;
+        let mut writers = old.region(region).instructions().to_vec();
+        writers.retain(|&id| old.instruction(id).effects.contains(Effects::WRITES));
+        for call in old.walk_from(&writers).into_iter().filter_map(|id| old.instruction(id).op.custom()) {
+            self.writes.note(call);
+        }
     }
 
     fn leave_region(&mut self) {

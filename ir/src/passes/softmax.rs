@@ -39,5 +39,5 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
     let log = *op == BinaryOp::Sub;
     let Some((x, axis)) = find(&mut matcher, log, [first, second]) else { return Ok(None) };
     rewriter.credit(matcher.seen.into_iter().rev().chain([instruction]));
-    rewriter.builder.apply(Op::Softmax { axis, log }, &[rewriter.map(x)]).map(Some)
+    rewriter.builder.apply(Op::Softmax { axis, log }, &[rewriter.map(x)?]).map(Some)
 }

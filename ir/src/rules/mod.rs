@@ -5,6 +5,7 @@
 mod arithmetic;
 mod contraction;
 mod control;
+mod custom;
 mod elementwise;
 mod indexing;
 mod reduction;
@@ -15,7 +16,7 @@ use smallvec::{SmallVec, smallvec};
 
 pub(crate) use control::infer_control;
 
-use crate::types::{Dims, dims_text};
+use crate::types::{Dims, dims_text, unify};
 use crate::{DType, Dim, Fact, Op, RuleError, Type};
 
 pub(crate) type Facts = SmallVec<[Fact; 1]>;
@@ -35,7 +36,7 @@ pub(crate) use {size_error, type_error};
 /// What an operation other than `if` and `loop` gives for these operands. Integer shape arithmetic is evaluated.
 ///
 /// If every operand's shape is known, and the elements of those that it [reads as sizes](Op::reads_as_size), then
-/// so is every result's shape (a custom kernel's aside).
+/// so is every result's shape (that of a custom call with no definition aside).
 pub fn infer(op: &Op, operands: &[&Fact]) -> Result<impl ExactSizeIterator<Item = Fact> + use<>> {
     infer_inline(op, operands).map(IntoIterator::into_iter)
 }
@@ -119,7 +120,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Load { ty, .. } => return Ok(smallvec![ty.clone().into()]),
         Op::Store { .. } => return Ok(Facts::new()),
         Op::Assert { .. } => return require_dtype(x[0], DType::Bool).map(|()| Facts::new()),
-        Op::Custom(custom) => return Ok(custom.results.iter().cloned().map(Fact::from).collect()),
+        Op::Custom(call) => return custom::infer(call, x),
     };
     Ok(smallvec![arithmetic::evaluate(op, x, ty)])
 }
@@ -165,11 +166,6 @@ fn require_single(fact: &Fact) -> Result<()> {
     } else {
         Err(size_error!("an operand is {}, where one element is needed", fact.ty()))
     }
-}
-
-/// The length of two axes that must be the same. `None` if they differ.
-fn unify(a: Dim, b: Dim) -> Option<Dim> {
-    (a.is_none() || b.is_none() || a == b).then_some(a.or(b))
 }
 
 fn product(dims: &[Dim]) -> Dim {

@@ -2,7 +2,7 @@
 //!
 //! Files depend on these names and defaults, so none may change within a version of the format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use indexmap::IndexMap;
@@ -111,11 +111,13 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         }
         Op::Store { name } => visitor.required("name", name),
         Op::Custom(custom) => {
-            let Custom { name, results, attributes, effects } = &mut **custom;
+            let Custom { name, results, attributes, effects, reads, writes, definition: _ } = &mut **custom;
             visitor.required("name", name)?;
             visitor.optional("results", results, Vec::new())?;
             visitor.optional("attributes", attributes, BTreeMap::new())?;
-            visitor.optional("effects", effects, Effects::empty())
+            visitor.optional("effects", effects, Effects::empty())?;
+            visitor.optional("reads", reads, BTreeSet::new())?;
+            visitor.optional("writes", writes, BTreeSet::new())
         }
     }
 }
@@ -218,7 +220,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Load { name: String::new(), ty: crate::Type::unranked(DType::F32) },
         Op::Store { name: String::new() },
         Op::Assert { message: String::new() },
-        Op::Custom(Box::new(Custom::new("", Vec::new()))),
+        Custom::new("", Vec::new()).into(),
     ];
     let families = UnaryOp::ALL.iter().copied().map(Op::Unary).chain(BinaryOp::ALL.iter().copied().map(Op::Binary));
     families.chain(others).map(|op| (op.name(), op)).collect()

@@ -33,7 +33,7 @@ impl Program {
 
     /// Reads the text of an `.oar` file, for a caller that has opened the [weights file](Self::weights_named_by) itself.
     pub fn parse_file(text: &str, weights: Option<WeightFile>) -> Result<Self> {
-        parser::parse(text, Origin::File(weights)).map_err(|mut error| {
+        parser::parse(text, Origin::File(weights), None).map_err(|mut error| {
             let has_outputs = text.lines().any(|line| line.trim_start().starts_with("output "));
             if let Error::Parse { line, message, .. } = &mut error
                 && *line >= text.lines().count()

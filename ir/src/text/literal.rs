@@ -1,6 +1,6 @@
 //! How each kind of value is written and read: numbers, names, lists, types and the elements of constants.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 
 use half::{bf16, f16};
@@ -168,8 +168,12 @@ impl Literal for Padding {
     }
 }
 
+/// The effects that a call states by name. The others follow from the resources that it lists.
 const EFFECTS: [(Effects, &str); 2] = [(Effects::RANDOM, "random"), (Effects::ORDERED, "ordered")];
-const _: () = assert!(EFFECTS[0].0.union(EFFECTS[1].0).is_all(), "an effect has no name in the text form");
+const _: () = assert!(
+    EFFECTS[0].0.union(EFFECTS[1].0).union(Effects::READS).union(Effects::WRITES).is_all(),
+    "an effect has no name in the text form"
+);
 
 impl Literal for Effects {
     fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -179,6 +183,16 @@ impl Literal for Effects {
     fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
         let named = scanner.list(['[', ']'], |scanner| scanner.choice(&EFFECTS, |(_, name)| name))?;
         Ok(named.into_iter().map(|(effect, _)| effect).collect())
+    }
+}
+
+impl Literal for BTreeSet<String> {
+    fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "[{}]", commas(self.iter().map(String::text)))
+    }
+
+    fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
+        Vec::read(scanner).map(Self::from_iter)
     }
 }
 

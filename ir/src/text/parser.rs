@@ -8,7 +8,7 @@ use super::literal::{Literal, read_elements};
 use super::scanner::{Result, Scanner};
 use super::{VERSION, attributes};
 use crate::rules::check_limits;
-use crate::{Builder, Constant, Error, Formula, Op, Program, RegionId, Source, Type, ValueId, WeightFile};
+use crate::{Builder, Constant, Definitions, Error, Formula, Op, Program, RegionId, Source, Type, ValueId, WeightFile};
 
 impl Program {
     /// Reads the text form. A text that refers to a weights file needs [`open`](Self::open) instead.
@@ -25,7 +25,12 @@ impl Program {
     /// # Ok::<(), oarlock_ir::Error>(())
     /// ```
     pub fn parse(text: &str) -> Result<Self> {
-        parse(text, Origin::Text)
+        parse(text, Origin::Text, None)
+    }
+
+    /// Reads the text form, in which every `custom` instruction must have one of these definitions and obey it.
+    pub fn parse_with(text: &str, definitions: &Definitions) -> Result<Self> {
+        parse(text, Origin::Text, Some(definitions))
     }
 }
 
@@ -65,7 +70,7 @@ pub enum Origin {
     File(Option<WeightFile>),
 }
 
-pub fn parse(text: &str, origin: Origin) -> Result<Program> {
+pub fn parse(text: &str, origin: Origin, definitions: Option<&Definitions>) -> Result<Program> {
     let mut scanner = Scanner::new(text);
     let is_file = matches!(origin, Origin::File(_));
     let weights = match (header(&mut scanner)?, origin) {
@@ -75,7 +80,8 @@ pub fn parse(text: &str, origin: Origin) -> Result<Program> {
     };
     let builder = Builder::new();
     let blanks = attributes::blanks();
-    let mut parser = Parser { scanner, builder, blanks, weights, values: IndexMap::new(), stored: IndexMap::new() };
+    let mut parser =
+        Parser { scanner, builder, blanks, definitions, weights, values: IndexMap::new(), stored: IndexMap::new() };
     let mut inputs = IndexSet::new();
     let mut outputs = IndexSet::new();
     while parser.scanner.peek().is_some() {
@@ -104,6 +110,8 @@ struct Parser<'a> {
     scanner: Scanner<'a>,
     builder: Builder,
     blanks: IndexMap<&'static str, Op>,
+    /// `None` if custom calls are left without definitions.
+    definitions: Option<&'a Definitions>,
     weights: Option<WeightFile>,
     /// The values in sight, those of the innermost region last.
     values: IndexMap<&'a str, ValueId>,
@@ -125,13 +133,6 @@ fn declared_type(scanner: &mut Scanner<'_>) -> Result<Type> {
     let ty = Type::read(scanner)?;
     check_limits(&ty).map_err(|cause| place.error(cause))?;
     Ok(ty)
-}
-
-/// Whether some tensor has both types.
-fn agree(a: &Type, b: &Type) -> bool {
-    let sizes_agree = |(a, b): (&Option<usize>, &Option<usize>)| a.is_none() || b.is_none() || a == b;
-    a.dtype() == b.dtype()
-        && a.dims().zip(b.dims()).is_none_or(|(a, b)| a.len() == b.len() && a.iter().zip(b).all(sizes_agree))
 }
 
 impl<'a> Parser<'a> {
@@ -224,7 +225,7 @@ impl<'a> Parser<'a> {
         }
         for ((name, written), value) in names.into_iter().zip(results) {
             let inferred = self.builder.program().ty(value);
-            if let Some(written) = written.filter(|written| !agree(written, inferred)) {
+            if let Some(written) = written.filter(|written| written.meet(inferred).is_none()) {
                 return Err(name.1.error(format!("%{} is written as {written}, but is {inferred}", name.0)));
             }
             self.define(name, value)?;
@@ -244,6 +245,10 @@ impl<'a> Parser<'a> {
         let mut op = self.scanner.word("an operation", |word| self.blanks.get(word).cloned())?;
         let operands = self.operands()?;
         attributes::read(&mut op, place, &mut self.scanner)?;
+        if let (Op::Custom(call), Some(definitions)) = (&mut op, self.definitions) {
+            let unknown = || place.error(format!("no operation named {:?} is defined", call.name));
+            definitions.get(&call.name).ok_or_else(unknown)?.bind(call);
+        }
         Ok((op, operands))
     }
 

@@ -7,7 +7,7 @@ use slotmap::SecondaryMap;
 
 use super::literal::{Literal, commas, write_elements};
 use super::{VERSION, attributes, scanner};
-use crate::{Constant, Fact, Instruction, Op, Program, Region, ValueId};
+use crate::{Constant, Custom, Fact, Instruction, Op, Program, Region, ValueId};
 
 /// The text form. A constant of more than 64 elements is shown by the offset at which
 /// [`save`](Program::save) would store it, and no weights are read. `{:#}` spells out every constant that is in memory.
@@ -21,7 +21,7 @@ impl Display for Program {
 pub fn offsets(program: &Program) -> IndexMap<&Constant, u64> {
     const ALIGNMENT: u64 = 64;
     let defaults = program.inputs().iter().filter_map(|input| input.default.as_ref());
-    let constants = program.instructions().filter_map(|instruction| match instruction.op() {
+    let constants = program.walk().into_iter().filter_map(|id| match program.instruction(id).op() {
         Op::Constant(constant) => Some(constant),
         _ => None,
     });
@@ -116,6 +116,11 @@ impl Printer<'_> {
         match op {
             Op::Constant(constant) => self.constant(constant, f)?,
             Op::Formula(formula) => write!(f, " {}", formula.text())?,
+            Op::Custom(call) => {
+                // With its results' types written out, a call can be read back without its definition.
+                let results = results.iter().map(|&result| self.program.ty(result).clone()).collect();
+                f.write_str(&attributes::text(&Custom { results, ..(**call).clone() }.into()))?;
+            }
             _ => f.write_str(&attributes::text(op))?,
         }
         for (position, source) in instruction.sources().iter().enumerate() {

@@ -1,12 +1,21 @@
-//! The passes, text in and text out.
+//! The passes, text in and text out, and in the modules, what users write passes with.
 //!
 //! Each `.txt` file here holds one pass's cases: `=== NAME`, a program, `---`, and then what the pass makes of it, or
 //! `unchanged` for a near miss. `OARLOCK_BLESS=1` rewrites the results, except those that say `unchanged`.
+
+mod editing;
+mod ids;
+mod random_edits;
+mod users;
 
 use std::cell::Cell;
 use std::path::Path;
 
 use oarlock_ir::{BinaryOp, Builder, Constant, Error, Op, Pool, PoolKind, Program, passes};
+
+fn parse(text: &str) -> Program {
+    Program::parse(&format!("oarlock 1\n{text}")).unwrap()
+}
 
 /// Stands for the executor's evaluator. It knows only the sum of two `f32` tensors of one shape.
 fn evaluate(op: &Op, operands: &[Constant]) -> Option<Vec<Constant>> {

@@ -9,7 +9,7 @@ mod control;
 
 pub(super) use oarlock_ir::rows::Rows;
 use oarlock_ir::rows::{self as rules, Case, Reason};
-use oarlock_ir::{Effects, Fact, Instruction, InstructionId, Op, Program, RegionId, ValueId};
+use oarlock_ir::{Fact, Instruction, InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
 use super::batch::with_rows;
@@ -141,7 +141,7 @@ impl Proof<'_> {
     fn follow_region(&mut self, region: RegionId) -> Result<(), Error> {
         for &id in self.program.region(region).instructions() {
             let instruction = self.program.instruction(id);
-            if instruction.effects().contains(Effects::ORDERED) {
+            if instruction.effects().must_run() {
                 return Err(self.blame(instruction, "it has an effect, which would happen once for each micro-batch"));
             }
             if self.liveness.is_live(instruction) {

@@ -123,7 +123,7 @@ impl ModelFiles {
         let imported = match self.format {
             Format::Onnx => onnx::import(&storage, options),
             Format::Paddle => paddle::import(&storage).map(undescribed),
-            Format::Oar => oar::import(&storage).map(undescribed),
+            Format::Oar => oar::import(&storage, options).map(undescribed),
         };
         let imported = imported.map_err(|kind| Error::new(self.path(), kind))?;
         let files = storage.into_files();

@@ -90,7 +90,7 @@ impl<'a> Model<'a> {
         let known =
             if [microsoft::DOMAIN, "ai.onnx.preview"].contains(&domain) { Operator::find(&qualified) } else { None };
         match known {
-            _ if self.options.result_types(&qualified).is_some() => Ok(Callee::Custom),
+            _ if self.options.definitions.get(&qualified).is_some() => Ok(Callee::Custom),
             // Those domains have only ever had one version.
             Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),
             None if domain == "com.microsoft.nchwc" => Err(unsupported!(

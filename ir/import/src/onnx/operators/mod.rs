@@ -31,7 +31,7 @@ pub mod strings;
 mod unique;
 mod window;
 
-use oarlock_ir::{Attribute, Custom, Op, ValueId};
+use oarlock_ir::{Attribute, Fact, Op, ValueId};
 
 use super::model::qualified_name;
 use super::node::{Given, Node};
@@ -80,7 +80,9 @@ pub const FAMILIES: &[&[Operator]] = &[
 
 /// A node of an operator that the caller registered.
 pub fn custom(node: &Node) -> Result<Vec<ValueId>> {
-    let mut call = Custom::new(qualified_name(node.proto), Vec::new());
+    let operator = qualified_name(node.proto);
+    let definition = node.importer.model.options.definitions.get(&operator);
+    let mut call = definition.ok_or_else(|| unsupported!("operator {}", operator.escape_debug()))?.call();
     for &Given { name, value, .. } in node.attributes {
         let value = match value.r#type() {
             AttributeType::Int => Attribute::Int(value.i),
@@ -94,9 +96,9 @@ pub fn custom(node: &Node) -> Result<Vec<ValueId>> {
     }
     let given = node.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
     let operands = (0..given).map(|position| node.input(position)).collect::<Result<Vec<_>>>()?;
-    let types: Vec<_> = operands.iter().map(|&operand| node.ty(operand)).collect();
-    let result_types = node.importer.model.options.result_types(&call.name);
-    let result_types = result_types.ok_or_else(|| unsupported!("operator {}", call.name.escape_debug()))?;
-    call.results = result_types(&call, &types).map_err(|cause| invalid!("{cause}"))?;
-    node.push(Op::Custom(Box::new(call)), &operands, &[])
+    // The call declares its results, so that they stay known to a rule that can size them only from whole shapes.
+    let facts: Vec<Fact> = operands.iter().map(|&operand| node.ty(operand).into()).collect();
+    let results = oarlock_ir::infer(&call.clone().into(), &Vec::from_iter(&facts));
+    call.results = results.map_err(|cause| invalid!("{cause}"))?.map(|fact| fact.ty().clone()).collect();
+    node.push(Op::from(call), &operands, &[])
 }
