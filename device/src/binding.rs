@@ -1,7 +1,7 @@
 //! Which context each device has for one piece of work, and switching that to a caller's stream.
 //!
-//! A handle names a slot of a binding, never a context. So a switch, which replaces what the slot holds, leaves no
-//! handle behind.
+//! A switch moves the context that a binding holds to another stream. A handle names a slot of a binding, and the stream
+//! is looked up through it each time, so a switch leaves no handle behind.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::context::Lease;
 use crate::{ContextPool, Device, Error, Stream};
 
-/// Stands for a device's current context in one [`Binding`], through every switch, until it is released.
+/// Stands for a device's context in one [`Binding`], through every switch, until it is released.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle<'pool> {
     /// The pool's address, which no other has while it is borrowed.
@@ -48,8 +48,9 @@ pub struct Binding<'pool, State> {
 /// A binding that is switched to a caller's stream until this is dropped.
 pub struct Switched<'a, 'pool, State> {
     binding: &'a mut Binding<'pool, State>,
-    /// What the slot held before.
-    parked: Option<Slot<'pool, State>>,
+    handle: Handle<'pool>,
+    /// Where the context's work went before.
+    earlier_stream: Stream,
 }
 
 impl<'pool, State> Binding<'pool, State> {
@@ -73,13 +74,6 @@ impl<'pool, State> Binding<'pool, State> {
         handle
     }
 
-    /// Puts `lease` in a slot, with its work ordered after that of the one that it replaces, and gives that one back.
-    fn sync_slot(&mut self, position: usize, lease: Lease<'pool, State>) -> Result<Slot<'pool, State>, Error> {
-        let slot = &mut self.slots[position];
-        lease.stream().wait(&slot.lease.stream().record()?)?;
-        Ok(Slot { handle: slot.handle, lease: std::mem::replace(&mut slot.lease, lease) })
-    }
-
     /// The handle of the device's context. The first call leases one, with its own stream.
     pub fn handle(&mut self, device: &Device) -> Result<Handle<'pool>, Error> {
         match self.slot_of(device) {
@@ -94,21 +88,28 @@ impl<'pool, State> Binding<'pool, State> {
         Ok(self.slots[position].lease.context())
     }
 
-    /// Sends its device's work to `stream` from now on, after the work so far. The host does not block. Handles that
-    /// were taken earlier, and the one that is returned, stand for a context on that stream.
+    /// Sends its device's work to `stream` from now on, and gives the handle of that device's context.
+    ///
+    /// - If `stream` is in use already, nothing happens at all.
+    /// - Otherwise it waits for the work so far, and the host does not block. The context moves: its state and its
+    ///   handle are the same as before, and only [`Context::stream`] changes. A clone of the earlier stream does not
+    ///   follow, and nor does anything in the state that is tied to a stream.
+    /// - A binding that has no context for the device yet leases one, and prefers the one that served `stream` last.
     pub fn switch(&mut self, stream: &Stream) -> Result<Handle<'pool>, Error> {
-        let lease = self.pool.lease(stream.device(), Some(stream))?;
-        match self.slot_of(stream.device()) {
-            Some(position) => Ok(self.sync_slot(position, lease)?.handle),
-            None => Ok(self.add_slot(lease)),
-        }
+        let Some(position) = self.slot_of(stream.device()) else {
+            return Ok(self.add_slot(self.pool.lease(stream.device(), Some(stream))?));
+        };
+        let slot = &mut self.slots[position];
+        slot.lease.switch(stream)?;
+        Ok(slot.handle)
     }
 
-    /// [Switches](Self::switch) to `stream` until the result is dropped. Then the earlier context is back, with its work after that on `stream`.
+    /// [Switches](Self::switch) to `stream` until the result is dropped, and then back to the stream that is in use now.
     pub fn switch_scoped(&mut self, stream: &Stream) -> Result<Switched<'_, 'pool, State>, Error> {
         let handle = self.handle(stream.device())?;
-        let parked = self.sync_slot(self.position(handle)?, self.pool.lease(stream.device(), Some(stream))?)?;
-        Ok(Switched { binding: self, parked: Some(parked) })
+        let earlier_stream = self.context(handle)?.stream.clone();
+        self.switch(stream)?;
+        Ok(Switched { binding: self, handle, earlier_stream })
     }
 
     /// Returns a context to the pool early. The handle is stale from then on.
@@ -120,10 +121,10 @@ impl<'pool, State> Binding<'pool, State> {
 
 impl<State> Drop for Switched<'_, '_, State> {
     fn drop(&mut self) {
-        let Some(Slot { handle, lease }) = self.parked.take() else { return };
+        let Ok(position) = self.binding.position(self.handle) else { return };
         // If the streams cannot be ordered, the handle goes stale rather than stay on the caller's stream.
-        if self.binding.position(handle).and_then(|position| self.binding.sync_slot(position, lease)).is_err() {
-            let _ = self.binding.release(handle);
+        if self.binding.slots[position].lease.switch(&self.earlier_stream).is_err() {
+            self.binding.slots.remove(position);
         }
     }
 }

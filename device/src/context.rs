@@ -8,19 +8,21 @@ use crate::{Binding, Context, Device, Error, Event, Stream};
 
 const HELD: &str = "a lease holds its context until it is dropped";
 
-pub(crate) struct Entry<State> {
-    pub state: State,
-    pub own_stream: Stream,
-    /// The id of the caller's stream that it last served, if it is kept for such streams.
-    guest: Option<u64>,
-    /// The end of the last lease's work.
-    returned: Event,
+struct Entry<State> {
+    state: State,
+    own_stream: Stream,
+    /// The id of the caller's stream that it was last leased for, if it is kept for such streams.
+    kept_for: Option<u64>,
+    /// The id of the stream that its latest work went to.
+    served: u64,
+    /// The end of its work when it was last returned or switched.
+    work_end: Event,
 }
 
 impl<State> Drop for Entry<State> {
     fn drop(&mut self) {
         // The state may own buffers that queued work uses. A failure means that the work has been abandoned.
-        let _ = self.returned.synchronize();
+        let _ = self.work_end.synchronize();
     }
 }
 
@@ -43,6 +45,7 @@ pub struct ContextPool<State> {
 pub(crate) struct Lease<'a, State> {
     pool: &'a ContextPool<State>,
     entry: Option<Box<Entry<State>>>,
+    /// The caller's stream that its work goes to, unless that goes to its own.
     guest: Option<Stream>,
 }
 
@@ -72,7 +75,7 @@ impl<State> ContextPool<State> {
     /// Visits the state of each context that is not leased, with the event at which its work ends, as to free its
     /// memory. `visit` must not use the pool.
     pub fn for_each_idle(&self, mut visit: impl FnMut(&mut State, &Event)) {
-        self.idle().iter_mut().for_each(|entry| visit(&mut entry.state, &entry.returned));
+        self.idle().iter_mut().for_each(|entry| visit(&mut entry.state, &entry.work_end));
     }
 
     #[allow(clippy::vec_box)]
@@ -86,16 +89,16 @@ impl<State> ContextPool<State> {
 
     /// An idle context for a caller's stream of this id, or for its own stream.
     ///
-    /// The best is the one that served the same stream last, since the stream itself orders the new work after the old.
+    /// The best is the one that is kept for the same stream, since the stream itself orders the new work after the old.
     /// A caller's stream may also take over another caller's context: one whose work has ended, or, once the limit is
     /// reached, the oldest.
     fn take_idle(&self, device: &Device, guest: Option<u64>) -> Option<Box<Entry<State>>> {
         let mut idle = self.idle();
         let of_device = (0..idle.len()).filter(|&position| idle[position].own_stream.device() == device);
-        let mut found = of_device.clone().rfind(|&position| idle[position].guest == guest);
+        let mut found = of_device.clone().rfind(|&position| idle[position].kept_for == guest);
         if found.is_none() && guest.is_some() {
-            let mut external = of_device.filter(|&position| idle[position].guest.is_some());
-            found = external.clone().rfind(|&position| idle[position].returned.is_complete());
+            let mut external = of_device.filter(|&position| idle[position].kept_for.is_some());
+            found = external.clone().rfind(|&position| idle[position].work_end.is_complete());
             if found.is_none() && external.clone().count() >= self.external_limit {
                 found = external.next();
             }
@@ -111,16 +114,26 @@ impl<State> ContextPool<State> {
             None => {
                 let own_stream = device.create_stream()?;
                 let state = (self.create)(device)?;
-                Box::new(Entry { state, own_stream, guest: id, returned: Event::default() })
+                Box::new(Entry { state, served: own_stream.id(), own_stream, kept_for: id, work_end: Event::default() })
             }
         };
-        if let Some(guest) = guest
-            && entry.guest != id
-        {
-            guest.wait(&entry.returned)?;
-            entry.guest = id;
-        }
+        entry.kept_for = id;
+        entry.serve(guest)?;
         Ok(Lease { pool: self, entry: Some(entry), guest: guest.cloned() })
+    }
+}
+
+impl<State> Entry<State> {
+    /// Makes `guest`, or else its own stream, the one that its work goes to, after its work on any other.
+    ///
+    /// Every change of a context's stream comes here: within one lease, and from one lease to the next.
+    fn serve(&mut self, guest: Option<&Stream>) -> Result<(), Error> {
+        let stream = guest.unwrap_or(&self.own_stream);
+        if stream.id() != self.served {
+            stream.wait(&self.work_end)?;
+            self.served = stream.id();
+        }
+        Ok(())
     }
 }
 
@@ -128,6 +141,20 @@ impl<State> Lease<'_, State> {
     /// The stream that work goes to now.
     pub fn stream(&self) -> &Stream {
         self.guest.as_ref().unwrap_or(&self.entry.as_ref().expect(HELD).own_stream)
+    }
+
+    /// Sends its work to `stream` from now on, after the work so far. A failure leaves it on the stream that it was on.
+    pub fn switch(&mut self, stream: &Stream) -> Result<(), Error> {
+        if self.stream().is_same(stream) {
+            return Ok(());
+        }
+        let work_end = self.stream().record()?;
+        let entry = self.entry.as_mut().expect(HELD);
+        let guest = if stream.id() == entry.own_stream.id() { None } else { Some(stream) };
+        entry.work_end = work_end;
+        entry.serve(guest)?;
+        self.guest = guest.cloned();
+        Ok(())
     }
 
     pub fn context(&mut self) -> Context<'_, State> {
@@ -141,7 +168,7 @@ impl<State> Drop for Lease<'_, State> {
         // A context whose stream has failed, or that a panic interrupted, is not used again.
         let Ok(event) = self.stream().record() else { return };
         let mut entry = self.entry.take().expect(HELD);
-        entry.returned = event;
+        entry.work_end = event;
         if !std::thread::panicking() {
             self.pool.idle().push(entry);
         }

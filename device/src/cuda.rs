@@ -3,11 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{null_mut, with_exposed_provenance_mut as pointer};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::backend::{Backend, End, Raw};
-use crate::{Error, Place};
+use crate::{Backend, Error, Launch, Place, Slice, SliceMut};
 
 /// Version 12.0. An older driver lacks symbols, which cudarc answers with a panic.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -16,6 +16,25 @@ pub(crate) struct Cuda {
     place: Place,
     device: sys::CUdevice,
     context: usize,
+}
+
+pub(crate) struct CudaStream {
+    raw: usize,
+    is_borrowed: bool,
+}
+
+impl CudaStream {
+    fn handle(&self) -> sys::CUstream {
+        pointer(self.raw)
+    }
+}
+
+pub(crate) struct CudaEvent(usize);
+
+impl CudaEvent {
+    fn handle(&self) -> sys::CUevent {
+        pointer(self.0)
+    }
 }
 
 /// A thread's CUDA context, which is made current again when this is dropped.
@@ -27,11 +46,16 @@ pub(crate) struct SavedContext(usize);
 impl SavedContext {
     /// The driver has been loaded.
     pub(crate) fn save() -> Self {
-        let mut context = null_mut();
-        // SAFETY: the pointer is to a local. On a failure it stays null, which means that there is none.
-        let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
-        Self(context.expose_provenance())
+        Self(current_context())
     }
+}
+
+/// This thread's context, or 0 if it has none. The driver has been loaded.
+fn current_context() -> usize {
+    let mut context = null_mut();
+    // SAFETY: the pointer is to a local. On a failure it stays null, which means that there is none.
+    let _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
+    context.expose_provenance()
 }
 
 impl Drop for SavedContext {
@@ -45,8 +69,8 @@ impl Drop for SavedContext {
 macro_rules! call {
     ($cuda:expr, $function:ident($($argument:expr),*)) => {
         $cuda.enter().and_then(|_caller| {
-            // SAFETY: the driver is loaded, `Backend`'s handles are live, and each pointer is to a local or is vouched
-            // for by the caller of `copy`.
+            // SAFETY: the driver is loaded, the public types keep each handle alive, and each pointer is to a local or
+            // is vouched for by the caller of an unsafe method.
             let result = unsafe { sys::$function($($argument),*) };
             check($cuda.place, stringify!($function), result)
         })
@@ -61,6 +85,7 @@ fn check(place: Place, function: &str, result: CUresult) -> Result<(), Error> {
 }
 
 impl Cuda {
+    /// Loads the driver, and retains the primary context of a GPU.
     pub fn open(number: u32) -> Result<Self, Error> {
         let place = Place::Cuda(number);
         let refuse = |cause: String| Err(Error::Unavailable { place, cause });
@@ -94,14 +119,27 @@ impl Cuda {
         Ok(Self { place, device, context: context.expose_provenance() })
     }
 
-    fn enter(&self) -> Result<SavedContext, Error> {
-        let caller = SavedContext::save();
-        self.make_current().map(|()| caller)
+    /// Makes the context current, and gives what undoes that, unless it was current already.
+    fn enter(&self) -> Result<Option<SavedContext>, Error> {
+        let callers = current_context();
+        if callers == self.context {
+            return Ok(None);
+        }
+        let saved = SavedContext(callers);
+        self.make_current().map(|()| Some(saved))
+    }
+
+    fn record_with(&self, stream: &CudaStream, flags: sys::CUevent_flags) -> Result<CudaEvent, Error> {
+        let mut handle = null_mut();
+        call!(self, cuEventCreate(&mut handle, flags as u32))?;
+        let event = CudaEvent(handle.expose_provenance());
+        call!(self, cuEventRecord(handle, stream.handle())).inspect_err(|_| self.destroy_event(&event))?;
+        Ok(event)
     }
 
     fn allocated(&self, function: &str, result: CUresult, place: Place, bytes: usize) -> Result<(), Error> {
         match result {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { place, bytes }),
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::out_of_memory(place, bytes)),
             other => check(self.place, function, other),
         }
     }
@@ -114,23 +152,137 @@ impl Cuda {
     }
 }
 
-// A failure to destroy something is ignored: the context is then broken, and the next call says so.
-impl Backend for Cuda {
+// SAFETY: these are CUDA's own promises for streams, events and memory. No job is run: bodies over bytes are staged. A
+// failure to destroy something is ignored, since the context is then broken, and the next call says so.
+unsafe impl Backend for Cuda {
+    type Stream = CudaStream;
+    type Event = CudaEvent;
+
+    fn place(&self) -> Place {
+        self.place
+    }
+
+    fn create_stream(&self, _: u64) -> Result<CudaStream, Error> {
+        let mut stream = null_mut();
+        call!(self, cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        Ok(CudaStream { raw: stream.expose_provenance(), is_borrowed: false })
+    }
+
+    fn launch(&self, stream: &CudaStream, launch: Launch<'_>) -> Result<(), Error> {
+        let _caller = self.enter()?;
+        match launch.call_native(stream.raw) {
+            Some(outcome) => outcome,
+            None => launch.stage(self, stream),
+        }
+    }
+
+    fn record(&self, stream: &CudaStream) -> Result<CudaEvent, Error> {
+        self.record_with(stream, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn wait(&self, stream: &CudaStream, event: &CudaEvent) -> Result<(), Error> {
+        call!(self, cuStreamWaitEvent(stream.handle(), event.handle(), 0))
+    }
+
+    fn is_complete(&self, event: &CudaEvent) -> bool {
+        let Ok(_caller) = self.enter() else { return true };
+        // SAFETY: the event is live.
+        let result = unsafe { sys::cuEventQuery(event.handle()) };
+        // The last two refuse the question, because of a capture. Any other error is that of work that has failed.
+        !matches!(
+            result,
+            CUresult::CUDA_ERROR_NOT_READY
+                | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                | CUresult::CUDA_ERROR_CAPTURED_EVENT
+        )
+    }
+
+    fn synchronize(&self, event: &CudaEvent) -> Result<(), Error> {
+        call!(self, cuEventSynchronize(event.handle()))
+    }
+
+    fn destroy_stream(&self, stream: &CudaStream) {
+        if !stream.is_borrowed {
+            let _ = call!(self, cuStreamDestroy_v2(stream.handle()));
+        }
+    }
+
+    fn destroy_event(&self, event: &CudaEvent) {
+        let _ = call!(self, cuEventDestroy_v2(event.handle()));
+    }
+
+    fn raw_stream(&self, stream: &CudaStream) -> Option<usize> {
+        Some(stream.raw)
+    }
+
+    unsafe fn borrow_stream(&self, raw: usize, _: u64) -> Option<CudaStream> {
+        Some(CudaStream { raw, is_borrowed: true })
+    }
+
     fn make_current(&self) -> Result<(), Error> {
         // SAFETY: the context is retained until this is dropped.
         check(self.place, "cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(pointer(self.context)) })
     }
 
-    fn allocate(&self, bytes: usize) -> Result<usize, Error> {
+    fn record_timed(&self, stream: &CudaStream) -> Result<Option<CudaEvent>, Error> {
+        self.record_with(stream, sys::CUevent_flags::CU_EVENT_DEFAULT).map(Some)
+    }
+
+    fn elapsed(&self, start: &CudaEvent, end: &CudaEvent) -> Result<Duration, Error> {
+        type ElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        // cudarc's bindings for CUDA 13 have only the first of these, which a driver before 12.8 lacks.
+        const NAMES: [&[u8]; 2] = [b"cuEventElapsedTime_v2\0", b"cuEventElapsedTime\0"];
+        // SAFETY: the driver is loaded, and both of its functions have this type.
+        let function = NAMES.into_iter().find_map(|name| unsafe { sys::culib().get::<ElapsedTime>(name) }.ok());
+        let function = function.ok_or(Error::unsupported(self.place, "cuEventElapsedTime in its driver"))?;
+        let _caller = self.enter()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: the events are live, and the pointer is to a local.
+        check(self.place, "cuEventElapsedTime", unsafe { function(&mut milliseconds, start.handle(), end.handle()) })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1000.0).unwrap_or_default())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Option<usize>, Error> {
         let _caller = self.enter()?;
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         self.allocated("cuMemAlloc", unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, self.place, bytes)?;
-        Ok(address as usize)
+        Ok(Some(address as usize))
     }
 
-    fn free(&self, address: usize) {
+    unsafe fn free(&self, address: usize) {
         let _ = call!(self, cuMemFree_v2(address as u64));
+    }
+
+    unsafe fn upload(&self, stream: &CudaStream, bytes: &[u8], target: SliceMut<'_>) -> Result<(), Error> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        call!(
+            self,
+            cuMemcpyHtoDAsync_v2(target.address() as u64, bytes.as_ptr().cast(), bytes.len(), stream.handle())
+        )?;
+        if self.is_page_locked(bytes.as_ptr().addr()) {
+            call!(self, cuStreamSynchronize(stream.handle()))?;
+        }
+        Ok(())
+    }
+
+    unsafe fn download(&self, stream: &CudaStream, source: Slice<'_>, bytes: &mut [u8]) -> Result<(), Error> {
+        // SAFETY: the bytes are borrowed until the stream has been waited for, and the caller vouches for the source.
+        unsafe { self.download_pinned(stream, source, bytes.as_mut_ptr()) }?;
+        call!(self, cuStreamSynchronize(stream.handle()))
+    }
+
+    unsafe fn copy(&self, stream: &CudaStream, source: Slice<'_>, target: SliceMut<'_>) -> Result<(), Error> {
+        call!(
+            self,
+            cuMemcpyDtoDAsync_v2(target.address() as u64, source.address() as u64, source.len(), stream.handle())
+        )
+    }
+
+    unsafe fn fill(&self, stream: &CudaStream, target: SliceMut<'_>, value: u8) -> Result<(), Error> {
+        call!(self, cuMemsetD8Async(target.address() as u64, value, target.len(), stream.handle()))
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Option<usize>, Error> {
@@ -143,88 +295,44 @@ impl Backend for Cuda {
         Ok(Some(start.expose_provenance()))
     }
 
-    fn free_pinned(&self, address: usize) {
+    unsafe fn free_pinned(&self, address: usize) {
         let _ = call!(self, cuMemFreeHost(pointer(address)));
     }
 
-    fn create_stream(&self) -> Result<Raw, Error> {
-        let mut stream = null_mut();
-        call!(self, cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(stream.expose_provenance())
-    }
-
-    fn destroy_stream(&self, stream: Raw) {
-        let _ = call!(self, cuStreamDestroy_v2(pointer(stream)));
-    }
-
-    unsafe fn copy(&self, stream: Raw, source: End, target: End, length: usize) -> Result<(), Error> {
-        let stream = pointer(stream);
-        match (source, target) {
-            (End::Device(source), End::Device(target)) => {
-                call!(self, cuMemcpyDtoDAsync_v2(target as u64, source as u64, length, stream))
-            }
-            (End::Device(source), End::Pageable(target) | End::Pinned(target)) => {
-                call!(self, cuMemcpyDtoHAsync_v2(pointer(target), source as u64, length, stream))
-            }
-            (End::Pageable(source) | End::Pinned(source), End::Device(target)) => {
-                call!(self, cuMemcpyHtoDAsync_v2(target as u64, pointer(source), length, stream))
-            }
-            _ => unreachable!("one end is on the device"),
-        }?;
-        match (source, target) {
-            (_, End::Pageable(_)) => call!(self, cuStreamSynchronize(stream)),
-            (End::Pageable(source), _) if self.is_page_locked(source) => call!(self, cuStreamSynchronize(stream)),
-            _ => Ok(()),
+    unsafe fn upload_pinned(&self, stream: &CudaStream, source: *const u8, target: SliceMut<'_>) -> Result<(), Error> {
+        if target.is_empty() {
+            return Ok(());
         }
+        call!(self, cuMemcpyHtoDAsync_v2(target.address() as u64, source.cast(), target.len(), stream.handle()))
     }
 
-    fn record(&self, stream: Raw) -> Result<Raw, Error> {
-        let mut event = null_mut();
-        call!(self, cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-        let raw = event.expose_provenance();
-        call!(self, cuEventRecord(event, pointer(stream))).inspect_err(|_| self.destroy_event(raw))?;
-        Ok(raw)
+    unsafe fn download_pinned(&self, stream: &CudaStream, source: Slice<'_>, target: *mut u8) -> Result<(), Error> {
+        if source.is_empty() {
+            return Ok(());
+        }
+        call!(self, cuMemcpyDtoHAsync_v2(target.cast(), source.address() as u64, source.len(), stream.handle()))
     }
 
-    fn wait(&self, stream: Raw, event: Raw) -> Result<(), Error> {
-        call!(self, cuStreamWaitEvent(pointer(stream), pointer(event), 0))
-    }
-
-    fn is_complete(&self, event: Raw) -> bool {
-        let Ok(_caller) = self.enter() else { return true };
-        // SAFETY: the event is live.
-        let result = unsafe { sys::cuEventQuery(pointer(event)) };
-        result != CUresult::CUDA_ERROR_NOT_READY
-    }
-
-    fn synchronize(&self, event: Raw) -> Result<(), Error> {
-        call!(self, cuEventSynchronize(pointer(event)))
-    }
-
-    fn destroy_event(&self, event: Raw) {
-        let _ = call!(self, cuEventDestroy_v2(pointer(event)));
-    }
-
-    fn begin_capture(&self, stream: Raw) -> Result<(), Error> {
+    fn begin_capture(&self, stream: &CudaStream) -> Result<(), Error> {
         // In the global mode, other threads could not allocate or synchronise meanwhile.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        call!(self, cuStreamBeginCapture_v2(pointer(stream), mode))
+        call!(self, cuStreamBeginCapture_v2(stream.handle(), mode))
     }
 
-    fn end_capture(&self, stream: Raw) -> Result<Raw, Error> {
+    fn end_capture(&self, stream: &CudaStream) -> Result<usize, Error> {
         let mut graph = null_mut();
         let mut executable = null_mut();
-        call!(self, cuStreamEndCapture(pointer(stream), &mut graph))?;
+        call!(self, cuStreamEndCapture(stream.handle(), &mut graph))?;
         let instantiated = call!(self, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
         let _ = call!(self, cuGraphDestroy(graph));
         instantiated.map(|()| executable.expose_provenance())
     }
 
-    fn launch_graph(&self, stream: Raw, graph: Raw) -> Result<(), Error> {
-        call!(self, cuGraphLaunch(pointer(graph), pointer(stream)))
+    unsafe fn launch_graph(&self, stream: &CudaStream, graph: usize) -> Result<(), Error> {
+        call!(self, cuGraphLaunch(pointer(graph), stream.handle()))
     }
 
-    fn destroy_graph(&self, graph: Raw) {
+    unsafe fn destroy_graph(&self, graph: usize) {
         let _ = call!(self, cuGraphExecDestroy(pointer(graph)));
     }
 }

@@ -1,62 +1,26 @@
-//! Places, and the devices that are opened at them.
+//! Open places, which make buffers and streams.
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::fmt;
-use std::str::FromStr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
-use crate::backend::Backend;
+use crate::buffer::Allocation;
+use crate::cpu::Cpu;
 #[cfg(feature = "cuda")]
 use crate::cuda::{Cuda, SavedContext};
+use crate::erased::{AnyBackend, Erased};
 use crate::host::Lifetime;
+use crate::job::Shared;
 use crate::sim::Simulator;
-use crate::{Buffer, Error, PinnedBuffer, Stream};
-
-/// Where bytes live and work runs. As text it is `cpu`, `sim` or `cuda:N`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Place {
-    /// The host's processor and memory.
-    #[default]
-    Cpu,
-    /// The [simulated device](crate::sim).
-    Sim,
-    /// The NVIDIA GPU of this number.
-    ///
-    /// **Unstable.** It has not run on a GPU, so what any call does at such a place may change.
-    Cuda(u32),
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.pad("cpu"),
-            Self::Sim => f.pad("sim"),
-            Self::Cuda(number) => f.pad(&format!("cuda:{number}")),
-        }
-    }
-}
-
-impl FromStr for Place {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "cpu" => Some(Self::Cpu),
-            "sim" => Some(Self::Sim),
-            "cuda" => Some(Self::Cuda(0)),
-            other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
-        }
-        .ok_or_else(|| Error::UnknownPlace { text: text.into() })
-    }
-}
+use crate::{Backend, Buffer, Error, PinnedBuffer, Place, Stream};
 
 struct Opened {
     place: Place,
-    /// The CPU has none: it does each piece of work as it is queued.
-    backend: Option<Box<dyn Backend>>,
+    backend: Box<AnyBackend>,
+    shared: Arc<Shared>,
     streams_made: AtomicU64,
 }
 
@@ -75,30 +39,54 @@ pub struct CallersContext {
 pub struct Device(Arc<Opened>);
 
 impl Device {
-    /// Opens a place. For [CUDA](Place::Cuda), this loads the driver and takes the GPU's primary context, which the
-    /// runtime API and PyTorch use too. The simulated device gets the seed 0: [`Simulator::new`] takes another.
+    /// Opens one of this crate's places. For [CUDA](Place::Cuda), this loads the driver and takes the GPU's primary
+    /// context, which the runtime API and PyTorch use too. The simulated device gets the seed 0: [`Simulator::new`]
+    /// takes another.
     pub fn open(place: Place) -> Result<Self, Error> {
-        Ok(match place {
-            Place::Cpu => Self::over(place, None),
-            Place::Sim => Simulator::new(0).device().clone(),
+        let refuse = |cause: &str| Err(Error::Unavailable { place, cause: cause.into() });
+        match place {
+            Place::Cpu => Ok(Self::host().clone()),
+            Place::Sim => Ok(Simulator::new(0).device().clone()),
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => Self::over(place, Some(Box::new(Cuda::open(number)?))),
+            Place::Cuda(number) => Ok(Self::over(Cuda::open(number)?)),
             #[cfg(not(feature = "cuda"))]
-            Place::Cuda(_) => {
-                return Err(Error::Unavailable { place, cause: "this build lacks the feature `cuda`".into() });
-            }
-        })
+            Place::Cuda(_) => refuse("this build lacks the feature `cuda`"),
+            Place::Custom { .. } => refuse("give its back end to `Device::new`"),
+        }
     }
 
-    pub(crate) fn over(place: Place, backend: Option<Box<dyn Backend>>) -> Self {
-        Self(Arc::new(Opened { place, backend, streams_made: AtomicU64::new(0) }))
+    /// Opens a device of your own. Its place must be a [`Place::Custom`].
+    pub fn new(backend: impl Backend) -> Result<Self, Error> {
+        match backend.place() {
+            Place::Custom { .. } => Ok(Self::over(backend)),
+            place => Err(Error::Unavailable { place, cause: "a back end of your own needs a `Place::Custom`".into() }),
+        }
     }
 
-    pub(crate) fn backend(&self) -> Option<&dyn Backend> {
-        self.0.backend.as_deref()
+    /// The CPU, which is always open. There is only one, since there is only one memory of the host.
+    pub fn host() -> &'static Self {
+        static HOST: LazyLock<Device> = LazyLock::new(|| Device::over(Cpu));
+        &HOST
     }
 
-    pub(crate) fn next_stream_id(&self) -> u64 {
+    pub(crate) fn over(backend: impl Backend) -> Self {
+        Self(Arc::new(Opened {
+            place: backend.place(),
+            backend: Box::new(Erased(backend)),
+            shared: Arc::default(),
+            streams_made: AtomicU64::new(0),
+        }))
+    }
+
+    pub(crate) fn any_backend(&self) -> &AnyBackend {
+        &*self.0.backend
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    fn next_stream_id(&self) -> u64 {
         self.0.streams_made.fetch_add(1, Ordering::Relaxed)
     }
 
@@ -107,15 +95,29 @@ impl Device {
     }
 
     /// The place.
+    #[inline]
     pub fn place(&self) -> Place {
         self.0.place
     }
 
-    /// Makes the device's CUDA context this thread's, for those who call CUDA themselves. Elsewhere it does nothing.
+    /// Whether it is the CPU.
+    #[inline]
+    pub fn is_host(&self) -> bool {
+        matches!(self.0.place, Place::Cpu)
+    }
+
+    /// Its back end, if that is a `B`.
+    pub fn backend<B: Backend>(&self) -> Option<&B> {
+        let erased: &Erased<B> = (self.any_backend() as &dyn Any).downcast_ref()?;
+        Some(&erased.0)
+    }
+
+    /// Makes the device's CUDA context this thread's, for those who call CUDA themselves. On the CPU and the simulated
+    /// device it does nothing.
     ///
     /// **Unstable.** It has not run on a GPU, and may change.
     pub fn make_current(&self) -> Result<(), Error> {
-        self.backend().map_or(Ok(()), Backend::make_current)
+        self.any_backend().make_current()
     }
 
     /// Gives this thread its present CUDA context back when the result is dropped, which must be on the same thread.
@@ -129,7 +131,7 @@ impl Device {
         }
     }
 
-    /// A buffer that is aligned to [`Buffer::ALIGNMENT`]. On the CPU it holds zeros; elsewhere it is unwritten.
+    /// A buffer that is aligned to [`Buffer::ALIGNMENT`]. On the CPU it holds zeros. Elsewhere, count it as unwritten.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer, Error> {
         Buffer::new(self, bytes, Lifetime::Short)
     }
@@ -145,10 +147,23 @@ impl Device {
         PinnedBuffer::new(self, bytes)
     }
 
+    /// Wraps memory that someone else owns, such as another library's tensor. It is never freed from here.
+    ///
+    /// # Safety
+    /// The bytes must be memory of this device until the result has been dropped and the work that uses it has ended.
+    /// Others must leave them alone meanwhile, or order their uses with that work. They may be read-only if the buffer
+    /// is never borrowed mutably. In the host's memory they must be initialised, and the address must have exposed
+    /// provenance.
+    pub unsafe fn borrow_memory(&self, address: usize, length: usize) -> Buffer {
+        // An empty tensor's address is often null, which no Rust slice may be.
+        let address = if length == 0 { Buffer::ALIGNMENT } else { address };
+        Buffer::over(self, address, length, Allocation::Unowned)
+    }
+
     /// A new stream, which is destroyed with its last clone. It does not wait for CUDA's default stream.
     pub fn create_stream(&self) -> Result<Stream, Error> {
-        let raw = self.backend().map_or(Ok(0), Backend::create_stream)?;
-        Ok(Stream::new(self.clone(), raw, |backend, raw| backend.destroy_stream(raw)))
+        let id = self.next_stream_id();
+        Ok(Stream::new(self.clone(), id, self.any_backend().create_stream(id)?))
     }
 
     /// Wraps a stream that someone else owns, such as a `CUstream`. It is never destroyed from here. Each call gives a
@@ -157,14 +172,21 @@ impl Device {
     /// # Safety
     /// `raw` must be a stream of this device, and must not be destroyed while the result, a clone of it, or a
     /// [`Binding`](crate::Binding) that is switched to it is alive.
+    ///
+    /// # Panics
+    /// If the device's streams have no [raw names](Backend::raw_stream), so that `raw` cannot be one.
     pub unsafe fn borrow_stream(&self, raw: usize) -> Stream {
-        Stream::new(self.clone(), raw, |_, _| ())
+        let id = self.next_stream_id();
+        // SAFETY: the caller keeps the stream alive for as long as the result, which owns the back end's wrapper.
+        let borrowed = unsafe { self.any_backend().borrow_stream(raw, id) };
+        Stream::new(self.clone(), id, borrowed.expect("the device has no raw streams to borrow"))
     }
 }
 
 impl PartialEq for Device {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || (self.place(), other.place()) == (Place::Cpu, Place::Cpu)
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

@@ -1,10 +1,12 @@
 //! Aligned zeros in the host's memory.
 
-use std::ops::{Deref, DerefMut};
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut, Range};
 
 use memmap2::MmapMut;
 
-use crate::Buffer;
+use crate::{Buffer, Error, Place};
 
 /// How long a buffer is expected to live, which decides from what size on its memory is mapped from the system.
 ///
@@ -29,14 +31,20 @@ impl Lifetime {
     }
 }
 
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(crate) struct Line([u8; Buffer::ALIGNMENT]);
+struct Line([u8; Buffer::ALIGNMENT]);
 
-/// Its bytes do not move when it does.
-pub(crate) enum HostMemory {
-    Heap(Vec<Line>, usize),
-    Mapped(MmapMut),
+enum Owner {
+    Heap { _lines: Vec<Line> },
+    Mapped { _map: MmapMut },
+}
+
+/// Its bytes do not move when it does. They are reached only through one address, which may be written through.
+pub(crate) struct HostMemory {
+    address: usize,
+    length: usize,
+    _owner: Owner,
 }
 
 impl HostMemory {
@@ -46,42 +54,61 @@ impl HostMemory {
             let mut lines = Vec::new();
             lines.try_reserve_exact(count).ok()?;
             lines.resize(count, Line([0; Buffer::ALIGNMENT]));
-            return Some(Self::Heap(lines, length));
+            let address = lines.as_mut_ptr().expose_provenance();
+            return Some(Self { address, length, _owner: Owner::Heap { _lines: lines } });
         }
-        let map = MmapMut::map_anon(length).ok()?;
+        let mut map = MmapMut::map_anon(length).ok()?;
         // Only advice: it saves page faults and TLB misses, and nothing depends on it.
         #[cfg(target_os = "linux")]
         if length >= Lifetime::Short.least_mapped_bytes() {
             let _ = map.advise(memmap2::Advice::HugePage);
         }
-        Some(Self::Mapped(map))
+        let address = map.as_mut_ptr().expose_provenance();
+        Some(Self { address, length, _owner: Owner::Mapped { _map: map } })
     }
 
     /// The first byte. Writing through it needs the same care as any write behind a shared reference.
     pub fn address(&self) -> usize {
-        match self {
-            Self::Heap(lines, _) => lines.as_ptr().expose_provenance(),
-            Self::Mapped(map) => map.as_ptr().expose_provenance(),
-        }
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.length
     }
 }
 
-impl Deref for HostMemory {
+/// Room on the host for a copy of some bytes, aligned as they are. So a body can read it as the same elements.
+pub(crate) struct Replica {
+    memory: HostMemory,
+    padding: usize,
+}
+
+impl Replica {
+    /// Zeros, as many as there are addresses.
+    pub fn of(addresses: &Range<usize>) -> Result<Self, Error> {
+        let padding = addresses.start % Buffer::ALIGNMENT;
+        let memory = HostMemory::new(addresses.len().saturating_add(padding), Lifetime::Short);
+        Ok(Self { memory: memory.ok_or(Error::out_of_memory(Place::Cpu, addresses.len()))?, padding })
+    }
+
+    fn bytes(&self) -> *mut [u8] {
+        let start = std::ptr::with_exposed_provenance_mut(self.memory.address + self.padding);
+        std::ptr::slice_from_raw_parts_mut(start, self.memory.length - self.padding)
+    }
+}
+
+impl Deref for Replica {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        match self {
-            Self::Heap(lines, length) => &bytemuck::cast_slice(lines)[..*length],
-            Self::Mapped(map) => map,
-        }
+        // SAFETY: the memory is initialised, and its address is given to no one.
+        unsafe { &*self.bytes() }
     }
 }
 
-impl DerefMut for HostMemory {
+impl DerefMut for Replica {
     fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Heap(lines, length) => &mut bytemuck::cast_slice_mut(lines)[..*length],
-            Self::Mapped(map) => map,
-        }
+        // SAFETY: the memory is initialised, its address is given to no one, and `self` is borrowed alone.
+        unsafe { &mut *self.bytes() }
     }
 }

@@ -4,9 +4,8 @@
 
 use std::fmt;
 
-use crate::backend::End;
 use crate::host::{HostMemory, Lifetime};
-use crate::{Buffer, Device, Error, Event, Place, Stream};
+use crate::{Buffer, Device, Error, Event, Place, Slice, SliceMut, Stream};
 
 /// Page-locked host memory. It remembers its last copy, and waits for that before it shows its bytes or is freed.
 pub struct PinnedBuffer {
@@ -21,13 +20,11 @@ pub struct PinnedBuffer {
 impl PinnedBuffer {
     pub(crate) fn new(device: &Device, length: usize) -> Result<Self, Error> {
         if length > 0
-            && let Some(backend) = device.backend()
-            && let Some(address) = backend.allocate_pinned(length)?
+            && let Some(address) = device.any_backend().allocate_pinned(length)?
         {
             return Ok(Self { device: device.clone(), address, length, ordinary: None, copied: None });
         }
-        let memory =
-            HostMemory::new(length, Lifetime::Short).ok_or(Error::OutOfMemory { place: Place::Cpu, bytes: length })?;
+        let memory = HostMemory::new(length, Lifetime::Short).ok_or(Error::out_of_memory(Place::Cpu, length))?;
         Ok(Self { device: device.clone(), address: memory.address(), length, ordinary: Some(memory), copied: None })
     }
 
@@ -45,26 +42,40 @@ impl PinnedBuffer {
     pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
         self.copied.iter().try_for_each(Event::synchronize)?;
         // SAFETY: the memory is ours and initialised, and no copy is using it.
-        Ok(unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.address), self.length) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.length) })
     }
 
     /// Queues a copy of all of it into `target`.
     pub fn upload(&mut self, stream: &Stream, target: &mut Buffer, offset: usize) -> Result<(), Error> {
-        let target = stream.locate_mut(target, offset, self.length)?;
-        self.copy(stream, End::Pinned(self.address), End::Device(target))
+        let target = SliceMut::from(target).at(offset, self.length)?;
+        self.begin_copy(stream, &target)?;
+        // SAFETY: the target is this device's, and our memory is neither shown nor freed before the copy's event.
+        unsafe { self.device.any_backend().upload_pinned(stream.opaque(), self.start(), target) }?;
+        self.end_copy(stream)
     }
 
-    /// Queues a copy from `source` into all of it.
+    /// Queues a copy from `source` into all of it. A device that has no pinned memory may block until that has ended.
     pub fn download(&mut self, stream: &Stream, source: &Buffer, offset: usize) -> Result<(), Error> {
-        let source = stream.locate(source, offset, self.length)?;
-        self.copy(stream, End::Device(source), End::Pinned(self.address))
+        let source = Slice::from(source).at(offset, self.length)?;
+        self.begin_copy(stream, &source)?;
+        // SAFETY: the source is this device's, and our memory is neither shown nor freed before the copy's event.
+        unsafe { self.device.any_backend().download_pinned(stream.opaque(), source, self.start()) }?;
+        self.end_copy(stream)
     }
 
-    fn copy(&mut self, stream: &Stream, source: End, target: End) -> Result<(), Error> {
+    fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// Checks a copy, and orders it after the last one.
+    fn begin_copy(&self, stream: &Stream, other_end: &Slice<'_>) -> Result<(), Error> {
         stream.device().check_owns("pinned buffer", &self.device)?;
-        self.copied.iter().try_for_each(|earlier| stream.wait(earlier))?;
-        // SAFETY: the buffer's range was checked, and our memory is neither shown nor freed before the event below.
-        unsafe { stream.copy_between(source, target, self.length) }?;
+        stream.device().check_owns("buffer", other_end.device())?;
+        self.copied.iter().try_for_each(|earlier| stream.wait(earlier))
+    }
+
+    /// Remembers when the copy that was just queued will have ended.
+    fn end_copy(&mut self, stream: &Stream) -> Result<(), Error> {
         match stream.record() {
             Ok(event) => self.copied = Some(event),
             Err(error) => {
@@ -82,8 +93,9 @@ impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         // A failure means that the work has been abandoned, and so has ended.
         let _ = self.copied.iter().try_for_each(Event::synchronize);
-        if let (None, Some(backend)) = (&self.ordinary, self.device.backend()) {
-            backend.free_pinned(self.address);
+        if self.ordinary.is_none() {
+            // SAFETY: this back end allocated the address, and its last copy has ended.
+            unsafe { self.device.any_backend().free_pinned(self.address) };
         }
     }
 }

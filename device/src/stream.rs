@@ -1,191 +1,253 @@
-//! Queues of work, the events that order one after another, and graphs that replay them.
-//!
-//! The CPU does each piece of work as it is queued, so its events are complete as soon as they are recorded.
+//! Queues of work, and graphs that replay them.
 
 #![allow(unsafe_code)]
 
+use std::fmt;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use crate::backend::{Backend, End, Raw};
-use crate::buffer::check_range;
-use crate::{Buffer, Device, Error, Place};
+use crate::erased::{AnyBackend, Opaque};
+use crate::range_lock::overlap;
+use crate::{Buffer, Device, Error, Event, Launch, Slice, SliceMut, TimedEvent, Work, cpu};
 
-/// A back end's handle, which is destroyed with this.
-#[derive(Debug)]
-struct Owned {
+/// A back end's stream, which is destroyed with this.
+struct Created {
     device: Device,
-    raw: Raw,
-    destroy: fn(&dyn Backend, Raw),
+    opaque: Opaque,
 }
 
-impl Drop for Owned {
+impl Drop for Created {
     fn drop(&mut self) {
-        if let Some(backend) = self.device.backend() {
-            (self.destroy)(backend, self.raw);
-        }
+        self.device.any_backend().destroy_stream(&self.opaque);
     }
 }
 
 /// A queue whose work runs in order. Clones are the same stream.
-#[derive(Clone, Debug)]
+///
+/// The CPU does each piece of work on the thread that queues it, so its events are complete as soon as they are recorded.
+#[derive(Clone)]
 pub struct Stream {
     id: u64,
-    handle: Arc<Owned>,
+    created: Arc<Created>,
 }
-
-/// A point in a stream's work. It stays valid after the stream is gone. The default is complete.
-#[derive(Clone, Debug, Default)]
-pub struct Event(Option<Arc<Owned>>);
 
 /// [Captured](Stream::capture) work, which can be launched many times at the price of one call.
 #[derive(Debug)]
-pub struct Graph(Owned);
+pub struct Graph {
+    device: Device,
+    number: usize,
+}
 
-/// One end of a [raw copy](Stream::copy_raw).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Address {
-    /// In the host's memory, with exposed provenance.
-    Host(usize),
-    /// In the memory of the stream's device.
-    Device(usize),
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this back end's capture gave the number, and only this graph has it.
+        unsafe { self.device.any_backend().destroy_graph(self.number) };
+    }
 }
 
 impl Stream {
-    pub(crate) fn new(device: Device, raw: Raw, destroy: fn(&dyn Backend, Raw)) -> Self {
-        Self { id: device.next_stream_id(), handle: Arc::new(Owned { device, raw, destroy }) }
+    pub(crate) fn new(device: Device, id: u64, opaque: Opaque) -> Self {
+        Self { id, created: Arc::new(Created { device, opaque }) }
+    }
+
+    pub(crate) fn opaque(&self) -> &Opaque {
+        &self.created.opaque
+    }
+
+    fn backend(&self) -> &AnyBackend {
+        self.device().any_backend()
     }
 
     /// Names the stream among all that its device, as opened once, has ever made or borrowed.
+    #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
     /// Its device.
+    #[inline]
     pub fn device(&self) -> &Device {
-        &self.handle.device
+        &self.created.device
     }
 
-    /// The device's own name for it, such as a `CUstream`. A later stream may get the same.
+    /// The driver's own name for it, such as a `CUstream`, or 0 where there is no driver. A later stream may get the same.
     pub fn as_raw(&self) -> usize {
-        self.handle.raw
+        self.raw().unwrap_or(0)
     }
 
-    /// The address of a range of a buffer, if the buffer is of this stream's device and holds the range.
-    pub(crate) fn locate(&self, buffer: &Buffer, offset: usize, length: usize) -> Result<usize, Error> {
-        match buffer.device() {
-            Some(owner) => self.device().check_owns("buffer", owner)?,
-            None if self.device().place() == Place::Cpu => {}
-            None => return Err(Error::WrongDevice { what: "buffer", place: self.device().place() }),
+    fn raw(&self) -> Option<usize> {
+        self.backend().raw_stream(self.opaque())
+    }
+
+    /// Whether the two are one queue: clones, or [borrowed](Device::borrow_stream) from the same raw stream.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.device() == other.device()
+            && (self.id == other.id || self.raw().is_some_and(|raw| other.raw() == Some(raw)))
+    }
+
+    /// Queues your own work. Work that is refused changes nothing.
+    ///
+    /// On a GPU, work with no native body is [staged](Launch::stage): the host waits for the stream, and runs the body
+    /// itself. That is slow, and cannot be captured.
+    pub fn launch(&self, work: Work<'_>) -> Result<(), Error> {
+        work.check(self.device())?;
+        self.backend().launch(self.opaque(), Launch::new(work, self.device()))
+    }
+
+    /// Queues work that sets each byte of the target to `value`.
+    pub fn fill<'a>(&self, target: impl Into<SliceMut<'a>>, value: u8) -> Result<(), Error> {
+        let target = target.into();
+        self.device().check_owns("buffer", target.device())?;
+        if target.is_empty() {
+            return Ok(());
         }
-        check_range(offset, length, buffer.len()).map(|_| buffer.address() + offset)
-    }
-
-    /// [Locates](Self::locate) a range with an address that may be written through.
-    pub(crate) fn locate_mut(&self, buffer: &mut Buffer, offset: usize, length: usize) -> Result<usize, Error> {
-        let address = self.locate(buffer, offset, length)?;
-        Ok(buffer.host_bytes_mut().map_or(address, |bytes| bytes[offset..].as_mut_ptr().expose_provenance()))
+        // SAFETY: the target is this device's.
+        unsafe { self.backend().fill(self.opaque(), target, value) }
     }
 
     /// Queues a copy from the host into a buffer. `bytes` may change as soon as this returns.
     pub fn upload(&self, bytes: &[u8], target: &mut Buffer, offset: usize) -> Result<(), Error> {
-        let target = Address::Device(self.locate_mut(target, offset, bytes.len())?);
-        // SAFETY: both ranges are borrowed, and the target's was checked.
-        unsafe { self.copy_raw(Address::Host(bytes.as_ptr().expose_provenance()), target, bytes.len()) }
+        self.device().check_owns("buffer", target.device())?;
+        self.transfer(bytes, SliceMut::from(target).at(offset, bytes.len())?)
     }
 
     /// Copies from a buffer to the host. This blocks until the copy, and so the work before it, has ended.
     pub fn download(&self, source: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
-        let source = Address::Device(self.locate(source, offset, bytes.len())?);
-        // SAFETY: both ranges are borrowed, and the source's was checked.
-        unsafe { self.copy_raw(source, Address::Host(bytes.as_mut_ptr().expose_provenance()), bytes.len()) }
+        self.device().check_owns("buffer", source.device())?;
+        self.transfer(Slice::from(source).at(offset, bytes.len())?, bytes)
     }
 
     /// Queues a copy between two buffers of the device, each given with an offset.
     pub fn copy(&self, source: (&Buffer, usize), target: (&mut Buffer, usize), length: usize) -> Result<(), Error> {
-        let source = Address::Device(self.locate(source.0, source.1, length)?);
-        let target = Address::Device(self.locate_mut(target.0, target.1, length)?);
-        // SAFETY: both ranges are borrowed and were checked.
-        unsafe { self.copy_raw(source, target, length) }
+        self.device().check_owns("buffer", source.0.device())?;
+        self.device().check_owns("buffer", target.0.device())?;
+        self.transfer(Slice::from(source.0).at(source.1, length)?, SliceMut::from(target.0).at(target.1, length)?)
     }
 
-    /// An [upload](Self::upload), a [download](Self::download) or a [copy](Self::copy), by address.
-    /// The host's end has been read or written when this returns.
-    ///
-    /// # Safety
-    /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy ends.
-    pub unsafe fn copy_raw(&self, source: Address, target: Address, length: usize) -> Result<(), Error> {
-        let end = |address| match address {
-            Address::Host(address) => End::Pageable(address),
-            Address::Device(address) => End::Device(address),
-        };
-        // SAFETY: the contracts are the same, and an end that is marked as pageable is not used after the call.
-        unsafe { self.copy_between(end(source), end(target), length) }
+    /// Queues a copy of a range of a buffer to another offset in it. The two may overlap, as in `slice::copy_within`.
+    pub fn copy_within(
+        &self,
+        buffer: &mut Buffer,
+        source: impl RangeBounds<usize>,
+        target: usize,
+    ) -> Result<(), Error> {
+        self.device().check_owns("buffer", buffer.device())?;
+        let whole = SliceMut::from(buffer);
+        let source = whole.slice(source)?;
+        self.transfer(source, whole.at(target, source.len())?)
     }
 
-    /// A copy whose ends may be pinned.
+    /// Queues a copy between two slices of one length, each in the memory of the device or of the host.
     ///
-    /// # Safety
-    /// The ranges must not overlap. The source must be valid to read, and the target to write, until the copy ends.
-    pub(crate) unsafe fn copy_between(&self, source: End, target: End, length: usize) -> Result<(), Error> {
-        match self.device().backend() {
-            _ if length == 0 => Ok(()),
-            Some(backend) if matches!(source, End::Device(_)) || matches!(target, End::Device(_)) => {
-                // SAFETY: this method's contract makes both ends valid. The length is not 0, and one end is on the device.
-                unsafe { backend.copy(self.as_raw(), source, target, length) }
-            }
-            _ => {
-                let pointer = |(End::Pageable(address) | End::Pinned(address) | End::Device(address))| {
-                    std::ptr::with_exposed_provenance_mut::<u8>(address)
-                };
-                // SAFETY: both ends are in the host's memory, and the caller vouches for them.
-                unsafe { std::ptr::copy_nonoverlapping(pointer(source), pointer(target), length) };
-                Ok(())
+    /// An end on the host has been read or written when this returns, so a copy from the device to the host blocks. Ends
+    /// that overlap are copied by a [launch](Self::launch), which is slow on a GPU.
+    pub fn transfer<'a>(&self, source: impl Into<Slice<'a>>, target: impl Into<SliceMut<'a>>) -> Result<(), Error> {
+        self.transfer_slices(source.into(), target.into())
+    }
+
+    fn transfer_slices(&self, source: Slice<'_>, target: SliceMut<'_>) -> Result<(), Error> {
+        for end in [source.device(), target.device()] {
+            if !end.is_host() {
+                self.device().check_owns("buffer", end)?;
             }
         }
+        if source.len() != target.len() {
+            return Err(Error::UnequalLengths { source_bytes: source.len(), target_bytes: target.len() });
+        }
+        if source.is_empty() {
+            return Ok(());
+        }
+        match (source.device().is_host(), target.device().is_host()) {
+            (true, true) => {
+                cpu::copy(source, target);
+                Ok(())
+            }
+            (true, false) => {
+                let _claim = source.device().shared().ranges.lock(source.claim());
+                // SAFETY: the source is borrowed memory of the host, and the claim keeps writers off it.
+                let bytes = unsafe { std::slice::from_raw_parts(source.host_pointer(), source.len()) };
+                // SAFETY: the target is this device's, and is as long.
+                unsafe { self.backend().upload(self.opaque(), bytes, target) }
+            }
+            (false, true) => {
+                let _claim = target.device().shared().ranges.lock(target.claim());
+                // SAFETY: the target is borrowed memory of the host, and the claim keeps all others off it.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(target.host_pointer(), target.len()) };
+                // SAFETY: the source is this device's, and is as long.
+                unsafe { self.backend().download(self.opaque(), source, bytes) }?;
+                self.device().shared().report_failure()
+            }
+            _ if overlap(&source.addresses(), &target.addresses()) => self.launch(Work::copy(source, target)),
+            // SAFETY: both slices are this device's, have one length, and are apart.
+            _ => unsafe { self.backend().copy(self.opaque(), source, target) },
+        }
+    }
+
+    /// Says that these bytes hold nothing any more, as when a value in an arena has had its last use. On the
+    /// [simulated device](crate::sim), work that is queued afterwards, on any stream, must write them before it reads
+    /// them. It orders nothing, and does nothing on the CPU or a GPU.
+    pub fn mark_dead<'a>(&self, bytes: impl Into<SliceMut<'a>>) -> Result<(), Error> {
+        let bytes = bytes.into();
+        self.device().check_owns("buffer", bytes.device())?;
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.backend().mark_dead(self.opaque(), bytes.addresses())
     }
 
     /// An event that is complete when the work queued so far has ended.
     pub fn record(&self) -> Result<Event, Error> {
-        let Some(backend) = self.device().backend() else { return Ok(Event(None)) };
-        let device = self.device().clone();
-        let raw = backend.record(self.as_raw())?;
-        Ok(Event(Some(Arc::new(Owned { device, raw, destroy: |backend, raw| backend.destroy_event(raw) }))))
+        if self.backend().is_idle(self.opaque()) {
+            return Ok(Event::default());
+        }
+        Ok(Event::new(self.device(), self.backend().record(self.opaque())?))
+    }
+
+    /// [Records](Self::record) an event that can say how long [since](TimedEvent::since) another it was reached. A GPU
+    /// uses its own clock, and other devices the host's.
+    pub fn record_timed(&self) -> Result<TimedEvent, Error> {
+        TimedEvent::record(self)
     }
 
     /// Holds back the work queued from now on until `event` is complete. The host blocks only if the event is another
     /// device's.
     pub fn wait(&self, event: &Event) -> Result<(), Error> {
-        match (&event.0, self.device().backend()) {
-            (Some(event), Some(backend)) if event.device == *self.device() => backend.wait(self.as_raw(), event.raw),
-            _ => event.synchronize(),
+        match event.opaque_of(self.device()) {
+            Some(opaque) => self.backend().wait(self.opaque(), opaque),
+            None => event.synchronize(),
         }
     }
 
-    /// Blocks until the work queued so far has ended.
+    /// Blocks until the work queued so far has ended. It fails if [work](Work::fallible) on the device has failed, and no
+    /// call has said so yet.
     pub fn synchronize(&self) -> Result<(), Error> {
-        self.record()?.synchronize()
+        self.record()?.synchronize()?;
+        // An idle stream's event belongs to no device, and so has reported nothing.
+        self.device().shared().report_failure()
     }
 
     /// Collects the work that `queue` gives this stream, instead of running it. Another stream takes part once it waits
-    /// for an event that was recorded meanwhile, and this one must wait for it again before the end. `queue` must not
-    /// block, allocate on the device or copy to or from the host, nor wait for an earlier event. The CPU has no graphs.
+    /// for an event that was recorded meanwhile, and this one must wait for it again before the end: a
+    /// [fork](Self::fork) does both. `queue` must not block, poll, allocate or free on the device, or copy to or from
+    /// the host, nor wait for an earlier event. The CPU has no graphs.
     pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         /// Ends the capture if `queue` fails or panics.
-        struct Abandon<'a>(&'a dyn Backend, Raw);
+        struct Abandon<'a>(&'a Stream);
         impl Drop for Abandon<'_> {
             fn drop(&mut self) {
-                let _ = self.0.end_capture(self.1).map(|graph| self.0.destroy_graph(graph));
+                let _ = self.0.end_capture();
             }
         }
-        let backend = self.device().backend().ok_or_else(|| Error::failed(Place::Cpu, "it has no graphs"))?;
-        backend.begin_capture(self.as_raw())?;
-        let abandon = Abandon(backend, self.as_raw());
+        self.backend().begin_capture(self.opaque())?;
+        let abandon = Abandon(self);
         queue()?;
         std::mem::forget(abandon);
-        let device = self.device().clone();
-        let raw = backend.end_capture(self.as_raw())?;
-        Ok(Graph(Owned { device, raw, destroy: |backend, raw| backend.destroy_graph(raw) }))
+        Ok(self.end_capture()?)
+    }
+
+    fn end_capture(&self) -> Result<Graph, Error> {
+        let number = self.backend().end_capture(self.opaque())?;
+        Ok(Graph { device: self.device().clone(), number })
     }
 
     /// Queues a graph's work.
@@ -193,23 +255,14 @@ impl Stream {
     /// # Safety
     /// All the memory that it was captured with must be valid until that work has ended.
     pub unsafe fn launch_graph(&self, graph: &Graph) -> Result<(), Error> {
-        self.device().check_owns("graph", &graph.0.device)?;
-        self.device().backend().map_or(Ok(()), |backend| backend.launch_graph(self.as_raw(), graph.0.raw))
+        self.device().check_owns("graph", &graph.device)?;
+        // SAFETY: the graph is this device's and is borrowed, and the caller vouches for its memory.
+        unsafe { self.backend().launch_graph(self.opaque(), graph.number) }
     }
 }
 
-impl Event {
-    fn parts(&self) -> Option<(&dyn Backend, Raw)> {
-        self.0.as_ref().and_then(|event| Some((event.device.backend()?, event.raw)))
-    }
-
-    /// Whether the work before it has ended. This does not block.
-    pub fn is_complete(&self) -> bool {
-        self.parts().is_none_or(|(backend, raw)| backend.is_complete(raw))
-    }
-
-    /// Blocks until the work before it has ended.
-    pub fn synchronize(&self) -> Result<(), Error> {
-        self.parts().map_or(Ok(()), |(backend, raw)| backend.synchronize(raw))
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({} on {})", self.id, self.device().place())
     }
 }

@@ -1,12 +1,15 @@
 //! The simulated device's buffers, at addresses that are never used twice.
 
+#![allow(unsafe_code)]
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Fault;
 use super::clock::Clock;
-use super::shadow::{Shadow, Stamp};
-use super::{Fault, Work};
+use super::shadow::{Shadow, Stamp, User};
+use crate::Job;
 use crate::host::{HostMemory, Lifetime};
 
 /// On a 64-bit host no process can map memory from here on, so using a device address there crashes at once.
@@ -58,55 +61,72 @@ impl Heap {
         self.allocations.values().map(|allocation| allocation.bytes.len()).sum()
     }
 
-    /// The buffer that starts at or before a range, and the range as offsets in it.
-    fn nearest(&mut self, range: &Range<usize>) -> Option<(&mut Allocation, Range<usize>)> {
-        let (start, allocation) = self.allocations.range_mut(..=range.start).next_back()?;
-        Some((allocation, range.start - start..range.end - start))
+    pub fn dead_byte_count(&self) -> usize {
+        self.allocations.values().map(|allocation| allocation.shadow.dead_byte_count()).sum()
     }
 
-    /// Judges work that comes after `clock`.
-    pub fn check(&mut self, work: &Work, clock: &Clock) -> Result<(), Fault> {
-        for (range, writes) in work.accesses() {
-            let user = || work.name.to_string();
-            let given_out = FIRST_ADDRESS..FIRST_ADDRESS + self.used;
-            match self.nearest(range).filter(|(allocation, offsets)| offsets.start < allocation.bytes.len() + GAP) {
-                Some((allocation, offsets)) if offsets.end <= allocation.bytes.len() => {
-                    allocation.shadow.check(&offsets, writes, &work.name, clock)?
-                }
-                None if given_out.contains(&range.start) => {
-                    let freed = self.freed.iter().find(|freed| freed.addresses.contains(&range.start));
-                    let last_user = freed.and_then(|freed| freed.last_user.as_deref()).map(String::from);
-                    return Err(Fault::UseAfterFree { user: user(), last_user });
-                }
-                _ => return Err(Fault::OutOfBounds { user: user() }),
+    /// The buffer that holds a range, and the range as offsets in it. `user` is who wants it.
+    fn locate(&mut self, range: &Range<usize>, user: &str) -> Result<(&mut Allocation, Range<usize>), Fault> {
+        let nearest = self.allocations.range_mut(..=range.start).next_back();
+        match nearest.filter(|(start, allocation)| range.start - **start < allocation.bytes.len() + GAP) {
+            Some((start, allocation)) if range.end - start <= allocation.bytes.len() => {
+                Ok((allocation, range.start - start..range.end - start))
+            }
+            None if (FIRST_ADDRESS..FIRST_ADDRESS + self.used).contains(&range.start) => {
+                let freed = self.freed.iter().find(|freed| freed.addresses.contains(&range.start));
+                let last_user = freed.and_then(|freed| freed.last_user.as_deref()).map(String::from);
+                Err(Fault::UseAfterFree { user: user.into(), last_user })
+            }
+            _ => Err(Fault::OutOfBounds { user: user.into() }),
+        }
+    }
+
+    /// Judges a job that comes after `clock`, on the stream of this id.
+    pub fn check(&mut self, job: &Job, stream: u64, clock: &Clock) -> Result<(), Fault> {
+        for access in job.accesses() {
+            let (allocation, offsets) = self.locate(&access.addresses, job.name())?;
+            let user = User { name: job.name(), stream, clock };
+            allocation.shadow.check_order(&offsets, access.writes, &user)?;
+            if access.reads {
+                allocation.shadow.check_contents(&offsets, job.name())?;
             }
         }
         Ok(())
     }
 
-    /// Notes the accesses of work that has been judged.
-    pub fn note(&mut self, work: &Work, stamp: &Stamp) {
-        for (range, writes) in work.accesses() {
-            let (allocation, offsets) = self.nearest(range).expect("the range was checked");
-            allocation.shadow.note(offsets, writes, stamp);
+    /// Notes the accesses of a job that has been judged.
+    pub fn note(&mut self, job: &Job, stamp: &Stamp) {
+        for access in job.accesses() {
+            let (allocation, offsets) = self.locate(&access.addresses, job.name()).expect("the range was checked");
+            allocation.shadow.note(offsets, access.writes, stamp);
             allocation.last_user = Some(stamp.name.clone());
         }
     }
 
-    /// The bytes of a range that has been judged.
-    pub fn bytes(&mut self, range: &Range<usize>) -> &mut [u8] {
-        match self.nearest(range) {
-            Some((allocation, offsets)) if !range.is_empty() => &mut allocation.bytes[offsets],
-            _ => &mut [],
+    pub fn mark_dead(&mut self, range: &Range<usize>) -> Result<(), Fault> {
+        let (allocation, offsets) = self.locate(range, "a mark of dead bytes")?;
+        allocation.shadow.mark_dead(offsets);
+        Ok(())
+    }
+
+    /// Orders the uses of a range that come before `clock`, all of which have run, before all later work.
+    pub fn settle(&mut self, range: &Range<usize>, clock: &Clock) {
+        for (&start, allocation) in self.allocations.range_mut(..range.end).rev() {
+            if start + allocation.bytes.len() <= range.start || range.is_empty() {
+                break;
+            }
+            allocation.shadow.settle(range.start.saturating_sub(start)..range.end - start, clock);
         }
     }
 
-    /// Where the host finds a range that has been judged, unless it is empty.
-    pub fn host_address(&mut self, range: &Range<usize>) -> Option<usize> {
-        if range.is_empty() {
-            return None;
-        }
-        let (allocation, offsets) = self.nearest(range)?;
-        Some(allocation.bytes.address() + offsets.start)
+    /// Runs a job that has been judged.
+    pub fn run(&mut self, job: &Job) {
+        let on_host = |address: usize| {
+            let (start, allocation) = self.allocations.range(..=address).next_back().expect("the range was checked");
+            std::ptr::with_exposed_provenance_mut(allocation.bytes.address() + (address - start))
+        };
+        // SAFETY: each range was found to lie in one buffer, and queued work runs before a buffer of its is freed. The
+        // heap is borrowed alone, so no other job is running.
+        unsafe { job.run_at(on_host) };
     }
 }

@@ -3,43 +3,52 @@
 //! It has its own memory, at addresses that the host cannot use. Work is really deferred: nothing runs until the host
 //! waits, polls or fills the queues, and then the streams are interleaved in an order drawn from the seed.
 //!
-//! Each piece of [`Work`] declares the bytes that it reads and writes, and vector clocks judge it as it is queued. So a
-//! [`Fault`] is found whether or not this seed's order would have made it matter. All host threads share one clock:
-//! what one has waited for counts as ended for the others too.
+//! Each piece of [work](crate::Work) declares the bytes that it reads and writes, and vector clocks judge it as it is
+//! queued. So a [`Fault`] is found whether or not this seed's order would have made it matter. All host threads share one
+//! clock: what one has waited for counts as ended for the others too.
 //!
 //! ```
-//! use oarlock_device::sim::{Simulator, Work};
+//! use oarlock_device::{Work, sim::Simulator};
 //!
 //! let simulator = Simulator::new(7);
 //! let device = simulator.device();
 //! let first = device.create_stream()?;
 //! let second = device.create_stream()?;
-//! let buffer = device.allocate(4)?;
-//! let bytes = buffer.address()..buffer.address() + 4;
+//! let mut buffer = device.allocate(4)?;
 //!
-//! simulator.launch(&first, Work::new("fill", |memory| memory.write(0).fill(1)).writes(bytes.clone()))?;
-//! let check = Work::new("check", |memory| assert_eq!(memory.read(0), [1; 4])).reads(bytes);
-//! let race = simulator.launch(&second, check.clone()).unwrap_err();
-//! assert_eq!(race.to_string(), "race: check reads bytes that fill writes, and neither is ordered before the other");
+//! first.fill(&mut buffer, 1)?;
+//! let check = Work::new("check", |inputs, _| assert_eq!(inputs[0], [1, 1])).reads(buffer.slice(2..)?);
+//! assert_eq!(
+//!     second.launch(check.clone()).unwrap_err().to_string(),
+//!     "race at offset 2 of a buffer: check on stream 1 reads bytes that a fill on stream 0 writes, \
+//!      and neither is ordered before the other",
+//! );
 //!
 //! second.wait(&first.record()?)?;
-//! simulator.launch(&second, check)?;
+//! second.launch(check)?;
 //! second.synchronize()?;
 //! # Ok::<(), oarlock_device::Error>(())
 //! ```
+//!
+//! # Polls
+//!
+//! A poll that says "complete" orders all later work after the event, and so could hide a wait that is missing. Here it
+//! does not, on any seed.
+//!
+//! - [`Event::is_complete`](crate::Event::is_complete) says no for as long as it can. It says yes if the host has waited
+//!   for that work already, if it is asked 100 times in a row with no work queued in between, or once 1,024 later pieces of
+//!   work have been queued. A yes can be relied on for everything.
+//! - [`Event::is_done_with`](crate::Event::is_done_with) is for pools. It says yes as soon as the work has run, and that
+//!   can be relied on only for the memory that it was asked about.
 
 mod backend;
+mod calls;
 mod clock;
 mod engine;
 mod memory;
 mod shadow;
-mod work;
 
-use std::any::Any;
-
-pub use work::{Memory, Work};
-
-use crate::{Device, Error, Place, Stream};
+use crate::{Device, Place};
 use backend::Simulated;
 
 /// A mistake in the work that was queued, with the names of the work involved.
@@ -48,13 +57,23 @@ use backend::Simulated;
 #[allow(missing_docs)]
 pub enum Fault {
     /// Two pieces of work touch the same bytes, at least one writes them, and nothing orders the two.
+    /// The streams are given by their [ids](crate::Stream::id), and `offset` is that of a byte that both touch.
     #[error(
-        "race: {later} {} bytes that {earlier} {}, and neither is ordered before the other",
+        "race at offset {offset} of a buffer: {later} on stream {later_stream} {} bytes that {earlier} on stream \
+         {earlier_stream} {}, and neither is ordered before the other",
         verb(*later_writes),
         verb(*earlier_writes)
     )]
     #[non_exhaustive]
-    Race { earlier: String, earlier_writes: bool, later: String, later_writes: bool },
+    Race {
+        earlier: String,
+        earlier_stream: u64,
+        earlier_writes: bool,
+        later: String,
+        later_stream: u64,
+        later_writes: bool,
+        offset: usize,
+    },
     /// A buffer was freed before `user` was known to have ended.
     #[error("use after free: a buffer was freed while {user} may still be using it")]
     #[non_exhaustive]
@@ -66,10 +85,6 @@ pub enum Fault {
     )]
     #[non_exhaustive]
     UseAfterFree { user: String, last_user: Option<String> },
-    /// The body of `work` panicked. The next synchronisation says so.
-    #[error("{work} panicked")]
-    #[non_exhaustive]
-    Panicked { work: String },
     /// `user` reaches outside any one buffer.
     #[error("{user} reaches outside its buffer")]
     #[non_exhaustive]
@@ -78,6 +93,18 @@ pub enum Fault {
     #[error("{reader} reads unwritten memory, at offset {offset} of its buffer")]
     #[non_exhaustive]
     Unwritten { reader: String, offset: usize },
+    /// `reader` reads a byte that was [marked dead](crate::Stream::mark_dead) after `writer` wrote it.
+    #[error("{reader} reads dead bytes, which {writer} left at offset {offset} of its buffer")]
+    #[non_exhaustive]
+    Dead { reader: String, writer: String, offset: usize },
+    /// A capture ended, and its first stream had not waited for all the work of this other one.
+    #[error("stream {stream} took part in a capture, and was not joined before its end")]
+    #[non_exhaustive]
+    Unjoined { stream: u64 },
+    /// A call was made that a [capture](crate::Stream::capture) does not allow. The capture then gives no graph.
+    #[error("{call} is not allowed during a capture")]
+    #[non_exhaustive]
+    ForbiddenInCapture { call: &'static str },
 }
 
 fn verb(writes: bool) -> &'static str {
@@ -90,7 +117,7 @@ fn verb(writes: bool) -> &'static str {
 pub enum Call {
     /// An allocation. An injected one finds no memory.
     Allocate,
-    /// A kernel or a copy, in a graph too. An injected one fails as it is queued.
+    /// A kernel, a copy or a fill, in a graph too. An injected one fails as it is queued.
     Launch,
     /// A stream waits for an event. An injected one is ignored, as if the program had left it out.
     Wait,
@@ -108,6 +135,8 @@ pub enum Call {
 pub struct Statistics {
     /// The bytes of its buffers.
     pub bytes: usize,
+    /// How many of those have been written, and then [marked dead](crate::Stream::mark_dead).
+    pub dead_bytes: usize,
     /// Its streams, those that graphs keep included.
     pub streams: usize,
     /// Its events.
@@ -118,14 +147,14 @@ pub struct Statistics {
     pub queued: usize,
 }
 
-/// A simulated device, with the means to launch work on it and to watch it. Clones are the same device.
+/// A simulated device, with the means to watch it and to make it fail. Clones are the same device.
 #[derive(Clone, Debug)]
 pub struct Simulator(Device);
 
 impl Simulator {
     /// A new device, whose order of work is drawn from `seed`.
     pub fn new(seed: u64) -> Self {
-        Self(Device::over(Place::Sim, Some(Box::new(Simulated::new(seed)))))
+        Self(Device::over(Simulated::new(seed)))
     }
 
     /// The simulator behind a device, if it is simulated.
@@ -139,13 +168,7 @@ impl Simulator {
     }
 
     fn backend(&self) -> &Simulated {
-        self.0.backend().and_then(|backend| (backend as &dyn Any).downcast_ref()).expect("the device is simulated")
-    }
-
-    /// Queues a kernel. One with a fault is refused, and changes nothing.
-    pub fn launch(&self, stream: &Stream, work: Work) -> Result<(), Error> {
-        self.0.check_owns("stream", stream.device())?;
-        self.backend().with(|engine| engine.launch(stream.as_raw(), work))
+        self.0.backend().expect("the device is simulated")
     }
 
     /// Makes one call of this kind go wrong, after `after` more have gone right. `None` withdraws that.
@@ -159,7 +182,7 @@ impl Simulator {
     }
 
     /// Takes the faults found so far, up to the first hundred. Each was also an error of the call that made it or, if
-    /// that was a drop or a panic, of the next synchronisation.
+    /// that was a drop or a poll, of the next synchronisation or the end of its capture.
     pub fn take_faults(&self) -> Vec<Fault> {
         self.backend().with(engine::Engine::take_faults)
     }

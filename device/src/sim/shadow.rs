@@ -11,8 +11,11 @@ use super::clock::Clock;
 #[derive(Clone)]
 pub struct Stamp {
     pub lane: usize,
+    /// It counts from 1. Work that is before everything has 0.
     pub tick: u64,
     pub name: Arc<str>,
+    /// The id of its stream.
+    pub stream: u64,
 }
 
 impl Stamp {
@@ -21,12 +24,22 @@ impl Stamp {
     }
 }
 
+/// A piece of work that is being judged.
+pub struct User<'a> {
+    pub name: &'a str,
+    pub stream: u64,
+    /// What it is ordered after.
+    pub clock: &'a Clock,
+}
+
 #[derive(Clone)]
 struct Span {
     end: usize,
     writer: Stamp,
     /// The latest of each lane.
     readers: Vec<Stamp>,
+    /// Whether what was written has been declared to be of no more use.
+    is_dead: bool,
 }
 
 /// Disjoint spans by their first offset. A byte in none is unwritten.
@@ -39,27 +52,41 @@ impl Shadow {
         before.into_iter().chain(self.0.range(range.clone())).map(|(&start, span)| (start, span))
     }
 
-    /// Judges an access by work that comes after `clock`.
-    pub fn check(&self, range: &Range<usize>, writes: bool, name: &str, clock: &Clock) -> Result<(), Fault> {
-        let mut written_to = range.start;
+    /// Fails if an access races with an earlier one.
+    pub fn check_order(&self, range: &Range<usize>, writes: bool, user: &User<'_>) -> Result<(), Fault> {
         for (start, span) in self.overlapping(range) {
             // Reads do not race with reads.
             let readers = if writes { &span.readers[..] } else { &[] };
             let readers = readers.iter().map(|reader| (reader, false));
             let mut rivals = [(&span.writer, true)].into_iter().chain(readers);
-            if let Some((rival, earlier_writes)) = rivals.find(|(rival, _)| !rival.is_before(clock)) {
-                let earlier = rival.name.to_string();
-                let later = name.into();
-                return Err(Fault::Race { earlier, earlier_writes, later, later_writes: writes });
+            if let Some((rival, earlier_writes)) = rivals.find(|(rival, _)| !rival.is_before(user.clock)) {
+                return Err(Fault::Race {
+                    earlier: rival.name.to_string(),
+                    earlier_stream: rival.stream,
+                    earlier_writes,
+                    later: user.name.into(),
+                    later_stream: user.stream,
+                    later_writes: writes,
+                    offset: start.max(range.start),
+                });
             }
-            if start <= written_to {
-                written_to = span.end;
-            }
-        }
-        if !writes && written_to < range.end {
-            return Err(Fault::Unwritten { reader: name.into(), offset: written_to });
         }
         Ok(())
+    }
+
+    /// Fails at the first byte of the range that is unwritten or dead.
+    pub fn check_contents(&self, range: &Range<usize>, reader: &str) -> Result<(), Fault> {
+        let mut offset = range.start;
+        for (start, span) in self.overlapping(range) {
+            if start > offset {
+                break;
+            }
+            if span.is_dead {
+                return Err(Fault::Dead { reader: reader.into(), writer: span.writer.name.to_string(), offset });
+            }
+            offset = span.end;
+        }
+        if offset < range.end { Err(Fault::Unwritten { reader: reader.into(), offset }) } else { Ok(()) }
     }
 
     fn split_at(&mut self, offset: usize) {
@@ -71,16 +98,43 @@ impl Shadow {
     }
 
     pub fn note(&mut self, range: Range<usize>, writes: bool, stamp: &Stamp) {
-        self.split_at(range.start);
-        self.split_at(range.end);
         if writes {
+            self.split_at(range.start);
+            self.split_at(range.end);
             self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
-            self.0.insert(range.start, Span { end: range.end, writer: stamp.clone(), readers: Vec::new() });
+            let span = Span { end: range.end, writer: stamp.clone(), readers: Vec::new(), is_dead: false };
+            self.0.insert(range.start, span);
             return;
         }
-        for span in self.0.range_mut(range).map(|(_, span)| span) {
+        for span in self.spans_of(range) {
             span.readers.retain(|reader| reader.lane != stamp.lane);
             span.readers.push(stamp.clone());
+        }
+    }
+
+    /// The spans of exactly this range, once those that cross its ends have been split.
+    fn spans_of(&mut self, range: Range<usize>) -> impl Iterator<Item = &mut Span> {
+        self.split_at(range.start);
+        self.split_at(range.end);
+        self.0.range_mut(range).map(|(_, span)| span)
+    }
+
+    /// The bytes keep their users, with whom a later write can still race.
+    pub fn mark_dead(&mut self, range: Range<usize>) {
+        self.spans_of(range).for_each(|span| span.is_dead = true);
+    }
+
+    pub fn dead_byte_count(&self) -> usize {
+        self.0.iter().filter(|(_, span)| span.is_dead).map(|(start, span)| span.end - start).sum()
+    }
+
+    /// Makes the uses of a range that come before `clock` count as before everything.
+    pub fn settle(&mut self, range: Range<usize>, clock: &Clock) {
+        for span in self.spans_of(range) {
+            span.readers.retain(|reader| !reader.is_before(clock));
+            if span.writer.is_before(clock) {
+                span.writer.tick = 0;
+            }
         }
     }
 

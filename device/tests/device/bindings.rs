@@ -7,16 +7,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use oarlock_device::sim::{Call, Simulator};
 use oarlock_device::{Buffer, ContextPool, Error, Stream};
 
-use crate::{all_of, fill, increment};
+use crate::{SEEDS, contents, fill, increment};
 
 fn workspaces() -> ContextPool<Buffer> {
     ContextPool::new(|device| device.allocate(16))
 }
 
 fn first_byte(stream: &Stream, buffer: &Buffer) -> u8 {
-    let mut byte = [0];
-    stream.download(buffer, 0, &mut byte).unwrap();
-    byte[0]
+    contents(stream, buffer)[0]
 }
 
 #[test]
@@ -26,8 +24,8 @@ fn a_handle_taken_before_a_switch_allocates_and_launches_on_the_new_stream() {
     let device = simulator.device();
     let mut binding = pool.bind();
     let handle = binding.handle(device).unwrap();
-    let shared = device.allocate(4).unwrap();
-    simulator.launch(binding.context(handle).unwrap().stream, fill("before", all_of(&shared), 5)).unwrap();
+    let mut shared = device.allocate(4).unwrap();
+    binding.context(handle).unwrap().stream.launch(fill("before", &mut shared, 5)).unwrap();
 
     let callers = device.create_stream().unwrap();
     assert_eq!(binding.switch(&callers), Ok(handle));
@@ -36,9 +34,62 @@ fn a_handle_taken_before_a_switch_allocates_and_launches_on_the_new_stream() {
     let context = binding.context(handle).unwrap();
     assert_eq!(context.stream.id(), callers.id());
     let mut fresh = context.stream.device().allocate(4).unwrap();
-    simulator.launch(context.stream, increment(&shared)).unwrap();
+    context.stream.launch(increment(&mut shared)).unwrap();
     context.stream.copy((&shared, 0), (&mut fresh, 0), 4).unwrap();
     assert_eq!(first_byte(&callers, &fresh), 6);
+}
+
+#[test]
+fn a_switch_to_the_stream_that_is_in_use_does_nothing() {
+    let simulator = Simulator::new(1);
+    let pool = ContextPool::new(|_| Ok(0));
+    let device = simulator.device();
+    let callers = device.create_stream().unwrap();
+    for is_switched in [false, true] {
+        let mut binding = pool.bind();
+        let handle = if is_switched { binding.switch(&callers) } else { binding.handle(device) }.unwrap();
+        let current = binding.context(handle).unwrap().stream.clone();
+        // SAFETY: `current` is dropped after the last use of this.
+        let borrowed = unsafe { device.borrow_stream(current.as_raw()) };
+        let calls = || (simulator.count(Call::Record), simulator.count(Call::Wait), simulator.statistics());
+        let before = calls();
+        for stream in [&current, &borrowed] {
+            assert_eq!(binding.switch(stream), Ok(handle));
+            *binding.context(handle).unwrap().state += 1;
+            *binding.switch_scoped(stream).unwrap().context(handle).unwrap().state += 1;
+        }
+        let context = binding.context(handle).unwrap();
+        assert_eq!((*context.state, context.stream.id(), calls()), (4, current.id(), before));
+    }
+}
+
+#[test]
+fn the_state_follows_every_switch_and_its_work_stays_in_order() {
+    for seed in 0..SEEDS / 4 {
+        let simulator = Simulator::new(seed);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let device = simulator.device();
+        let streams = [(); 3].map(|()| device.create_stream().unwrap());
+        let pool = workspaces();
+        for lease in 0..4 {
+            let mut binding = pool.bind();
+            let handle = binding.handle(device).unwrap();
+            let context = binding.context(handle).unwrap();
+            if lease == 0 {
+                context.stream.fill(context.state, 0).unwrap();
+            }
+            for _ in 0..5 {
+                binding.switch(&streams[random.usize(..3)]).unwrap();
+                let mut switched = binding.switch_scoped(&streams[random.usize(..3)]).unwrap();
+                let context = switched.context(handle).unwrap();
+                context.stream.launch(increment(context.state)).unwrap();
+            }
+        }
+        let mut binding = pool.bind();
+        let handle = binding.handle(device).unwrap();
+        let context = binding.context(handle).unwrap();
+        assert_eq!((first_byte(context.stream, context.state), pool.idle_count()), (20, 0));
+    }
 }
 
 #[test]
@@ -80,16 +131,16 @@ fn a_scoped_switch_is_undone_by_a_return_and_by_a_panic() {
     let handle = binding.handle(device).unwrap();
     let callers = device.create_stream().unwrap();
     let own = binding.context(handle).unwrap().stream.clone();
-    let buffer = device.allocate(1).unwrap();
-    simulator.launch(&own, fill("start", all_of(&buffer), 0)).unwrap();
+    let mut buffer = device.allocate(1).unwrap();
+    own.launch(fill("start", &mut buffer, 0)).unwrap();
     for panics in [false, true] {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let mut switched = binding.switch_scoped(&callers).unwrap();
-            simulator.launch(switched.context(handle).unwrap().stream, increment(&buffer)).unwrap();
+            switched.context(handle).unwrap().stream.launch(increment(&mut buffer)).unwrap();
             assert!(!panics, "planted");
         }));
         assert_eq!((outcome.is_err(), binding.context(handle).unwrap().stream.id()), (panics, own.id()));
-        simulator.launch(&own, increment(&buffer)).unwrap();
+        own.launch(increment(&mut buffer)).unwrap();
     }
     assert_eq!(first_byte(&own, &buffer), 4);
 }
@@ -101,17 +152,17 @@ fn alternating_two_streams_ten_thousand_times_keeps_memory_flat() {
     let device = simulator.device();
     let mut binding = pool.bind();
     let streams = [(); 2].map(|()| device.create_stream().unwrap());
-    let counter = device.allocate(1).unwrap();
+    let mut counter = device.allocate(1).unwrap();
     let handle = binding.switch(&streams[0]).unwrap();
-    simulator.launch(&streams[0], fill("start", all_of(&counter), 0)).unwrap();
+    streams[0].launch(fill("start", &mut counter, 0)).unwrap();
     let mut held = Vec::new();
     for turn in 1..=10_000 {
         binding.switch(&streams[turn % 2]).unwrap();
-        simulator.launch(binding.context(handle).unwrap().stream, increment(&counter)).unwrap();
+        binding.context(handle).unwrap().stream.launch(increment(&mut counter)).unwrap();
         held.extend((turn % 2500 == 0).then(|| simulator.statistics()));
     }
     assert!(
-        held.iter().all(|now| (now.bytes, now.streams, now.events) == (33, 4, 2) && now.queued <= 1024),
+        held.iter().all(|now| (now.bytes, now.streams, now.events) == (17, 3, 1) && now.queued <= 1024),
         "{held:?}"
     );
     assert_eq!(simulator.count(Call::Synchronize), 0);
@@ -132,7 +183,7 @@ fn a_new_stream_at_a_destroyed_ones_address_waits_for_the_context_and_contexts_s
         let handle = binding.switch(&unsafe { device.borrow_stream(owner.as_raw()) }).unwrap();
         let context = binding.context(handle).unwrap();
         for _ in 0..8 {
-            simulator.launch(context.stream, fill("use", all_of(context.state), round)).unwrap();
+            context.stream.launch(fill("use", &mut *context.state, round)).unwrap();
         }
         drop(binding);
         owner.record().expect("a borrowed stream is not destroyed");

@@ -5,10 +5,10 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use oarlock_device::sim::{Call, Fault, Simulator, Work};
-use oarlock_device::{Device, Error, Place};
+use oarlock_device::sim::{Call, Fault, Simulator};
+use oarlock_device::{Device, Error, Place, SliceMut, Work};
 
-use crate::{all_of, fill, increment};
+use crate::{SEEDS, contents, fill, increment};
 
 #[test]
 fn work_is_deferred_and_its_order_follows_the_seed() {
@@ -17,9 +17,7 @@ fn work_is_deferred_and_its_order_follows_the_seed() {
         let log = Arc::new(Mutex::new(Vec::new()));
         let streams = [(); 2].map(|()| simulator.device().create_stream().unwrap());
         for (number, log) in (0..8).map(|number| (number, log.clone())) {
-            simulator
-                .launch(&streams[number % 2], Work::new("log", move |_| log.lock().unwrap().push(number)))
-                .unwrap();
+            streams[number % 2].launch(Work::new("log", move |_, _| log.lock().unwrap().push(number))).unwrap();
         }
         assert!(log.lock().unwrap().is_empty());
         streams.iter().for_each(|stream| stream.synchronize().unwrap());
@@ -35,18 +33,89 @@ fn work_is_deferred_and_its_order_follows_the_seed() {
 fn each_fault_names_its_work() {
     let simulator = Simulator::new(0);
     let stream = simulator.device().create_stream().unwrap();
-    let buffer = simulator.device().allocate(8).unwrap();
+    let mut buffer = simulator.device().allocate(8).unwrap();
     let start = buffer.address();
-    let launch = |work| simulator.launch(&stream, work).map_err(|error| error.to_string());
-    launch(fill("half", start..start + 4, 1)).unwrap();
-    assert_eq!(launch(increment(&buffer)).unwrap_err(), "increment reads unwritten memory, at offset 4 of its buffer");
-    assert_eq!(launch(fill("long", start..start + 9, 1)).unwrap_err(), "long reaches outside its buffer");
+    let device = simulator.device();
+    // SAFETY: the simulated device checks every range, and refuses work that is not inside a live buffer.
+    let raw = |length| unsafe { SliceMut::from_raw(device, start, length) };
+    let launch = |work: Work<'_>| stream.launch(work).map_err(|error| error.to_string());
+    launch(fill("half", raw(4), 1)).unwrap();
+    assert_eq!(
+        launch(increment(&mut buffer)).unwrap_err(),
+        "increment reads unwritten memory, at offset 4 of its buffer"
+    );
+    assert_eq!(launch(fill("long", raw(9), 1)).unwrap_err(), "long reaches outside its buffer");
     drop(buffer);
     let freed = stream.synchronize().unwrap_err().to_string();
     assert_eq!(freed, "use after free: a buffer was freed while half may still be using it");
-    let stale = launch(fill("late", start..start + 4, 1)).unwrap_err();
+    let stale = launch(fill("late", raw(4), 1)).unwrap_err();
     assert_eq!(stale, "use after free: late uses a buffer that was freed after half");
     assert_eq!(simulator.take_faults().len(), 4);
+}
+
+#[test]
+fn a_race_names_both_streams_and_the_first_byte_that_they_share() {
+    for seed in 0..SEEDS {
+        let simulator = Simulator::new(seed);
+        let streams = [(); 3].map(|()| simulator.device().create_stream().unwrap());
+        let mut buffer = simulator.device().allocate(64).unwrap();
+        let [early, late] = [seed as usize % 32, seed as usize % 7 * 4];
+        streams[2].launch(fill("early", buffer.slice_mut(early..).unwrap(), 1)).unwrap();
+        let race = streams[1].launch(fill("late", buffer.slice_mut(late..).unwrap(), 2)).unwrap_err();
+        let expected = format!(
+            "race at offset {} of a buffer: late on stream {} writes bytes that early on stream {} writes, \
+             and neither is ordered before the other",
+            early.max(late),
+            streams[1].id(),
+            streams[2].id(),
+        );
+        assert_eq!(race.to_string(), expected);
+    }
+}
+
+/// Random writes, marks and reads of one arena, judged by a flag for each byte.
+#[test]
+fn exactly_the_reads_of_dead_bytes_are_reported() {
+    let mut dead_reads = 0;
+    for seed in 0..SEEDS {
+        let simulator = Simulator::new(seed);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let stream = simulator.device().create_stream().unwrap();
+        let mut buffer = simulator.device().allocate(24).unwrap();
+        stream.launch(fill("write", &mut buffer, 0)).unwrap();
+        let mut is_dead = [false; 24];
+        for _ in 0..30 {
+            let start = random.usize(..18);
+            let range = start..start + random.usize(..7);
+            let bytes = buffer.slice_mut(range.clone()).unwrap();
+            match random.u8(..3) {
+                0 => stream.mark_dead(bytes).map(|()| is_dead[range].fill(true)).unwrap(),
+                1 => stream.launch(fill("write", bytes, 1)).map(|()| is_dead[range].fill(false)).unwrap(),
+                _ => {
+                    let message =
+                        |offset| format!("read reads dead bytes, which write left at offset {offset} of its buffer");
+                    let expected = range.into_iter().find(|&offset| is_dead[offset]).map(message);
+                    dead_reads += u64::from(expected.is_some());
+                    let outcome = stream.launch(Work::new("read", |_, _| ()).reads(bytes));
+                    assert_eq!(outcome.err().map(|error| error.to_string()), expected, "seed {seed}");
+                }
+            }
+        }
+    }
+    assert!(dead_reads > SEEDS, "{dead_reads}");
+}
+
+#[test]
+fn marking_bytes_dead_neither_loses_their_readers_nor_hides_a_race_with_them() {
+    let simulator = Simulator::new(0);
+    let [first, second] = [(); 2].map(|()| simulator.device().create_stream().unwrap());
+    let mut value = simulator.device().allocate(1).unwrap();
+    let mut copy = simulator.device().allocate(1).unwrap();
+    first.fill(&mut value, 3).unwrap();
+    first.transfer(&value, &mut copy).unwrap();
+    second.mark_dead(&mut value).unwrap();
+    assert!(matches!(second.fill(&mut value, 4), Err(Error::Fault(Fault::Race { .. }))));
+    assert_eq!(contents(&first, &copy), [3]);
 }
 
 /// Random accesses and waits, judged by a table of what is ordered after what.
@@ -75,10 +144,9 @@ fn exactly_the_races_that_brute_force_finds_are_reported() {
                 before[stream] >> index & 1 == 0 && from < start + length && start < to && (writes || wrote)
             };
             let expected = accepted.iter().enumerate().any(collides);
-            let work = Work::new("access", |_| ());
-            let bytes = buffer.address() + start..buffer.address() + start + length;
-            let outcome =
-                simulator.launch(&streams[stream], if writes { work.writes(bytes) } else { work.reads(bytes) });
+            let work = Work::new("access", |_, _| ());
+            let bytes = buffer.slice_mut(start..start + length).unwrap();
+            let outcome = streams[stream].launch(if writes { work.writes(bytes) } else { work.reads(bytes) });
             assert_eq!(matches!(outcome, Err(Error::Fault(Fault::Race { .. }))), expected, "seed {seed}");
             races += usize::from(expected);
             if outcome.is_ok() {
@@ -91,16 +159,6 @@ fn exactly_the_races_that_brute_force_finds_are_reported() {
 }
 
 #[test]
-fn a_panic_in_work_is_a_fault_and_leaves_no_download_queued() {
-    let simulator = Simulator::new(0);
-    let stream = simulator.device().create_stream().unwrap();
-    let buffer = simulator.device().allocate(1).unwrap();
-    simulator.launch(&stream, Work::new("bad", |_| panic!("planted")).writes(all_of(&buffer))).unwrap();
-    assert_eq!(stream.download(&buffer, 0, &mut [0]).unwrap_err().to_string(), "bad panicked");
-    assert_eq!(simulator.statistics().queued, 0);
-}
-
-#[test]
 fn injected_failures_strike_once() {
     let simulator = Simulator::new(0);
     let device = simulator.device();
@@ -108,7 +166,7 @@ fn injected_failures_strike_once() {
     simulator.inject(Call::Allocate, Some(1));
     assert_eq!([(); 3].map(|()| matches!(device.allocate(1), Err(Error::OutOfMemory { .. }))), [false, true, false]);
     simulator.inject(Call::Launch, Some(0));
-    assert_eq!([(); 2].map(|()| simulator.launch(&stream, Work::new("idle", |_| ())).is_ok()), [false, true]);
+    assert_eq!([(); 2].map(|()| stream.launch(Work::new("idle", |_, _| ())).is_ok()), [false, true]);
 }
 
 #[test]
@@ -128,27 +186,6 @@ fn pinned_copies_do_not_block_until_their_bytes_are_wanted() {
 }
 
 #[test]
-fn a_graph_over_two_streams_replays_on_another_and_a_missing_join_is_a_race() {
-    for joins in [true, false] {
-        let simulator = Simulator::new(0);
-        let [main, side, callers] = [(); 3].map(|()| simulator.device().create_stream().unwrap());
-        let mut buffer = simulator.device().allocate(1).unwrap();
-        callers.upload(&[0], &mut buffer, 0).unwrap();
-        let graph = main.capture(|| {
-            side.wait(&main.record()?)?;
-            simulator.launch(&side, increment(&buffer))?;
-            if joins { main.wait(&side.record()?) } else { Ok(()) }
-        });
-        let graph = graph.unwrap();
-        let mut byte = [0];
-        // SAFETY: the buffer is still alive.
-        (0..3).for_each(|_| unsafe { callers.launch_graph(&graph) }.unwrap());
-        let outcome = callers.download(&buffer, 0, &mut byte);
-        assert_eq!((outcome.is_ok(), byte), if joins { (true, [3]) } else { (false, [0]) });
-    }
-}
-
-#[test]
 fn another_devices_buffer_is_refused() {
     let stream = Simulator::new(0).device().create_stream().unwrap();
     for place in [Place::Cpu, Place::Sim] {
@@ -156,7 +193,6 @@ fn another_devices_buffer_is_refused() {
         assert!(matches!(stream.upload(&[0], &mut buffer, 0), Err(Error::WrongDevice { .. })));
     }
     let mut buffer = stream.device().allocate(1).unwrap();
-    let stream = stream;
-    stream.upload(&[0], &mut buffer, 0).unwrap();
-    Simulator::of(stream.device()).unwrap().launch(&stream, fill("own", all_of(&buffer), 1)).unwrap();
+    stream.upload(&[7], &mut buffer, 0).unwrap();
+    assert_eq!(contents(&stream, &buffer), [7]);
 }

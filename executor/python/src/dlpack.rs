@@ -174,7 +174,7 @@ pub fn export<'py>(
     const LEGACY_DEFAULT: usize = 1;
     const PER_THREAD_DEFAULT: usize = 2;
     let stream = match tensor.place() {
-        Place::Cpu => Device::open(Place::Cpu).and_then(|host| host.create_stream()).map_err(raise)?,
+        Place::Cpu => Device::host().create_stream().map_err(raise)?,
         Place::Cuda(_) => {
             let raw = match request.cuda_stream()? {
                 CudaStreamRequest::Pointer(raw) => raw,

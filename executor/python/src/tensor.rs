@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use dlpark::python::ExportRequest;
-use oarlock_executor::device::{Address, Device};
+use oarlock_executor::device::Device;
 use oarlock_executor::{DType, DeviceTensor, Error, Place};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -113,8 +113,11 @@ impl Tensor {
         let source = self._address(py)?;
         let copy = || {
             let stream = self.device.create_stream()?;
-            // SAFETY: the source is ready and borrowed until the copy has ended. Whoever binds the target vouches for it.
-            unsafe { stream.copy_raw(Address::Device(source), Address::Device(address), length) }?;
+            // SAFETY: the elements are ready, and `self` is borrowed until the copy has ended.
+            let source = unsafe { self.device.borrow_memory(source, length) };
+            // SAFETY: whoever binds the target vouches for it.
+            let mut target = unsafe { self.device.borrow_memory(address, length) };
+            stream.transfer(&source, &mut target)?;
             stream.synchronize()
         };
         py.detach(copy).map_err(raise)
@@ -142,9 +145,12 @@ pub fn copy_from_gpu(py: Python<'_>, gpu: u32, address: usize, target: &Bound<'_
     let host = target.data().expose_provenance();
     let length = target.len();
     let copy = || {
-        let stream = Device::open(Place::Cuda(gpu))?.create_stream()?;
-        // SAFETY: whoever binds the source vouches for it, and only our own caller has the target.
-        unsafe { stream.copy_raw(Address::Device(address), Address::Host(host), length) }
+        let device = Device::open(Place::Cuda(gpu))?;
+        // SAFETY: whoever binds the source vouches for it.
+        let source = unsafe { device.borrow_memory(address, length) };
+        // SAFETY: the array's bytes are initialised, and only our own caller has it.
+        let mut target = unsafe { Device::host().borrow_memory(host, length) };
+        device.create_stream()?.transfer(&source, &mut target)
     };
     py.detach(copy).map_err(raise)
 }

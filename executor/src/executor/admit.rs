@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use oarlock_device::{Place, Stream};
+use std::sync::Arc;
+
+use oarlock_device::Stream;
 use oarlock_ir::Type;
 
 use crate::front::device_tensor::Given;
 use crate::front::signature::{Inputs, Signature};
+use crate::memory::TensorBuffer;
 use crate::run::FrameValue;
 use crate::{DeviceTensor, Error, Input, Port};
 
@@ -18,11 +21,16 @@ impl Signature {
         let value = match input.0 {
             // SAFETY: the tensor is the input, which this method's contract keeps borrowed for as long as the value.
             Given::Host(tensor) => unsafe { FrameValue::input(tensor) },
-            Given::Foreign(..) if stream.device().place() == Place::Cpu => {
+            Given::Foreign(..) if stream.device().is_host() => {
                 return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
             }
-            Given::Foreign(shaped, address) => FrameValue::on_device(shaped, address, None, stream),
-            Given::Device(tensor) if tensor.storage.buffer().device() == Some(stream.device()) => {
+            Given::Foreign(shaped, address) => {
+                // SAFETY: whoever made the input keeps its memory as it is until the run's work, which only reads it, ends.
+                let buffer = unsafe { stream.device().borrow_memory(address, shaped.byte_count()) };
+                let storage = Arc::new(TensorBuffer::foreign(buffer));
+                FrameValue::device_input(&DeviceTensor { dtype: shaped.dtype, shape: shaped.shape, storage }, stream)?
+            }
+            Given::Device(tensor) if tensor.storage.buffer().device() == stream.device() => {
                 FrameValue::device_input(tensor, stream)?
             }
             Given::Device(tensor) => {

@@ -74,8 +74,8 @@ fn load_weights(
         WeightLayout::new(program, root, hardware, side, hardware.memory_limit(side, options))
     })?;
     Ok(PerSide {
-        host: Weights::fill(layouts.host, program, &hardware.device_of(Side::Host)?)?,
-        device: Weights::fill(layouts.device, program, &hardware.device_of(Side::Device)?)?,
+        host: Weights::fill(layouts.host, program, hardware.device_of(Side::Host))?,
+        device: Weights::fill(layouts.device, program, hardware.device_of(Side::Device))?,
     })
 }
 

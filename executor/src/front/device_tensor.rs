@@ -32,9 +32,12 @@ impl DeviceTensor {
 
     /// Waits until the elements are ready, and copies them to the host. One that is there already is shared.
     pub fn download(&self) -> Result<Tensor, Error> {
-        let Some(device) = self.storage.buffer().device() else { return Ok(Tensor(self.clone())) };
+        let device = self.storage.buffer().device();
+        if device.is_host() {
+            return Ok(Tensor(self.clone()));
+        }
         let stream = device.create_stream()?;
-        let mut buffer = Device::open(Place::Cpu)?.allocate(self.byte_count())?;
+        let mut buffer = Device::host().allocate(self.byte_count())?;
         stream.wait(self.ready())?;
         stream.download(self.storage.buffer(), 0, buffer.host_bytes_mut().unwrap_or_default())?;
         Ok(Tensor(Self { storage: Arc::new(buffer.into()), ..self.clone() }))
@@ -80,11 +83,10 @@ impl DeviceTensor {
 
     /// The pool tells streams apart by ids that each device counts for itself.
     fn check_device(&self, stream: &Stream) -> Result<(), Error> {
-        match self.storage.buffer().device() {
-            Some(own) if own == stream.device() => Ok(()),
-            None if stream.device().place() == Place::Cpu => Ok(()),
-            _ => Err(Error::input("the stream belongs to another device than the tensor")),
+        if self.storage.buffer().device() != stream.device() {
+            return Err(Error::input("the stream belongs to another device than the tensor"));
         }
+        Ok(())
     }
 
     pub(crate) fn byte_count(&self) -> usize {

@@ -100,7 +100,7 @@ impl Ceilings {
     /// Measures them, which takes a fraction of a second.
     pub fn measure() -> Result<Self, Error> {
         let machine = Machine::detect(1).map_err(Error::input)?;
-        let memory = Device::open(Place::Cpu).and_then(|host| host.allocate(256 << 20));
+        let memory = Device::host().allocate(256 << 20);
         let mut memory = memory.map_err(|cause| Error::new(ErrorKind::Memory, cause))?;
         let floats = bytemuck::cast_slice_mut(memory.host_bytes_mut().unwrap_or_default());
         let oarlock_kernels::Ceilings { gigaflops, gigabytes } = oarlock_kernels::measure_ceilings(&machine, floats);

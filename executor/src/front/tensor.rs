@@ -5,7 +5,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use oarlock_device::{Device, Place};
+use oarlock_device::Device;
 use oarlock_ir::{Constant, DType, Element, Type, strings};
 use oarlock_kernels::Sizes;
 
@@ -160,7 +160,7 @@ impl Tensor {
     /// A tensor whose bytes are written where they will stay.
     pub(crate) fn filled(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Self, Error> {
         let length = shape.iter().fold(dtype.size(), |length, &size| length.saturating_mul(size));
-        let mut buffer = Device::open(Place::Cpu)?.allocate(length)?;
+        let mut buffer = Device::host().allocate(length)?;
         fill(&mut buffer.host_bytes_mut().unwrap_or_default()[..length]);
         Ok(Self::from_storage(dtype, shape.into(), buffer.into()))
     }

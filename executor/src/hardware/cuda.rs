@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use oarlock_cuda::{self as cuda, Gpu, Handles};
-use oarlock_device::{Buffer, Device, Stream};
+use oarlock_device::{Buffer, Device, Stream, Work};
 use oarlock_ir::{DType, Op};
 use oarlock_kernels::{self as kernels, Accepts, Call, Crew, Kernel, Layout, Machine, Packing, Part, Request};
 use slotmap::{Key, KeyData};
@@ -73,23 +73,25 @@ impl Launcher for CudaLauncher {
         Ok(())
     }
 
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<(), String> {
-        let queue = kernels::Queue {
-            stream: launch.stream.as_raw(),
-            libraries: &self.handles[launch.lane],
-            flag: self.flag.address(),
-            tag: launch.id.data().as_ffi(),
-        };
-        // SAFETY: this method's contract covers the ranges, and a kernel on a GPU uses no crew.
-        let call = unsafe { Call::new(launch.inputs, launch.outputs, launch.scratch, Crew::ALONE, launch.seed) };
-        // SAFETY: the handles come from the GPU that prepared the kernel, and belong to this context's lane alone. The
-        // flag has the right size, and lives as long as the context, which waits for its work before it is dropped.
-        let call = unsafe { call.on_device(&queue) };
-        launch.kernel.run(&call).map_err(|cause| cause.0)
+    unsafe fn work<'a>(&'a self, launch: &'a Launch<'a>) -> Work<'a> {
+        Work::native(launch.instruction.op().name(), |native| {
+            let queue = kernels::Queue {
+                stream: native.stream,
+                libraries: &self.handles[launch.lane],
+                flag: self.flag.address(),
+                tag: launch.id.data().as_ffi(),
+            };
+            // SAFETY: this method's contract covers the ranges, and a kernel on a GPU uses no crew.
+            let call = unsafe { Call::new(launch.inputs, launch.outputs, launch.scratch, Crew::ALONE, launch.seed) };
+            // SAFETY: the handles come from the GPU that prepared the kernel, and belong to this context's lane alone.
+            // The flag has the right size, and lives as long as the context, which waits for its work when it is dropped.
+            let call = unsafe { call.on_device(&queue) };
+            launch.kernel.run(&call).map_err(|cause| cause.0)
+        })
     }
 
     fn clear_flag(&mut self, stream: &Stream) -> Result<(), Error> {
-        Ok(stream.upload(&[0; cuda::FLAG_BYTES], &mut self.flag, 0)?)
+        Ok(stream.fill(&mut self.flag, 0)?)
     }
 
     fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error> {

@@ -1,25 +1,26 @@
 //! What an executor runs on: the host's processor, and perhaps an accelerator beside it.
 //!
 //! Later phases reach kernels only through [`KernelSet`], and a device's streams only through [`Launcher`]. So a new kind
-//! of device is one more file here, and nothing else in the executor knows of CUDA or of the simulator.
+//! of kernel is one more file here, and nothing else in the executor knows of CUDA or of the simulator.
 
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod portable;
 mod side;
-mod sim;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use oarlock_device::sim::Simulator;
-use oarlock_device::{Device, Place, Stream};
+use oarlock_device::{Device, Place, Stream, Work};
 use oarlock_ir::{DType, Instruction, InstructionId, Op, Program};
 use oarlock_kernels::{self as kernels, Accepts, Bytes, Kernel, Layout, Machine, Packing, Part, Request};
 use smallvec::SmallVec;
 
 pub(crate) use side::{PerSide, Side};
 
+use crate::memory::{readable, writable};
 use crate::{Error, Options, Precision};
 
 /// The scheduler's vector clocks have an entry for each lane, and it allows no more than this.
@@ -49,6 +50,11 @@ pub(crate) trait Accelerator: Send + Sync {
 
     /// Makes the launcher of one context.
     fn launcher(&self, device: &Device) -> Result<Box<dyn Launcher>, Error>;
+
+    /// Whether the device checks for reads of dead bytes, so that a plan should say when each of its values dies.
+    fn tracks_dead_bytes(&self) -> bool {
+        false
+    }
 }
 
 /// What one context needs to queue kernels on an accelerator.
@@ -59,12 +65,13 @@ pub(crate) trait Launcher: Send {
     /// Gets ready to launch on this many lanes. This may allocate, so it comes before any capture.
     fn prepare_lanes(&mut self, lanes: usize) -> Result<(), Error>;
 
-    /// Queues one kernel.
+    /// The work that runs one kernel, with no ranges yet.
     ///
     /// # Safety
-    /// What [`kernels::Call::new`] asks of its ranges must hold of the device's memory until the kernel has run.
+    /// It must be given its ranges by [`Launch::declare`], and be launched on the launch's lane. What
+    /// [`kernels::Call::new`] asks of its ranges must hold of the device's memory whenever it runs.
     #[allow(unsafe_code)]
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<(), String>;
+    unsafe fn work<'a>(&'a self, launch: &'a Launch<'a>) -> Work<'a>;
 
     /// Clears the flag for the work that is queued from now on.
     fn clear_flag(&mut self, stream: &Stream) -> Result<(), Error>;
@@ -83,10 +90,35 @@ pub(crate) struct Launch<'a> {
     pub scratch: Bytes,
     /// If other kernels write the rest of its only result: the bytes of that result that it writes itself.
     pub written: Option<&'a [Range<usize>]>,
-    pub stream: &'a Stream,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA keeps state for each lane"))]
     pub lane: usize,
     pub seed: u64,
+}
+
+impl Launch<'_> {
+    /// Gives work the kernel's inputs, then the results or the parts of one that it writes, and last its scratch space.
+    ///
+    /// # Safety
+    /// The ranges must be the device's memory until the work has run, and nothing unordered may conflict with them.
+    #[allow(unsafe_code)]
+    pub unsafe fn declare<'a>(&self, mut work: Work<'a>, device: &'a Device) -> Work<'a> {
+        // SAFETY: the caller vouches for each of the launch's ranges, and so for their parts.
+        let to_write = |bytes| unsafe { writable(device, bytes) };
+        for &input in self.inputs {
+            // SAFETY: the caller vouches for each of the launch's ranges.
+            work = work.reads(unsafe { readable(device, input) });
+        }
+        if let Some(parts) = self.written {
+            for part in parts {
+                work = work.writes(to_write(self.outputs[0].part(part.start, part.len())));
+            }
+        } else {
+            for &output in self.outputs {
+                work = work.writes(to_write(output));
+            }
+        }
+        work.writes(to_write(self.scratch))
+    }
 }
 
 /// A kernel that failed after it was queued.
@@ -149,7 +181,8 @@ impl Hardware {
             place if options.precision == Precision::Tf32 => {
                 return Err(Error::input(format!("tf32 is for CUDA, and {place} has none")));
             }
-            _ => sim::open(&device, machine),
+            Place::Cpu => None,
+            _ => Some(portable::open(&device, machine)),
         };
         Ok(Self { machine, accelerator, device })
     }
@@ -172,10 +205,10 @@ impl Hardware {
     }
 
     /// The device that holds one side's memory.
-    pub fn device_of(&self, side: Side) -> Result<Device, Error> {
+    pub fn device_of(&self, side: Side) -> &Device {
         match side {
-            Side::Host => Ok(Device::open(Place::Cpu)?),
-            Side::Device => Ok(self.device.clone()),
+            Side::Host => Device::host(),
+            Side::Device => &self.device,
         }
     }
 

@@ -1,10 +1,14 @@
 //! The pool that runs take buffers from, and the buffers that leave it as tensors.
 
+mod slices;
 mod tensor_buffer;
+
+use std::ops::Range;
 
 use oarlock_device::{Buffer, Device, Event};
 use oarlock_gc::Allocator;
 
+pub(crate) use slices::{readable, writable};
 pub(crate) use tensor_buffer::TensorBuffer;
 
 /// Where a pool gets its buffers.
@@ -19,17 +23,26 @@ impl Allocator for DeviceAllocator {
     }
 }
 
-/// An event, as a pool waits for it.
-pub(crate) struct Fence(pub Event);
+/// The event at which a stream is done with one buffer, as a pool waits for it.
+pub(crate) struct Fence {
+    event: Event,
+    addresses: Range<usize>,
+}
+
+impl Fence {
+    pub fn new(event: Event, buffer: &Buffer) -> Self {
+        Self { event, addresses: buffer.addresses() }
+    }
+}
 
 impl oarlock_gc::Fence for Fence {
     fn is_reached(&self) -> bool {
-        self.0.is_complete()
+        self.event.is_done_with(self.addresses.clone())
     }
 
     fn wait(&self) {
         // Work that has failed has ended too.
-        let _ = self.0.synchronize();
+        let _ = self.event.synchronize();
     }
 }
 

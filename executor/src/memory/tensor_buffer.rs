@@ -15,6 +15,8 @@ pub(crate) struct TensorBuffer {
     home: Weak<Pool>,
     ready: Event,
     uses: Mutex<Vec<Use>>,
+    /// Whether another library owns the memory, and so decides when it is used again.
+    is_foreign: bool,
 }
 
 /// A stream that may still be using a buffer, and when it is done.
@@ -26,12 +28,16 @@ struct Use {
 impl TensorBuffer {
     /// Takes a buffer out of a pool.
     pub fn lent(lease: Lease, home: &Arc<Pool>) -> Self {
-        Self {
-            buffer: Some(lease.detach()),
-            home: Arc::downgrade(home),
-            ready: Event::default(),
-            uses: Mutex::default(),
-        }
+        let mut lent = Self::from(lease.detach());
+        lent.home = Arc::downgrade(home);
+        lent
+    }
+
+    /// Holds a buffer that [borrows](oarlock_device::Device::borrow_memory) another library's memory.
+    pub fn foreign(buffer: Buffer) -> Self {
+        let mut foreign = Self::from(buffer);
+        foreign.is_foreign = true;
+        foreign
     }
 
     /// Makes it ready when the work that is on `stream` now has ended.
@@ -55,10 +61,13 @@ impl TensorBuffer {
 
     /// Keeps the buffer from being reused until the work that is on `stream` now has ended.
     pub fn note_use(&self, stream: &Stream) -> Result<(), oarlock_device::Error> {
+        if self.is_foreign {
+            return Ok(());
+        }
         // Recorded under the lock, so that a stream's later event is never replaced by an earlier one.
         let mut uses = lock(&self.uses);
         let event = stream.record()?;
-        uses.retain(|earlier| earlier.stream != stream.id() && !earlier.end.is_complete());
+        uses.retain(|earlier| earlier.stream != stream.id() && !earlier.end.is_done_with(self.buffer().addresses()));
         uses.push(Use { stream: stream.id(), end: event });
         Ok(())
     }
@@ -66,7 +75,13 @@ impl TensorBuffer {
 
 impl From<Buffer> for TensorBuffer {
     fn from(buffer: Buffer) -> Self {
-        Self { buffer: Some(buffer), home: Weak::new(), ready: Event::default(), uses: Mutex::default() }
+        Self {
+            buffer: Some(buffer),
+            home: Weak::new(),
+            ready: Event::default(),
+            uses: Mutex::default(),
+            is_foreign: false,
+        }
     }
 }
 
@@ -76,7 +91,9 @@ impl Drop for TensorBuffer {
         if let Some(pool) = self.home.upgrade()
             && let Some(buffer) = self.buffer.take()
         {
-            return pool.adopt_behind(buffer.len(), buffer, uses.map(|used| (used.stream, Fence(used.end))));
+            let addresses = buffer.addresses();
+            let fences = uses.map(|used| (used.stream, Fence { event: used.end, addresses: addresses.clone() }));
+            return pool.adopt_behind(buffer.len(), buffer, fences);
         }
         // The buffer is freed after this, so the work that uses it must have ended. Work that has failed has ended too.
         for used in uses {

@@ -11,7 +11,7 @@ pub(crate) struct HostBytes(oarlock_device::Buffer);
 
 impl HostBytes {
     fn zeroed(length: usize) -> Result<Self, String> {
-        let buffer = oarlock_device::Device::open(oarlock_device::Place::Cpu).and_then(|host| host.allocate(length));
+        let buffer = oarlock_device::Device::host().allocate(length);
         buffer.map(Self).map_err(|cause| cause.to_string())
     }
 

@@ -5,8 +5,10 @@
 //! a pooled buffer that none of the last [`RECENT_RUNS`] has needed. A steady load frees nothing, and neither does one
 //! that alternates between sizes more often than that. Runs are counted, not timed, so the outcome is repeatable.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use oarlock_device::Stream;
 use oarlock_kernels::Bytes;
 
 use crate::memory::{Lease, Pool};
@@ -56,6 +58,16 @@ pub(crate) struct Arena {
 impl Arena {
     pub fn capacity(&self) -> usize {
         self.lease.as_ref().map_or(0, Lease::capacity)
+    }
+
+    /// Where its memory lies.
+    pub fn addresses(&self) -> Range<usize> {
+        self.lease.as_ref().map_or(0..0, |buffer| buffer.addresses())
+    }
+
+    /// Tells a device that checks for it that nothing in the arena may be read any more.
+    pub fn mark_dead(&mut self, stream: &Stream) -> Result<(), oarlock_device::Error> {
+        self.lease.as_mut().map_or(Ok(()), |buffer| stream.mark_dead(&mut **buffer))
     }
 
     /// All its memory, as its side's kernels address it.

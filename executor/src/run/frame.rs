@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use index_vec::IndexSlice;
-use oarlock_device::{Address, Stream};
+use oarlock_device::Stream;
 use oarlock_kernels::Bytes;
 
 use crate::compile::SlotId;
@@ -67,7 +67,8 @@ impl Drop for DeviceCopy {
         if let Some(lease) = &mut self.stored.owner
             && let Ok(event) = self.stream.record()
         {
-            lease.set_fence(self.stream.id(), Fence(event));
+            let fence = Fence::new(event, lease);
+            lease.set_fence(self.stream.id(), fence);
         }
         if let Some(lender) = &self.lender {
             let _ = lender.note_use(&self.stream);
@@ -101,14 +102,9 @@ impl FrameValue {
     /// Borrows an input that is on the stream's device, once it is ready.
     pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, Error> {
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
-        Ok(Self::on_device(shaped, tensor.address_on(stream)?, Some(tensor.storage.clone()), stream))
-    }
-
-    /// Borrows memory of the stream's device that is ready for it.
-    pub fn on_device(shaped: Shaped, address: usize, lender: Option<Arc<TensorBuffer>>, stream: &Stream) -> Self {
-        let stored = Stored::borrowed(at_address(address, shaped.byte_count()));
-        let device = Box::new(DeviceCopy { stored, lender, stream: stream.clone() });
-        Self { shaped, host: Stored::NOTHING, device: Some(device) }
+        let stored = Stored::borrowed(at_address(tensor.address_on(stream)?, shaped.byte_count()));
+        let device = Box::new(DeviceCopy { stored, lender: Some(tensor.storage.clone()), stream: stream.clone() });
+        Ok(Self { shaped, host: Stored::NOTHING, device: Some(device) })
     }
 
     /// Makes the first `length` bytes of a lease its copy on one side.
@@ -185,15 +181,6 @@ impl FrameValue {
     /// The side to copy it from: `preferred` if it has a copy there, and none if it has no elements.
     pub(super) fn nearest_copy(&self, preferred: Side) -> Option<Side> {
         [preferred, Side::Host, Side::Device].into_iter().find(|&side| self.bytes(side).length > 0)
-    }
-
-    /// One end of a copy, at an offset in its copy on one side.
-    pub(super) fn address(&self, side: Side, offset: usize) -> Address {
-        let address = self.bytes(side).start.expose_provenance() + offset;
-        match side {
-            Side::Host => Address::Host(address),
-            Side::Device => Address::Device(address),
-        }
     }
 
     /// The bytes of the host's copy.

@@ -86,10 +86,13 @@ impl<'a> Run<'a> {
 impl<'a> Supply<'a> {
     /// Takes a buffer from the pool, and frees nothing for it but the pool's cache.
     pub fn take(self, bytes: usize) -> Result<Lease, Shortage> {
-        Ok(match self.side {
-            Side::Host => self.memory.pool.take(bytes)?,
-            Side::Device => self.memory.pool.take_on(self.stream.id(), bytes)?,
-        })
+        if self.side == Side::Host {
+            return Ok(self.memory.pool.take(bytes)?);
+        }
+        let mut lease = self.memory.pool.take_on(self.stream.id(), bytes)?;
+        // What it holds is an earlier value's. Only a buffer that is not the device's could be refused.
+        let _ = self.stream.mark_dead(&mut *lease);
+        Ok(lease)
     }
 
     /// Makes the arena at least this large. Its contents are lost.

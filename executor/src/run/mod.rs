@@ -17,6 +17,7 @@ mod queue;
 mod replay;
 mod runtime;
 mod segment;
+mod timer;
 mod transfer;
 
 use oarlock_device::Stream;

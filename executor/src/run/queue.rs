@@ -6,18 +6,19 @@
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use index_vec::IndexVec;
-use oarlock_device::{Address, Device, Event, Graph, Place, Stream};
+use oarlock_device::{Device, Event, Graph, Stream};
 use oarlock_ir::Program;
 use oarlock_kernels::Bytes;
 
+use super::timer::DeviceTimer;
 use super::{FrameValue, Monitor, Run};
 use crate::compile::Segment;
 use crate::front::tensor::Shaped;
 use crate::hardware::{Launch, Launcher, Side};
-use crate::specialize::{Command, EventId, GraphSlot, LaneId, Plan, Queueing, StepId};
+use crate::memory::{readable, writable};
+use crate::specialize::{Command, EventId, GraphSlot, Plan, Queueing, StepId};
 use crate::{Error, ErrorKind, Tensor};
 
 /// What has come of capturing a plan.
@@ -76,16 +77,19 @@ impl Run<'_> {
         let queues = workspace.queues.as_mut().expect("they were just made");
         queues.must_read_flag |= segment.can_fail;
 
-        let arena = workspace.arenas.device.bytes();
-        assert!(arena.length >= plan.arena_bytes, "the arena is too small");
-        let arena = arena.start.addr();
+        // An arena holds no value between segments.
+        workspace.arenas.device.mark_dead(self.stream)?;
+        let arena_bytes = workspace.arenas.device.bytes();
+        assert!(arena_bytes.length >= plan.arena_bytes, "the arena is too small");
+        let arena = arena_bytes.start.addr();
         let literals = arena + queueing.literals_offset;
-        upload_literals(plan, literals, self.stream)?;
+        upload_literals(plan, queueing, arena_bytes, self.stream)?;
 
         let mut submission = Submission {
             program,
             plan,
             queueing,
+            arena: arena_bytes,
             ranges: &[],
             launcher: &*queues.launcher,
             main_stream: self.stream,
@@ -106,7 +110,7 @@ impl Run<'_> {
             if matches!(capture, Capture::NotTried) {
                 *capture = submission.capture(self.own_stream)?;
             }
-            let copies = values.zip(slots).map(|(value, &slot)| SlotCopy::new(value, arena, slot));
+            let copies = values.zip(slots).map(|(value, &slot)| SlotCopy::new(value, arena_bytes, slot));
             return submission.submit_through_slots(capture, copies, segment.entering.len());
         }
         let value_addresses = values.map(|value| value.bytes(Side::Device).start.addr());
@@ -151,11 +155,12 @@ fn check_flag(launcher: &dyn Launcher, program: &Program, stream: &Stream) -> Re
     }
 }
 
-/// `target` is the address of the part of the run's arena that the plan has set aside for them.
-fn upload_literals(plan: &Plan, target: usize, stream: &Stream) -> Result<(), Error> {
-    let source = Address::Host(plan.literals.as_ptr().expose_provenance());
-    // SAFETY: the literals are read before this returns, and their part of the arena is as long as they are.
-    Ok(unsafe { stream.copy_raw(source, Address::Device(target), size_of_val(&plan.literals[..])) }?)
+/// Copies a plan's literals to the part of the run's arena that it has set aside for them.
+fn upload_literals(plan: &Plan, queueing: &Queueing, arena: Bytes, stream: &Stream) -> Result<(), Error> {
+    let literals: &[u8] = bytemuck::cast_slice(&plan.literals);
+    // SAFETY: the arena is this run's until its work has ended, and all its earlier uses are before the stream's.
+    let target = unsafe { writable(stream.device(), arena.part(queueing.literals_offset, literals.len())) };
+    Ok(stream.transfer(literals, target)?)
 }
 
 /// The capture of a plan that has run in this arena before. Any other is noted for the next time.
@@ -169,21 +174,17 @@ fn earlier_capture<'a>(repeats: &'a mut Vec<Repeat>, plan: &Arc<Plan>, arena: us
     None
 }
 
-/// A value that enters or leaves a graph, and its slot in the arena.
+/// A value that enters or leaves a graph, and as many bytes of its slot in the arena.
 struct SlotCopy {
-    value: Address,
-    slot: Address,
-    /// Both are at least this long.
-    length: usize,
+    value: Bytes,
+    slot: Bytes,
 }
 
 impl SlotCopy {
-    fn new(value: &FrameValue, arena: usize, slot: GraphSlot) -> Self {
-        Self {
-            value: value.address(Side::Device, 0),
-            slot: Address::Device(arena + slot.offset),
-            length: slot.length.min(value.bytes(Side::Device).length),
-        }
+    fn new(value: &FrameValue, arena: Bytes, slot: GraphSlot) -> Self {
+        let value = value.bytes(Side::Device);
+        let length = slot.length.min(value.length);
+        Self { value: value.part(0, length), slot: arena.part(slot.offset, length) }
     }
 }
 
@@ -192,6 +193,7 @@ struct Submission<'a> {
     program: &'a Program,
     plan: &'a Plan,
     queueing: &'a Queueing,
+    arena: Bytes,
     /// The device's memory at each of the plan's addresses.
     ranges: &'a [Bytes],
     launcher: &'a dyn Launcher,
@@ -202,10 +204,6 @@ struct Submission<'a> {
 }
 
 impl Submission<'_> {
-    fn stream(&self, lane: LaneId) -> &Stream {
-        if lane == LaneId::MAIN { self.main_stream } else { &self.side_streams[lane.index() - 1] }
-    }
-
     /// The caller's stream may be the default one, or have another user, and neither can be captured. So it is always the
     /// context's own stream that is.
     fn capture(&self, own_stream: &Stream) -> Result<Capture, Error> {
@@ -224,9 +222,10 @@ impl Submission<'_> {
         mut copies: impl Iterator<Item = SlotCopy>,
         entering: usize,
     ) -> Result<(), Error> {
-        for copy in copies.by_ref().take(entering) {
-            // SAFETY: the value and its slot are both that long, and neither is reused before the stream gets there.
-            unsafe { self.main_stream.copy_raw(copy.value, copy.slot, copy.length) }?;
+        let device = self.main_stream.device();
+        for SlotCopy { value, slot } in copies.by_ref().take(entering) {
+            // SAFETY: the slot is this run's alone, and neither it nor the value is reused before the stream gets there.
+            unsafe { self.main_stream.transfer(readable(device, value), writable(device, slot)) }?;
         }
         if let Capture::Done(graph) = capture {
             // SAFETY: it uses the weights and the arena that it is filed under, and both outlive the stream's work.
@@ -234,34 +233,31 @@ impl Submission<'_> {
         } else {
             self.submit()?;
         }
-        for copy in copies {
-            // SAFETY: the slot and the value are both that long, and a value that leaves owns its bytes.
-            unsafe { self.main_stream.copy_raw(copy.slot, copy.value, copy.length) }?;
+        for SlotCopy { value, slot } in copies {
+            // SAFETY: the slot is this run's alone, and a value that leaves owns its bytes.
+            unsafe { self.main_stream.transfer(readable(device, slot), writable(device, value)) }?;
         }
         Ok(())
     }
 
+    /// Everything that frees memory relies on the lanes being joined, which the fork does after an error or a panic too.
     fn submit(&self) -> Result<(), Error> {
-        let outcome = self.submit_commands();
-        if outcome.is_err() {
-            // The joins were not reached, and everything that frees memory relies on them.
-            for side_stream in self.side_streams {
-                let _ = side_stream.record().and_then(|event| self.main_stream.wait(&event));
-            }
-        }
-        outcome
-    }
-
-    fn submit_commands(&self) -> Result<(), Error> {
+        let script = &self.queueing.script;
+        let fork = self.main_stream.fork_only(self.side_streams, script.forked.iter().map(|lane| lane.index()))?;
         let mut events = IndexVec::<EventId, Event>::new();
-        for &command in &self.queueing.commands {
+        for &command in &script.commands {
             match command {
-                Command::Launch { step, lane } => self.submit_step(step, self.stream(lane))?,
-                Command::Record { lane } => _ = events.push(self.stream(lane).record()?),
-                Command::Wait { lane, event } => self.stream(lane).wait(&events[event])?,
+                Command::Launch { step, lane } => self.submit_step(step, fork.lane(lane.index()))?,
+                Command::Record { lane } => _ = events.push(fork.lane(lane.index()).record()?),
+                Command::Wait { lane, event } => fork.lane(lane.index()).wait(&events[event])?,
+                Command::MarkDead { offset, length } => {
+                    // SAFETY: the bytes are the arena's, and marking them neither reads nor writes them.
+                    let bytes = unsafe { writable(self.main_stream.device(), self.arena.part(offset, length)) };
+                    self.main_stream.mark_dead(bytes)?;
+                }
             }
         }
-        Ok(())
+        Ok(fork.join_only(script.joined.iter().map(|lane| lane.index()))?)
     }
 
     fn submit_step(&self, step: StepId, stream: &Stream) -> Result<(), Error> {
@@ -270,12 +266,9 @@ impl Submission<'_> {
             return self.show(step, shown, stream);
         }
         let Some(profile) = self.monitor.profile else { return self.launch(step, stream) };
-        stream.synchronize()?;
-        let start = Instant::now();
+        let timer = DeviceTimer::start(stream)?;
         self.launch(step, stream)?;
-        stream.synchronize()?;
-        profile.add(self.plan.describe_step(self.program, step), 0, start, start.elapsed());
-        Ok(())
+        timer.finish(profile, self.plan.describe_step(self.program, step))
     }
 
     fn launch(&self, id: StepId, stream: &Stream) -> Result<(), Error> {
@@ -291,15 +284,14 @@ impl Submission<'_> {
             outputs: memory.outputs,
             scratch: *memory.scratch,
             written: detail.written.as_deref(),
-            stream,
             lane: detail.lane.index(),
             seed: self.seed,
         };
         // SAFETY: the guards held, so each range has the layout that the kernel was prepared for. The memory plan and the
         // events keep what a step writes apart from everything that is live beside it, and fences keep the ranges from
         // other streams until it has run.
-        let outcome = unsafe { self.launcher.launch(&launch) };
-        outcome.map_err(|cause| {
+        let work = unsafe { launch.declare(self.launcher.work(&launch), stream.device()) };
+        stream.launch(work).map_err(|cause| {
             Error::new(ErrorKind::Device, format!("cannot queue {}\n  {cause}", instruction.describe()))
         })
     }
@@ -310,10 +302,9 @@ impl Submission<'_> {
         check_flag(self.launcher, self.program, stream)?;
         let mut results = Vec::new();
         for (shaped, range) in shown.iter().zip(self.plan.steps[step].memory(self.ranges).inputs) {
-            let mut buffer = Device::open(Place::Cpu)?.allocate(range.length)?;
-            let target = buffer.host_bytes_mut().unwrap_or_default().as_mut_ptr().expose_provenance();
-            // SAFETY: the step reads this range, and the buffer is as long.
-            unsafe { stream.copy_raw(Address::Device(range.start.addr()), Address::Host(target), range.length) }?;
+            let mut buffer = Device::host().allocate(range.length)?;
+            // SAFETY: the step reads this range, so it has been written, and stays as it is until the step ends.
+            stream.transfer(unsafe { readable(stream.device(), *range) }, &mut buffer)?;
             results.push(Tensor::from_storage(shaped.dtype, shaped.shape.clone(), buffer.into()));
         }
         let instruction = self.program.instruction(self.plan.details[step].instruction);

@@ -75,7 +75,7 @@ impl Runtime {
         let memories = PerSide::try_new(|side| {
             let limit = planner.hardware.memory_limit(side, &planner.options);
             Ok::<_, Error>(SharedMemory::new(
-                planner.hardware.device_of(side)?,
+                planner.hardware.device_of(side).clone(),
                 planner.weights[side].byte_count(),
                 limit,
             ))
@@ -108,7 +108,7 @@ impl Runtime {
         if now.is_time_to_sweep() {
             self.contexts.for_each_idle(|state, work_ended| {
                 for arena in state.workspace.arenas.iter_mut() {
-                    if arena.is_stale(now) && work_ended.is_complete() {
+                    if arena.is_stale(now) && work_ended.is_done_with(arena.addresses()) {
                         unneeded.push(arena.take().map(Lease::detach));
                     }
                 }

@@ -3,16 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use oarlock_device::Place;
 use oarlock_ir::{Source, Type, ValueId};
 
+use super::timer::DeviceTimer;
 use super::{FrameValue, Run};
 use crate::base::error::MemoryUse;
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
-use crate::memory::TensorBuffer;
+use crate::memory::{TensorBuffer, readable, writable};
 use crate::{DeviceTensor, Error, Step, Tensor};
 
 impl Run<'_> {
@@ -60,9 +59,12 @@ impl Run<'_> {
             // The host must not act on what a failed kernel has left.
             self.check_device()?;
         }
-        // SAFETY: both ranges were checked, and the target is owned and borrowed alone. The device's memory is not
-        // reused before the stream gets there.
-        Ok(unsafe { self.stream.copy_raw(source.address(source_side, 0), target.address(side, offset), length) }?)
+        let hardware = &self.runtime.planner.hardware;
+        // SAFETY: the source holds that many bytes, and the device's memory is not reused before the stream gets there.
+        let source = unsafe { readable(hardware.device_of(source_side), source.bytes(source_side).part(0, length)) };
+        // SAFETY: the target owns that room and is borrowed alone, and the room is not reused before the stream gets there.
+        let target = unsafe { writable(hardware.device_of(side), target.bytes(side).part(offset, length)) };
+        Ok(self.stream.transfer(source, target)?)
     }
 
     /// A copy of a value on one side, with room for `capacity` bytes.
@@ -101,12 +103,9 @@ impl Run<'_> {
         let mut source = value.borrowed();
         source.drop_copy(side);
         if let Some(profile) = self.monitor.profile {
-            self.stream.synchronize()?;
-            let start = Instant::now();
+            let timer = DeviceTimer::start(self.stream)?;
             self.copy_into(&source, value, side, 0)?;
-            self.stream.synchronize()?;
-            let duration = start.elapsed();
-            profile.add(self.describe_transfer(value, id, side), 0, start, duration);
+            timer.finish(profile, self.describe_transfer(value, id, side))?;
         } else {
             self.copy_into(&source, value, side, 0)?;
         }
@@ -150,7 +149,7 @@ impl Run<'_> {
         let Shaped { dtype, shape } = value.shaped.clone();
         let Some(lease) = value.take_lease(side) else { return Ok(Tensor::from_bytes(dtype, &shape, &[])?.into()) };
         let mut storage = TensorBuffer::lent(lease, &self.runtime.memories[side].pool);
-        if storage.buffer().place() != Place::Cpu {
+        if !storage.buffer().device().is_host() {
             storage = storage.written_on(self.stream)?;
         }
         Ok(DeviceTensor { dtype, shape, storage: Arc::new(storage) })

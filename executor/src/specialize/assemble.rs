@@ -34,8 +34,9 @@ pub(super) fn assemble(planner: &Planner, mut lowered: Lowered, arrangement: &Ar
     let mut queueing = None;
     if lowered.side == Side::Device {
         place = planner.hardware.device.place();
+        let marks_dead_bytes = planner.hardware.accelerator.as_ref().is_some_and(|device| device.tracks_dead_bytes());
         queueing = Some(Queueing {
-            commands: streams::commands(&arrangement.sequence, arrangement.schedule.as_ref(), &step_of),
+            script: streams::script(&lowered, arrangement, &step_of, marks_dead_bytes),
             literals_offset: arena.reserve(size_of_val(&lowered.literals[..])),
             graph_slots: graph_slots(planner, &lowered, &mut arena),
         });

@@ -1,6 +1,6 @@
 //! Fills a buffer of weights from the model's constants, as its layout says.
 
-use oarlock_device::{Buffer, Device, Place, Stream};
+use oarlock_device::{Buffer, Device, Stream};
 use oarlock_ir::{Fact, Program};
 use slotmap::SecondaryMap;
 
@@ -34,7 +34,7 @@ fn store(form: &Form, buffer: &mut Buffer, stream: &Stream) -> Result<(), Error>
     if let Some(bytes) = buffer.host_bytes_mut() {
         return write(form, &mut bytes[form.offset..][..form.byte_count()]);
     }
-    let mut staging = Device::open(Place::Cpu)?.allocate(form.byte_count())?;
+    let mut staging = Device::host().allocate(form.byte_count())?;
     let bytes = staging.host_bytes_mut().unwrap_or_default();
     write(form, bytes)?;
     Ok(stream.upload(bytes, buffer, form.offset)?)

@@ -1,6 +1,6 @@
 //! Whole programs on CUDA against the CPU. These need GPU 0, or the stand-in of `cargo xtask test --cuda`.
 
-use oarlock_executor::{DeviceTensor, Error, Executor, Options, Outputs, Place, RunOptions, Tensor};
+use oarlock_executor::{DeviceTensor, Error, Executor, Options, Outputs, Place, Profile, RunOptions, Tensor};
 
 use crate::{Gate, WINDING, WOUND, compile, count, floats, y};
 
@@ -74,6 +74,19 @@ fn streams_and_graphs_give_the_same_bits_and_the_cpus_result() {
     }
     let inputs = block_inputs(0, 20);
     assert!(executors[3].inspect(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap().lanes > 1);
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_profile_times_each_kernel_and_copy() {
+    let gpu = compile(BLOCK, on_gpu().streams(3));
+    let inputs = block_inputs(0, 20);
+    let profile = Profile::new();
+    run(&gpu, &inputs, RunOptions::default().profile(&profile)).unwrap();
+    let plan = gpu.inspect(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap();
+    let spans = profile.take_spans();
+    assert!(spans.iter().map(|span| span.step.operation).eq(plan.steps.iter().map(|step| step.operation)));
+    assert!(spans.iter().any(|span| !span.duration.is_zero()));
 }
 
 #[test]

@@ -2,8 +2,19 @@
 
 #![allow(unsafe_code)]
 
-use oarlock_executor::device::sim::{Call, Fault, Simulator, Work};
-use oarlock_executor::{DeviceTensor, ErrorKind, Executor, Options, Place, Precision, RunOptions, Tensor, ir};
+#[path = "../../../device/tests/device/backends/workers.rs"]
+mod workers;
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oarlock_executor::device::sim::{Call, Fault, Simulator};
+use oarlock_executor::device::{Device, Work};
+use oarlock_executor::{
+    Cancellation, DeviceTensor, ErrorKind, Executor, Options, Place, Precision, Profile, RunOptions, Tensor, ir,
+};
 
 use crate::{Gate, WINDING, WOUND, compile, count, floats, ramp, y};
 
@@ -103,6 +114,82 @@ fn a_launch_that_fails_among_several_streams_leaves_no_race_for_the_next_run() {
         assert_eq!(outcomes.iter().filter(|outcome| outcome.is_err()).count(), usize::from(!spoiled));
         outcomes.into_iter().flatten().for_each(|outputs| assert_eq!(y(&outputs), towers_on_the_cpu(&x)));
         assert_nothing_is_left(&simulator, executor);
+    }
+}
+
+/// A cancellation's condition is asked before each kernel is queued, in a capture too.
+#[test]
+fn a_panic_or_a_cancellation_at_any_kernel_leaves_no_race_for_the_next_run() {
+    let x = ramp(&[64, 64]);
+    let wanted = towers_on_the_cpu(&x);
+    for panics in [false, true] {
+        for doomed in 0.. {
+            let (simulator, executor) = simulated(TOWERS, doomed as u64, Options::default());
+            let asked = Arc::new(AtomicUsize::new(0));
+            let counter = asked.clone();
+            let cancellation = Cancellation::when(move || {
+                let is_due = counter.fetch_add(1, Ordering::Relaxed) == doomed;
+                if is_due && panics {
+                    std::panic::resume_unwind(Box::new("planted"));
+                }
+                is_due
+            });
+            let run = || executor.run_with([("x", x.view())], RunOptions::default().cancellation(&cancellation));
+            let outcomes = [(); 3].map(|()| catch_unwind(AssertUnwindSafe(run)));
+            outcomes.into_iter().flatten().flatten().for_each(|outputs| assert_eq!(y(&outputs), wanted));
+            assert_eq!(y(&executor.run([("x", x.view())]).unwrap()), wanted);
+            assert_nothing_is_left(&simulator, executor);
+            if asked.load(Ordering::Relaxed) <= doomed {
+                assert!(doomed > 14, "{doomed}");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn every_value_in_the_arena_is_dead_when_its_run_ends() {
+    let x = ramp(&[64, 64]);
+    for streams in [1, 3] {
+        let simulator = Simulator::new(0);
+        let executor = compile(TOWERS, Options::default().shared_device(simulator.device()).streams(streams));
+        let plan = executor.inspect([("x", x.view())]).unwrap();
+        let written = plan.steps.iter().flat_map(|step| step.writes.iter().chain(&step.scratch));
+        let written: HashSet<usize> = written.cloned().flatten().collect();
+        assert!(!written.is_empty());
+        assert_eq!(simulator.statistics().dead_bytes, written.len());
+    }
+}
+
+#[test]
+fn a_profile_has_each_kernel_and_copy_on_the_device_one_after_another() {
+    let (simulator, executor) = simulated(TOWERS, 0, Options::default());
+    let x = ramp(&[64, 64]);
+    let profile = Profile::new();
+    executor.run_with([("x", x.view())], RunOptions::default().profile(&profile)).unwrap();
+    let spans = profile.take_spans();
+    let plan = executor.inspect([("x", x.view())]).unwrap();
+    assert!(spans.iter().map(|span| span.step.operation).eq(plan.steps.iter().map(|step| step.operation)));
+    assert!(spans.windows(2).all(|pair| pair[0].start + pair[0].duration <= pair[1].start));
+    assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn a_back_end_of_the_users_own_gives_the_cpus_results_and_errors() {
+    let device = Device::new(workers::Workers).unwrap();
+    let options = || Options::default().shared_device(&device).streams(3);
+    let towers = compile(TOWERS, options());
+    let winding = compile(WINDING, options().kernel("gate", Gate(|_: &ir::Custom| Ok(()))));
+    let lookup = compile(LOOKUP, options());
+    let on_the_cpu = compile(LOOKUP, Options::default());
+    let x = ramp(&[64, 64]);
+    let pair = floats(&[0.0, 0.0]);
+    for index in [1, 7, 0] {
+        assert_eq!(y(&towers.run([("x", x.view())]).unwrap()), towers_on_the_cpu(&x));
+        assert_eq!(y(&winding.run([("x", pair.view()), ("n", count(3).view())]).unwrap()), WOUND);
+        let i = count(index);
+        let look_up = |executor: &Executor| executor.run([("x", pair.view()), ("i", i.view())]).map(|found| y(&found));
+        assert_eq!(look_up(&lookup), look_up(&on_the_cpu));
     }
 }
 
@@ -229,7 +316,7 @@ fn losing_the_record_behind_a_released_buffer_is_caught() {
         let streams = [(); 2].map(|()| executor.device().create_stream().unwrap());
         simulator.inject(Call::Record, lost);
         // A backlog, so that the first run is sure not to have ended when the second begins.
-        (0..100).for_each(|_| simulator.launch(&streams[0], Work::new("backlog", |_| ())).unwrap());
+        (0..100).for_each(|_| streams[0].launch(Work::new("backlog", |_, _| ())).unwrap());
         let run = |stream| executor.queue([("x", x.view())], RunOptions::default().stream(stream)).map(drop);
         let outcome = streams.iter().try_for_each(run);
         let faults = simulator.take_faults();
@@ -282,7 +369,7 @@ fn an_input_that_is_dropped_is_not_reused_while_another_stream_reads_it() {
     };
     let x = DeviceTensor::upload(&floats(&[1.0; 64]).view(), &fast).unwrap();
     let passed = negate(&x, &fast);
-    (0..100).for_each(|_| simulator.launch(&slow, Work::new("backlog", |_| ())).unwrap());
+    (0..100).for_each(|_| slow.launch(Work::new("backlog", |_, _| ())).unwrap());
     let result = negate(&passed, &slow);
     drop(passed);
     drop(negate(&x, &fast));

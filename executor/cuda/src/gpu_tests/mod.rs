@@ -5,7 +5,7 @@
 mod harness;
 mod products;
 
-use oarlock_device::{Device, Place};
+use oarlock_device::{Device, Place, Work, conformance};
 use oarlock_ir::DType::{Bool, F16, F32, F64, I8, I32, I64, U8, U64};
 use oarlock_ir::{
     BinaryOp, Coordinates, DType, Distribution, Interpolation, Normalize, Op, PadMode, Pool, PoolKind, Reduce,
@@ -113,6 +113,34 @@ fn awkward_values() {
     for (op, values, _) in awkward::cases() {
         for_seeds(1, |draw| assert!(check(draw, &op, &values, 0.0)));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn the_back_end_conforms() {
+    assert_eq!(conformance::check(&Device::open(Place::Cuda(0)).unwrap()), Ok(()));
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_native_body_is_given_the_stream_the_addresses_and_the_context() {
+    let device = Device::open(Place::Cuda(0)).unwrap();
+    let stream = device.create_stream().unwrap();
+    let mut buffer = device.allocate(4).unwrap();
+    stream.upload(&[1, 2, 3, 4], &mut buffer, 0).unwrap();
+    let copy = Work::new("copy", |_, _| panic!("a GPU prefers the native body")).with_native(|call| {
+        let source = call.inputs[0].address() as u64;
+        let target = call.outputs[0].address() as u64;
+        let stream = std::ptr::with_exposed_provenance_mut(call.stream);
+        // SAFETY: both ranges have two bytes, and their buffer outlives the download.
+        let result = unsafe { cudarc::driver::sys::cuMemcpyDtoDAsync_v2(target, source, 2, stream) };
+        result.result().map_err(|cause| format!("{:?}", cause.0))
+    });
+    let arena = buffer.slice_mut(..).unwrap();
+    stream.launch(copy.reads(arena.slice(..2).unwrap()).writes(arena.slice(2..).unwrap())).unwrap();
+    let mut bytes = [0; 4];
+    stream.download(&buffer, 0, &mut bytes).unwrap();
+    assert_eq!(bytes, [1, 2, 1, 2]);
 }
 
 #[test]

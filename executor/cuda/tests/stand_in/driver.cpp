@@ -10,6 +10,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <deque>
 #include <fstream>
 #include <map>
@@ -120,11 +121,15 @@ struct Stream {
     size_t queued() const { return finished + queue.size(); }
 };
 
+using Time = std::chrono::steady_clock::time_point;
+
 struct Event {
     Stream* stream = nullptr;
     size_t count = 0;
     std::weak_ptr<Capture> capture;
     std::map<Stream*, size_t> follows;
+    // When its stream reached it, unless it was made without timing.
+    std::shared_ptr<Time> time;
 };
 struct Allocation {
     size_t bytes;
@@ -282,9 +287,12 @@ int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void* handle) {
     return on_device(to, bytes) ? enqueue(handle, [=] { memset(to, value, bytes); }) : INVALID_VALUE;
 }
 
-int cuEventCreate(Event** event, unsigned) {
+int cuEventCreate(Event** event, unsigned flags) {
     CALL;
-    return *event = new Event, 0;
+    const unsigned DISABLE_TIMING = 2;
+    *event = new Event;
+    if (!(flags & DISABLE_TIMING)) (*event)->time = std::make_shared<Time>();
+    return 0;
 }
 int cuEventDestroy_v2(Event* event) {
     CALL;
@@ -294,7 +302,19 @@ int cuEventDestroy_v2(Event* event) {
 int cuEventRecord(Event* event, void* handle) {
     CALL;
     STREAM(handle);
-    return *event = {stream, stream->queued(), stream->capture, stream->follows}, 0;
+    auto time = event->time;
+    if (time && !stream->capture) enqueue(handle, [=] { *time = std::chrono::steady_clock::now(); });
+    return *event = {stream, stream->queued(), stream->capture, stream->follows, time}, 0;
+}
+
+// Only the older of its two names, as in a driver before 12.8.
+int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    CALL;
+    for (Event* event : {start, end}) {
+        if (!event->time || !event->stream) return INVALID_HANDLE;
+        if (event->stream->finished < event->count) return NOT_READY;
+    }
+    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), 0;
 }
 
 int cuEventSynchronize(Event* event) {

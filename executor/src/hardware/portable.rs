@@ -1,0 +1,116 @@
+//! Any other device as an accelerator: the simulated one, or one with a back end of the user's. It runs the CPU's kernels,
+//! as work over bytes.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use oarlock_device::sim::Simulator;
+use oarlock_device::{Device, Stream, Work};
+use oarlock_kernels::{self as kernels, Bytes, Call, Crew, Kernel, Machine};
+
+use super::{Accelerator, KernelFailure, KernelSet, Launch, Launcher};
+use crate::Error;
+use crate::base::threads::lock;
+
+pub(super) fn open(device: &Device, machine: Machine) -> Box<dyn Accelerator> {
+    Box::new(Portable { machine, is_simulated: Simulator::of(device).is_some() })
+}
+
+struct Portable {
+    machine: Machine,
+    is_simulated: bool,
+}
+
+impl Accelerator for Portable {
+    fn kernels(&self) -> &dyn KernelSet {
+        &self.machine
+    }
+
+    fn launcher(&self, _: &Device) -> Result<Box<dyn Launcher>, Error> {
+        Ok(Box::new(PortableLauncher { flag: Arc::default() }))
+    }
+
+    fn tracks_dead_bytes(&self) -> bool {
+        self.is_simulated
+    }
+}
+
+struct PortableLauncher {
+    flag: Arc<Mutex<Option<KernelFailure>>>,
+}
+
+/// A result of which other kernels write the rest.
+struct SharedResult {
+    length: usize,
+    /// The bytes that this kernel writes.
+    parts: Vec<Range<usize>>,
+}
+
+/// What runs when a kernel's turn comes.
+struct Body {
+    kernel: Arc<dyn Kernel>,
+    seed: u64,
+    shared_result: Option<SharedResult>,
+}
+
+impl Body {
+    /// The last of the outputs is the scratch space.
+    ///
+    /// # Safety
+    /// The slices must be what [`Launch::declare`] lists, and have the layouts that the kernel was prepared for.
+    unsafe fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), kernels::Error> {
+        let (scratch, outputs) = outputs.split_last_mut().expect("the scratch space is always declared");
+        let inputs: Vec<Bytes> = inputs.iter().map(|input| Bytes::of(input)).collect();
+        let mut run_into = |results: &[Bytes]| {
+            // SAFETY: the ranges are borrowed slices, so they are apart, and the caller vouches for their layouts.
+            self.kernel.run(&unsafe { Call::new(&inputs, results, Bytes::of_mut(scratch), Crew::ALONE, self.seed) })
+        };
+        let Some(SharedResult { length, parts }) = &self.shared_result else {
+            return run_into(&outputs.iter_mut().map(|output| Bytes::of_mut(output)).collect::<Vec<_>>());
+        };
+        // The kernel wants the whole result, and only its own parts are lent. So it writes to a stand-in.
+        let mut whole = Device::host().allocate(*length).map_err(|cause| kernels::Error(cause.to_string()))?;
+        let whole = whole.host_bytes_mut().unwrap_or_default();
+        run_into(&[Bytes::of_mut(whole)])?;
+        for (output, part) in outputs.iter_mut().zip(parts) {
+            output.copy_from_slice(&whole[part.clone()]);
+        }
+        Ok(())
+    }
+}
+
+impl Launcher for PortableLauncher {
+    fn prepare_lanes(&mut self, _: usize) -> Result<(), Error> {
+        Ok(())
+    }
+
+    unsafe fn work<'a>(&'a self, launch: &'a Launch<'a>) -> Work<'a> {
+        let shared_result =
+            launch.written.map(|parts| SharedResult { length: launch.outputs[0].length, parts: parts.to_vec() });
+        let body = Body { kernel: launch.kernel.clone(), seed: launch.seed, shared_result };
+        let instruction = launch.id;
+        let flag = self.flag.clone();
+        Work::new(launch.instruction.describe(), move |inputs, outputs| {
+            // Later kernels would read what the failed one left unwritten.
+            if lock(&flag).is_some() {
+                return;
+            }
+            // SAFETY: this method's caller declares the launch's own ranges, and vouches for their layouts.
+            if let Err(cause) = unsafe { body.run(inputs, outputs) } {
+                lock(&flag).get_or_insert(KernelFailure { instruction, cause });
+            }
+        })
+    }
+
+    fn clear_flag(&mut self, stream: &Stream) -> Result<(), Error> {
+        let flag = self.flag.clone();
+        Ok(stream.launch(Work::new("clearing the flag", move |_, _| *lock(&flag) = None))?)
+    }
+
+    fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error> {
+        stream.synchronize()?;
+        Ok(lock(&self.flag).clone())
+    }
+}
