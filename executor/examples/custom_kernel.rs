@@ -4,8 +4,8 @@
 //!
 //! The operator is `SVMRegressor`, from ONNX's `ai.onnx.ml` domain. `README.md` says how to make such a model.
 
-use oarlock_executor::ir::{Attribute, Custom};
-use oarlock_executor::{CustomKernel, DType, Executor, Options, TensorMut, TensorView, Type};
+use oarlock_executor::ir::{Custom, Definition, TensorRef};
+use oarlock_executor::{DType, Executor, Options, TensorMut, TensorView, Type};
 
 type Result<T> = std::result::Result<T, oarlock_executor::Failure>;
 
@@ -21,16 +21,14 @@ struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     fn of(call: &'a Custom) -> Result<Self> {
-        let floats = |name: &str| match call.attributes.get(name) {
-            Some(Attribute::Floats(values)) if !values.is_empty() => Ok(&values[..]),
-            _ => Err(format!("the attribute {name:?} is missing")),
+        let floats = |name: &str| match call.floats(name)? {
+            [] => Result::Err(format!("the attribute {name:?} is empty").into()),
+            values => Ok(values),
         };
-        let text = |name: &str, default| match call.attributes.get(name) {
-            Some(Attribute::Text(text)) => text.as_str(),
-            _ => default,
-        };
-        let is_one_class = call.attributes.get("one_class").is_some_and(|flag| *flag != Attribute::Int(0));
-        if text("kernel_type", "LINEAR") != "RBF" || text("post_transform", "NONE") != "NONE" || is_one_class {
+        let is_rbf = call.text("kernel_type").unwrap_or("LINEAR") == "RBF";
+        let is_transformed = call.text("post_transform").unwrap_or("NONE") != "NONE";
+        let is_one_class = call.int("one_class").unwrap_or(0) != 0;
+        if !is_rbf || is_transformed || is_one_class {
             return Err("only plain regression with an RBF kernel is implemented".into());
         }
         let coefficients = floats("coefficients")?;
@@ -50,30 +48,29 @@ impl<'a> Machine<'a> {
     }
 }
 
-struct SvmRegressor;
+/// Refuses a node that no input could make work.
+fn verify(call: &Custom, operands: &[Type]) -> Result<()> {
+    Machine::of(call)?;
+    if operands[0].dtype() == DType::F32 { Ok(()) } else { Err("it takes f32".into()) }
+}
 
-impl CustomKernel for SvmRegressor {
-    /// This is first asked as the model is read, with the rows unknown, and then for each number of rows.
-    fn result_types(&self, call: &Custom, operands: &[Type]) -> Result<Vec<Type>> {
-        let features = Machine::of(call)?.features;
-        match operands {
-            [x] if x.dtype() == DType::F32 => match x.dims() {
-                Some(&[rows, width]) if width.is_none_or(|width| width == features) => {
-                    Ok(vec![Type::new(DType::F32, [rows, Some(1)])])
-                }
-                _ => Err(format!("it takes f32[?, {features}], not {x}").into()),
-            },
-            _ => Err("it takes one f32 operand".into()),
-        }
-    }
+/// This is first asked as the model is read, with the rows unknown, and then for each number of rows.
+fn result_types(call: &Custom, operands: &[Type]) -> Result<Vec<Type>> {
+    let features = Machine::of(call)?.features;
+    let rows = match operands[0].dims() {
+        None => None,
+        Some(&[rows, width]) if width.is_none_or(|width| width == features) => rows,
+        Some(_) => return Err(format!("it takes f32[?, {features}], not {}", operands[0]).into()),
+    };
+    Ok(vec![Type::new(DType::F32, [rows, Some(1)])])
+}
 
-    fn run(&self, call: &Custom, operands: &[TensorView<'_>], results: &mut [TensorMut<'_>]) -> Result<()> {
-        let machine = Machine::of(call)?;
-        for (row, result) in operands[0].as_slice()?.chunks(machine.features).zip(results[0].as_mut_slice()?) {
-            *result = machine.predict(row);
-        }
-        Ok(())
+fn evaluate(call: &Custom, operands: &[TensorRef<'_>], results: &mut [TensorMut<'_>]) -> Result<()> {
+    let machine = Machine::of(call)?;
+    for (row, result) in operands[0].as_slice()?.chunks(machine.features).zip(results[0].as_mut_slice()?) {
+        *result = machine.predict(row);
     }
+    Ok(())
 }
 
 /// The shape and the numbers of a CSV file with no header.
@@ -90,7 +87,9 @@ fn read_rows(path: &str) -> Result<([usize; 2], Vec<f32>)> {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [model, path] = &arguments[..] else { return Err("usage: custom_kernel model.onnx ROWS.csv".into()) };
-    let executor = Executor::load(model, Options::default().kernel("ai.onnx.ml.SVMRegressor", SvmRegressor))?;
+    let regressor = Definition::new("ai.onnx.ml.SVMRegressor", result_types);
+    let regressor = regressor.operands(1).verifier(verify).evaluator(evaluate);
+    let executor = Executor::load(model, Options::default().operation(regressor))?;
     let [input] = executor.inputs() else { return Err("the model must have one input".into()) };
 
     let (shape, cells) = read_rows(path).map_err(|cause| format!("{path}: {cause}"))?;

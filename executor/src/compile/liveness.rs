@@ -3,8 +3,8 @@
 use oarlock_ir::{Instruction, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
-/// A value is *live* if an output or an instruction that must run depends on it, and *read* if they depend on its elements and not
-/// only on its shape.
+/// A value is *live* if an output or an instruction that must run depends on it, and *read* if they depend on its
+/// elements and not only on its shape.
 pub(crate) struct Liveness<'a> {
     program: &'a Program,
     /// How often each live value's elements are read.

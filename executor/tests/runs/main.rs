@@ -12,6 +12,7 @@ mod frames;
 mod hooks;
 mod limits;
 mod narrow;
+mod operations;
 mod pipelines;
 mod plans;
 #[cfg(feature = "mpi")]

@@ -96,6 +96,7 @@ fn what_mixes_rows_or_has_no_rule_is_refused_by_its_name() {
             "where a row lies",
         ),
         (r#"%y = custom %x name="gate" results=[f32[?, 3, 4]]!"#, "nothing is known"),
+        (r#"%z = custom %x name="gate" results=[f32[?, 3, 4]] writes=["log"]!; %y = neg %x"#, "has an effect"),
         (r#"%z = custom %x name="gate" results=[f32[?, 3, 4]] effects=[ordered]!; %y = neg %x"#, "has an effect"),
         ("%c = less %4, %rows; %y = if %c! {; %a = neg %x; yield %a; } else {; yield %x; }", "the way that it takes"),
         (

@@ -6,7 +6,10 @@ use smallvec::{SmallVec, smallvec};
 use super::Evaluator;
 use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
-use crate::{BinaryOp, Constant, Custom, Effects, Instruction, Op, Program, RegionId, Scalar, Type, ValueId, geometry};
+use crate::{
+    BinaryOp, Constant, Custom, Definition, Effects, Instruction, Op, Program, RegionId, Scalar, Type, ValueId,
+    geometry,
+};
 
 /// A folded result may be this large whatever its operands are. Beyond it, folding must not blow the weights up.
 const ALWAYS_FOLDED_BYTES: usize = 1 << 20;
@@ -84,7 +87,8 @@ impl<'a> Simplify<'a> {
         operands: &[ValueId],
         results: &[ValueId],
     ) -> Result<Option<Vec<Constant>>> {
-        if !op.effects().is_empty() {
+        let lacks_evaluator = op.custom().is_some_and(|call| !call.definition().is_some_and(Definition::has_evaluator));
+        if lacks_evaluator || !op.effects().is_empty() {
             return Ok(None);
         }
         if results.iter().all(|&value| program.fact(value).is_known()) {
