@@ -1,10 +1,13 @@
 //! Judges orders, lanes and edges against the declared tasks, knowing nothing of how they were made.
 //!
 //! A plan is right if it runs each task once, cannot deadlock, and keeps these pairs in program order: two tasks that
-//! touch one resource when either writes it, and two tasks with ordered effects. It must also keep each explicit edge.
+//! touch one byte when either writes it, and two tasks with ordered effects. It must also keep each explicit edge, and
+//! lanes must keep each pin.
 
+use crate::extents::Extents;
 use crate::lists::Lists;
 use crate::tasks::MOST_ENTRIES;
+use crate::writers::Writers;
 use crate::{Error, TaskId, Tasks};
 
 /// The first fault that a checker found.
@@ -26,6 +29,15 @@ pub enum Violation {
     /// The plan's waits form a cycle.
     #[error("task {0} waits for ever")]
     Deadlock(TaskId),
+    /// The plan puts a task on a lane that its pin does not allow.
+    #[error("task {task} is on lane {lane}, which its pin does not allow")]
+    #[non_exhaustive]
+    WrongLane {
+        /// The task that is pinned.
+        task: TaskId,
+        /// The lane that the plan gives it.
+        lane: usize,
+    },
     /// The plan lets two tasks run in the wrong order, or at once.
     #[error("task {before} must end before task {after} starts, and nothing makes it")]
     #[non_exhaustive]
@@ -51,19 +63,27 @@ struct Rehearsal {
     order: Vec<TaskId>,
 }
 
-/// Checks a trace order, in linear time.
+/// Checks a trace order, in near-linear time. It has no lanes, so pins play no part.
 pub fn check_order(tasks: &Tasks, order: &[TaskId]) -> Result<(), Violation> {
     let slots = locate(tasks, &[order])?;
     require(obligations(tasks)?, |before, after| slots[before] < slots[after])
 }
 
 /// Checks lanes of tasks with waits given as `(before, after)`, in time linear in their size times the lanes.
+///
+/// A lane's number, which pins name, is its index in `lanes`.
 pub fn check_lanes(
     tasks: &Tasks,
     lanes: &[impl AsRef<[TaskId]>],
     waits: impl IntoIterator<Item = (TaskId, TaskId)>,
 ) -> Result<(), Violation> {
     let slots = locate(tasks, lanes)?;
+    let obligations = obligations(tasks)?;
+    for (task, &Slot { lane, .. }) in slots.iter().enumerate() {
+        if tasks.pin_of(task).is_some_and(|pin| !pin.contains(lane)) {
+            return Err(Violation::WrongLane { task, lane });
+        }
+    }
     let within_lanes = lanes.iter().flat_map(|lane| lane.as_ref().windows(2).map(|pair| (pair[0], pair[1])));
     let Rehearsal { followers, order } = rehearse(tasks.len(), within_lanes.chain(waits))?;
     let width = lanes.len();
@@ -78,7 +98,7 @@ pub fn check_lanes(
             }
         }
     }
-    require(obligations(tasks)?, |before, after| slots[before].position < ended[after * width + slots[before].lane])
+    require(obligations, |before, after| slots[before].position < ended[after * width + slots[before].lane])
 }
 
 /// Checks a downstream map given as `(before, after)` edges.
@@ -130,29 +150,22 @@ fn require(
     Ok(())
 }
 
-/// Pairs that must be ordered, from which all other such pairs follow: each access with the nearest write on
-/// either side of it.
+/// Pairs that must be ordered, from which all other such pairs follow: each access with the nearest write of each of
+/// its bytes, on either side of it.
 fn obligations(tasks: &Tasks) -> Result<Vec<(TaskId, TaskId)>, Error> {
-    tasks.validate()?;
-    let accesses = (0..tasks.len())
-        .flat_map(|task| tasks.accesses_of(task).iter().map(move |access| (access.resource(), (task, access.writes))));
-    let histories = Lists::group(tasks.resources.len(), accesses);
+    let extents = Extents::new(tasks)?;
+    let histories = extents.histories(tasks, |_| true);
     let mut pairs = Vec::new();
-    for resource in 0..histories.list_count() {
-        let mut previous_writer = None;
-        let mut next_writer = None;
-        for &(task, writes) in &histories[resource] {
-            pairs.extend(previous_writer.map(|writer| (writer, task)));
-            if writes {
-                previous_writer = Some(task);
-            }
+    let mut writers = Writers::default();
+    for root in 0..histories.list_count() {
+        for touch in &histories[root] {
+            writers.visit(touch, |previous| pairs.push((previous, touch.task)));
         }
-        for &(task, writes) in histories[resource].iter().rev() {
-            pairs.extend(next_writer.map(|writer| (task, writer)));
-            if writes {
-                next_writer = Some(task);
-            }
+        writers.clear();
+        for touch in histories[root].iter().rev() {
+            writers.visit(touch, |next| pairs.push((touch.task, next)));
         }
+        writers.clear();
     }
     pairs.retain(|(before, after)| before != after);
     let ordered = (0..tasks.len()).filter(|&task| tasks.tasks[task].ordered);

@@ -12,6 +12,30 @@ pub enum Error {
     /// An explicit edge names a task that was never declared.
     #[error("an edge names task {0}, which is not declared")]
     UnknownTask(TaskId),
+    /// A view or a part reaches past the end of the view or part that it lies in.
+    #[error("resource {0} reaches past the end of the bytes that it lies in")]
+    OutOfBounds(ResourceId),
+    /// A resource was placed inside itself, or inside another although it already lay in one.
+    #[error("resource {0} is placed inside itself, or inside two others")]
+    InvalidPlacement(ResourceId),
+    /// A task is pinned to no lane at all, or to one that no schedule can have.
+    #[error("task {0} must be pinned to at least one lane, and only to lanes below 64")]
+    InvalidPin(TaskId),
+    /// No lane is left for a task: its pin, the number of lanes, the reserved lanes or its assignment rule out each one.
+    #[error("task {0} has no lane to run on: compare its pin with the lanes that it is offered")]
+    NoLane(TaskId),
+    /// An order needs more memory than the budget even on one lane, and more lanes never need less.
+    #[error(
+        "the budget is {budget} bytes, and the order needs {needed} even on one lane: \
+         raise the budget, or take the order for the lowest memory"
+    )]
+    #[non_exhaustive]
+    OverBudget {
+        /// The budget asked for.
+        budget: usize,
+        /// The least budget that this order can meet.
+        needed: usize,
+    },
     /// The tasks of one cycle, lowest id first. Each must run before the next, and the last before the first.
     #[error("tasks wait for each other in a cycle: {}", describe_cycle(.0))]
     Cycle(Vec<TaskId>),

@@ -1,13 +1,17 @@
 //! Turns read and write sets into a graph of dependencies.
 
 use std::num::NonZeroU32;
+use std::sync::OnceLock;
 
+use crate::extents::Extents;
 use crate::lists::Lists;
 use crate::order::sort_by_key;
+use crate::reach::Reachability;
 use crate::reduce::remove_redundant_edges;
-use crate::{Error, TaskId, Tasks};
+use crate::tiles::TiledHazards;
+use crate::{Error, ResourceId, TaskId, Tasks};
 
-/// The dependencies between tasks: hazards through aliases, ordered effects and explicit edges.
+/// The dependencies between tasks: hazards on shared bytes, ordered effects and explicit edges.
 ///
 /// Methods that take a task panic if it is not one of the graph's, as indexing a slice does.
 #[derive(Clone, Debug)]
@@ -17,6 +21,10 @@ pub struct Graph {
     pub(crate) downstream: Lists<TaskId>,
     /// Program order, changed only as far as explicit edges demand.
     pub(crate) topological: Vec<TaskId>,
+    pub(crate) extents: Extents,
+    /// The tiled roots of which a task reads bytes that nothing has written.
+    pub(crate) tiled_inputs: Vec<ResourceId>,
+    reachability: OnceLock<Reachability>,
 }
 
 impl Graph {
@@ -25,8 +33,9 @@ impl Graph {
     /// An edge that other edges imply is always dropped if it spans at most 128 tasks. A longer one is dropped if
     /// its source is reached by going back through each task's latest dependency, as with a skip connection.
     pub fn new(tasks: Tasks) -> Result<Self, Error> {
-        tasks.validate()?;
-        let required = required_edges(&tasks);
+        let extents = Extents::new(&tasks)?;
+        let TiledHazards { edges: tiled_edges, inputs: tiled_inputs } = TiledHazards::new(&tasks, &extents)?;
+        let required = required_edges(&tasks, &extents, tiled_edges);
         let topological = if tasks.edges.iter().all(|(before, after)| before < after) {
             (0..tasks.len()).collect()
         } else {
@@ -37,7 +46,8 @@ impl Graph {
             order
         };
         let upstream = remove_redundant_edges(required, &topological);
-        Ok(Self { downstream: upstream.transpose(), upstream, topological, tasks })
+        let downstream = upstream.transpose();
+        Ok(Self { tasks, upstream, downstream, topological, extents, tiled_inputs, reachability: OnceLock::new() })
     }
 
     /// What the graph was made from, as the checkers take it.
@@ -58,6 +68,15 @@ impl Graph {
     /// Every edge, as `(before, after)`.
     pub fn edges(&self) -> impl Iterator<Item = (TaskId, TaskId)> {
         self.downstream.pairs()
+    }
+
+    /// Whether a path leads from `first` to `second`, so that the one ends before the other starts in every run. No task
+    /// happens before itself.
+    ///
+    /// The first call builds an index of about 100 bytes a task, however wide the graph is. That answers most questions at
+    /// once, and guides a search of the tasks between the two for the rest.
+    pub fn happens_before(&self, first: TaskId, second: TaskId) -> bool {
+        self.reachability.get_or_init(|| Reachability::new(self)).has_path(self, first, second)
     }
 
     /// The cost of all tasks together: the length of a run on one lane.
@@ -99,8 +118,9 @@ impl Link {
 ///
 /// One pass in program order keeps, for each resource, its last writer and the tasks that have read it since. A read
 /// depends on that writer. A write depends on those readers, and starts a new history. Each read is thus passed on to
-/// one later write at most, so there are at most two edges for each access.
-fn required_edges(tasks: &Tasks) -> Lists<TaskId> {
+/// one later write at most, so there are at most two edges for each access. Resources that are written in tiles have
+/// no single history, so their hazards come ready-made, as `(before, after)`.
+fn required_edges(tasks: &Tasks, extents: &Extents, tiled_edges: Vec<(TaskId, TaskId)>) -> Lists<TaskId> {
     #[derive(Clone, Copy, Default)]
     struct History {
         writer: Option<Link>,
@@ -115,15 +135,17 @@ fn required_edges(tasks: &Tasks) -> Lists<TaskId> {
         older: Option<Link>,
     }
 
-    let explicit = Lists::group(tasks.len(), tasks.edges.iter().map(|&(before, after)| (after, before)));
+    let given = tasks.edges.iter().chain(&tiled_edges).map(|&(before, after)| (after, before));
+    let given = Lists::group(tasks.len(), given);
+    drop(tiled_edges);
     let mut histories = vec![History::default(); tasks.resources.len()];
     let mut reads: Vec<Read> = Vec::with_capacity(tasks.accesses.len());
     let mut last_ordered = None;
     let mut required = Lists::with_capacity(tasks.len(), tasks.accesses.len());
     let mut list = Vec::new();
     for task in 0..tasks.len() {
-        for access in tasks.accesses_of(task) {
-            let history = &mut histories[access.resource()];
+        for access in extents.touches(tasks, task).filter(|touch| !extents.is_tiled(touch.root)) {
+            let history = &mut histories[access.root];
             // Readers already follow the last writer, so a write needs that writer only if there are none.
             if !access.writes || history.newest_read.is_none() {
                 list.extend(history.writer.map(Link::index));
@@ -144,7 +166,7 @@ fn required_edges(tasks: &Tasks) -> Lists<TaskId> {
             list.extend(last_ordered.replace(task));
         }
         list.retain(|&other| other != task);
-        list.extend(&explicit[task]);
+        list.extend(&given[task]);
         list.sort_unstable();
         list.dedup();
         required.push(list.drain(..));

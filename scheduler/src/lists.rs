@@ -46,6 +46,13 @@ impl<T: Copy + Default> Lists<T> {
         Lists { bounds: self.bounds.clone(), items: self.items.iter().copied().map(convert).collect() }
     }
 
+    /// The lists with these indices, in this order.
+    pub(crate) fn reordered(&self, order: &[usize]) -> Self {
+        let mut lists = Self::with_capacity(order.len(), self.items.len());
+        order.iter().for_each(|&list| lists.push(self[list].iter().copied()));
+        lists
+    }
+
     pub(crate) fn list_count(&self) -> usize {
         self.bounds.len() - 1
     }

@@ -8,17 +8,17 @@ use std::collections::BinaryHeap;
 
 use crate::lists::Lists;
 use crate::order::ranks;
-use crate::{Graph, TaskId, Tasks};
+use crate::{Graph, TaskId};
 
 /// An order within one part in this many of the bound is not worth another pass over the graph.
 const TOLERANCE: u64 = 1000;
 
 /// A resource, and its users that have yet to run.
 #[derive(Clone, Copy)]
-struct Users {
+pub(crate) struct Users {
     /// What the last of them releases: nothing, if the resource is kept.
-    bytes: u64,
-    count: u32,
+    pub(crate) bytes: u64,
+    pub(crate) count: u32,
     /// Their ids XORed together, which is the id itself once one is left.
     combined: u32,
 }
@@ -26,66 +26,103 @@ struct Users {
 /// What each task does to the live bytes. Sums saturate, which happens only in orders that no memory could hold.
 pub(crate) struct Footprints {
     /// The bytes that are live before any task runs.
-    initial: u64,
-    /// The bytes that each task brings to life. Hazards make a first writer the first user in every valid order.
+    pub(crate) initial: u64,
+    /// By resource: what its first user brings to life. That is nothing if it is live from the start.
+    pub(crate) allocations: Vec<u64>,
+    /// The bytes that each task brings to life in program order. Hazards make that so in every valid order, except that
+    /// any writer of a tile may be the first.
     allocated: Vec<u64>,
-    /// The resources that each task uses, each once.
-    used: Lists<u32>,
-    users: Vec<Users>,
+    /// The roots that each task uses, each once.
+    pub(crate) used: Lists<u32>,
+    pub(crate) users: Vec<Users>,
 }
 
 impl Footprints {
-    pub(crate) fn new(tasks: &Tasks) -> Self {
+    pub(crate) fn new(graph: &Graph) -> Self {
+        let Graph { tasks, extents, .. } = graph;
+        let size = |root: usize| tasks.resources[root].bytes as u64;
         let mut initial = 0_u64;
+        let mut is_touched = vec![false; tasks.resources.len()];
+        for &root in &graph.tiled_inputs {
+            is_touched[root] = true;
+            initial = initial.saturating_add(size(root));
+        }
+        let mut allocations = vec![0_u64; tasks.resources.len()];
         let mut allocated = vec![0_u64; tasks.len()];
         let mut used = Lists::with_capacity(tasks.len(), tasks.accesses.len());
-        let mut is_touched = vec![false; tasks.resources.len()];
         let mut list = Vec::new();
         for (task, allocated) in allocated.iter_mut().enumerate() {
-            let accesses = tasks.accesses_of(task);
+            let touches = extents.touches(tasks, task);
             // Reads go first, so that updating a resource that nothing wrote counts it from the start.
-            for access in accesses.iter().filter(|access| !access.writes).chain(accesses) {
-                if !std::mem::replace(&mut is_touched[access.resource()], true) {
-                    let sum = if access.writes { &mut *allocated } else { &mut initial };
-                    *sum = sum.saturating_add(tasks.resources[access.resource()].bytes as u64);
+            for touch in touches.clone().filter(|touch| !touch.writes).chain(touches.clone()) {
+                if std::mem::replace(&mut is_touched[touch.root], true) {
+                    continue;
+                }
+                if touch.writes {
+                    allocations[touch.root] = size(touch.root);
+                    *allocated = allocated.saturating_add(size(touch.root));
+                } else {
+                    initial = initial.saturating_add(size(touch.root));
                 }
             }
-            list.extend(accesses.iter().map(|access| access.resource() as u32));
+            list.extend(touches.map(|touch| touch.root as u32));
             list.sort_unstable();
             list.dedup();
             used.push(list.drain(..));
         }
+
+        let mut is_kept = vec![false; tasks.resources.len()];
+        for resource in (0..tasks.resources.len()).filter(|&resource| tasks.resources[resource].kept) {
+            is_kept[extents.of(resource).root] = true;
+        }
         let mut users = Vec::with_capacity(tasks.resources.len());
-        for (resource, is_touched) in tasks.resources.iter().zip(is_touched) {
-            let bytes = resource.bytes as u64;
-            if resource.kept && !is_touched {
-                initial = initial.saturating_add(bytes);
+        for (root, (is_touched, is_kept)) in is_touched.into_iter().zip(is_kept).enumerate() {
+            if is_kept && !is_touched {
+                initial = initial.saturating_add(size(root));
             }
-            users.push(Users { bytes: if is_touched && !resource.kept { bytes } else { 0 }, count: 0, combined: 0 });
+            users.push(Users { bytes: if is_touched && !is_kept { size(root) } else { 0 }, count: 0, combined: 0 });
         }
         used.pairs().for_each(|(task, resource)| {
             users[resource as usize].count += 1;
             users[resource as usize].combined ^= task as u32;
         });
-        Self { initial, allocated, used, users }
+        Self { initial, allocations, allocated, used, users }
     }
 
-    /// The most bytes that are live at once. `ranks` is the inverse of `order`. No branch here depends on a scattered load, so cache misses overlap.
-    pub(crate) fn peak(&self, order: &[TaskId], ranks: &[u32]) -> u64 {
-        let mut last_uses = vec![0; self.users.len()];
+    /// The most bytes that are live at once, given each task's index in an order. No branch here depends on a scattered
+    /// load, so cache misses overlap.
+    pub(crate) fn peak(&self, ranks: &[u32]) -> u64 {
+        /// The ranks of a resource's first and last users.
+        #[derive(Clone, Copy)]
+        struct Life {
+            first: u32,
+            last: u32,
+        }
+
+        #[derive(Clone, Copy, Default)]
+        struct Change {
+            allocated: u64,
+            released: u64,
+        }
+
+        let mut changes = vec![Change::default(); ranks.len().max(1)];
+        let mut lives = vec![Life { first: changes.len() as u32 - 1, last: 0 }; self.users.len()];
         self.used.pairs().for_each(|(task, resource)| {
-            last_uses[resource as usize] = ranks[task].max(last_uses[resource as usize]);
+            let life = &mut lives[resource as usize];
+            *life = Life { first: life.first.min(ranks[task]), last: life.last.max(ranks[task]) };
         });
-        let mut released = vec![0_u64; order.len().max(1)];
-        for (users, last_use) in self.users.iter().zip(last_uses) {
-            released[last_use as usize] = released[last_use as usize].saturating_add(users.bytes);
+        for ((life, users), &allocation) in lives.iter().zip(&self.users).zip(&self.allocations) {
+            let allocated = &mut changes[life.first as usize].allocated;
+            *allocated = allocated.saturating_add(allocation);
+            let released = &mut changes[life.last as usize].released;
+            *released = released.saturating_add(users.bytes);
         }
         let mut live = self.initial;
         let mut peak = self.initial;
-        for (&task, released) in order.iter().zip(released) {
-            live = live.saturating_add(self.allocated[task]);
+        for change in changes {
+            live = live.saturating_add(change.allocated);
             peak = peak.max(live);
-            live = live.saturating_sub(released);
+            live = live.saturating_sub(change.released);
         }
         peak
     }
@@ -103,16 +140,16 @@ pub(crate) fn lowest_order(graph: &Graph, program: Vec<TaskId>) -> Vec<TaskId> {
     if is_only_order {
         return program;
     }
-    let footprints = Footprints::new(&graph.tasks);
+    let footprints = Footprints::new(graph);
     let bound = (0..program.len()).map(|task| footprints.touched(task)).fold(footprints.initial, u64::max);
-    let mut lowest = footprints.peak(&program, &ranks(&program));
+    let mut lowest = footprints.peak(&ranks(&program));
     let mut best = program;
     for heuristic in [depth_first, greedy] {
         if lowest <= bound.saturating_add(bound / TOLERANCE) {
             break;
         }
         let order = heuristic(graph, &footprints);
-        let peak = footprints.peak(&order, &ranks(&order));
+        let peak = footprints.peak(&ranks(&order));
         if peak < lowest {
             lowest = peak;
             best = order;

@@ -16,7 +16,8 @@ pub enum Strategy {
     /// The lowest peak of live bytes that a few heuristics find. It is [`Program`](Self::Program) order itself
     /// unless another order is strictly better.
     LowestMemory,
-    /// The task with the dearest path still ahead of it, then as [`Program`](Self::Program). This suits lanes.
+    /// The task with the dearest path still ahead of it, then as [`Program`](Self::Program). This gives the
+    /// shortest runs on lanes, but starts many branches at once, and so can need several times the memory.
     CriticalPath,
 }
 
@@ -47,11 +48,11 @@ impl Graph {
 
     /// The most bytes that are live at once when tasks run in `order`, saturating at `usize::MAX`.
     ///
-    /// A resource is live from its first task to its last, both included. One that is read before it is written is
-    /// live from the start, and one that is [kept](crate::Tasks::keep) is live to the end.
+    /// A resource is live from its first task to its last, both included, through all its views and parts. It is live from
+    /// the start if a read finds none of its bytes written, and to the end if it is [kept](crate::Tasks::keep).
     pub fn peak_bytes(&self, order: &[TaskId]) -> Result<usize, Error> {
         let ranks = self.validate_order(order)?;
-        Ok(usize::try_from(memory::Footprints::new(&self.tasks).peak(order, &ranks)).unwrap_or(usize::MAX))
+        Ok(usize::try_from(memory::Footprints::new(self).peak(&ranks)).unwrap_or(usize::MAX))
     }
 
     /// Each task's index in `order`, if that is valid.

@@ -1,5 +1,6 @@
 //! The scheduler's input: resources, and the tasks that read and write them.
 
+use crate::lane_set::LaneSet;
 use crate::{Error, ResourceId, TaskId};
 
 /// A large graph is planned at the speed of memory, so tables hold 32-bit indices. An access can make two edges.
@@ -7,10 +8,20 @@ pub(crate) const MOST_ENTRIES: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Resource {
-    /// The resource that this one is an alias of, or itself.
-    root: u32,
+    /// The resource that this one is an alias or a view of, or itself.
+    owner: u32,
     pub(crate) bytes: usize,
     pub(crate) kept: bool,
+}
+
+/// Says that one resource's bytes are some of another's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Nesting {
+    pub(crate) inner: ResourceId,
+    pub(crate) outer: ResourceId,
+    pub(crate) offset: usize,
+    /// An alias has none, since it is all of the outer resource.
+    pub(crate) size: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +31,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    /// Never an alias.
+    /// As the task named it, which may be by an alias or a view.
     pub(crate) fn resource(self) -> ResourceId {
         self.resource as usize
     }
@@ -43,8 +54,10 @@ pub struct Tasks {
     pub(crate) tasks: Vec<Task>,
     pub(crate) accesses: Vec<Access>,
     pub(crate) edges: Vec<(TaskId, TaskId)>,
-    has_aliases: bool,
-    unknown_resource: Option<ResourceId>,
+    pub(crate) nestings: Vec<Nesting>,
+    /// By task, up to the last one that is pinned.
+    pins: Vec<Option<LaneSet>>,
+    mistake: Option<Error>,
 }
 
 impl Tasks {
@@ -63,34 +76,49 @@ impl Tasks {
         }
     }
 
-    /// Declares a resource. Its size matters only to [`Strategy::LowestMemory`](crate::Strategy::LowestMemory) and
-    /// [`Graph::peak_bytes`](crate::Graph::peak_bytes): give zero for one that should not count.
+    /// Declares a resource. Its size matters only to what counts memory: [`Graph::peak_bytes`](crate::Graph::peak_bytes),
+    /// [`Strategy::LowestMemory`](crate::Strategy::LowestMemory) and a [budget](crate::LaneOptions::memory_budget).
+    /// Give zero for one that should not count.
     pub fn add_resource(&mut self, bytes: usize) -> ResourceId {
         let id = self.resources.len();
-        self.resources.push(Resource { root: id as u32, bytes, kept: false });
+        self.resources.push(Resource { owner: id as u32, bytes, kept: false });
         id
     }
 
     /// Declares another name for `base`. Touching either touches both.
     pub fn add_alias(&mut self, base: ResourceId) -> ResourceId {
-        let id = self.resources.len();
-        let root = self.root(base).unwrap_or(id) as u32;
-        self.has_aliases = true;
-        self.resources.push(Resource { root, bytes: 0, kept: false });
-        id
+        self.add_name(base, 0, None)
     }
 
-    /// Changes the size of a resource, or of the one behind an alias.
+    /// Declares an alias of `size` bytes of `base`, from `offset` on. Tasks that touch no byte in common need no order.
+    ///
+    /// All of the resource behind it is live while any of it is. A view of a view must lie within that.
+    pub fn add_view(&mut self, base: ResourceId, offset: usize, size: usize) -> ResourceId {
+        self.add_name(base, offset, Some(size))
+    }
+
+    /// Makes `part` the `size` bytes of `whole` from `offset` on, as if it had been declared as that
+    /// [view](Self::add_view). This holds for tasks that are already declared too, such as the producers of a concatenation.
+    ///
+    /// The part must not be an alias, a view or a part already. Its own size no longer counts.
+    pub fn place_inside(&mut self, part: ResourceId, whole: ResourceId, offset: usize, size: usize) {
+        if self.is_declared(part) && self.is_declared(whole) {
+            self.nestings.push(Nesting { inner: part, outer: whole, offset, size: Some(size) });
+        }
+    }
+
+    /// Changes the size of a resource, or of the one behind an alias or a view.
     pub fn set_bytes(&mut self, resource: ResourceId, bytes: usize) {
-        if let Some(root) = self.root(resource) {
-            self.resources[root].bytes = bytes;
+        if self.is_declared(resource) {
+            let owner = self.resources[resource].owner as usize;
+            self.resources[owner].bytes = bytes;
         }
     }
 
     /// Counts a resource as live until the end of the run, as a result is.
     pub fn keep(&mut self, resource: ResourceId) {
-        if let Some(root) = self.root(resource) {
-            self.resources[root].kept = true;
+        if self.is_declared(resource) {
+            self.resources[resource].kept = true;
         }
     }
 
@@ -121,12 +149,22 @@ impl Tasks {
         &self.accesses[self.tasks[task].first_access..end]
     }
 
+    /// The lanes that a task may run on, if it is pinned.
+    pub(crate) fn pin_of(&self, task: TaskId) -> Option<LaneSet> {
+        self.pins.get(task).copied().flatten()
+    }
+
+    /// The number of tasks, resources, reads, writes and edges.
+    pub(crate) fn entry_count(&self) -> usize {
+        self.len() + self.resources.len() + self.accesses.len() + self.edges.len()
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        if self.len() + self.resources.len() + self.accesses.len() + self.edges.len() > MOST_ENTRIES {
+        if self.entry_count() > MOST_ENTRIES {
             return Err(Error::TooLarge);
         }
-        if let Some(resource) = self.unknown_resource {
-            return Err(Error::UnknownResource(resource));
+        if let Some(mistake) = &self.mistake {
+            return Err(mistake.clone());
         }
         let unknown = self.edges.iter().map(|&(before, after)| before.max(after)).find(|&task| task >= self.len());
         match unknown {
@@ -135,13 +173,22 @@ impl Tasks {
         }
     }
 
-    /// The resource behind an alias. One that is not declared is noted as a mistake.
-    fn root(&mut self, resource: ResourceId) -> Option<ResourceId> {
-        if resource >= self.resources.len() {
-            self.unknown_resource.get_or_insert(resource);
-            return None;
+    fn add_name(&mut self, base: ResourceId, offset: usize, size: Option<usize>) -> ResourceId {
+        let is_declared = self.is_declared(base);
+        let id = self.add_resource(0);
+        if is_declared {
+            self.resources[id].owner = self.resources[base].owner;
+            self.nestings.push(Nesting { inner: id, outer: base, offset, size });
         }
-        Some(if self.has_aliases { self.resources[resource].root as usize } else { resource })
+        id
+    }
+
+    /// Whether a resource is declared. One that is not is noted as a mistake.
+    fn is_declared(&mut self, resource: ResourceId) -> bool {
+        if resource >= self.resources.len() {
+            self.mistake.get_or_insert(Error::UnknownResource(resource));
+        }
+        resource < self.resources.len()
     }
 }
 
@@ -183,6 +230,27 @@ impl TaskBuilder<'_> {
         self
     }
 
+    /// Pins the task to one lane of every [`Schedule`](crate::Schedule), such as a stream for copies.
+    pub fn lane(self, lane: usize) -> Self {
+        self.lanes([lane])
+    }
+
+    /// Pins the task to a class of lanes, such as the streams of one device. The scheduler chooses among them.
+    pub fn lanes(self, lanes: impl IntoIterator<Item = usize>) -> Self {
+        let mut class = LaneSet::EMPTY;
+        let mut is_valid = true;
+        for lane in lanes {
+            class = class.with(lane);
+            is_valid &= class.contains(lane);
+        }
+        if !is_valid || class == LaneSet::EMPTY {
+            self.tasks.mistake.get_or_insert(Error::InvalidPin(self.id));
+        }
+        self.tasks.pins.resize(self.id + 1, None);
+        self.tasks.pins[self.id] = Some(class);
+        self
+    }
+
     /// The task's id.
     pub fn id(self) -> TaskId {
         self.id
@@ -190,7 +258,7 @@ impl TaskBuilder<'_> {
 
     fn touches(self, resources: impl IntoIterator<Item = ResourceId>, writes: bool) -> Self {
         for resource in resources {
-            if let Some(resource) = self.tasks.root(resource) {
+            if self.tasks.is_declared(resource) {
                 self.tasks.accesses.push(Access { resource: resource as u32, writes });
             }
         }

@@ -68,6 +68,95 @@ fn a_long_chain_keeps_none_of_its_skip_edges() {
 }
 
 #[test]
+fn eight_tiles_of_one_buffer_take_eight_lanes_unless_they_overlap() {
+    let lane_count = |tile_size| {
+        let mut tasks = Tasks::new();
+        let image = tasks.add_resource(1000);
+        for tile in 0..8 {
+            let tile = tasks.add_view(image, 100 * tile, tile_size);
+            tasks.add_task().writes([tile]).cost(10);
+        }
+        let reader = tasks.add_task().reads([image]).id();
+        let graph = Graph::new(tasks).unwrap();
+        assert!((0..8).all(|writer| graph.happens_before(writer, reader)));
+        graph.schedule(&graph.order(Strategy::Program), LaneOptions::new(8)).unwrap().lane_count()
+    };
+    assert_eq!([100, 101].map(lane_count), [8, 1]);
+}
+
+#[test]
+fn many_readers_of_many_tiles_cost_only_their_edges() {
+    const COUNT: usize = 10_000;
+    let mut tasks = Tasks::new();
+    let image = tasks.add_resource(COUNT);
+    let tiles: Vec<usize> = (0..COUNT).map(|tile| tasks.add_view(image, tile, 1)).collect();
+    tiles.iter().for_each(|&tile| _ = tasks.add_task().reads([tile]));
+    tiles.iter().for_each(|_| _ = tasks.add_task().reads([image]));
+    tiles.iter().for_each(|_| _ = tasks.add_task().writes([tiles[0]]));
+    let graph = Graph::new(tasks).unwrap();
+    assert_eq!((graph.upstream(2 * COUNT).len(), graph.edges().count()), (COUNT + 1, 2 * COUNT));
+}
+
+#[test]
+fn happens_before_needs_no_table_for_a_wide_graph() {
+    const WIDTH: usize = 20_000;
+    let heads = (0..WIDTH).map(|_| (vec![], 1));
+    let tails = (0..WIDTH).map(|branch| (vec![branch], 1));
+    let graph = Graph::new(dataflow(heads.chain(tails).chain([((WIDTH..2 * WIDTH).collect(), 1)]))).unwrap();
+    for branch in 1..WIDTH {
+        let answers = [WIDTH + branch, 2 * WIDTH, WIDTH + branch - 1].map(|other| graph.happens_before(branch, other));
+        assert_eq!(answers, [true, true, false]);
+    }
+}
+
+#[test]
+fn a_lane_keeps_its_number_when_those_below_it_are_empty() {
+    let mut tasks = Tasks::new();
+    let copy = tasks.add_task().lane(3).id();
+    let graph = Graph::new(tasks).unwrap();
+    let schedule = graph.schedule(&[copy], LaneOptions::new(4)).unwrap();
+    assert_eq!((schedule.lane_count(), schedule.lane_of(copy), schedule.lane(0)), (4, 3, &[][..]));
+    assert_eq!(graph.schedule(&[copy], LaneOptions::new(3)), Err(Error::NoLane(copy)));
+    for lane in [0, usize::MAX] {
+        assert_eq!(graph.schedule_assigned(&[copy], LaneOptions::new(4), |_| lane), Err(Error::NoLane(copy)));
+    }
+}
+
+#[test]
+fn a_budget_lets_as_many_branches_run_at_once_as_it_has_room_for() {
+    const BRANCHES: usize = 12;
+    let swell = (0..BRANCHES).map(|_| (vec![], 100));
+    let shrink = (0..BRANCHES).map(|branch| (vec![branch], 1));
+    let graph = Graph::new(dataflow(swell.chain(shrink).chain([((BRANCHES..2 * BRANCHES).collect(), 1)]))).unwrap();
+    let order = graph.order(Strategy::LowestMemory);
+    let within = |budget| graph.schedule(&order, LaneOptions::new(4).memory_budget(budget));
+    for at_once in 1..=4 {
+        let makespan = within(100 * at_once + BRANCHES).unwrap().makespan() as usize;
+        assert!((100 * BRANCHES / at_once..=101 * BRANCHES / at_once + 1).contains(&makespan), "{at_once}: {makespan}");
+    }
+    let refusal = within(111).unwrap_err().to_string();
+    assert!(refusal.starts_with("the budget is 111 bytes, and the order needs 112 even on one lane"), "{refusal}");
+}
+
+#[test]
+fn bad_views_parts_and_pins_are_errors() {
+    let error = |declare: fn(&mut Tasks)| {
+        let mut tasks = dataflow([(vec![], 8), (vec![], 8)]);
+        tasks.add_view(0, 4, 4);
+        declare(&mut tasks);
+        Graph::new(tasks).unwrap_err()
+    };
+    assert_eq!(error(|tasks| _ = tasks.add_view(9, 0, 1)), Error::UnknownResource(9));
+    assert_eq!(error(|tasks| _ = tasks.add_view(2, 1, 4)), Error::OutOfBounds(3));
+    assert_eq!(error(|tasks| _ = tasks.add_view(1, 1, usize::MAX)), Error::OutOfBounds(3));
+    assert_eq!(error(|tasks| tasks.place_inside(0, 1, 0, 7)), Error::OutOfBounds(2));
+    assert_eq!(error(|tasks| tasks.place_inside(0, 2, 0, 4)), Error::InvalidPlacement(0));
+    assert_eq!(error(|tasks| tasks.place_inside(2, 1, 0, 4)), Error::InvalidPlacement(2));
+    assert_eq!(error(|tasks| _ = tasks.add_task().lanes([])), Error::InvalidPin(2));
+    assert_eq!(error(|tasks| _ = tasks.add_task().lanes([0, 64])), Error::InvalidPin(2));
+}
+
+#[test]
 fn a_cycle_names_its_members_and_no_others() {
     let mut tasks = dataflow([(vec![], 1), (vec![], 1), (vec![1], 1), (vec![2], 1), (vec![3], 1)]);
     tasks.add_edge(3, 1);
@@ -96,6 +185,7 @@ fn extreme_graphs_do_not_panic() {
     let huge = Graph::new(dataflow([(vec![], usize::MAX), (vec![], usize::MAX), (vec![0, 1], usize::MAX)])).unwrap();
     let order = huge.order(Strategy::LowestMemory);
     assert_eq!(huge.peak_bytes(&order), Ok(usize::MAX));
+    assert!(huge.schedule(&order, LaneOptions::new(2).memory_budget(usize::MAX)).is_err());
     assert_eq!(huge.schedule(&order, LaneOptions::new(usize::MAX).wait_cost(u64::MAX)).unwrap().lane_count(), 1);
 }
 

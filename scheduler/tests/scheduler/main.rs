@@ -2,3 +2,4 @@
 
 mod cases;
 mod random_graphs;
+mod threads;

@@ -1,32 +1,8 @@
-//! Spreads tasks over a bounded number of lanes, and works out the waits between them.
-//!
-//! A task's *rank* is its index in the order that is being scheduled, and its *position* is its index within its lane.
+//! Works out the waits between lanes, and answers questions about the outcome.
 
+use super::{Assignment, Ranked};
 use crate::lists::Lists;
-use crate::{Error, Graph, TaskId, Violation, check_lanes, check_order};
-
-/// How many lanes [`Graph::schedule`] may use, and what crossing between them costs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneOptions {
-    lanes: usize,
-    wait_cost: u64,
-}
-
-impl LaneOptions {
-    /// The most lanes that a schedule has. Every task carries a clock with an entry for each.
-    pub const MAX_LANES: usize = 64;
-
-    /// At most this many lanes, brought within 1 to [`MAX_LANES`](Self::MAX_LANES). Waits are free.
-    pub fn new(lanes: usize) -> Self {
-        Self { lanes: lanes.clamp(1, Self::MAX_LANES), wait_cost: 0 }
-    }
-
-    /// The delay from the end of a task until another lane can act on it, in the unit of task costs.
-    #[must_use]
-    pub fn wait_cost(self, wait_cost: u64) -> Self {
-        Self { wait_cost, ..self }
-    }
-}
+use crate::{Graph, TaskId, Violation, check_lanes, check_order};
 
 /// A task on another lane that must end before the waiting task starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,82 +42,6 @@ pub struct Schedule {
     makespan: u64,
 }
 
-impl Graph {
-    /// Takes tasks in `order` and gives each to the lane where it can start soonest.
-    ///
-    /// The schedule has no empty lane, and a single lane unless more make the run strictly shorter.
-    pub fn schedule(&self, order: &[TaskId], options: LaneOptions) -> Result<Schedule, Error> {
-        let ranks = self.validate_order(order)?;
-        // From here on tasks go by rank, so that each pass reads its tables from front to back.
-        let edges = self.upstream.pairs().map(|(task, before)| (ranks[task] as usize, ranks[before]));
-        let upstream = Lists::group(order.len(), edges);
-        let mut assignment = Assignment { lanes: vec![0; order.len()], makespan: self.total_cost() };
-        if options.lanes > 1 {
-            let costs = order.iter().map(|&task| self.tasks.tasks[task].cost).collect();
-            let spread = assign(&upstream, costs, options);
-            if spread.makespan < assignment.makespan {
-                assignment = spread;
-            }
-        }
-        Ok(Schedule::connect(&upstream, order, &ranks, &assignment))
-    }
-}
-
-/// A lane for each task, by rank.
-struct Assignment {
-    lanes: Vec<u8>,
-    /// When the last task ends.
-    makespan: u64,
-}
-
-/// A lane that a task could take. The least is the best: the earliest start, then no wait, then the smallest idle gap,
-/// which also keeps unused lanes unused.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Choice {
-    start: u64,
-    is_away: bool,
-    idle_gap: u64,
-    lane: usize,
-}
-
-/// List scheduling: each task in turn takes the lane where it can start soonest. Tasks go by rank.
-///
-/// An input from another lane arrives a wait's cost after it ends. So the task can start no sooner than its latest input
-/// arrives, on every lane but that input's own, its *home*. There, only the inputs from other lanes count. Two times
-/// thus serve for all lanes, and a task costs its inputs plus the lanes rather than their product.
-fn assign(upstream: &Lists<u32>, costs: Vec<u64>, options: LaneOptions) -> Assignment {
-    #[derive(Clone, Copy)]
-    struct Input {
-        arrival: u64,
-        lane: usize,
-    }
-
-    let mut lanes = vec![0_u8; costs.len()];
-    // A task's cost gives way to its end once it has a lane.
-    let mut ends = costs;
-    let mut lane_ends = vec![0_u64; options.lanes];
-    for task in 0..ends.len() {
-        let inputs = upstream[task].iter().map(|&before| Input {
-            arrival: ends[before as usize].saturating_add(options.wait_cost),
-            lane: usize::from(lanes[before as usize]),
-        });
-        let latest = inputs.clone().max_by_key(|input| input.arrival);
-        let home = latest.map(|input| input.lane);
-        let away_start = latest.map_or(0, |input| input.arrival);
-        let home_start = inputs.filter(|input| Some(input.lane) != home).map(|input| input.arrival).max().unwrap_or(0);
-        let choices = lane_ends.iter().enumerate().map(|(lane, &lane_end)| {
-            let is_away = Some(lane) != home;
-            let start = lane_end.max(if is_away { away_start } else { home_start });
-            Choice { start, is_away, idle_gap: start - lane_end, lane }
-        });
-        let best = choices.min().unwrap_or_default();
-        lanes[task] = best.lane as u8;
-        ends[task] = best.start.saturating_add(ends[task]);
-        lane_ends[best.lane] = ends[task];
-    }
-    Assignment { lanes, makespan: lane_ends.into_iter().max().unwrap_or(0) }
-}
-
 /// A task on another lane that the task in hand may have to wait for.
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -150,7 +50,7 @@ struct Candidate {
 }
 
 impl Schedule {
-    /// Adds the fewest waits that make an assignment respect the graph. `upstream` goes by rank.
+    /// Adds the fewest waits that make an assignment respect the graph.
     ///
     /// Each lane has a vector clock: for every lane, how many of its tasks are sure to have ended by now. Tasks are taken
     /// in order, and each is given its waits in two sieves.
@@ -163,7 +63,7 @@ impl Schedule {
     /// wait can be spared. Say that `d` reads `a`, `b` and `c`, which are on three other lanes, and that `b` waited for
     /// `a`. If `d`'s lane has waited before for a task after `c`, the first sieve drops `c`. The second drops `a`, which
     /// `b`'s clock covers. So `d` waits for `b` alone.
-    fn connect(upstream: &Lists<u32>, order: &[TaskId], ranks: &[u32], assignment: &Assignment) -> Self {
+    pub(super) fn connect(Ranked { order, ranks, upstream }: Ranked, assignment: &Assignment) -> Self {
         let count = order.len();
         let width = assignment.lanes.iter().max().map_or(0, |&last| usize::from(last) + 1);
         let lane_at = |rank: usize| usize::from(assignment.lanes[rank]);
@@ -215,19 +115,20 @@ impl Schedule {
         let slot =
             |&rank: &u32| Slot { rank, position: positions[rank as usize], lane: assignment.lanes[rank as usize] };
         let slots = ranks.iter().map(slot).collect();
-        Self { order: order.to_vec(), lanes, slots, waits, awaited, clocks, makespan: assignment.makespan }
+        Self { order, lanes, slots, waits, awaited, clocks, makespan: assignment.makespan }
     }
 
     fn rank_of(&self, task: TaskId) -> usize {
         self.slots[task].rank as usize
     }
 
-    /// The order that the schedule was made from. Every lane and every wait agrees with it.
+    /// An order that every lane and every wait agrees with. It is the one that the schedule was made from, except under a
+    /// [memory budget](crate::LaneOptions::memory_budget), where tasks are in the order of their planned starts.
     pub fn order(&self) -> &[TaskId] {
         &self.order
     }
 
-    /// The number of lanes in use.
+    /// One more than the highest lane in use. A lower one is empty only if pins, reserved lanes or an assignment made it so.
     pub fn lane_count(&self) -> usize {
         self.lanes.list_count()
     }
