@@ -1,6 +1,6 @@
 //! The planner's input: buffers, their views, the tasks that use them, and offers to share bytes.
 //!
-//! Buffers nest in two ways. A *view* names some of the bytes of its *owner*, and using it uses all of that. A *part* is a
+//! Buffers nest in two ways. A *view* names some of the bytes of its *owner*, and using it keeps all of that live. A *part* is a
 //! buffer that has been placed inside a *whole*, and has uses of its own. Owner and whole are both a buffer's *parent*, and
 //! following parents to the top gives its *root*: the buffer that really needs bytes.
 
@@ -78,8 +78,8 @@ pub(crate) struct InPlaceOffer {
 
 /// Buffers and their uses, declared in any order. Ids count up from zero.
 ///
-/// A buffer is live from its first use to its last, through all its views and parts. If that first use reads it,
-/// it is live from the start of the run.
+/// A buffer is live from its first use to its last, through all its views and parts. If a read finds none of its
+/// bytes written, they come from before the run, and the buffer is live from the start.
 ///
 /// Declaring never fails: the first mistake is reported by [`plan`](Self::plan) or [`releases`](Self::releases).
 #[derive(Clone, Debug, Default)]
@@ -87,6 +87,8 @@ pub struct Buffers {
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) uses: Vec<Use>,
     pub(crate) offers: Vec<InPlaceOffer>,
+    /// The offsets in the arena that were fixed, by root.
+    pub(crate) fixed: BTreeMap<BufferId, usize>,
     /// The end of each part, by its whole and its offset there.
     parts: BTreeMap<(BufferId, usize), usize>,
     mistake: Option<Error>,
@@ -137,7 +139,9 @@ impl Buffers {
         id
     }
 
-    /// Declares a name for `size` bytes of `base`, from `offset` on. Using it uses all of the buffer behind it.
+    /// Declares a name for `size` bytes of `base`, from `offset` on.
+    ///
+    /// Using it keeps all of the buffer behind it live. Tasks that use views with no byte in common need no order.
     pub fn add_view(&mut self, base: BufferId, offset: usize, size: usize) -> BufferId {
         let known = self.get(base);
         let id = self.add(size, 1);
@@ -157,12 +161,38 @@ impl Buffers {
     /// an [in-place offer](Self::offer_in_place).
     ///
     /// Fails, changing nothing, if the buffer was already placed [inside](Self::offer_inside) another: copy it out.
+    /// It also fails if the buffer has a [fixed offset](Self::fix_offset).
     pub fn mark_external(&mut self, buffer: BufferId) -> Result<(), Error> {
         let owner = self.buffers.get(buffer).ok_or(Error::UnknownBuffer(buffer))?.owner();
         if self.buffers[owner].parent().is_some() {
             return Err(Error::AlreadyInside(buffer));
         }
+        if self.fixed.contains_key(&owner) {
+            return Err(Error::AlreadyPlaced(buffer));
+        }
         self.buffers[owner].external = true;
+        Ok(())
+    }
+
+    /// Puts a buffer at this offset in the arena in every plan. For a view, the buffer behind it moves to suit.
+    ///
+    /// Others may still have its bytes while it is not live. It is held to its own alignment, and not to that of the
+    /// [options](crate::Options::alignment).
+    ///
+    /// Fails, changing nothing, if the offset is misaligned, or if the buffer is external, inside another or fixed elsewhere.
+    pub fn fix_offset(&mut self, buffer: BufferId, offset: usize) -> Result<(), Error> {
+        let owner = self.buffers.get(buffer).ok_or(Error::UnknownBuffer(buffer))?.owner();
+        let root = self.buffers[owner];
+        if root.parent().is_some() {
+            return Err(Error::AlreadyInside(buffer));
+        }
+        let start = offset.checked_sub(self.offset_in_owner(buffer)).ok_or(Error::InvalidOffset(buffer))?;
+        if !start.is_multiple_of(root.alignment()) || start.checked_add(root.size).is_none() {
+            return Err(Error::InvalidOffset(buffer));
+        }
+        if root.external || *self.fixed.entry(owner).or_insert(start) != start {
+            return Err(Error::AlreadyPlaced(buffer));
+        }
         Ok(())
     }
 
@@ -183,6 +213,17 @@ impl Buffers {
         self.add_use(task, buffer, true);
     }
 
+    /// Says all that `task` [reads](Self::read) and [writes](Self::write), in one call.
+    pub fn add_uses(
+        &mut self,
+        task: TaskId,
+        reads: impl IntoIterator<Item = BufferId>,
+        writes: impl IntoIterator<Item = BufferId>,
+    ) {
+        reads.into_iter().for_each(|buffer| self.read(task, buffer));
+        writes.into_iter().for_each(|buffer| self.write(task, buffer));
+    }
+
     /// Says that `task` still works if `output`, which it writes, has the same bytes as `input`, which it reads.
     ///
     /// The plan takes the offer only if all of this holds, and the first that it can of several for one output:
@@ -192,6 +233,7 @@ impl Buffers {
     /// - Every other use of `input` happens before `task`, which does not also reach it through another view.
     /// - Every other use of `output` happens after `task`.
     /// - If `output` is inside another buffer, that whole is external or already live when `input` is first written.
+    /// - Neither lies at a [fixed offset](Self::fix_offset), unless both are fixed at the same one.
     ///
     /// When `output` is external or inside another buffer, it is `input` that moves there.
     pub fn offer_in_place(&mut self, task: TaskId, input: BufferId, output: BufferId) {
@@ -204,7 +246,7 @@ impl Buffers {
     /// concatenation. If this returns `true` it will be, in every plan, and the copy can be dropped.
     ///
     /// The whole may be external, or a part of something else, before or after this call. The offer is refused if
-    /// the part is external, a view of less than a whole buffer, or already inside something; or if it would be
+    /// the part is external, fixed, a view of less than a whole buffer, or already inside something; or if it would be
     /// misaligned, stick out, overlap another part or contain itself.
     #[must_use = "the part must be copied if the offer is refused"]
     pub fn offer_inside(&mut self, part: BufferId, whole: BufferId, offset: usize) -> bool {
@@ -212,7 +254,8 @@ impl Buffers {
         let Some(target) = self.get(whole) else { return false };
         let inner = self.buffers[given.owner()];
         let outer = self.buffers[target.owner()];
-        let is_movable = given.size == inner.size && !inner.external && inner.parent().is_none();
+        let has_place = inner.external || inner.parent().is_some() || self.fixed.contains_key(&given.owner());
+        let is_movable = given.size == inner.size && !has_place;
         if !is_movable || offset.checked_add(inner.size).is_none_or(|end| end > target.size) {
             return false;
         }

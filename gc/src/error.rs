@@ -12,7 +12,7 @@ pub enum Error {
     /// A task uses a buffer, but the order does not hold it.
     #[error("task {0} is not in the order")]
     UnknownTask(TaskId),
-    /// A sequence of `n` tasks is not a permutation of `0..n`, or contradicts the lanes or happens-before.
+    /// A sequence of `n` tasks is not a permutation of `0..n`, or contradicts the lanes, the edges or happens-before.
     #[error("task {0} is repeated, out of range or out of place in the order")]
     InvalidOrder(TaskId),
     /// An alignment is not a power of two.
@@ -24,9 +24,18 @@ pub enum Error {
     /// An item's lifetime ends before it starts.
     #[error("the lifetime of buffer {0} ends before it starts")]
     InvalidLifetime(BufferId),
-    /// A buffer cannot become external, because it was already placed inside another.
-    #[error("buffer {0} lies inside another buffer, so it cannot be external")]
+    /// A buffer cannot become external or have a fixed offset, because it was already placed inside another.
+    #[error("buffer {0} lies inside another buffer, so it cannot be external or have a fixed offset")]
     AlreadyInside(BufferId),
+    /// A buffer was given a fixed offset and another one, or was also made external.
+    #[error("buffer {0} cannot have a fixed offset as well as another place")]
+    AlreadyPlaced(BufferId),
+    /// A fixed offset would leave its buffer misaligned, or starting before the arena does.
+    #[error("the fixed offset of buffer {0} is misaligned or out of range")]
+    InvalidOffset(BufferId),
+    /// Two buffers with fixed offsets share bytes, and may be live together.
+    #[error("buffers {0} and {1} have fixed offsets that overlap while both may be live")]
+    FixedOverlap(BufferId, BufferId),
     /// The sizes are beyond what offsets can express.
     #[error("the buffers' sizes add up to more than can be addressed")]
     Overflow,

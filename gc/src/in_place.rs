@@ -62,6 +62,12 @@ pub(crate) fn accept_offers(buffers: &Buffers, order: &Order, liveness: &Livenes
             continue;
         }
 
+        // Moving a fixed buffer is not allowed, and a longer life for one could make it clash with another.
+        let fixed_offset = buffers.fixed.get(&whole);
+        if buffers.fixed.get(&source) != fixed_offset || (fixed_offset.is_some() && target != whole) {
+            continue;
+        }
+
         let is_external = buffers.buffers[whole].external;
         let has_no_place_yet = target == whole && !is_external;
         // Bringing a large whole to life early could cost more than the input saves.
@@ -105,8 +111,11 @@ fn creators(buffers: &Buffers, order: &Order) -> Result<Vec<Option<usize>>, Erro
     for used in &buffers.uses {
         let position = order.position(used.task())?;
         let owner = buffers.buffers[used.buffer()].owner();
-        if !used.writes || writers[owner] != Some(Write { position, through: used.buffer() }) {
-            lower(&mut firsts[owner * width + order.lane_at(position)], position);
+        match order.lane_at(position) {
+            // No lane answers for this use, so it counts as one that nothing precedes.
+            None => firsts[owner * width] = Some(0),
+            Some(_) if used.writes && writers[owner] == Some(Write { position, through: used.buffer() }) => {}
+            Some(lane) => lower(&mut firsts[owner * width + lane], position),
         }
     }
 
@@ -130,8 +139,10 @@ fn creators(buffers: &Buffers, order: &Order) -> Result<Vec<Option<usize>>, Erro
                     lower(&mut firsts[part * width + lane], first);
                 }
             }
-            if let Some(Write { position, .. }) = writers[whole] {
-                lower(&mut firsts[part * width + order.lane_at(position)], position);
+            if let Some(Write { position, .. }) = writers[whole]
+                && let Some(lane) = order.lane_at(position)
+            {
+                lower(&mut firsts[part * width + lane], position);
             }
         }
     }

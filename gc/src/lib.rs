@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod buffers;
+mod byte_map;
 mod check;
+mod countdown;
 mod error;
 mod in_place;
 mod lists;
@@ -15,7 +17,8 @@ mod pool;
 mod releases;
 
 pub use buffers::Buffers;
-pub use check::{Violation, check_locations, check_offsets};
+pub use check::{Violation, check_locations, check_offsets, check_races};
+pub use countdown::Countdown;
 pub use error::Error;
 pub use options::{Effort, Options};
 pub use order::Order;

@@ -38,6 +38,10 @@ impl<T: Copy + Default> Lists<T> {
         self.bounds.push(self.items.len() as u32);
     }
 
+    pub(crate) fn list_count(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
     pub(crate) fn list_mut(&mut self, list: usize) -> &mut [T] {
         &mut self.items[self.bounds[list] as usize..self.bounds[list + 1] as usize]
     }

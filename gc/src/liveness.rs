@@ -1,12 +1,13 @@
 //! Gathers the uses of every view and part under the buffer that holds their bytes.
 //!
 //! Time is counted in *positions*, which are indices in the order's sequence. A root is live from the first position that
-//! uses any of its bytes to the last. If that first use reads, the contents come from before the run, so it is live from
-//! the start. If any of it is kept or external, it is live to the end.
+//! uses any of its bytes to the last. If a read finds none of its bytes written, the contents come from before the run, so
+//! it is live from the start. If any of it is kept or external, it is live to the end.
 
 use std::ops::Range;
 
-use crate::buffers::Parent;
+use crate::buffers::{Parent, Use};
+use crate::byte_map::ByteMap;
 use crate::lists::Lists;
 use crate::{BufferId, Buffers, Error, Order};
 
@@ -141,7 +142,37 @@ impl Liveness {
             let unused = Life { start: 0, end: 1, from_start: true, to_end: true };
             lives[anchors.root(id)].get_or_insert(unused).to_end = true;
         }
-        Ok(Self { anchors, lives })
+        let mut liveness = Self { anchors, lives };
+        if !liveness.anchors.0.is_empty() {
+            liveness.find_tiled_inputs(buffers, order);
+        }
+        Ok(liveness)
+    }
+
+    /// A root whose first use writes only some of it may still have contents from before the run, in its other bytes.
+    fn find_tiled_inputs(&mut self, buffers: &Buffers, order: &Order) {
+        let root_of = |used: &Use| self.anchors.root(used.buffer());
+        let mut is_tiled = vec![false; buffers.len()];
+        for used in buffers.uses.iter().filter(|used| used.writes) {
+            is_tiled[root_of(used)] |= buffers.buffers[used.buffer()].size < buffers.buffers[root_of(used)].size;
+        }
+        let mut uses: Vec<&Use> = buffers.uses.iter().filter(|used| is_tiled[root_of(used)]).collect();
+        uses.sort_unstable_by_key(|used| (root_of(used), order.position_of_known(used.task()), used.writes));
+        for uses in uses.chunk_by(|left, right| root_of(left) == root_of(right)) {
+            let mut written = ByteMap::new();
+            for used in uses {
+                let Anchor { root, offset } = self.anchors.of(used.buffer());
+                let bytes = offset as u64..(offset + buffers.buffers[used.buffer()].size) as u64;
+                if used.writes {
+                    written.set(bytes, ());
+                } else if !bytes.is_empty()
+                    && written.get(bytes).next().is_none()
+                    && let Some(life) = &mut self.lives[root]
+                {
+                    life.from_start = true;
+                }
+            }
+        }
     }
 
     /// Each root's uses, with their positions in the `order` that this was made from.

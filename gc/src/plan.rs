@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::buffers::Parent;
 use crate::in_place::accept_offers;
 use crate::liveness::{Anchor, Anchors, Life, Liveness};
-use crate::pack::{Block, Concurrency, pack_blocks};
+use crate::pack::{Block, Concurrency, Fixed, pack_blocks};
 use crate::{BufferId, Buffers, Error, Options, Order, Violation, check_locations};
 
 /// How many uses are looked up at a time: enough to overlap their cache misses, and few enough to stay in the first cache.
@@ -63,12 +63,18 @@ impl Buffers {
         let lives = joined_lives(&liveness, &homes);
 
         let mut blocks = Vec::with_capacity(self.len());
+        let mut fixed = Vec::new();
         let mut block_indices = vec![None; self.len()];
         for (root, buffer) in self.buffers.iter().enumerate() {
             let Some(life) = lives[root] else { continue };
             if !buffer.external && buffer.size > 0 {
                 let alignment = sharing.alignment(self, root);
                 block_indices[root] = Some(blocks.len() as u32);
+                let mut options = options;
+                if let Some(&offset) = self.fixed.get(&root) {
+                    fixed.push(Fixed { block: blocks.len(), offset: offset as u64, buffer: root });
+                    options.alignment = 1;
+                }
                 blocks.push(Block::new(life.span(order), buffer.size as u64, alignment as u64, options)?);
             }
         }
@@ -84,7 +90,7 @@ impl Buffers {
         }
         // Tables go as soon as they can, since a large program is planned at the speed of fresh pages.
         drop((lives, sharing));
-        let packing = pack_blocks(&blocks, concurrency.as_ref(), options)?;
+        let packing = pack_blocks(&blocks, fixed, concurrency.as_ref(), options)?;
         // No allocation can be larger than `isize::MAX`.
         let arena_size = isize::try_from(packing.height()).map_err(|_| Error::Overflow)? as usize;
         let arena_alignment = blocks.iter().map(|block| block.alignment).fold(options.alignment, u64::max);
@@ -94,7 +100,7 @@ impl Buffers {
         let locate = |Anchor { root, offset }| match block_indices[root] {
             Some(block) => Location::in_arena(packing.offsets()[block as usize] as usize + offset),
             None if self.buffers[root].external => Location::in_external(root, offset),
-            None => Location::in_arena(0),
+            None => Location::in_arena(self.fixed.get(&root).map_or(0, |start| start + offset)),
         };
         let lifetime = |buffer| {
             let span = liveness.lives[liveness.anchors.root(buffer)]?.span(order);
@@ -139,7 +145,8 @@ fn joined_lives(liveness: &Liveness, homes: &Anchors) -> Vec<Option<Life>> {
 impl Plan {
     /// Where `buffer` is. A task runs in place when its input and output have the same location.
     ///
-    /// A buffer that needs no bytes, being empty or never used, is at the start of the arena.
+    /// A buffer that needs no bytes, being empty or never used, is at the start of the arena unless its offset is fixed.
+    /// The arena need not reach that far.
     pub fn location(&self, buffer: BufferId) -> Location {
         self.locations[buffer]
     }

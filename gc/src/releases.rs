@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use crate::buffers::Use;
 use crate::lists::Lists;
 use crate::liveness::{Anchors, Life, Liveness};
-use crate::{BufferId, Buffers, Error, Order, TaskId};
+use crate::{BufferId, Buffers, Countdown, Error, Order, TaskId};
 
 /// When separately allocated buffers can be given back. All of it is known before the run.
 ///
@@ -66,9 +66,9 @@ impl Buffers {
         let mut latest: Vec<User> = Vec::new();
         for (buffer, life) in lives.iter().enumerate() {
             uses.list_mut(buffer).sort_unstable_by_key(|user| Reverse(user.position));
-            // No two of `latest` share a lane, so this is linear in the uses for a bounded number of lanes.
+            // No two of `latest` share a lane. Only untracked tasks make it longer, and those are not all compared.
             for &user in &uses[buffer] {
-                if !latest.iter().any(|&later| user.is_covered_by(later, order)) {
+                if !latest.iter().rev().take(order.lane_count()).any(|&later| user.is_covered_by(later, order)) {
                     latest.push(user);
                 }
             }
@@ -91,13 +91,16 @@ impl Buffers {
 
 impl Releases {
     /// The users of the bytes behind `buffer` that happen before no other user. In a sequence there is at most one.
+    ///
+    /// In an order that is [not exact](Order::is_exact), it may hold earlier users too. A buffer is then free no later.
     pub fn last_users(&self, buffer: BufferId) -> &[TaskId] {
         &self.last_users[self.anchors.root(buffer)]
     }
 
     /// The buffers that `task` is a last user of, by rising id.
     ///
-    /// In a sequence they are free once it ends. Under lanes, a buffer is free once all its last users have ended.
+    /// In a sequence they are free once it ends. Under lanes, a buffer is free once all its last users have ended,
+    /// which a [countdown](Self::countdown) keeps track of.
     pub fn after(&self, task: TaskId) -> &[BufferId] {
         &self.lists[task]
     }
@@ -105,5 +108,11 @@ impl Releases {
     /// The buffers that no task uses, which are free from the start.
     pub fn unused(&self) -> &[BufferId] {
         &self.unused
+    }
+
+    /// Starts one run in which tasks may end on any thread, in any way that the order allows.
+    pub fn countdown(&self) -> Countdown<'_> {
+        let last_user_counts = (0..self.last_users.list_count()).map(|buffer| self.last_users[buffer].len());
+        Countdown::new(self, self.lists.list_count(), last_user_counts)
     }
 }

@@ -9,7 +9,6 @@ mod cuda;
 mod portable;
 mod side;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use oarlock_device::sim::Simulator;
@@ -88,34 +87,26 @@ pub(crate) struct Launch<'a> {
     pub inputs: &'a [Bytes],
     pub outputs: &'a [Bytes],
     pub scratch: Bytes,
-    /// If other kernels write the rest of its only result: the bytes of that result that it writes itself.
-    pub written: Option<&'a [Range<usize>]>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA keeps state for each lane"))]
     pub lane: usize,
     pub seed: u64,
 }
 
 impl Launch<'_> {
-    /// Gives work the kernel's inputs, then the results or the parts of one that it writes, and last its scratch space.
+    /// Gives work the kernel's inputs, then its results, and last its scratch space.
     ///
     /// # Safety
     /// The ranges must be the device's memory until the work has run, and nothing unordered may conflict with them.
     #[allow(unsafe_code)]
     pub unsafe fn declare<'a>(&self, mut work: Work<'a>, device: &'a Device) -> Work<'a> {
-        // SAFETY: the caller vouches for each of the launch's ranges, and so for their parts.
+        // SAFETY: the caller vouches for each of the launch's ranges.
         let to_write = |bytes| unsafe { writable(device, bytes) };
         for &input in self.inputs {
             // SAFETY: the caller vouches for each of the launch's ranges.
             work = work.reads(unsafe { readable(device, input) });
         }
-        if let Some(parts) = self.written {
-            for part in parts {
-                work = work.writes(to_write(self.outputs[0].part(part.start, part.len())));
-            }
-        } else {
-            for &output in self.outputs {
-                work = work.writes(to_write(output));
-            }
+        for &output in self.outputs {
+            work = work.writes(to_write(output));
         }
         work.writes(to_write(self.scratch))
     }

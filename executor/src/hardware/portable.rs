@@ -3,7 +3,6 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use oarlock_device::sim::Simulator;
@@ -41,18 +40,10 @@ struct PortableLauncher {
     flag: Arc<Mutex<Option<KernelFailure>>>,
 }
 
-/// A result of which other kernels write the rest.
-struct SharedResult {
-    length: usize,
-    /// The bytes that this kernel writes.
-    parts: Vec<Range<usize>>,
-}
-
 /// What runs when a kernel's turn comes.
 struct Body {
     kernel: Arc<dyn Kernel>,
     seed: u64,
-    shared_result: Option<SharedResult>,
 }
 
 impl Body {
@@ -63,21 +54,9 @@ impl Body {
     unsafe fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), kernels::Error> {
         let (scratch, outputs) = outputs.split_last_mut().expect("the scratch space is always declared");
         let inputs: Vec<Bytes> = inputs.iter().map(|input| Bytes::of(input)).collect();
-        let mut run_into = |results: &[Bytes]| {
-            // SAFETY: the ranges are borrowed slices, so they are apart, and the caller vouches for their layouts.
-            self.kernel.run(&unsafe { Call::new(&inputs, results, Bytes::of_mut(scratch), Crew::ALONE, self.seed) })
-        };
-        let Some(SharedResult { length, parts }) = &self.shared_result else {
-            return run_into(&outputs.iter_mut().map(|output| Bytes::of_mut(output)).collect::<Vec<_>>());
-        };
-        // The kernel wants the whole result, and only its own parts are lent. So it writes to a stand-in.
-        let mut whole = Device::host().allocate(*length).map_err(|cause| kernels::Error(cause.to_string()))?;
-        let whole = whole.host_bytes_mut().unwrap_or_default();
-        run_into(&[Bytes::of_mut(whole)])?;
-        for (output, part) in outputs.iter_mut().zip(parts) {
-            output.copy_from_slice(&whole[part.clone()]);
-        }
-        Ok(())
+        let results: Vec<Bytes> = outputs.iter_mut().map(|output| Bytes::of_mut(output)).collect();
+        // SAFETY: the ranges are borrowed slices, so they are apart, and the caller vouches for their layouts.
+        self.kernel.run(&unsafe { Call::new(&inputs, &results, Bytes::of_mut(scratch), Crew::ALONE, self.seed) })
     }
 }
 
@@ -87,9 +66,7 @@ impl Launcher for PortableLauncher {
     }
 
     unsafe fn work<'a>(&'a self, launch: &'a Launch<'a>) -> Work<'a> {
-        let shared_result =
-            launch.written.map(|parts| SharedResult { length: launch.outputs[0].length, parts: parts.to_vec() });
-        let body = Body { kernel: launch.kernel.clone(), seed: launch.seed, shared_result };
+        let body = Body { kernel: launch.kernel.clone(), seed: launch.seed };
         let instruction = launch.id;
         let flag = self.flag.clone();
         Work::new(launch.instruction.describe(), move |inputs, outputs| {

@@ -283,7 +283,6 @@ impl Submission<'_> {
             inputs: memory.inputs,
             outputs: memory.outputs,
             scratch: *memory.scratch,
-            written: detail.written.as_deref(),
             lane: detail.lane.index(),
             seed: self.seed,
         };

@@ -65,10 +65,14 @@ impl Run<'_> {
             absent = absent_values(segment, frame);
         }
         let arguments = segment.entering.iter().map(|entering| filled(frame[entering.slot].as_ref()).argument());
-        let plan = self.runtime.planner.plan(segment, arguments, self.monitor.observer.is_some())?;
+        let mut plan = self.runtime.planner.plan(segment, arguments.clone(), self.monitor.observer.is_some())?;
+        // Lanes are planned to fit the limit, but not beside what this run already holds.
+        if plan.lanes.len() > 1 && self.exceeds_limit(&Demand { segment, plan: &plan, absent: &absent }) {
+            plan = self.runtime.planner.leanest_plan(segment, arguments, &plan)?;
+        }
 
         let demand = Demand { segment, plan: &plan, absent: &absent };
-        let pooled_bytes = self.owned_bytes[segment.side].saturating_add(demand.pooled_bytes());
+        let pooled_bytes = self.pooled_bytes(&demand);
         self.check_limit(&demand, pooled_bytes)?;
         if !self.only_plans() {
             self.take_memory(&demand, pooled_bytes, frame)?;
@@ -97,6 +101,16 @@ impl Run<'_> {
             self.bring(filled(frame[entering.slot].as_mut()), entering.value, Side::Host)?;
         }
         Ok(())
+    }
+
+    /// The bytes that the run holds outside its arena while a segment runs.
+    fn pooled_bytes(&self, demand: &Demand<'_>) -> usize {
+        self.owned_bytes[demand.segment.side].saturating_add(demand.pooled_bytes())
+    }
+
+    fn exceeds_limit(&self, demand: &Demand<'_>) -> bool {
+        let limit = self.runtime.memories[demand.segment.side].limit;
+        limit.is_some_and(|limit| self.needed_bytes(demand, self.pooled_bytes(demand)) > limit)
     }
 
     /// The bytes that count against the memory limit while a segment runs, if the run is alone.

@@ -3,6 +3,8 @@
 //! This is where tasks, which are numbered in program order, become steps, which are numbered lane after lane. A thread
 //! that runs a lane then goes straight through memory.
 
+use std::sync::OnceLock;
+
 use index_vec::IndexVec;
 use oarlock_device::Place;
 use oarlock_ir::Effects;
@@ -56,6 +58,7 @@ pub(super) fn assemble(planner: &Planner, mut lowered: Lowered, arrangement: &Ar
         wants_help: total.alone - total.shared > WAKING_COST,
         literals: lowered.literals,
         queueing,
+        leanest: OnceLock::new(),
     }
 }
 

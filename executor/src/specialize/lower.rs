@@ -1,15 +1,17 @@
 //! Walks a segment with known shapes: evaluates its shape arithmetic, resolves its views, and prepares its kernels.
 //!
 //! Three things save copies. A view is only other strides over its operand's bytes, if all its readers take those. The
-//! parts of a concatenation are offered to the collector as lying inside its result, so that their producers write them
+//! parts of a [concatenation](concat) are offered to the collector as lying inside its result, so that their producers write them
 //! there. And a kernel that can work in place offers its operand's buffer for its result.
+
+mod concat;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use index_vec::IndexVec;
 use oarlock_gc::BufferId;
-use oarlock_ir::{DType, Effects, Fact, InstructionId, Op, Type, geometry};
+use oarlock_ir::{DType, Effects, Fact, InstructionId, Op, Type};
 use oarlock_kernels::{self as kernels, Call, Kernel, Layout, Operand, Part, Request, Sizes, Window, Work};
 use oarlock_scheduler::TaskId;
 use smallvec::SmallVec;
@@ -263,7 +265,7 @@ impl Lowering<'_> {
             kernel,
             inputs,
             outputs,
-            detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None, written: None },
+            detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None },
             is_ordered: instruction.effects().contains(Effects::ORDERED),
             call: instruction.op().custom(),
         })
@@ -321,51 +323,6 @@ impl Lowering<'_> {
             self.locals[result].site = Some(site);
         }
         Ok(())
-    }
-
-    /// One step copies the parts that their producers cannot write in place. It stays even if there are none, since it
-    /// is what readers of the result wait for.
-    fn lower_concat(&mut self, node: &Node, axis: i64, result: LocalId) -> Result<(), String> {
-        let target = self.allocate(result);
-        let layout = self.locals[result].layout.clone();
-        let element_size = layout.dtype.size();
-        let axis = geometry::axis(axis, layout.rank()).map_err(|cause| cause.to_string())?;
-        // Only then is each part one run of the result's bytes, into which its producer can write.
-        let parts_are_runs = layout.shape[..axis].iter().all(|&length| length == 1);
-
-        let mut inputs = Vec::new();
-        let mut copied = Vec::new();
-        let mut work = Work::default();
-        let mut offset = 0;
-        for (input, &operand) in node.operands.iter().enumerate() {
-            inputs.push(self.site(operand)?);
-            let is_in_place = parts_are_runs && self.offer_inside(operand, target, offset * element_size);
-            let source = &self.locals[operand].layout;
-            if !is_in_place {
-                copied.push(Part { input, source: source.into(), offset });
-                work.bytes = work.bytes.saturating_add(Work::of_copy(source).bytes);
-            }
-            offset += source.shape[axis] * layout.strides[axis];
-        }
-
-        let mut written = None;
-        if parts_are_runs && self.segment.side == Side::Device {
-            let byte_range = |part: &Part| {
-                let count: usize = part.source.axes.iter().map(|&(length, _)| length).product();
-                part.offset * element_size..(part.offset + count) * element_size
-            };
-            written = Some(copied.iter().map(byte_range).collect());
-        }
-        let copy = self.prepare_copy(copied, &layout, work)?;
-        let task = self.add_step(node.instruction, copy, &inputs, &[target]);
-        self.lowered.details[task].written = written;
-        Ok(())
-    }
-
-    /// Asks for a value to lie at an offset in `whole`, and says whether it will.
-    fn offer_inside(&mut self, value: LocalId, whole: Site, offset: usize) -> bool {
-        let Some(part) = self.whole_buffer(value) else { return false };
-        self.lowered.buffers.offer_inside(part, whole.buffer().expect("a result has a buffer"), offset)
     }
 
     /// Adds the node's step. `twin` is an earlier step whose kernel suits it.

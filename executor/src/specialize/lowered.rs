@@ -11,6 +11,7 @@ use oarlock_gc::{BufferId, Buffers};
 use oarlock_ir::Custom;
 use oarlock_kernels::{Bytes, Kernel};
 use oarlock_scheduler::{ResourceId, TaskId, Tasks};
+use smallvec::SmallVec;
 
 use super::plan::{BaseId, Detail, Output, Step};
 use super::stretches::CHECK_INTERVAL;
@@ -75,6 +76,14 @@ pub(super) struct BufferInfo {
     pub byte_count: usize,
     /// If it leaves the segment, and so lies outside the arena: its base.
     pub external: Option<BaseId>,
+    /// How many steps write its parts, and so how many a reader of all of it waits for. It is 0 if one step writes it whole.
+    pub part_writers: usize,
+}
+
+impl BufferInfo {
+    fn new(byte_count: usize) -> Self {
+        Self { byte_count, external: None, part_writers: 0 }
+    }
 }
 
 /// A kernel on its way into the plan.
@@ -138,7 +147,7 @@ impl Lowered {
     pub fn add_buffer(&mut self, byte_count: usize, alignment: usize) -> Site {
         let buffer = self.buffers.add(byte_count, alignment);
         self.tasks.add_resource(byte_count);
-        self.buffer_infos.push(BufferInfo { byte_count, external: None });
+        self.buffer_infos.push(BufferInfo::new(byte_count));
         Site { holder: Holder::Buffer(buffer), offset: 0, length: byte_count }
     }
 
@@ -151,6 +160,30 @@ impl Lowered {
             }
         }
         names.iter().map(|name| self.named_resources[name]).collect()
+    }
+
+    /// Asks for a buffer to lie at an offset in `whole`, and says whether it will.
+    #[must_use]
+    pub fn offer_inside(&mut self, part: BufferId, whole: BufferId, offset: usize) -> bool {
+        if !self.buffers.offer_inside(part, whole, offset) {
+            return false;
+        }
+        self.tasks.place_inside(part, whole, offset, self.buffer_infos[part].byte_count);
+        self.buffer_infos[whole].part_writers += self.buffer_infos[part].part_writers.max(1);
+        true
+    }
+
+    /// What a step that reads a site names, if that is in a buffer. Some bytes of a buffer with parts get a view, so that the
+    /// step waits only for the writers of those.
+    fn name_for_reading(&mut self, site: &Site) -> Option<BufferId> {
+        let buffer = site.buffer()?;
+        let info = &self.buffer_infos[buffer];
+        if info.part_writers == 0 || site.length == info.byte_count {
+            return Some(buffer);
+        }
+        self.tasks.add_view(buffer, site.offset, site.length);
+        self.buffer_infos.push(BufferInfo::new(site.length));
+        Some(self.buffers.add_view(buffer, site.offset, site.length))
     }
 
     /// Takes a buffer out of the arena, to lie at `base`. It fails if the buffer has another place already.
@@ -180,21 +213,16 @@ impl Lowered {
             0 => Site::NOWHERE,
             bytes => self.add_buffer(bytes, CACHE_LINE),
         };
-        let reads = inputs.iter().filter_map(Site::buffer);
+        let reads: SmallVec<[BufferId; 4]> = inputs.iter().filter_map(|site| self.name_for_reading(site)).collect();
         let writes = outputs.iter().chain([&scratch]).filter_map(Site::buffer);
         let alone = detail.work.nanoseconds();
         let shared = alone / kernel.chunks().clamp(1, self.threads) as u64;
 
         let named_reads = call.map(|call| self.resources_named(&call.reads)).unwrap_or_default();
         let named_writes = call.map(|call| self.resources_named(&call.writes)).unwrap_or_default();
-        let task = self.tasks.add_task().reads(reads.clone().chain(named_reads));
+        let task = self.tasks.add_task().reads(reads.iter().copied().chain(named_reads));
         let task = task.writes(writes.clone().chain(named_writes)).cost(shared).ordered(is_ordered).id();
-        for buffer in reads {
-            self.buffers.read(task, buffer);
-        }
-        for buffer in writes {
-            self.buffers.write(task, buffer);
-        }
+        self.buffers.add_uses(task, reads, writes);
         self.steps.push(Step {
             kernel,
             first_address: self.sites.len(),

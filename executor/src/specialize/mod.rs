@@ -21,6 +21,7 @@ use indexmap::IndexSet;
 use oarlock_ir::{InstructionId, Program};
 use tracing::Level;
 
+use arrange::Aim;
 use cache::Cache;
 pub(crate) use plan::{LaneId, Plan, Resolved, Step, StepId};
 pub(crate) use streams::{Command, EventId, GraphSlot, Queueing};
@@ -91,6 +92,22 @@ impl Planner {
         }
     }
 
+    /// The plan in trace order for the same arguments as a plan on lanes, for a run that has no room for that one's arena.
+    #[cold]
+    pub fn leanest_plan<'a>(
+        &self,
+        segment: &Segment,
+        arguments: impl Iterator<Item = Argument<'a>>,
+        on_lanes: &Plan,
+    ) -> Result<Arc<Plan>, Error> {
+        if let Some(plan) = on_lanes.leanest.get() {
+            return Ok(plan.clone());
+        }
+        let plan = self.specialize(segment, &arguments.collect::<Vec<_>>(), false, Aim::Memory)?;
+        self.log_plan(segment, &plan, Some("its lanes would not fit the memory limit"));
+        Ok(on_lanes.leanest.get_or_init(|| plan).clone())
+    }
+
     pub fn weight_bytes(&self) -> usize {
         self.weights.iter().map(Weights::byte_count).sum()
     }
@@ -111,12 +128,22 @@ impl Planner {
         let reason = cache.explain_miss(&self.program, segment, arguments, is_observed);
         self.count_miss(reason.as_deref());
 
-        let mut lowered = lower::lower(self, segment, arguments, is_observed)?;
-        let arrangement = arrange::arrange(self, &mut lowered)?;
-        let plan = Arc::new(assemble::assemble(self, lowered, &arrangement));
+        let plan = self.specialize(segment, arguments, is_observed, Aim::Speed)?;
         self.log_plan(segment, &plan, reason.as_deref());
         cache.insert(segment, arguments, is_observed, plan.clone(), self.options.cache_capacity);
         Ok(plan)
+    }
+
+    fn specialize(
+        &self,
+        segment: &Segment,
+        arguments: &[Argument<'_>],
+        is_observed: bool,
+        aim: Aim,
+    ) -> Result<Arc<Plan>, Error> {
+        let mut lowered = lower::lower(self, segment, arguments, is_observed)?;
+        let arrangement = arrange::arrange(self, &mut lowered, aim)?;
+        Ok(Arc::new(assemble::assemble(self, lowered, &arrangement)))
     }
 
     fn count_miss(&self, reason: Option<&str>) {

@@ -5,7 +5,7 @@
 //! addition each, so any number of runs can share a plan, and a value can lie in anyone's memory.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use index_vec::{IndexVec, define_index_type};
 use oarlock_device::Place;
@@ -96,8 +96,6 @@ pub(crate) struct Detail {
     pub lane: LaneId,
     /// If the step only stands for showing its inputs to an observer: their types.
     pub shown: Option<Box<[Shaped]>>,
-    /// On a device, if producers write the rest of its result: the bytes that it writes itself.
-    pub written: Option<Box<[Range<usize>]>>,
 }
 
 /// A value that leaves the segment.
@@ -129,6 +127,8 @@ pub(crate) struct Plan {
     pub literals: Vec<u64>,
     /// What more it needs if it runs on a device.
     pub queueing: Option<Queueing>,
+    /// If it has lanes, and a run has had no room for them: the plan in trace order that such runs take.
+    pub(super) leanest: OnceLock<Arc<Plan>>,
 }
 
 impl Plan {

@@ -1,7 +1,7 @@
 //! The memory limit, and many threads on one executor.
 
 use oarlock_executor::ir::Program;
-use oarlock_executor::{ErrorKind, Executor, Mode, Options};
+use oarlock_executor::{ErrorKind, Executor, Mode, Options, Tensor};
 
 use crate::{compile, count, ramp, y};
 
@@ -63,6 +63,60 @@ fn a_plan_fits_exactly_the_bytes_that_it_reports() {
         };
         assert_eq!([run(needed), run(needed - 1)], [Ok(()), Err(ErrorKind::Memory)], "length {length}");
     }
+}
+
+/// Eight branches of `%x`, which each swell to a square and shrink again, and are summed in `%sum7`.
+fn swelling_branches() -> String {
+    let mut text = "%axes = constant i64[1] [1]\n%sum = abs %x\n".to_string();
+    for branch in 0..8 {
+        let sum_so_far = if branch == 0 { "%sum".to_string() } else { format!("%sum{}", branch - 1) };
+        text += &format!(
+            "%column{branch} = unsqueeze %x, %axes
+            %square{branch} = mul %column{branch}, %x
+            %row{branch} = reduce %square{branch}, %axes reduction=sum
+            %sum{branch} = add {sum_so_far}, %row{branch}\n"
+        );
+    }
+    text
+}
+
+#[test]
+fn lanes_take_little_more_memory_than_they_need_and_no_more_than_the_limit() {
+    let text = format!("input %x: f32[512]\n{}output %sum7", swelling_branches());
+    let x = ramp(&[512]);
+    let inspect =
+        |options: Options| compile(&text, options.optimize(false).threads(3)).inspect([("x", x.view())]).unwrap();
+    let trace = inspect(Options::default().mode(Mode::Trace));
+    let lanes = inspect(Options::default().mode(Mode::Parallel));
+    assert!(lanes.lanes > 1 && lanes.arena_bytes < 4 * trace.arena_bytes, "{lanes:?}");
+    let limit = trace.weight_bytes + trace.pooled_bytes + trace.arena_bytes * 5 / 2;
+    let limited = inspect(Options::default().mode(Mode::Parallel).memory_limit(limit));
+    assert!(limited.lanes > 1 && limited.arena_bytes <= trace.arena_bytes * 5 / 2, "{limited:?}");
+}
+
+#[test]
+fn lanes_meet_every_limit_that_trace_order_meets() {
+    // The run holds `%held` while the branch is taken, which no plan of the branch can know.
+    let text = format!(
+        "input %x: f32[64]\ninput %taken: bool[]\n%size = constant i64[2] [512, 64]\n%held = expand %x, %size
+        %branch = if %taken {{\n{}yield %sum7\n}} else {{\nyield %x\n}}\n%y = neg %branch\noutput %y\noutput %held",
+        swelling_branches()
+    );
+    let x = ramp(&[64]);
+    let taken = Tensor::new(&[], &[true]).unwrap();
+    let inputs = [("x", x.view()), ("taken", taken.view())];
+    let options = Options::default().optimize(false).threads(3);
+    let trace = compile(&text, options.clone().mode(Mode::Trace));
+    let wanted = y(&trace.run(inputs.clone()).unwrap());
+    let mut met = 0;
+    for limit in (128..224).step_by(8).map(|kibibytes| kibibytes << 10) {
+        let run = |mode| compile(&text, options.clone().mode(mode).memory_limit(limit)).run(inputs.clone());
+        if run(Mode::Trace).is_ok() {
+            assert_eq!(y(&run(Mode::Parallel).unwrap()), wanted, "limit {limit}");
+            met += 1;
+        }
+    }
+    assert!((1..12).contains(&met), "the limits must straddle what trace order needs, but {met} were met");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod hooks;
 mod limits;
 mod narrow;
 mod operations;
+mod parts;
 mod pipelines;
 mod plans;
 #[cfg(feature = "mpi")]

@@ -34,7 +34,31 @@ fn a_step_names_its_bytes_and_the_instructions_that_it_waits_for() {
 fn producers_write_straight_into_a_concatenation() {
     let text = "input %x: f32[64]\n%a = exp %x\n%b = neg %x\n%y = concat %a, %b axis=0\noutput %y";
     let report = plan(text, Options::default(), &ramp(&[64]));
-    assert_eq!((report.arena_bytes, report.steps[2].operation, report.steps[2].bytes), (0, "concat", 0));
+    assert_eq!((report.arena_bytes, report.steps.len()), (0, 2));
+}
+
+#[test]
+fn a_step_waits_only_for_the_parts_of_a_concatenation_that_it_uses() {
+    let text = "input %x: f32[4000]\n%a = exp %x\n%b = tanh %x\n%all = concat %a, %x, %b axis=0
+                %first, %second, %third = split %all axis=0 parts=3
+                %y = sqrt %first\n%z = neg %second\n%w = abs %third\noutput %y\noutput %z\noutput %w";
+    let report = plan(text, Options::default().threads(3).mode(Mode::Parallel), &ramp(&[4000]));
+    assert_eq!((report.lanes, report.steps.len()), (3, 6));
+    assert!(report.steps.iter().all(|step| step.waits.is_empty()), "{report:?}");
+}
+
+#[test]
+fn readers_of_a_concatenation_of_many_parts_wait_for_one_step() {
+    let parts: Vec<String> = (0..40).map(|part| format!("%p{part}")).collect();
+    let producers: String = parts.iter().map(|part| format!("{part} = neg %x\n")).collect();
+    let text =
+        format!("input %x: f32[8]\n{producers}%all = concat {} axis=0\n%y = abs %all\noutput %y", parts.join(", "));
+    let x = ramp(&[8]);
+    let options = Options::default().optimize(false).threads(3).mode(Mode::Parallel);
+    let report = plan(&text, options.clone(), &x);
+    assert!(report.steps.iter().any(|step| step.operation == "concat" && step.bytes == 0), "{report:?}");
+    let wanted: Vec<f32> = x.as_slice::<f32>().unwrap().iter().map(|element| element.abs()).collect();
+    assert_eq!(y(&compile(&text, options).run([("x", x.view())]).unwrap()), wanted.repeat(40));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! On one lane, two blocks conflict if their spans overlap. On several, blocks that are far apart in the sequence conflict
 //! too, unless waits order every use of one before every use of the other.
 
-use super::Block;
+use super::{Block, Fixed};
 use crate::Order;
 use crate::lists::Lists;
 use crate::liveness::Life;
@@ -13,6 +13,8 @@ pub(crate) struct Concurrency<'a> {
     order: &'a Order,
     /// By block, then by lane.
     clocks: Vec<Clocks>,
+    /// By block: whether an untracked task uses it.
+    has_untracked_use: Vec<bool>,
 }
 
 /// How one block stands to one lane.
@@ -26,15 +28,22 @@ struct Clocks {
 
 impl<'a> Concurrency<'a> {
     pub(crate) fn new(order: &'a Order, blocks: usize) -> Self {
-        Self { order, clocks: vec![Clocks { end: 0, known: order.len() as u32 }; blocks * order.lane_count()] }
+        let clocks = vec![Clocks { end: 0, known: order.len() as u32 }; blocks * order.lane_count()];
+        Self { order, clocks, has_untracked_use: vec![false; blocks] }
     }
 
     #[inline]
     pub(crate) fn add_use(&mut self, block: usize, position: usize) {
         let order = self.order;
-        let own_lane = order.lane_at(position);
+        let proxy = order.proxy(position);
+        if proxy != Some(position) {
+            self.has_untracked_use[block] = true;
+        }
+        // A use with no proxy is not known to precede anything, so it lasts to the end of some lane.
+        let own_lane = proxy.and_then(|proxy| order.lane_at(proxy)).unwrap_or(0);
+        let end = proxy.map_or(order.len(), |proxy| proxy + 1) as u32;
         for (lane, clocks) in self.of_mut(block).iter_mut().enumerate() {
-            clocks.end = clocks.end.max(u32::from(lane == own_lane) * (position as u32 + 1));
+            clocks.end = clocks.end.max(u32::from(lane == own_lane) * end);
             clocks.known = clocks.known.min(order.clock(position, lane) as u32);
         }
     }
@@ -88,17 +97,20 @@ impl<'a> Concurrency<'a> {
         blocks.iter().enumerate().map(stretch).collect()
     }
 
-    /// For each lane, the blocks that only it uses, whose own spans are exact among themselves. Then all the others.
-    pub(super) fn by_lane(&self, blocks: usize) -> Lists<usize> {
+    /// For each lane, the blocks that only it uses, whose own spans are exact among themselves. Then all the others,
+    /// and every fixed block with them.
+    pub(super) fn by_lane(&self, fixed: &[Fixed]) -> Lists<usize> {
         let width = self.order.lane_count();
-        let group = |block| {
+        let mut is_other = self.has_untracked_use.clone();
+        fixed.iter().for_each(|fixed| is_other[fixed.block] = true);
+        let group = |block: usize| {
             let mut lanes = (0..width).filter(|&lane| self.of(block)[lane].end > 0);
             match (lanes.next(), lanes.next()) {
-                (Some(only), None) => only,
+                (Some(only), None) if !is_other[block] => only,
                 _ => width,
             }
         };
-        Lists::group(width + 1, (0..blocks).map(|block| (group(block), block)))
+        Lists::group(width + 1, (0..is_other.len()).map(|block| (group(block), block)))
     }
 
     pub(super) fn lane_count(&self) -> usize {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Block;
+use super::problem::Problem;
 use crate::MOST_ENTRIES;
 use crate::lists::Lists;
 
@@ -50,12 +51,19 @@ impl Conflicts {
     }
 }
 
-/// Places the blocks in `order`.
-pub(super) fn first_fit(blocks: &[Block], conflicts: &Conflicts, order: &[usize]) -> Vec<u64> {
+/// Places the fixed blocks, and then the others in `order`.
+pub(super) fn first_fit(problem: &Problem, conflicts: &Conflicts, order: &[usize]) -> Vec<u64> {
+    let blocks = &problem.blocks;
     // A block that has no place yet takes up an empty range.
     let mut extents = vec![0..0; blocks.len()];
+    for fixed in &problem.fixed {
+        extents[fixed.block] = fixed.bytes(blocks);
+    }
     let mut taken: Vec<Range<u64>> = Vec::new();
     for &index in order {
+        if !extents[index].is_empty() {
+            continue;
+        }
         let block = &blocks[index];
         taken.clear();
         taken.extend(

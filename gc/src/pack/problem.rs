@@ -5,6 +5,7 @@ use std::ops::Range;
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
 
+use super::Fixed;
 use crate::{Error, Options};
 
 /// Bytes to place. Its size is a positive multiple of its alignment, and its span of time is not empty.
@@ -45,6 +46,7 @@ pub(super) struct Problem {
     pub(super) blocks: Vec<Block>,
     /// The live bytes in each section.
     pub(super) loads: Vec<u64>,
+    pub(super) fixed: Vec<Fixed>,
 }
 
 /// The bytes that start to be live at one time, and those that cease to.
@@ -55,7 +57,7 @@ struct Change {
 }
 
 impl Problem {
-    pub(super) fn new(blocks: &[Block]) -> Self {
+    pub(super) fn new(blocks: &[Block], fixed: Vec<Fixed>) -> Self {
         let times = blocks.iter().map(|block| block.end + 1).max().unwrap_or(0);
         let mut changes = vec![Change::default(); times];
         for block in blocks {
@@ -81,16 +83,22 @@ impl Problem {
             end: sections[block.end] as usize,
             ..*block
         };
-        Self { blocks: blocks.iter().map(compress).collect(), loads }
+        Self { blocks: blocks.iter().map(compress).collect(), loads, fixed }
     }
 
     pub(super) fn lower_bound(&self) -> u64 {
         self.loads.iter().copied().max().unwrap_or(0)
     }
 
-    /// A number that divides the height of every placement whose blocks rest on each other.
+    /// No placement is lower than the bound, or than the top of a fixed block.
+    pub(super) fn least_height(&self) -> u64 {
+        self.fixed.iter().map(|fixed| fixed.bytes(&self.blocks).end).fold(self.lower_bound(), u64::max)
+    }
+
+    /// A number that divides the height of every placement whose blocks are fixed or rest on each other.
     pub(super) fn granularity(&self) -> u64 {
-        let divisor = self.blocks.iter().map(|block| block.size).fold(0, greatest_common_divisor);
+        let sizes = self.blocks.iter().map(|block| block.size);
+        let divisor = sizes.chain(self.fixed.iter().map(|fixed| fixed.offset)).fold(0, greatest_common_divisor);
         // Padding for alignment keeps only the powers of two.
         let is_unpadded = self.blocks.iter().all(|block| divisor.is_multiple_of(block.alignment));
         if is_unpadded { divisor.max(1) } else { 1 << divisor.trailing_zeros() }

@@ -7,11 +7,12 @@
 use std::cmp::Reverse;
 
 use super::first_fit::{Conflicts, first_fit};
+use super::fixed::{check_fixed, settle};
 use super::problem::{Problem, Random, height};
 use super::search::{Outcome, search};
 use super::skyline::skyline;
 use super::sweep::sweep;
-use super::{Block, Concurrency, Packing};
+use super::{Block, Concurrency, Fixed, Packing};
 use crate::{Effort, Error, Options};
 
 /// Beyond this many conflicting pairs, their lists take more memory than a search could repay.
@@ -68,6 +69,7 @@ struct Placement {
 
 pub(crate) fn pack_blocks(
     blocks: &[Block],
+    fixed: Vec<Fixed>,
     concurrency: Option<&Concurrency>,
     options: Options,
 ) -> Result<Packing, Error> {
@@ -76,12 +78,17 @@ pub(crate) fn pack_blocks(
     }
     // With the sum in an `i64`, no offset that any algorithm considers can overflow a `u64`.
     let total: u128 = blocks.iter().map(|block| u128::from(block.size) + u128::from(block.alignment - 1)).sum();
-    i64::try_from(total).and(i32::try_from(blocks.len())).map_err(|_| Error::Overflow)?;
+    let highest_fixed = fixed.iter().map(|fixed| u128::from(fixed.offset)).max().unwrap_or(0);
+    i64::try_from(total + highest_fixed).and(i32::try_from(blocks.len())).map_err(|_| Error::Overflow)?;
+    check_fixed(blocks, &fixed, |first, second| match concurrency {
+        Some(concurrency) => concurrency.precedes(first, second),
+        None => blocks[first].end <= blocks[second].start,
+    })?;
 
-    let problem = Problem::new(blocks);
+    let problem = Problem::new(blocks, fixed);
     let lower_bound = problem.lower_bound();
-    if let Some(capacity) = options.capacity.filter(|&capacity| capacity < lower_bound) {
-        return Err(Error::Impossible { capacity, needed: lower_bound });
+    if let Some(capacity) = options.capacity.filter(|&capacity| capacity < problem.least_height()) {
+        return Err(Error::Impossible { capacity, needed: problem.least_height() });
     }
     let mut solver = Solver::new(&problem, options);
     match concurrency {
@@ -171,7 +178,7 @@ impl<'a> Solver<'a> {
             Effort::Fast => FAST_STEPS + FAST_STEPS_PER_BLOCK * problem.blocks.len() as u64,
             Effort::Steps(steps) => steps,
         };
-        Self { problem, options, needed: problem.lower_bound(), best: None, steps: 0, limit }
+        Self { problem, options, needed: problem.least_height(), best: None, steps: 0, limit }
     }
 
     fn into_best(self) -> Placement {
@@ -222,6 +229,7 @@ impl<'a> Solver<'a> {
     /// Solves a problem on one lane, where blocks conflict exactly if their spans overlap.
     fn solve_intervals(&mut self) {
         if let Some(offsets) = sweep(self.problem, self.needed, &mut self.steps) {
+            let offsets = settle(self.problem, offsets, &mut self.steps);
             self.consider(&offsets);
         }
         if !self.should_go_on() {
@@ -258,7 +266,7 @@ impl<'a> Solver<'a> {
 
     fn solve_lanes(&mut self, blocks: &[Block], concurrency: &Concurrency) {
         // Stretched spans overstate the conflicts, so a placement of them is valid, but a failure proves nothing.
-        let stretched = Problem::new(&concurrency.stretch(blocks));
+        let stretched = Problem::new(&concurrency.stretch(blocks), self.problem.fixed.clone());
         let may_share = |first, second| concurrency.precedes(first, second) || concurrency.precedes(second, first);
         let Some(conflicts) = Conflicts::new(&stretched.blocks, self.affordable_pairs(), may_share) else {
             return self.solve_crowded_lanes(blocks, &stretched, concurrency);
@@ -269,7 +277,7 @@ impl<'a> Solver<'a> {
     }
 
     fn solve_stretched(&mut self, stretched: &Problem) {
-        let bound = stretched.lower_bound();
+        let bound = stretched.least_height();
         let tolerance = if self.is_fast() { bound / FAST_STRETCHED_TOLERANCE } else { 0 };
         if self.should_go_on() && self.is_above(self.good_enough(bound).saturating_add(tolerance)) {
             let capacity = self.options.capacity.filter(|&capacity| capacity >= bound);
@@ -281,18 +289,21 @@ impl<'a> Solver<'a> {
 
     /// With too many conflicts to list, there are two cautious ways. Stretched spans suit lanes that often meet. For
     /// lanes that seldom do, each gets a region to itself, and the blocks that cross between lanes get another.
+    /// That one has the fixed blocks too, so it lies lowest.
     fn solve_crowded_lanes(&mut self, blocks: &[Block], stretched: &Problem, concurrency: &Concurrency) {
-        let groups = concurrency.by_lane(blocks.len());
+        let groups = concurrency.by_lane(&stretched.fixed);
         let lanes = concurrency.lane_count();
-        let region = |group: usize| {
-            let spans = if group < lanes { blocks } else { &stretched.blocks };
-            Problem::new(&groups[group].iter().map(|&block| spans[block]).collect::<Vec<_>>())
-        };
-        let regions: Vec<Problem> = (0..=lanes).map(region).collect();
-        if regions.iter().map(Problem::lower_bound).sum::<u64>() < stretched.lower_bound() {
+        let select =
+            |group: usize, spans: &[Block]| groups[group].iter().map(|&block| spans[block]).collect::<Vec<_>>();
+        let renumber =
+            |fixed: &Fixed| Fixed { block: groups[lanes].partition_point(|&block| block < fixed.block), ..*fixed };
+        let mut regions: Vec<Problem> =
+            (0..lanes).map(|lane| Problem::new(&select(lane, blocks), Vec::new())).collect();
+        regions.push(Problem::new(&select(lanes, &stretched.blocks), stretched.fixed.iter().map(renumber).collect()));
+        if regions.iter().map(Problem::least_height).sum::<u64>() < stretched.least_height() {
             let mut offsets = vec![0; blocks.len()];
             let mut top = 0;
-            for (group, region) in regions.iter().enumerate() {
+            for (group, region) in regions.iter().enumerate().rev() {
                 let base = region.blocks.iter().map(|block| block.align(top)).fold(top, u64::max);
                 let within = self.solve_apart(region, None, lanes as u64 + 2);
                 for (&block, offset) in groups[group].iter().zip(within.offsets) {
@@ -337,9 +348,12 @@ impl<'a> Solver<'a> {
             let offsets = match heuristic {
                 Heuristic::FirstFit(conflicts) => {
                     self.steps += ROUND_STEPS_PER_PAIR * conflicts.pair_count() as u64;
-                    first_fit(blocks, conflicts, &order)
+                    first_fit(self.problem, conflicts, &order)
                 }
-                Heuristic::Skyline => skyline(self.problem, &order, &mut self.steps),
+                Heuristic::Skyline => {
+                    let offsets = skyline(self.problem, &order, &mut self.steps);
+                    settle(self.problem, offsets, &mut self.steps)
+                }
             };
             self.consider(&offsets);
             if round == rounds || !self.should_go_on() {

@@ -3,8 +3,10 @@
 mod networks;
 mod pack;
 mod pool;
+mod races;
 mod random_programs;
 mod sharing;
+mod wide_orders;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -160,8 +160,11 @@ fn lanes_that_never_meet_still_reuse_their_own_bytes() {
     }
     let sequence: Vec<usize> = (0..network.tasks).collect();
     let same_lane = |first: usize, second: usize| first < second && first / LENGTH == second / LENGTH;
-    let plan = network.plan(&Order::lanes(&sequence, |task| task / LENGTH, same_lane).unwrap());
+    let order = Order::lanes(&sequence, |task| task / LENGTH, same_lane).unwrap();
+    let plan = network.plan(&order);
     assert_eq!((plan.arena_size(), plan.lower_bound()), (3 * 128, 128));
+    network.buffers.fix_offset(LENGTH + 5, 64).unwrap();
+    assert!(network.plan(&order).arena_size() <= 4 * 128);
 }
 
 #[test]

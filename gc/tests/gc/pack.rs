@@ -84,8 +84,61 @@ fn lowest_height(pieces: &[Piece], tops: &mut [u64], floor: u64, mut best: u64) 
     best
 }
 
+/// Tries every offset of every piece that is not fixed. The fixed ones come first, and `offsets` starts with theirs.
+fn fits(pieces: &[Piece], offsets: &mut Vec<u64>, height: u64) -> bool {
+    let index = offsets.len();
+    let Some(piece) = pieces.get(index) else { return true };
+    (0..height).step_by(piece.alignment as usize).filter(|offset| offset + piece.size <= height).any(|offset| {
+        offsets.push(offset);
+        let does_fit = !clashes(pieces, offsets, index) && fits(pieces, offsets, height);
+        offsets.pop();
+        does_fit
+    })
+}
+
+/// The items with the first few fixed, each at its slot times its alignment, and the offsets of those.
+fn fix(pieces: &[Piece], slots: &[u64]) -> (Vec<Item>, Vec<u64>) {
+    let offsets: Vec<u64> = pieces.iter().zip(slots).map(|(piece, slot)| slot * piece.alignment).collect();
+    let mut items = items(pieces);
+    for (item, &offset) in items.iter_mut().zip(&offsets) {
+        *item = item.offset(offset);
+    }
+    (items, offsets)
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn the_search_finds_and_proves_the_optimum_round_fixed_items(pieces in pieces(3..8), slots in vec(0..5_u64, 1..4)) {
+        let (items, mut fixed) = fix(&pieces, &slots);
+        let outcome = pack(&items, thorough());
+        if (0..fixed.len()).any(|index| clashes(&pieces, &fixed, index)) {
+            prop_assert!(matches!(outcome, Err(Error::FixedOverlap(..))), "{:?}", outcome);
+            return Ok(());
+        }
+        let packing = outcome.unwrap();
+        let lower = packing.height() - 1;
+        prop_assert!(packing.is_optimal() && packing.offsets().starts_with(&fixed));
+        prop_assert_eq!(check_offsets(&items, packing.offsets(), packing.height()), Ok(()));
+        let is_ruled_out = lower < packing.lower_bound() || fixed.iter().zip(&pieces).any(|(offset, piece)| offset + piece.size > lower);
+        prop_assert!(is_ruled_out || !fits(&pieces, &mut fixed, lower));
+        prop_assert!(matches!(pack(&items, thorough().capacity(lower)), Err(Error::Impossible { .. })), "at {}", lower);
+    }
+
+    #[test]
+    fn a_tiling_is_put_back_together_round_some_of_its_pieces(pieces in tiling(), stride in 2..6_usize) {
+        let mut items = items(&pieces);
+        let known = pack(&items, thorough().capacity(20)).unwrap();
+        for (item, &offset) in items.iter_mut().zip(known.offsets()).step_by(stride) {
+            *item = item.offset(offset);
+        }
+        prop_assert_eq!(check_offsets(&items, pack(&items, thorough().capacity(20)).unwrap().offsets(), 20), Ok(()));
+        for effort in [Effort::Fast, Effort::Steps(0)] {
+            let packing = pack(&items, Options::default().effort(effort)).unwrap();
+            prop_assert_eq!(check_offsets(&items, packing.offsets(), packing.height()), Ok(()));
+        }
+    }
 
     #[test]
     fn the_search_finds_and_proves_the_optimum(pieces in pieces(0..9)) {
@@ -156,6 +209,16 @@ fn a_problem_too_dense_for_lists_of_conflicts_is_packed_tightly() {
 }
 
 #[test]
+fn a_problem_too_dense_for_lists_of_conflicts_is_packed_round_fixed_items() {
+    let item = |index: u64| Item::new(index..index + 100 + index * 7919 % 600, 1 + index * 104_729 % 5000);
+    let fixed = |index: u64| Item::new(index * 50..index * 50 + 900, 3000).offset(index % 20 * 50_000);
+    let items: Vec<Item> = (0..2000).map(item).chain((0..40).map(fixed)).collect();
+    let packing = pack(&items, Options::default()).unwrap();
+    assert_eq!(check_offsets(&items, packing.offsets(), packing.height()), Ok(()));
+    assert!(packing.height() < packing.lower_bound() / 4 * 5, "{} for {}", packing.height(), packing.lower_bound());
+}
+
+#[test]
 fn empty_items_take_no_room() {
     let items = [Item::new(0..5, 0), Item::new(3..3, 100), Item::new(0..u64::MAX, 8)];
     let packing = pack(&items, Options::default()).unwrap();
@@ -169,6 +232,9 @@ fn bad_items_are_errors() {
     let default = Options::default();
     assert_eq!(error(&[item, Item::new(Range { start: 2, end: 1 }, 1)], default), Error::InvalidLifetime(1));
     assert_eq!(error(&[item.alignment(3)], default), Error::InvalidAlignment(3));
+    assert_eq!(error(&[item.alignment(4).offset(2)], default), Error::InvalidOffset(0));
+    assert_eq!(error(&[item.offset(u64::MAX)], default), Error::Overflow);
+    assert_eq!(error(&[item.offset(3), item, item.offset(3)], default), Error::FixedOverlap(0, 2));
     assert_eq!(error(&[item], default.alignment(0)), Error::InvalidAlignment(0));
     assert_eq!(error(&[Item::new(0..1, u64::MAX)], default.alignment(64)), Error::Overflow);
     assert_eq!(error(&[Item::new(0..1, 1 << 62); 4], default), Error::Overflow);
@@ -178,6 +244,7 @@ fn bad_items_are_errors() {
 fn the_checker_names_other_faults() {
     let items = [Item::new(0..1, 8).alignment(4)];
     assert_eq!(check_offsets(&items, &[2], 16), Err(Violation::Misaligned(0)));
+    assert_eq!(check_offsets(&[items[0].offset(8)], &[4], 16), Err(Violation::Misplaced(0)));
     assert_eq!(check_offsets(&items, &[12], 16), Err(Violation::OutOfBounds(0)));
     assert!(matches!(check_offsets(&items, &[], 16), Err(Violation::Count { buffers: 1, places: 0, .. })));
 }

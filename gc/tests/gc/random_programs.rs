@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use oarlock_gc::{Buffers, Effort, Location, Options, Order, Violation, check_locations};
+use oarlock_gc::{Buffers, Effort, Error, Location, Options, Order, Violation, check_locations};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -41,8 +41,7 @@ struct Value {
 struct Task {
     lane: usize,
     reads: Vec<Value>,
-    /// With the offset to write at.
-    writes: Vec<(Value, usize)>,
+    writes: Vec<Value>,
     in_place: bool,
 }
 
@@ -85,7 +84,7 @@ impl Program {
                     program.compute(vec![left, right], output, task)
                 }
                 _ => {
-                    task.writes.push((program.fresh(recipe.operands[1], 1), 0));
+                    task.writes.push(program.fresh(recipe.operands[1], 1));
                     let output = program.fresh(recipe.size, recipe.alignment);
                     program.compute(vec![left], output, task)
                 }
@@ -110,7 +109,7 @@ impl Program {
 
     fn compute(&mut self, reads: Vec<Value>, output: Value, mut task: Task) -> Value {
         task.reads = reads;
-        task.writes.push((output.clone(), 0));
+        task.writes.push(output.clone());
         Value { writers: vec![self.add_task(task)], ..output }
     }
 
@@ -121,7 +120,8 @@ impl Program {
         for part in parts {
             whole.writers.extend(&part.writers);
             if !self.buffers.offer_inside(part.buffer, whole.buffer, offset) {
-                task.writes.push((Value { buffer: whole.buffer, ..part.clone() }, offset));
+                let buffer = self.buffers.add_view(whole.buffer, offset, part.labels.len());
+                task.writes.push(Value { buffer, ..part.clone() });
                 task.reads.push(part.clone());
             }
             offset += part.labels.len();
@@ -134,8 +134,8 @@ impl Program {
 
     fn add_task(&mut self, task: Task) -> usize {
         let id = self.tasks.len();
-        task.reads.iter().for_each(|value| self.buffers.read(id, value.buffer));
-        task.writes.iter().for_each(|(value, _)| self.buffers.write(id, value.buffer));
+        let buffer = |value: &Value| value.buffer;
+        self.buffers.add_uses(id, task.reads.iter().map(buffer), task.writes.iter().map(buffer));
         let previous = self.tasks.iter().rposition(|other| other.lane == task.lane);
         let upstream = task.reads.iter().flat_map(|value| value.writers.iter().copied()).chain(previous);
         self.ancestors.push(upstream.fold(0, |set, before| set | self.ancestors[before] | 1 << before));
@@ -153,22 +153,25 @@ impl Program {
             .unwrap()
     }
 
+    fn edges(&self) -> impl Iterator<Item = (usize, usize)> {
+        let pairs = (0..self.tasks.len()).flat_map(|second| (0..second).map(move |first| (first, second)));
+        pairs.filter(|&(first, second)| self.happens_before(first, second))
+    }
+
     fn users(&self, buffer: usize) -> Vec<usize> {
-        let uses = |task: &Task| {
-            task.reads.iter().chain(task.writes.iter().map(|write| &write.0)).any(|value| value.buffer == buffer)
-        };
+        let uses = |task: &Task| task.reads.iter().chain(&task.writes).any(|value| value.buffer == buffer);
         (0..self.tasks.len()).filter(|&task| uses(&self.tasks[task])).collect()
     }
 
     /// Whether a run that always takes the ready task that `ranks` favours reads only the right bytes.
     fn runs_correctly(&self, locations: &[Location], ranks: &[u8]) -> bool {
-        let bytes = |value: &Value, start: usize| -> Vec<_> {
+        let bytes = |value: &Value| -> Vec<_> {
             let Location { external: space, offset, .. } = locations[value.buffer];
-            (offset + start..).map(|address| (space, address)).zip(value.labels.iter().copied()).collect()
+            (offset..).map(|address| (space, address)).zip(value.labels.iter().copied()).collect()
         };
-        let mut memory: BTreeMap<_, _> = self.input.iter().flat_map(|input| bytes(input, 0)).collect();
+        let mut memory: BTreeMap<_, _> = self.input.iter().flat_map(bytes).collect();
         let holds = |memory: &BTreeMap<_, _>, value: &Value| {
-            bytes(value, 0).iter().all(|(address, label)| memory.get(address) == Some(label))
+            bytes(value).iter().all(|(address, label)| memory.get(address) == Some(label))
         };
         let mut done = 0_u32;
         let is_ready = |task: usize, done: u32| done >> task & 1 == 0 && self.ancestors[task] & !done == 0;
@@ -176,10 +179,10 @@ impl Program {
         {
             let task = &self.tasks[id];
             let before = task.reads.iter().all(|value| holds(&memory, value));
-            let written: Vec<_> = task.writes.iter().flat_map(|(value, start)| bytes(value, *start)).collect();
+            let written: Vec<_> = task.writes.iter().flat_map(bytes).collect();
             memory.extend(written.iter().copied());
             let is_reused =
-                |value: &Value| task.in_place && locations[value.buffer] == locations[task.writes[0].0.buffer];
+                |value: &Value| task.in_place && locations[value.buffer] == locations[task.writes[0].buffer];
             let after = task.reads.iter().all(|value| is_reused(value) || holds(&memory, value));
             if !before || !after || written.iter().any(|(address, label)| memory[address] != *label) {
                 return false;
@@ -198,11 +201,30 @@ proptest! {
         let program = Program::new(&recipes, lanes, true);
         let sequence: Vec<usize> = (0..program.tasks.len()).collect();
         let relation = Order::from_relation(&sequence, |first, second| program.happens_before(first, second)).unwrap();
-        for (order, effort) in [(program.order(), Effort::Fast), (relation, Effort::Steps(5_000))] {
+        let graph = Order::from_edges(&sequence, program.edges()).unwrap();
+        for (order, effort) in [(program.order(), Effort::Fast), (relation, Effort::Steps(5_000)), (graph, Effort::Fast)] {
             let plan = program.buffers.plan(&order, Options::default().effort(effort)).unwrap();
             prop_assert_eq!(plan.check(&program.buffers, &order), Ok(()));
             prop_assert!(plan.arena_size() >= plan.lower_bound());
             prop_assert!(runs.iter().all(|ranks| program.runs_correctly(plan.locations(), ranks)));
+        }
+    }
+
+    #[test]
+    fn plans_keep_fixed_offsets(recipes in recipes(), lanes in 1..4_usize, wishes in vec((any::<usize>(), 0..24_usize), 1..5), ranks in vec(any::<u8>(), 24)) {
+        let mut program = Program::new(&recipes, lanes, true);
+        let count = program.buffers.len();
+        let wishes = wishes.into_iter().map(|(buffer, offset)| (buffer % count, offset));
+        let fixed: Vec<_> = wishes.filter(|&(buffer, offset)| program.buffers.fix_offset(buffer, offset).is_ok()).collect();
+        let order = program.order();
+        for effort in [Effort::Fast, Effort::Steps(0), Effort::Steps(5_000)] {
+            let plan = match program.buffers.plan(&order, Options::default().alignment(4).effort(effort)) {
+                Err(Error::FixedOverlap(..)) if fixed.len() > 1 => continue,
+                outcome => outcome.unwrap(),
+            };
+            prop_assert!(fixed.iter().all(|&(buffer, offset)| plan.location(buffer) == Location::in_arena(offset)));
+            prop_assert_eq!(plan.check(&program.buffers, &order), Ok(()));
+            prop_assert!(program.runs_correctly(plan.locations(), &ranks));
         }
     }
 
@@ -227,7 +249,7 @@ proptest! {
         let moved = 1 + moved % (locations.len() - 1);
         locations[moved] = Location::in_arena(2 * slot);
         let written = program.tasks.iter().flat_map(|task| &task.writes);
-        let extents: BTreeMap<_, _> = written.map(|(value, _)| match locations[value.buffer] {
+        let extents: BTreeMap<_, _> = written.map(|value| match locations[value.buffer] {
             Location { external: None, offset, .. } => (value.buffer, offset..offset + value.labels.len()),
             _ => unreachable!("only the input is external"),
         }).collect();
@@ -246,11 +268,14 @@ proptest! {
     fn last_users_are_the_users_that_precede_no_other(recipes in recipes(), lanes in 1..4_usize) {
         let program = Program::new(&recipes, lanes, false);
         let releases = program.buffers.releases(&program.order()).unwrap();
+        let graph = Order::from_edges(&Vec::from_iter(0..program.tasks.len()), program.edges()).unwrap();
+        let graph_releases = program.buffers.releases(&graph).unwrap();
         for buffer in 0..program.buffers.len() {
             let users = program.users(buffer);
             let is_last = |&task: &usize| !users.iter().any(|&other| program.happens_before(task, other));
             let last: Vec<usize> = users.iter().copied().filter(is_last).collect();
             prop_assert_eq!(releases.last_users(buffer), &last);
+            prop_assert_eq!(graph_releases.last_users(buffer), &last);
             for task in 0..program.tasks.len() {
                 prop_assert_eq!(releases.after(task).contains(&buffer), buffer != 0 && last.contains(&task));
             }

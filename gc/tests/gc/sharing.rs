@@ -42,6 +42,58 @@ fn an_input_is_overwritten_only_where_it_dies() {
 }
 
 #[test]
+fn a_fixed_buffer_is_overwritten_only_by_one_that_is_fixed_in_its_place() {
+    let order = Order::program(3);
+    assert!(!runs_in_place(&order, |buffers| buffers.fix_offset(0, 0).unwrap()));
+    assert!(!runs_in_place(&order, |buffers| buffers.fix_offset(1, 0).unwrap()));
+    assert!(runs_in_place(&order, |buffers| (0..2).for_each(|buffer| buffers.fix_offset(buffer, 32).unwrap())));
+}
+
+#[test]
+fn a_fixed_offset_is_refused_where_it_cannot_hold() {
+    let mut buffers = element_wise();
+    let [external, part] = [(); 2].map(|()| buffers.add(8, 4));
+    let view = buffers.add_view(0, 4, 4);
+    buffers.mark_external(external).unwrap();
+    assert!(buffers.offer_inside(part, 1, 0));
+    assert_eq!(buffers.fix_offset(9, 0), Err(Error::UnknownBuffer(9)));
+    assert_eq!(buffers.fix_offset(external, 0), Err(Error::AlreadyPlaced(external)));
+    assert_eq!(buffers.fix_offset(part, 0), Err(Error::AlreadyInside(part)));
+    for offset in [0, 6, usize::MAX - 3] {
+        assert_eq!(buffers.fix_offset(view, offset), Err(Error::InvalidOffset(view)));
+    }
+    buffers.fix_offset(view, 12).unwrap();
+    assert_eq!(buffers.fix_offset(0, 0), Err(Error::AlreadyPlaced(0)));
+    assert_eq!(buffers.mark_external(0), Err(Error::AlreadyPlaced(0)));
+    let roomy = buffers.add(64, 4);
+    assert!(!buffers.offer_inside(0, roomy, 0));
+
+    let order = Order::program(3);
+    let mut locations = plan(&buffers, &order).locations().to_vec();
+    assert_eq!(locations[0], Location::in_arena(8));
+    locations[0] = Location::in_arena(64);
+    assert_eq!(check_locations(&buffers, &order, &locations, 128), Err(Violation::Misplaced(0)));
+    buffers.fix_offset(1, 20).unwrap();
+    assert_eq!(buffers.plan(&order, Options::default()), Err(Error::FixedOverlap(0, 1)));
+}
+
+#[test]
+fn a_buffer_is_live_from_the_start_if_one_of_its_tiles_is_read_unwritten() {
+    let mut buffers = Buffers::new();
+    let image = buffers.add(16, 1);
+    let [top, bottom] = [0, 8].map(|offset| buffers.add_view(image, offset, 8));
+    let scratch = buffers.add_scratch(0, 16, 1);
+    buffers.write(1, top);
+    buffers.read(2, image);
+    let order = Order::program(3);
+    let shared = plan(&buffers, &order);
+    assert_eq!(shared.location(scratch), shared.location(image));
+    buffers.read(2, bottom);
+    assert_eq!(plan(&buffers, &order).lifetime(image), Some(0..3));
+    assert_eq!(shared.check(&buffers, &order), Err(Violation::Overlap(image, scratch)));
+}
+
+#[test]
 fn a_reader_on_another_lane_keeps_the_input_alive() {
     let order = Order::from_relation(&[0, 1, 2], |first, second| first == 0 && second > 0).unwrap();
     assert!(runs_in_place(&order, |_| {}));
@@ -138,6 +190,9 @@ fn bad_declarations_are_errors() {
     assert_eq!(error(|buffers| _ = buffers.add_scratch(0, usize::MAX, 1)), Error::Overflow);
     assert_eq!(Order::sequence(&[0, 0]).unwrap_err(), Error::InvalidOrder(0));
     assert_eq!(Order::sequence(&[0, 2]).unwrap_err(), Error::InvalidOrder(2));
+    assert_eq!(Order::from_edges(&[0, 1], [(1, 0)]).unwrap_err(), Error::InvalidOrder(0));
+    assert_eq!(Order::from_edges(&[0, 1], [(0, 2)]).unwrap_err(), Error::UnknownTask(2));
+    assert!(Order::from_edges(&[], []).unwrap().is_empty());
     assert_eq!(Order::lanes(&[0, 1], |_| 0, |_, _| false).unwrap_err(), Error::InvalidOrder(1));
     assert_eq!(Order::lanes(&[0, 1], |task| task, |first, _| first == 1).unwrap_err(), Error::InvalidOrder(0));
 }
@@ -153,4 +208,13 @@ fn the_numbers_of_lanes_cost_nothing() {
         buffers.add_scratch(task, 8, 1);
     }
     assert_eq!(buffers.plan(&order, Options::default()).unwrap().arena_size(), 16);
+}
+
+#[test]
+#[should_panic(expected = "task 2 has ended twice")]
+fn a_task_cannot_end_twice() {
+    let releases = element_wise().releases(&Order::program(3)).unwrap();
+    let countdown = releases.countdown();
+    countdown.end_task(2, drop);
+    countdown.end_task(2, drop);
 }

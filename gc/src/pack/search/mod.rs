@@ -7,10 +7,12 @@
 //! If any placement fits, one does that has the least sum of area times offset. So the search may skip every
 //! placement that could be lowered, and still prove that none fits:
 //!
-//! - Each block rests on another, or on zero.
+//! - Each block that is not fixed rests on another, or on zero.
 //! - No gap is left under the floors that an unplaced block would fill.
-//! - A block that spans all the others, over a level floor, goes under them.
+//! - A block that spans all the others, over a level floor, goes under them, if no block is fixed.
 //! - Of identical blocks, only one is tried at an offset.
+//!
+//! A fixed block is placed as soon as the floor reaches it, and covering its bytes before then is a dead end.
 //!
 //! Stretches of time that no unplaced block joins are solved apart, and a dead end in one never reopens another.
 
@@ -40,6 +42,7 @@ pub(super) fn search(problem: &Problem, conflicts: &Conflicts, capacity: u64, li
         decisions: Vec::new(),
         candidate_changes: vec![0; problem.loads.len() + 1],
         greatest_alignment: problem.blocks.iter().map(|block| block.alignment).max().unwrap_or(1),
+        has_fixed_blocks: !problem.fixed.is_empty(),
     };
     let outcome = search.run(limit);
     *steps += search.state.steps;
@@ -68,10 +71,15 @@ struct Search<'a> {
     /// By section of a valley: the candidates that start there, less those that end.
     candidate_changes: Vec<isize>,
     greatest_alignment: u64,
+    has_fixed_blocks: bool,
 }
 
 impl Search<'_> {
     fn run(&mut self, limit: u64) -> Outcome {
+        // The floor of a section that holds only fixed blocks starts at the lowest of them.
+        if self.has_fixed_blocks && self.state.raise_floors(0..self.state.loads.len()).is_err() {
+            return Outcome::Impossible;
+        }
         let mut patience = self.guide.restart(&self.state);
         while self.state.steps < limit {
             let Some(part) = self.next_part() else {
@@ -163,6 +171,7 @@ impl Search<'_> {
                 let index = state.starters[section][starter];
                 let block = state.blocks[index];
                 let bounds = state.bounds[index];
+                let spans_the_others = block.span() == *part && block.size.is_multiple_of(self.greatest_alignment);
                 if bounds.placed || block.end > valley.end {
                     continue;
                 } else if bounds.ground + block.size <= level {
@@ -174,8 +183,7 @@ impl Search<'_> {
                     // It would rest on nothing here.
                     state.lift(index)?;
                     has_lifted = true;
-                } else if block.span() == *part && block.size.is_multiple_of(self.greatest_alignment) {
-                    // It spans all the others.
+                } else if bounds.is_fixed || (spans_the_others && !self.has_fixed_blocks) {
                     state.place(index)?;
                     return Ok(true);
                 } else {
@@ -194,7 +202,7 @@ impl Search<'_> {
         let level = state.bounds[index].lowest;
         for starter in 0..state.starters[block.start].len() {
             let twin = state.starters[block.start][starter];
-            if state.blocks[twin] == block && state.is_open_at(twin, level) {
+            if state.blocks[twin] == block && state.is_open_at(twin, level) && !state.bounds[twin].is_fixed {
                 state.lift(twin)?;
             }
         }

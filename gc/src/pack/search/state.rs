@@ -20,6 +20,8 @@ pub(super) struct Bounds {
     /// Where it would come to rest on the blocks placed so far.
     pub(super) ground: u64,
     pub(super) placed: bool,
+    /// Whether `lowest` and `ground` are its offset from the start.
+    pub(super) is_fixed: bool,
 }
 
 /// An entry of the trail, with what was there before.
@@ -54,6 +56,10 @@ impl<'a> State<'a> {
         for block in blocks {
             crossings[block.start + 1..block.end].iter_mut().for_each(|count| *count += 1);
         }
+        let mut bounds = vec![Bounds::default(); blocks.len()];
+        for fixed in &problem.fixed {
+            bounds[fixed.block] = Bounds { lowest: fixed.offset, ground: fixed.offset, placed: false, is_fixed: true };
+        }
         let memberships = (0..blocks.len()).flat_map(|block| blocks[block].span().map(move |section| (section, block)));
         Self {
             blocks,
@@ -61,7 +67,7 @@ impl<'a> State<'a> {
             capacity,
             members: Lists::group(sections, memberships),
             starters: Lists::group(sections, (0..blocks.len()).map(|block| (blocks[block].start, block))),
-            bounds: vec![Bounds::default(); blocks.len()],
+            bounds,
             floors: vec![0; sections],
             loads: problem.loads.clone(),
             crossings,
@@ -117,8 +123,11 @@ impl<'a> State<'a> {
             let neighbour = &self.blocks[other];
             let ground = neighbour.align(top);
             if !bounds.placed && ground > bounds.ground {
+                if bounds.is_fixed {
+                    return Err(DeadEnd { section: None });
+                }
                 self.trail.push(Change::Bounds(other, bounds));
-                self.bounds[other] = Bounds { lowest: bounds.lowest.max(ground), ground, placed: false };
+                self.bounds[other] = Bounds { lowest: bounds.lowest.max(ground), ground, ..bounds };
                 if ground > bounds.lowest {
                     changed = changed.start.min(neighbour.start)..changed.end.max(neighbour.end);
                 }
@@ -141,7 +150,7 @@ impl<'a> State<'a> {
     }
 
     /// Brings these sections' floors up to date. It fails at one whose unplaced blocks no longer fit above its floor.
-    fn raise_floors(&mut self, sections: Range<usize>) -> Result<(), DeadEnd> {
+    pub(super) fn raise_floors(&mut self, sections: Range<usize>) -> Result<(), DeadEnd> {
         'sections: for section in sections.filter(|&section| self.loads[section] > 0) {
             let mut floor = self.capacity;
             for &block in &self.members[section] {

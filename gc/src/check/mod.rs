@@ -1,13 +1,20 @@
 //! Judges placements against the declarations, knowing nothing of how they were made.
 //!
 //! It replays the run over a map of who holds each byte. A buffer may take bytes over only if every use of their last
-//! holder happens before every use of its own, or if one task hands them over in place, as it offered to.
+//! holder happens before every use of its own, or if one task hands them over in place, as it offered to. Uses of
+//! one buffer must not race with each other either.
+
+mod races;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use races::Accesses;
+pub use races::check_races;
+
+use crate::byte_map::ByteMap;
 use crate::lists::Lists;
-use crate::{BufferId, Buffers, Error, Item, Location, Order};
+use crate::{BufferId, Buffers, Error, Item, Location, Order, TaskId};
 
 /// The first fault that a checker found.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,18 +38,37 @@ pub enum Violation {
     /// A buffer reaches past the end of the arena or of an external buffer.
     #[error("buffer {0} is out of bounds")]
     OutOfBounds(BufferId),
-    /// A view, a part or an external buffer is not where its declaration puts it.
+    /// A view, a part, an external buffer or one with a fixed offset is not where its declaration puts it.
     #[error("buffer {0} is not where its declaration puts it")]
     Misplaced(BufferId),
     /// Two buffers that may be live together share bytes.
     #[error("buffers {0} and {1} overlap while both may be live")]
     Overlap(BufferId, BufferId),
+    /// Two tasks use the same bytes of one buffer, at least one of them writes those, and the order lets them run at once.
+    #[error(
+        "tasks {first} and {second} race on buffer {buffer}: one writes bytes that the other uses, in no set order"
+    )]
+    #[non_exhaustive]
+    Race {
+        /// The outermost buffer that holds the bytes.
+        buffer: BufferId,
+        /// The task that is earlier in the sequence.
+        first: TaskId,
+        /// The task that is later in the sequence.
+        second: TaskId,
+    },
+    /// Two tasks must be ordered, and a relation that was too wide to keep [exactly](Order::is_exact) cannot say if they are.
+    #[error("the order is too wide to tell whether task {0} precedes task {1}: make it with `Order::from_edges`")]
+    Undecided(TaskId, TaskId),
 }
 
 /// Checks the offsets of a [`pack`](crate::pack()) problem against a height, in `O(n log n)` time.
 pub fn check_offsets(items: &[Item], offsets: &[u64], height: u64) -> Result<(), Violation> {
     if items.len() != offsets.len() {
         return Err(Violation::Count { buffers: items.len(), places: offsets.len() });
+    }
+    if let Some(moved) = (0..items.len()).find(|&item| items[item].offset.is_some_and(|fixed| fixed != offsets[item])) {
+        return Err(Violation::Misplaced(moved));
     }
     let mut by_start: Vec<usize> = (0..items.len()).filter(|&item| items[item].lower < items[item].upper).collect();
     by_start.sort_by_key(|&item| items[item].lower);
@@ -59,7 +85,7 @@ pub fn check_offsets(items: &[Item], offsets: &[u64], height: u64) -> Result<(),
     Ok(())
 }
 
-/// Checks a location for each buffer, in `O(n log n)` time for a bounded number of lanes.
+/// Checks a location for each buffer, in `O(n log n)` time for a bounded number of lanes. It also does [`check_races`].
 pub fn check_locations(
     buffers: &Buffers,
     order: &Order,
@@ -70,7 +96,14 @@ pub fn check_locations(
     if buffers.len() != locations.len() {
         return Err(Violation::Count { buffers: buffers.len(), places: locations.len() });
     }
-    let history = History::new(buffers, order, locations)?;
+    if let Some((&moved, _)) = buffers.fixed.iter().find(|&(&id, &offset)| locations[id] != Location::in_arena(offset))
+    {
+        return Err(Violation::Misplaced(moved));
+    }
+    let accesses = Accesses::new(buffers, order)?;
+    accesses.check_races(order)?;
+    let history = History::new(buffers, order, locations, accesses.inputs())?;
+    drop(accesses);
     let mut tenants = Vec::new();
     for (id, buffer) in buffers.buffers.iter().enumerate().filter(|&(id, _)| history.matters[history.roots[id]]) {
         check_location(buffers, id, locations, arena_size)?;
@@ -138,16 +171,9 @@ fn check_location(buffers: &Buffers, id: BufferId, locations: &[Location], arena
 /// The external buffer that some bytes are in, or `None` for the arena.
 type Space = Option<BufferId>;
 
-/// The latest holder of every byte, as disjoint runs, by where each starts.
+/// The latest holder of every byte.
 #[derive(Default)]
-struct Holders(BTreeMap<(Space, u64), Run>);
-
-/// Bytes that one buffer holds.
-#[derive(Clone, Copy)]
-struct Run {
-    end: u64,
-    holder: BufferId,
-}
+struct Holders(BTreeMap<Space, ByteMap<BufferId>>);
 
 impl Holders {
     /// Gives some bytes to `taker`, if it may evict each buffer that holds any of them.
@@ -158,24 +184,11 @@ impl Holders {
         taker: BufferId,
         may_evict: impl Fn(BufferId) -> bool,
     ) -> Result<(), Violation> {
-        if bytes.is_empty() {
-            return Ok(());
+        let holders = self.0.entry(space).or_insert_with(ByteMap::new);
+        if let Some(holder) = holders.get(bytes.clone()).find(|&holder| !may_evict(holder)) {
+            return Err(Violation::Overlap(holder, taker));
         }
-        while let Some((&(_, start), &Run { end, holder })) = self.0.range((space, 0)..(space, bytes.end)).next_back()
-            && end > bytes.start
-        {
-            if !may_evict(holder) {
-                return Err(Violation::Overlap(holder, taker));
-            }
-            self.0.remove(&(space, start));
-            if start < bytes.start {
-                self.0.insert((space, start), Run { end: bytes.start, holder });
-            }
-            if end > bytes.end {
-                self.0.insert((space, bytes.end), Run { end, holder });
-            }
-        }
-        self.0.insert((space, bytes.start), Run { end: bytes.end, holder: taker });
+        holders.set(bytes, taker);
         Ok(())
     }
 }
@@ -202,13 +215,6 @@ struct Touch {
     writes: bool,
 }
 
-/// A root's first use. At one position, a read comes first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Opening {
-    position: usize,
-    writes: bool,
-}
-
 /// An in-place offer, at its task's position.
 #[derive(Clone, Copy, Default)]
 struct Offer {
@@ -226,11 +232,13 @@ struct History<'a> {
     roots: Vec<BufferId>,
     /// By root: whether it has any bytes that are used, kept or external.
     matters: Vec<bool>,
-    /// By root.
-    openings: Vec<Option<Opening>>,
+    /// By root: whether it is unused, or has contents from before the run.
+    from_start: Vec<bool>,
     to_end: Vec<bool>,
     /// For each owner and lane, the uses of it and of the wholes around it.
     spans: Vec<Option<Span>>,
+    /// For each owner, the positions of its untracked users.
+    untracked: Lists<usize>,
     /// Sorted.
     touches: Vec<Touch>,
     /// By the output's owner.
@@ -238,16 +246,27 @@ struct History<'a> {
 }
 
 impl<'a> History<'a> {
-    fn new(buffers: &'a Buffers, order: &'a Order, locations: &'a [Location]) -> Result<Self, Error> {
+    /// `inputs` says of each root whether it has contents from before the run.
+    fn new(
+        buffers: &'a Buffers,
+        order: &'a Order,
+        locations: &'a [Location],
+        inputs: Vec<bool>,
+    ) -> Result<Self, Error> {
         let all = &buffers.buffers;
         let count = buffers.len();
         let width = order.lane_count();
         let mut spans = vec![None; count * width];
+        let mut untracked = Vec::new();
         for used in &buffers.uses {
             let position = order.position(used.task())?;
-            let span = &mut spans[all[used.buffer()].owner() * width + order.lane_at(position)];
-            widen(span, Span { first: position, last: position });
+            let owner = all[used.buffer()].owner();
+            match order.lane_at(position) {
+                Some(lane) => widen(&mut spans[owner * width + lane], Span { first: position, last: position }),
+                None => untracked.push((owner, position)),
+            }
         }
+        let untracked = Lists::group(count, untracked.iter().copied());
 
         // What holds of a parent holds of its children, from the roots down.
         let children = Lists::group(count, (0..count).filter_map(|id| Some((all[id].parent()?.buffer, id))));
@@ -268,46 +287,66 @@ impl<'a> History<'a> {
         }
 
         let mut touches = Vec::with_capacity(buffers.uses.len());
-        let mut openings: Vec<Option<Opening>> = vec![None; count];
+        let mut is_used = vec![false; count];
         for used in &buffers.uses {
             let position = order.position(used.task())?;
             let root = roots[used.buffer()];
             touches.push(Touch { position, root, buffer: used.buffer(), writes: used.writes });
-            let opening = Opening { position, writes: used.writes };
-            if openings[root].is_none_or(|earlier| opening < earlier) {
-                openings[root] = Some(opening);
-            }
+            is_used[root] = true;
         }
         touches.sort_unstable();
         let mut matters = vec![false; count];
         for (id, &root) in roots.iter().enumerate() {
-            matters[root] |= all[root].size > 0 && (to_end[id] || openings[root].is_some());
+            matters[root] |= all[root].size > 0 && (to_end[id] || is_used[root]);
         }
+        let from_start = inputs.into_iter().zip(is_used).map(|(is_input, is_used)| is_input || !is_used).collect();
         let mut offers = Vec::new();
         for offer in &buffers.offers {
             let position = order.position(offer.task)?;
             offers.push((all[offer.output].owner(), Offer { position, input: offer.input, output: offer.output }));
         }
         let offers = Lists::group(count, offers.iter().copied());
-        Ok(Self { buffers, order, locations, children, roots, matters, openings, to_end, spans, touches, offers })
+        Ok(Self {
+            buffers,
+            order,
+            locations,
+            children,
+            roots,
+            matters,
+            from_start,
+            to_end,
+            spans,
+            untracked,
+            touches,
+            offers,
+        })
     }
 
-    /// A span for each lane that uses an owner.
+    /// A span for each lane that uses an owner, and one for each untracked use of it or of a whole around it.
     fn uses(&self, owner: BufferId) -> impl Iterator<Item = Span> {
         let width = self.order.lane_count();
-        self.spans[owner * width..][..width].iter().flatten().copied()
+        let innermost = if self.order.is_exact() { None } else { Some(owner) };
+        let holders = std::iter::successors(innermost, |&inner| Some(self.buffers.buffers[inner].parent()?.buffer));
+        let untracked = holders.flat_map(|holder| &self.untracked[holder]).map(|&at| Span { first: at, last: at });
+        self.spans[owner * width..][..width].iter().flatten().copied().chain(untracked)
     }
 
     fn is_live_from_start(&self, owner: BufferId) -> bool {
-        self.openings[self.roots[owner]].is_none_or(|opening| !opening.writes)
+        self.from_start[self.roots[owner]]
     }
 
     fn may_follow(&self, holder: BufferId, taker: BufferId) -> bool {
-        let is_ordered =
-            |last, first| self.order.precedes(last, first) || (last == first && self.hands_over(last, holder, taker));
-        !self.to_end[holder]
-            && !self.is_live_from_start(taker)
-            && self.uses(holder).all(|old| self.uses(taker).all(|new| is_ordered(old.last, new.first)))
+        if self.to_end[holder] || self.is_live_from_start(taker) {
+            return false;
+        }
+        // The taker's earliest use answers for all that follow it, which may be very many.
+        let Some(earliest) = self.uses(taker).map(|span| span.first).min() else { return true };
+        let firsts = self.uses(taker).map(|span| span.first);
+        let firsts: Vec<usize> = firsts.filter(|&first| self.order.decide(earliest, first) != Some(true)).collect();
+        let is_ordered = |last, first| {
+            self.order.decide(last, first) == Some(true) || (last == first && self.hands_over(last, holder, taker))
+        };
+        self.uses(holder).all(|old| firsts.iter().all(|&first| is_ordered(old.last, first)))
     }
 
     /// Whether the task at `position` offered this reuse, and reaches the old bytes only by reading the input.
