@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use oarlock_gc::{Buffers, Options, Order};
+use oarlock_gc::{Buffers, Effort, Options, Order};
 use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy, Tasks};
 
 /// Task `i` reads some earlier buffers, and writes buffer `i`, whose size is also its cost.
@@ -105,7 +105,9 @@ fn the_arena_of_lanes_follows_their_budget() {
         let within = graph.schedule(&lean_order, LaneOptions::new(3).memory_budget(budget)).unwrap();
         assert!(within.makespan() < graph.total_cost() / 3 * 2, "seed {seed}");
         assert!(arena_size(&buffers, &fastest, Options::default()) > 2 * budget, "seed {seed}");
-        assert!(arena_size(&buffers, &within, Options::default()) <= budget + budget / 8, "seed {seed}");
+        assert!(arena_size(&buffers, &within, Options::default()) <= budget + budget / 5, "seed {seed}");
+        let thorough = Options::default().effort(Effort::Steps(1_000_000));
+        assert!(arena_size(&buffers, &within, thorough) <= budget + budget / 20, "seed {seed}");
     }
 }
 

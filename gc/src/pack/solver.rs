@@ -19,7 +19,7 @@ use crate::{Effort, Error, Options};
 const MOST_PAIRS: usize = 1 << 21;
 /// [`Effort::Fast`] is content within one part in this many of the bound.
 const FAST_TOLERANCE: u64 = 100;
-/// With stretched spans, whose bound is only a guide to the true one, it is content within one part in this many.
+/// With stretched spans, whose bound is only a guide to the true one, and no capacity, it is content within one part in this many.
 const FAST_STRETCHED_TOLERANCE: u64 = 8;
 /// The steps that its heuristics may take: a fixed number, so that small problems get several rounds, and more by the block.
 const FAST_STEPS: u64 = 20_000;
@@ -278,8 +278,10 @@ impl<'a> Solver<'a> {
 
     fn solve_stretched(&mut self, stretched: &Problem) {
         let bound = stretched.least_height();
-        let tolerance = if self.is_fast() { bound / FAST_STRETCHED_TOLERANCE } else { 0 };
-        if self.should_go_on() && self.is_above(self.good_enough(bound).saturating_add(tolerance)) {
+        let is_tolerant = self.is_fast() && self.options.capacity.is_none();
+        let tolerance = if is_tolerant { bound / FAST_STRETCHED_TOLERANCE } else { 0 };
+        // This is tried even when the effort is spent, since it is what keeps an arena near a schedule's memory budget.
+        if self.is_above(self.good_enough(bound).saturating_add(tolerance)) {
             let capacity = self.options.capacity.filter(|&capacity| capacity >= bound);
             // Half of the effort is left for the first fit that follows.
             let placement = self.solve_apart(stretched, capacity, 2);
