@@ -52,6 +52,15 @@ fn a_size_is_inferred_beside_an_empty_axis_that_is_copied() {
 }
 
 #[test]
+fn a_flat_channel_is_normalised_to_its_bias_by_the_batchs_own_statistics() {
+    let batch = only(node("BatchNormalization", "x one half half one", "y mean variance").int("training_mode", 1));
+    let batch = batch.initializer(floats("one", &[1], &[1.0])).initializer(floats("half", &[1], &[0.5]));
+    for value in [1234.567, -9999.9, 1e20] {
+        check(15, batch.clone(), (&[2, 1, 3], &[value; 6]), (&[2, 1, 3], &[0.5; 6]));
+    }
+}
+
+#[test]
 fn the_first_error_function_takes_integers() {
     let nodes =
         [node("Cast", "x", "a").int("to", INT64), node("Erf", "a", "b"), node("Cast", "b", "y").int("to", FLOAT)];

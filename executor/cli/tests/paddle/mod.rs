@@ -27,6 +27,13 @@ fn check(operations: &[Operation], records: &[Vec<u8>], (shape, elements): Array
 }
 
 #[test]
+fn a_flat_channel_is_normalised_to_its_bias_by_the_batchs_own_statistics() {
+    let batch = op("batch_norm", &[1, 2, 2, 2, 2]).with(json!({"is_test": false, "epsilon": 1e-5})).floats(99, 4);
+    let operations = [parameter(2, "half", &[1]), batch];
+    check(&operations, &[record(&[1], &[0.5])], (&[2, 1, 1, 3], &[-9999.9; 6]), (&[2, 1, 1, 3], &[0.5; 6]));
+}
+
+#[test]
 fn a_convolution_and_its_batch_norm_become_one_kernel() {
     let window = json!({"strides": [1, 1], "paddings": [0, 0, 1, 0], "groups": 1, "data_format": "NCHW"});
     let operations = [

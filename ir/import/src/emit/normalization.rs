@@ -19,6 +19,9 @@ impl Emitter {
     }
 
     /// The factor and the offset that a batch normalisation comes to, in the form that folds into a convolution.
+    ///
+    /// A batch's own mean must be subtracted first, and given here as 0. The variance of a flat channel is 0, so its
+    /// factor is large, and would magnify the rounding of an offset that held the mean.
     pub fn batch_affine(
         &self,
         [scale, bias]: [ValueId; 2],

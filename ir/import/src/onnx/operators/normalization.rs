@@ -96,19 +96,21 @@ fn batch(node: &Node) -> Result<Vec<ValueId>> {
         return Err(unsupported!("training before opset 7, which is_test = 0 asks for"));
     }
     let input = node.input(0)?;
-    let x = node.widen(node.input(0)?)?;
-    let parameter = |position| node.cast(node.input(position)?, node.dtype(x));
+    let mut x = node.widen(input)?;
+    let dtype = node.dtype(x);
+    let parameter = |position| node.cast(node.input(position)?, dtype);
     let mut statistics = [parameter(3)?, parameter(4)?];
     let mut running = Vec::new();
     if node.flag("training_mode", false)? {
         let axes = node.concat(&[node.list(&[0]), node.axes_from(x, 2)?], 0)?;
         let momentum = node.float_or("momentum", 0.9)?;
-        for (position, (statistic, current)) in statistics.iter_mut().zip(node.moments(x, axes)?).enumerate() {
-            let current = node.flat(current)?;
-            let blend = node.add(node.mul(*statistic, momentum)?, node.mul(current, 1.0 - momentum)?)?;
+        let [mean, variance] = node.moments(x, axes)?;
+        for (position, (stored, current)) in statistics.into_iter().zip([mean, variance]).enumerate() {
+            let blend = node.add(node.mul(stored, momentum)?, node.mul(node.flat(current)?, 1.0 - momentum)?)?;
             running.push(node.cast(blend, node.dtype(node.input(3 + position)?))?);
-            *statistic = current;
         }
+        x = node.sub(x, mean)?;
+        statistics = [node.scalar(dtype, 0.0)?, node.flat(variance)?];
     }
     let [factor, offset] = node.batch_affine([parameter(1)?, parameter(2)?], statistics, epsilon(node)?)?;
     // Parameters that are not `spatial` have the shape of one batch entry, and a vector has a single channel.

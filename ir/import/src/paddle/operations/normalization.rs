@@ -54,7 +54,7 @@ fn layer(node: &Node) -> Result<ValueId> {
 }
 
 fn batch(node: &Node) -> Result<ValueId> {
-    node.widened(node.input(0)?, |x| {
+    node.widened(node.input(0)?, |mut x| {
         let dtype = node.dtype(x);
         let rank = node.known_rank(x)?;
         let channels = node.known_axis(x, if node.channels_last() { -1 } else { 1 })?;
@@ -67,7 +67,8 @@ fn batch(node: &Node) -> Result<ValueId> {
         if !node.flag("use_global_stats")? && (trains_statistics || !is_test) {
             let others = Vec::from_iter((0..rank as i64).filter(|&axis| axis != channels as i64));
             let [mean, variance] = node.moments(x, node.list(&others))?;
-            statistics = [node.with_unit_axes(mean, 0)?, node.with_unit_axes(variance, 0)?];
+            x = node.sub(x, mean)?;
+            statistics = [node.scalar(dtype, 0.0)?, node.with_unit_axes(variance, 0)?];
         }
         let parameters = [parameter(3, 1.0)?, parameter(4, 0.0)?];
         let [factor, offset] = node.batch_affine(parameters, statistics, node.float("epsilon")? as f32)?;
