@@ -19,6 +19,7 @@ const LAYERS: &[(&str, &str, &[&str])] = &[
     ("executor", "oarlock-executor", EVERY_LIBRARY),
     ("executor/cli", "oarlock-cli", EVERY_LIBRARY),
     ("executor/python", "oarlock-python", &["executor", "executor/cli"]),
+    ("executor/examples/own-runtime", "own-runtime", &["ir", "scheduler", "gc", "device"]),
     ("xtask", "xtask", EVERY_LIBRARY),
     ("xtask/fuzz", "oarlock-fuzz", &["ir/import", "executor", "executor/cli"]),
 ];

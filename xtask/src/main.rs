@@ -61,6 +61,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(),
         ["test", "--full"] => test()
+            .and_then(|()| run(cargo().args(["run", "--package", "own-runtime"])))
             .and_then(|()| cuda::test_on_stand_in())
             .and_then(|()| wheel::test(&[]))
             .and_then(|()| test_against_onnx()),
