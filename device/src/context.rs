@@ -21,8 +21,8 @@ struct Entry<State> {
 
 impl<State> Drop for Entry<State> {
     fn drop(&mut self) {
-        // The state may own buffers that queued work uses. A failure means that the work has been abandoned.
-        let _ = self.work_end.synchronize();
+        // The state may own buffers that queued work uses.
+        self.work_end.wait_quietly();
     }
 }
 

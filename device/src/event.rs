@@ -58,6 +58,14 @@ impl Event {
         recorded.device.any_backend().synchronize(&recorded.opaque)?;
         recorded.device.shared().report_failure()
     }
+
+    /// Blocks until the work before it has ended, where no error can be given, as in a drop. A body's failure stays for
+    /// the next synchronisation. A failure of the device means that the work has been abandoned, and so has ended.
+    pub(crate) fn wait_quietly(&self) {
+        if let Some(recorded) = &self.0 {
+            let _ = recorded.device.any_backend().synchronize(&recorded.opaque);
+        }
+    }
 }
 
 impl fmt::Debug for Event {

@@ -85,9 +85,11 @@ impl<'a> Fork<'a> {
 impl Drop for Fork<'_> {
     fn drop(&mut self) {
         for side in self.sides {
-            if side.record().and_then(|end| self.main.wait(&end)).is_err() {
-                // The host waits instead, which orders all later work too. If that fails, the device runs nothing more.
-                let _ = side.synchronize();
+            // Recording fails only on a device that runs nothing more.
+            let Ok(end) = side.record() else { continue };
+            if self.main.wait(&end).is_err() {
+                // The host waits instead, which orders all later work too.
+                end.wait_quietly();
             }
         }
     }

@@ -10,6 +10,7 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{slice_from_raw_parts_mut, with_exposed_provenance_mut, without_provenance_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use smallvec::SmallVec;
@@ -26,17 +27,23 @@ pub(crate) struct Shared {
     pub ranges: RangeLock,
     /// The first failure that no call has reported yet.
     failure: Mutex<Option<Error>>,
+    /// Until some job has failed, a synchronisation takes no lock, which a forked process could find held for ever.
+    has_ever_failed: AtomicBool,
 }
 
 impl Shared {
     fn keep_failure(&self, outcome: Result<(), Error>) {
         if let Err(error) = outcome {
             self.failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            self.has_ever_failed.store(true, Ordering::Release);
         }
     }
 
     /// Fails, once, if a job has.
     pub fn report_failure(&self) -> Result<(), Error> {
+        if !self.has_ever_failed.load(Ordering::Acquire) {
+            return Ok(());
+        }
         match self.failure.lock().unwrap_or_else(PoisonError::into_inner).take() {
             Some(error) => Err(error),
             None => Ok(()),

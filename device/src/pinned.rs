@@ -91,8 +91,7 @@ impl PinnedBuffer {
 
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
-        // A failure means that the work has been abandoned, and so has ended.
-        let _ = self.copied.iter().try_for_each(Event::synchronize);
+        self.copied.iter().for_each(Event::wait_quietly);
         if self.ordinary.is_none() {
             // SAFETY: this back end allocated the address, and its last copy has ended.
             unsafe { self.device.any_backend().free_pinned(self.address) };

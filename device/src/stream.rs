@@ -114,7 +114,9 @@ impl Stream {
     /// Copies from a buffer to the host. This blocks until the copy, and so the work before it, has ended.
     pub fn download(&self, source: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         self.device().check_owns("buffer", source.device())?;
-        self.transfer(Slice::from(source).at(offset, bytes.len())?, bytes)
+        // SAFETY: the bytes are borrowed alone for the whole copy, so they need no claim against other threads.
+        let target = unsafe { SliceMut::from_raw(Device::host(), bytes.as_mut_ptr().expose_provenance(), bytes.len()) };
+        self.transfer(Slice::from(source).at(offset, bytes.len())?, target)
     }
 
     /// Queues a copy between two buffers of the device, each given with an offset.
@@ -146,18 +148,21 @@ impl Stream {
     }
 
     fn transfer_slices(&self, source: Slice<'_>, target: SliceMut<'_>) -> Result<(), Error> {
-        for end in [source.device(), target.device()] {
-            if !end.is_host() {
-                self.device().check_owns("buffer", end)?;
-            }
-        }
+        // On the CPU's own streams, neither end is outside the device.
+        let is_outside = |end: &Device| match end {
+            _ if end == self.device() => Ok(false),
+            _ if end.is_host() => Ok(true),
+            _ => Err(Error::WrongDevice { what: "buffer", place: self.device().place() }),
+        };
+        let is_from_host = is_outside(source.device())?;
+        let is_to_host = is_outside(target.device())?;
         if source.len() != target.len() {
             return Err(Error::UnequalLengths { source_bytes: source.len(), target_bytes: target.len() });
         }
         if source.is_empty() {
             return Ok(());
         }
-        match (source.device().is_host(), target.device().is_host()) {
+        match (is_from_host, is_to_host) {
             (true, true) => {
                 cpu::copy(source, target);
                 Ok(())

@@ -36,8 +36,8 @@
 //! does not, on any seed.
 //!
 //! - [`Event::is_complete`](crate::Event::is_complete) says no for as long as it can. It says yes if the host has waited
-//!   for that work already, if it is asked 100 times in a row with no work queued in between, or once 1,024 later pieces of
-//!   work have been queued. A yes can be relied on for everything.
+//!   for that work already, or once it has been asked 100 times. Those must be in a row, with no work queued in between,
+//!   until 1,024 later pieces of work have been queued. A yes can be relied on for everything.
 //! - [`Event::is_done_with`](crate::Event::is_done_with) is for pools. It says yes as soon as the work has run, and that
 //!   can be relied on only for the memory that it was asked about.
 

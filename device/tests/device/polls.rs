@@ -39,7 +39,10 @@ fn idle() -> Work<'static> {
 fn ignored_polls_hide_no_missing_wait() {
     for seed in 0..SEEDS {
         let mut scene = Scene::new(seed);
-        for _ in 0..=seed % 50 {
+        // On some seeds, so much work follows that the write has certainly run.
+        let backlog = if seed % 20 == 0 { 1100 } else { 0 };
+        (0..backlog).for_each(|_| scene.writer.launch(idle()).unwrap());
+        for _ in 0..=seed % 99 {
             let _ = scene.written.is_complete();
         }
         assert!(scene.races_at(0), "seed {seed}");

@@ -5,9 +5,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};
 
-use oarlock_device::{Device, Error, NativeCall, Place, SliceMut, Work};
+use oarlock_device::{ContextPool, Device, Error, NativeCall, Place, SliceMut, Work};
 
-use crate::backends::lazy::Lazy;
+use crate::backends::lazy::{Flaw, Lazy};
 use crate::backends::remote::{RAW_STREAM, Remote};
 use crate::backends::workers::Workers;
 use crate::{contents, fill, increment};
@@ -85,6 +85,19 @@ fn a_panic_in_work_is_an_error_once() {
         assert_eq!(outcome.unwrap_err().to_string(), "bad failed: it panicked: planted");
         assert_eq!(stream.synchronize(), Ok(()));
     }
+}
+
+#[test]
+fn a_drop_that_waits_does_not_swallow_a_failure() {
+    let device = Device::new(Lazy::default()).unwrap();
+    let stream = device.create_stream().unwrap();
+    let mut buffer = device.allocate(1).unwrap();
+    let pool = ContextPool::new(|_| Ok(()));
+    stream.launch(Work::fallible("bad", |_, _| Err("planted".into()))).unwrap();
+    pool.bind().switch(&stream).unwrap();
+    drop(pool);
+    device.allocate_pinned(1).unwrap().upload(&stream, &mut buffer, 0).unwrap();
+    assert_eq!(stream.synchronize().unwrap_err().to_string(), "bad failed: planted");
 }
 
 #[test]
@@ -191,4 +204,6 @@ fn a_custom_place_is_named_and_opened_only_by_its_back_end() {
     assert!(device.allocate(1).unwrap().host_bytes().is_none());
     let refusal = Device::open(device.place()).unwrap_err();
     assert_eq!(refusal.to_string(), "cannot open workers:0: give its back end to `Device::new`");
+    let refusal = Device::new(Lazy { flaw: Some(Flaw::PosesAsTheCpu), ..Lazy::default() }).unwrap_err();
+    assert_eq!(refusal.to_string(), "cannot open cpu: a back end of your own needs a `Place::Custom`");
 }

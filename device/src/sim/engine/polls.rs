@@ -3,8 +3,8 @@
 //! A program that acts on a poll is right whatever the answer. One that ignores it, and lacks a wait, is wrong when the
 //! answer is no. So a plain poll says no for as long as a real device could, and the two are told apart with no guess
 //! at what the program meant. It must say yes in the end, or a loop that polls would never stop. It does so when the
-//! program insists, by asking again and again with nothing queued in between, and when the event is older than a queue
-//! is deep. Both are counts, so neither depends on the seed.
+//! program insists, by asking again and again. If work is queued between those polls, they may be a pool's, so the event
+//! must also be older than a queue is deep. All of this is counted, so none of it depends on the seed.
 //!
 //! That would starve a pool, which asks now and then. And a pool that rightly reuses one buffer would still hide a wait
 //! that is missing on another. So a pool says which memory it is asking about. It gets the true answer, and a yes orders
@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use super::{Engine, EventId, Point, QUEUE_DEPTH};
 
-/// So many polls in a row are a wait. It is a judgement: more than anyone asks in passing, and few enough that a loop
+/// So many polls of one event are a wait. It is a judgement: more than anyone asks in passing, and few enough that a loop
 /// that sleeps between polls soon ends.
 const POLLS_THAT_INSIST: u32 = 100;
 /// Each poll lets up to this much work run, so that a host that only polls still gets to the end.
@@ -24,19 +24,23 @@ const MOST_PIECES_PER_POLL: usize = 2;
 pub(super) struct Polls {
     recorded_at: u64,
     latest_at: u64,
+    in_all: u32,
+    /// Those since work was last queued.
     in_a_row: u32,
 }
 
 impl Polls {
     pub fn new(now: u64) -> Self {
-        Self { recorded_at: now, latest_at: now, in_a_row: 0 }
+        Self { recorded_at: now, latest_at: now, in_all: 0, in_a_row: 0 }
     }
 
     /// Counts a poll, and says whether it must be answered with yes.
     fn count(&mut self, now: u64) -> bool {
         self.in_a_row = if now == self.latest_at { self.in_a_row.saturating_add(1) } else { 1 };
         self.latest_at = now;
-        self.in_a_row >= POLLS_THAT_INSIST || now - self.recorded_at > QUEUE_DEPTH as u64
+        self.in_all = self.in_all.saturating_add(1);
+        let is_old = now - self.recorded_at > QUEUE_DEPTH as u64;
+        (if is_old { self.in_all } else { self.in_a_row }) >= POLLS_THAT_INSIST
     }
 }
 

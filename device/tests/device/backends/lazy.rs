@@ -17,6 +17,7 @@ pub enum Flaw {
     IgnoresFills,
     IgnoresCopies,
     MisalignsBuffers,
+    PosesAsTheCpu,
 }
 
 enum Order {
@@ -76,7 +77,7 @@ unsafe impl Backend for Lazy {
     type Event = Point;
 
     fn place(&self) -> Place {
-        Place::Custom { name: "lazy", number: 0 }
+        if self.has(Flaw::PosesAsTheCpu) { Place::Cpu } else { Place::Custom { name: "lazy", number: 0 } }
     }
 
     fn create_stream(&self, _: u64) -> Result<Self::Stream, Error> {
