@@ -310,6 +310,83 @@ impl Resize {
     }
 }
 
+named! {
+    /// What the four numbers of a box are, and so how its overlap with another is measured.
+    ///
+    /// An overlap is the area of the intersection over that of the union.
+    BoxForm {
+        /// Any two opposite corners. A box that has no area, or has a NaN, overlaps nothing.
+        Corners = "corners",
+        /// The centre, then the two sizes. A box that has no area, or has a NaN, overlaps nothing.
+        Center = "center",
+        /// The least corner, then the greatest. Two boxes without area that touch overlap by NaN, as in Paddle.
+        Bounds = "bounds",
+        /// The first pixel, then the last, so that each size is 1 more than their difference. Otherwise as `Bounds`.
+        Pixels = "pixels",
+    }
+}
+
+named! {
+    /// The factor by which a better box lowers a score. `o` is their overlap, and `m` is the largest overlap of the better
+    /// box with one that is better still.
+    Decay {
+        /// `(1 - o) / (1 - m)`.
+        Linear = "linear",
+        /// `exp((m² - o²) * sigma)`.
+        Gaussian = "gaussian",
+    }
+}
+
+/// Non-maximum suppression, for each image and class by itself.
+///
+/// The *candidates* are the boxes whose scores are above the operand `floor`, or all if there is none. They are visited from
+/// the highest score down. Ties go to the earlier, and NaN is last. A candidate is kept if its overlap with each one that was
+/// kept before it is at most the operand `threshold`. An image's boxes are listed by class, and then in that order.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Suppress {
+    /// What the numbers of a box are.
+    pub form: BoxForm,
+    /// A class of which nothing is kept.
+    pub background: Option<usize>,
+    /// Only so many of the best candidates of a class are visited.
+    pub most_candidates: Option<usize>,
+    /// Only so many of the best boxes of an image stay, whatever their classes. Ties go to the earlier class.
+    pub most_per_image: Option<usize>,
+    /// Multiplies the threshold after each box that is kept, if this is below 1 and the threshold is still above 0.5.
+    pub tightening: f32,
+    /// Makes it *matrix* suppression. A candidate's score is multiplied by the least factor, up to 1, that any candidate
+    /// before it gives, and it is kept if that leaves more than `threshold`. An image's boxes are listed by these scores.
+    pub decay: Option<Decay>,
+    /// The steepness of a Gaussian decay.
+    pub sigma: f32,
+}
+
+impl Suppress {
+    /// Suppression as ONNX defines it, with no further limits.
+    pub fn new(form: BoxForm) -> Self {
+        Self {
+            form,
+            background: None,
+            most_candidates: None,
+            most_per_image: None,
+            tightening: 1.0,
+            decay: None,
+            sigma: 2.0,
+        }
+    }
+
+    /// The most candidates that a class of so many boxes can have.
+    pub fn candidates(&self, boxes: usize) -> usize {
+        boxes.min(self.most_candidates.unwrap_or(usize::MAX))
+    }
+
+    /// The most that a class of so many boxes can keep, given the operand `most`. A negative one counts as 0.
+    pub fn kept_per_class(&self, boxes: usize, most: i64) -> usize {
+        self.candidates(boxes).min(usize::try_from(most).unwrap_or(0))
+    }
+}
+
 /// An operation on the strings along the last axis of a [`Char`](DType::Char) tensor, or one that makes them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

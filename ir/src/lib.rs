@@ -24,8 +24,8 @@ mod verifier;
 mod weight_file;
 
 pub use attributes::{
-    Aspect, Attention, Conv, Coordinates, Distribution, Interpolation, Normalize, Overhang, PadMode, Padding, Pool,
-    PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, Window,
+    Aspect, Attention, BoxForm, Conv, Coordinates, Decay, Distribution, Interpolation, Normalize, Overhang, PadMode,
+    Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Suppress, Text, Transposition, Window,
 };
 pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;

@@ -68,8 +68,8 @@ fn the_way_a_file_was_typed_or_saved_does_not_matter() {
 #[test]
 fn types_and_public_names_may_be_left_out() {
     let short = "oarlock 1\ninput %x: f32[2]\n%half = constant f32[] .5\n%y: f32[?] = mul %x, %half\noutput %y";
-    let full = "oarlock 1\ninput %0 \"x\": f32[2]\n%1 = constant f32[] 0.5\n%2: f32[2] = mul %0, %1\noutput %2 \"y\"\n";
-    assert_eq!(reprint(short), full);
+    let full = "input %0 \"x\": f32[2]\n%1 = constant f32[] 0.5\n%2: f32[2] = mul %0, %1\noutput %2 \"y\"";
+    assert_eq!(reprint(short), format!("oarlock 2\n{full}\nend\n"));
 }
 
 #[test]
@@ -114,8 +114,40 @@ fn errors_name_the_cause() {
             other => panic!("{text}: {:?}", other.err()),
         }
     }
-    assert!(Program::parse("oarlock 2\n").unwrap_err().to_string().contains("upgrade Oarlock"));
-    assert!(Program::parse("").unwrap_err().to_string().contains("expected `oarlock 1`"));
+}
+
+#[test]
+fn each_version_has_its_own_operations_and_ending() {
+    let transform = "input %x: f32[4, 1]\ninput %n: i64[]\n%y = fourier %x, %n, %n";
+    reprint(&format!("oarlock 2\n{transform}\nend # of the program\n\n# a remark"));
+    let cases = [
+        (format!("oarlock 1\n{transform}"), "version 1 of the format has no fourier: start with `oarlock 2`"),
+        (format!("oarlock 2\n{transform}"), "expected `end`"),
+        (format!("oarlock 2\n{transform}\nend\noutput %y"), "expected nothing after `end`"),
+        ("oarlock 1\nend".into(), "has no `end` line: start with `oarlock 2`"),
+        ("oarlock 3\nend".into(), "upgrade Oarlock"),
+        (String::new(), "expected `oarlock 2`"),
+    ];
+    for (text, cause) in cases {
+        let message = Program::parse(&text).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_off_anywhere_is_called_truncated() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = "oarlock 2\ninput %x \"é\": bool[]\n%y = if %x {\n%end = constant i8[2] [\n1,\n2]\nyield %end\n} else {\n\
+                %z = constant i8[2] [3, 4]\nyield %z\n}\noutput %y\noutput %x\nend";
+    fs::write(&file, text).unwrap();
+    assert_eq!(Program::open(&file).unwrap().outputs().len(), 2);
+    for length in 0..text.len() {
+        fs::write(&file, &text.as_bytes()[..length]).unwrap();
+        let message = Program::open(&file).unwrap_err().to_string();
+        assert!(message.contains("may be truncated"), "{length}: {message}");
+    }
+    fs::write(&file, text.replace("%z = constant", "%z = constants")).unwrap();
+    assert!(!Program::open(&file).unwrap_err().to_string().contains("truncated"));
 }
 
 #[test]
@@ -134,7 +166,7 @@ fn depth_is_limited_and_length_is_not() {
     assert!(message.contains("at most 24 terms") && message.len() < 500, "{message}");
 
     let chain: String = (0..50_000).map(|step| format!("%{}: f32[] = neg %{step}\n", step + 1)).collect();
-    let text = format!("oarlock 1\ninput %0 \"x\": f32[]\n{chain}");
+    let text = format!("oarlock 2\ninput %0 \"x\": f32[]\n{chain}end\n");
     assert!(reprint(&text) == text);
 }
 
@@ -197,9 +229,9 @@ fn a_save_has_no_draft_that_a_kill_could_leave() {
 }
 
 #[test]
-fn a_file_that_ends_before_its_outputs_is_refused() {
+fn a_file_of_version_1_that_ends_before_its_outputs_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, EVERY_OPERATION.split("\noutput").next().unwrap()).unwrap();
+    fs::write(&file, "oarlock 1\ninput %x: f32[2]\n").unwrap();
     assert!(Program::open(&file).unwrap_err().to_string().contains("expected an `output` line"));
     let start = "oarlock 1\ninput %x: f32[2]\n%y = add %x, %x\noutput";
     for length in 0..=start.len() {

@@ -239,6 +239,17 @@ fn a_transform_pads_its_signal_to_the_length_given() {
 }
 
 #[test]
+fn a_short_time_transform_windows_each_whole_frame() {
+    let graph = || {
+        let graph = only(node("STFT", "x step window", "y")).initializer(ints("step", &[], &[2]));
+        graph.initializer(floats("window", &[2], &[2.0, 1.0]))
+    };
+    let spectra = [9.0, 0.0, 7.0, 0.0, 8.0, 0.0, 4.0, 0.0];
+    check(17, graph(), (&[1, 5], &[4.0, 1.0, 3.0, 2.0, 9.0]), (&[1, 2, 2, 2], &spectra));
+    check(17, graph(), (&[1, 1, 1], &[4.0]), (&[1, 0, 2, 2], &[]));
+}
+
+#[test]
 fn a_transform_finds_out_at_run_time_whether_its_signal_is_complex() {
     let graph = || only(node("DFT", "x", "y"));
     check(17, graph(), (&[1, 2, 1], &[1.0, 2.0]), (&[1, 2, 2], &[3.0, 0.0, -1.0, 0.0]));

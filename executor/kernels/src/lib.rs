@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![allow(unsafe_code)]
 
+mod boxes;
 mod halt;
 mod kernel;
 mod layout;

@@ -19,7 +19,7 @@ pub(crate) use region::{Branch, CompiledRegion, Control, LOOP_CONTROLS, Origin, 
 pub(crate) use roles::{Role, Roles, assign_roles};
 pub(crate) use segment::{Entering, Leaving, LocalId, Node, NodeId, Segment, SegmentId};
 
-use crate::hardware::{Hardware, always_runs_on_host, operand_types};
+use crate::hardware::{Hardware, may_fall_to_host, operand_types};
 use crate::{Error, ErrorKind};
 
 /// Compiles a program's root region, and all those inside it.
@@ -38,7 +38,7 @@ pub(crate) fn refuse_host_kernels(program: &Program, root: &CompiledRegion, hard
         }
         for node in segment.kernels() {
             let instruction = program.instruction(node.instruction);
-            if !always_runs_on_host(instruction.op()) {
+            if !may_fall_to_host(instruction.op()) {
                 let types: Vec<_> = operand_types(program, instruction).iter().map(|dtype| dtype.name()).collect();
                 let kind = format!("{} of {}", instruction.op().name(), types.join(", "));
                 first_of_each_kind.entry(kind).or_insert(instruction);

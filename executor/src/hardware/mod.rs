@@ -146,8 +146,14 @@ pub(crate) fn multiplies_integers(place: Place) -> bool {
 }
 
 /// Assertions, and the kernels that users register, run on the host whatever the device.
-pub(crate) fn always_runs_on_host(op: &Op) -> bool {
+fn always_runs_on_host(op: &Op) -> bool {
     matches!(op, Op::Custom(_) | Op::Assert { .. })
+}
+
+/// Whether the host may run an operation that the device lacks, without the caller's leave. Suppression and Fourier
+/// transforms stand at the ends of a model, where a copy costs little.
+pub(crate) fn may_fall_to_host(op: &Op) -> bool {
+    always_runs_on_host(op) || matches!(op, Op::Suppress(_) | Op::Fourier { .. } | Op::ShortTimeFourier { .. })
 }
 
 /// The element type of each of an instruction's operands.

@@ -164,6 +164,30 @@ fn an_instruction_with_no_kernel_is_refused_unless_the_host_may_run_it() {
 
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
+fn the_host_transforms_and_suppresses_without_being_allowed_to() {
+    let text = "
+        input %x: f32[?]
+        %one = constant i64[] 1
+        %four = constant i64[] 4
+        %signal_shape = constant i64[3] [1, 4, 1]
+        %score_shape = constant i64[3] [1, 8, 1]
+        %box = constant f32[1, 1, 4] [0, 0, 1, 1]
+        %half = constant f32[] 0.5
+        %doubled = add %x, %x
+        %signal = reshape %doubled, %signal_shape
+        %spectrum = fourier %signal, %one, %four
+        %scores = reshape %spectrum, %score_shape
+        %kept, %counts = suppress %box, %scores, %one, %half, %half
+        %y = cast %kept to=f32
+        output %y
+    ";
+    // The bins are 4, 2 - 6i, 0 and 2 + 6i.
+    let inputs = [("x", floats(&[1.0, 2.0, 0.0, -1.0]))];
+    assert_eq!(result(&compile(text, on_gpu()), &inputs), [0.0, 2.0, 6.0, 7.0, -1.0, -1.0, -1.0, -1.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
 fn control_flow_and_registered_kernels_pass_values_between_host_and_device() {
     let gpu = compile(WINDING, on_gpu().streams(2).kernel("gate", Gate(|_: &_| Ok(()))));
     for _ in 0..3 {

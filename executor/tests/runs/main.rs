@@ -29,7 +29,7 @@ use oarlock_executor::ir::{Custom, Program};
 use oarlock_executor::{CustomKernel, Executor, Failure, Options, Outputs, Tensor, TensorMut, TensorView, Type};
 
 fn compile(text: &str, options: Options) -> Executor {
-    Executor::new(Program::parse(&format!("oarlock 1\n{text}")).unwrap(), options).unwrap()
+    Executor::new(Program::parse(&format!("oarlock 2\n{text}\nend")).unwrap(), options).unwrap()
 }
 
 fn floats(values: &[f32]) -> Tensor {

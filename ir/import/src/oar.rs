@@ -19,7 +19,10 @@ fn text(storage: &Storage) -> Result<String> {
     if let Some(instead) = failed_download(&bytes) {
         return Err(invalid!("{instead}"));
     }
-    String::from_utf8(bytes).map_err(|_| invalid!("it is not text in UTF-8, as an .oar file is"))
+    String::from_utf8(bytes).map_err(|cause| match cause.utf8_error().error_len() {
+        Some(_) => invalid!("it is not text in UTF-8, as an .oar file is"),
+        None => invalid!("it ends inside a character, so it may be truncated"),
+    })
 }
 
 pub fn weight_locations(storage: &Storage) -> Result<Vec<String>> {

@@ -17,6 +17,10 @@ pub(crate) enum Cost<'a> {
     Conv { transposed: bool },
     /// One step for each tap of each window.
     Pool { taps: &'a [usize] },
+    /// The steps of a fast transform along the longest axis, for each element of operand 0 or of the result.
+    Fourier,
+    /// A look at each score, and a comparison of each box that may be kept with every box of its image.
+    Suppression,
 }
 
 fn product(sizes: &[usize]) -> u64 {
@@ -46,6 +50,13 @@ impl Op {
                 visited.saturating_mul(2 * product(&operands[1][1..]))
             }
             Cost::Pool { taps } => results.saturating_mul(product(taps)),
+            Cost::Fourier => {
+                /// A transform of `n` complex numbers takes about `5 n log2(n)` steps, and each number is two elements.
+                const STEPS_A_LEVEL: u64 = 3;
+                let longest = operands[0].iter().chain(result).max().map_or(1, |&size| size.max(2));
+                product(operands[0]).max(results).saturating_mul(STEPS_A_LEVEL * u64::from(longest.ilog2()))
+            }
+            Cost::Suppression => product(operands[1]).saturating_add(results.saturating_mul(last_size(1))),
         }
     }
 
@@ -54,8 +65,8 @@ impl Op {
         matches!(self.properties().cost, Cost::Gather)
     }
 
-    /// Whether it slides a window or attends, and so may take time that is quadratic in the size of its operands.
+    /// Whether it slides a window, attends or compares boxes, and so may take time that is quadratic in the size of its operands.
     pub(crate) fn may_be_quadratic(&self) -> bool {
-        matches!(self.properties().cost, Cost::Attention | Cost::Conv { .. } | Cost::Pool { .. })
+        matches!(self.properties().cost, Cost::Attention | Cost::Conv { .. } | Cost::Pool { .. } | Cost::Suppression)
     }
 }

@@ -10,7 +10,7 @@ pub mod rows;
 pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize, Text, Type,
+    Resize, Suppress, Text, Type,
 };
 
 bitflags::bitflags! {
@@ -168,6 +168,25 @@ pub enum Op {
     Pool(Box<Pool>),
     /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes. If no size changes, nothing does.
     Resize(Box<Resize>),
+    /// `x [.., parts], axis, length`, in `f32` or `f64`: the discrete Fourier transform along an axis other than the last.
+    /// The last holds a real part and perhaps an imaginary one, and in the result holds both. `x` is cut or filled up with
+    /// zeros to the length. The inverse is divided by the length.
+    ///
+    /// With `one_sided`, the spectrum has only the bins up to `length / 2`, and the inverse has only a real part.
+    ///
+    /// The first and the middle bin of a real signal are real. A forward transform adds 2⁻⁴⁰ of its size (2⁻⁷⁰ in `f64`) to
+    /// the imaginary part of such a bin if the real part is negative, so that its phase is +π however that is computed.
+    Fourier { inverse: bool, one_sided: bool },
+    /// `x [batch, samples, parts], step, length, [window [length]]`: the forward [`Fourier`](Self::Fourier) transform of
+    /// each whole frame times the window, as `[batch, frames, bins, 2]`. Frames start `step` samples apart.
+    ShortTimeFourier { one_sided: bool },
+    /// `boxes [images, n, 4], scores [images, classes, n], most, threshold, [floor]`, in `f32` but for `most`: non-maximum
+    /// suppression, which keeps at most `most` boxes of each image and class. [`Suppress`] has the rules.
+    ///
+    /// The first result lists the `i64` position in the flattened `scores` of each box that is kept, image by image. It is
+    /// as long as the most that could be, and is filled up with -1. The second is the `i64` count for each image. With a
+    /// [decay](Suppress::decay), a third lists the lowered scores beside the positions, and is filled up with 0.
+    Suppress(Box<Suppress>),
     /// What each variant says.
     Text(Text),
 

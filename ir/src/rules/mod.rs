@@ -6,7 +6,9 @@ mod arithmetic;
 mod contraction;
 mod control;
 mod custom;
+mod detection;
 mod elementwise;
+mod fourier;
 mod indexing;
 mod reduction;
 mod text;
@@ -115,6 +117,9 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Conv(conv) => contraction::conv(conv, x[0], x[1])?,
         Op::Pool(pool) => contraction::pool(pool, x[0])?,
         Op::Resize(resize) => indexing::resize(resize, x)?,
+        Op::Fourier { inverse, one_sided } => fourier::transform(x, *inverse, *one_sided)?,
+        Op::ShortTimeFourier { one_sided } => fourier::short_time(x, *one_sided)?,
+        Op::Suppress(suppress) => return detection::suppress(suppress, x),
         Op::Text(text) => return text::infer(text, x),
         Op::If | Op::Loop => return Err(type_error!("{} is typed by its regions", op.name())),
         Op::Load { ty, .. } => return Ok(smallvec![ty.clone().into()]),
@@ -166,6 +171,12 @@ fn require_single(fact: &Fact) -> Result<()> {
     } else {
         Err(size_error!("an operand is {}, where one element is needed", fact.ty()))
     }
+}
+
+/// The sizes of an operand that must have `RANK` axes, which `axes` names for the error.
+fn dims_of_rank<const RANK: usize>(fact: &Fact, axes: &str) -> Result<[Dim; RANK]> {
+    let Some(dims) = fact.dims() else { return Ok([None; RANK]) };
+    dims.try_into().map_err(|_| size_error!("an operand is {}, where {axes} is needed", fact.ty()))
 }
 
 fn product(dims: &[Dim]) -> Dim {

@@ -10,9 +10,9 @@ use indexmap::IndexMap;
 use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
-    Aspect, Attention, BinaryOp, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation, Normalize, Op,
-    Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Text, Transposition, UnaryOp,
-    Window,
+    Aspect, Attention, BinaryOp, BoxForm, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation,
+    Normalize, Op, Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Suppress, Text,
+    Transposition, UnaryOp, Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -105,6 +105,12 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("ceil", ceil, false)
         }
         Op::Resize(resize) => visit_resize(resize, visitor),
+        Op::Fourier { inverse, one_sided } => {
+            visitor.optional("inverse", inverse, false)?;
+            visitor.optional("one_sided", one_sided, false)
+        }
+        Op::ShortTimeFourier { one_sided } => visitor.optional("one_sided", one_sided, false),
+        Op::Suppress(suppress) => visit_suppress(suppress, visitor),
         Op::Load { name, ty } => {
             visitor.required("name", name)?;
             visitor.required("type", ty)
@@ -168,6 +174,17 @@ fn visit_resize(resize: &mut Resize, visitor: &mut impl Visitor) -> Result<()> {
     visitor.optional("extrapolation", extrapolation, 0.0)
 }
 
+fn visit_suppress(suppress: &mut Suppress, visitor: &mut impl Visitor) -> Result<()> {
+    let Suppress { form, background, most_candidates, most_per_image, tightening, decay, sigma } = suppress;
+    visitor.optional("form", form, BoxForm::Corners)?;
+    visitor.optional("background", background, None)?;
+    visitor.optional("most_candidates", most_candidates, None)?;
+    visitor.optional("most_per_image", most_per_image, None)?;
+    visitor.optional("tightening", tightening, 1.0)?;
+    visitor.optional("decay", decay, None)?;
+    visitor.optional("sigma", sigma, 2.0)
+}
+
 /// One of each operation but `constant` and `formula`, by name, for [`read`] to fill in.
 pub fn blanks() -> IndexMap<&'static str, Op> {
     let others = [
@@ -209,6 +226,9 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Conv(Box::new(Conv::new(Window::new(0)))),
         Op::Pool(Box::new(Pool::new(PoolKind::Max, Vec::new()))),
         Op::Resize(Box::new(Resize::new(Interpolation::Nearest))),
+        Op::Fourier { inverse: false, one_sided: false },
+        Op::ShortTimeFourier { one_sided: false },
+        Op::Suppress(Box::new(Suppress::new(BoxForm::Corners))),
         Op::Text(Text::Lower),
         Op::Text(Text::Upper),
         Op::Text(Text::Format),

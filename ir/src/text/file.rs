@@ -13,6 +13,7 @@ use indexmap::IndexMap;
 
 use super::parser::Origin;
 use super::scanner::{Result, Scanner};
+use super::version::Version;
 use super::{parser, printer};
 use crate::{Constant, Error, Program, WeightFile};
 
@@ -27,19 +28,19 @@ impl Program {
 
     /// The name of the weights file that the text of an `.oar` file refers to, if it has one.
     pub fn weights_named_by(text: &str) -> Option<String> {
-        let (_, name) = parser::header(&mut Scanner::new(text)).ok()??;
+        let mut scanner = Scanner::new(text);
+        Version::read_line(&mut scanner).ok()?;
+        let (_, name) = parser::weights_line(&mut scanner).ok()??;
         Some(name)
     }
 
     /// Reads the text of an `.oar` file, for a caller that has opened the [weights file](Self::weights_named_by) itself.
     pub fn parse_file(text: &str, weights: Option<WeightFile>) -> Result<Self> {
         parser::parse(text, Origin::File(weights), None).map_err(|mut error| {
-            let has_outputs = text.lines().any(|line| line.trim_start().starts_with("output "));
             if let Error::Parse { line, message, .. } = &mut error
-                && *line >= text.lines().count()
-                && !has_outputs
+                && let Some(sign) = sign_of_truncation(text, *line)
             {
-                *message += "; the file ends before any output, so it may be truncated";
+                *message += &format!("; {sign}, so it may be truncated");
             }
             error
         })
@@ -80,11 +81,28 @@ impl Program {
     }
 }
 
+/// What suggests that a file with an error on this line was cut short, if anything does.
+fn sign_of_truncation(text: &str, error_line: usize) -> Option<&'static str> {
+    let lines = || text.split(['\n', '\r']);
+    if Version::read_line(&mut Scanner::new(text)).is_ok_and(Version::has_end) {
+        let has_end = lines().any(|line| Scanner::new(line).peek_word() == "end");
+        return (!has_end).then_some("the file has no `end` line");
+    }
+    let has_outputs = lines().any(|line| line.trim_start().starts_with("output "));
+    (error_line >= text.lines().count() && !has_outputs).then_some("the file ends before any output")
+}
+
 /// A plain file is read as weights are, so that one that is overwritten meanwhile is an error.
 fn read_text(path: &Path) -> Result<String> {
     let bytes =
         if path.is_file() { WeightFile::open(path)?.to_vec()? } else { fs::read(path).map_err(failed(path))? };
-    String::from_utf8(bytes).map_err(|cause| failed(path)(io::Error::new(io::ErrorKind::InvalidData, cause)))
+    String::from_utf8(bytes).map_err(|cause| {
+        let cause = match cause.utf8_error().error_len() {
+            Some(_) => cause.to_string(),
+            None => "the file ends inside a character, so it may be truncated".into(),
+        };
+        failed(path)(io::Error::new(io::ErrorKind::InvalidData, cause))
+    })
 }
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {

@@ -7,6 +7,4 @@ mod literal;
 mod parser;
 mod printer;
 mod scanner;
-
-/// The version of the format. A change that an older reader would misread needs a new one.
-const VERSION: &str = "1";
+mod version;

@@ -4,9 +4,10 @@ use std::str::FromStr;
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::attributes;
 use super::literal::{Literal, read_elements};
 use super::scanner::{Result, Scanner};
-use super::{VERSION, attributes};
+use super::version::Version;
 use crate::rules::check_limits;
 use crate::{Builder, Constant, Definitions, Error, Formula, Op, Program, RegionId, Source, Type, ValueId, WeightFile};
 
@@ -15,11 +16,12 @@ impl Program {
     ///
     /// ```
     /// let program = oarlock_ir::Program::parse(
-    ///     "oarlock 1
+    ///     "oarlock 2
     ///      input %x: f32[?, 2]
     ///      %offsets = constant f32[2] [1.5, -1.5]
     ///      %y = add %x, %offsets
-    ///      output %y",
+    ///      output %y
+    ///      end",
     /// )?;
     /// assert_eq!(program.ty(program.outputs()[0].value).to_string(), "f32[?, 2]");
     /// # Ok::<(), oarlock_ir::Error>(())
@@ -42,20 +44,8 @@ impl FromStr for Program {
     }
 }
 
-/// Reads the version line, and the name of the weights file if there is one, with the place where that stands.
-pub fn header<'a>(scanner: &mut Scanner<'a>) -> Result<Option<(Scanner<'a>, String)>> {
-    if !scanner.eat_word("oarlock") {
-        return Err(scanner.expected(&format!("`oarlock {VERSION}`, with which a program starts")));
-    }
-    let place = *scanner;
-    let version = scanner.word("the version of the format", Some)?;
-    if version != VERSION {
-        return Err(place.error(format!(
-            "this is version {version:.40} of the format, and this Oarlock reads version {VERSION}: \
-             upgrade Oarlock, or save the model again with this one"
-        )));
-    }
-    scanner.end_line()?;
+/// Reads the name of the weights file if that comes next, with the place where it stands.
+pub fn weights_line<'a>(scanner: &mut Scanner<'a>) -> Result<Option<(Scanner<'a>, String)>> {
     if !scanner.eat_word("weights") {
         return Ok(None);
     }
@@ -73,18 +63,21 @@ pub enum Origin {
 pub fn parse(text: &str, origin: Origin, definitions: Option<&Definitions>) -> Result<Program> {
     let mut scanner = Scanner::new(text);
     let is_file = matches!(origin, Origin::File(_));
-    let weights = match (header(&mut scanner)?, origin) {
+    let version = Version::read_line(&mut scanner)?;
+    let weights = match (weights_line(&mut scanner)?, origin) {
         (None, _) => None,
         (Some(_), Origin::File(Some(weights))) => Some(weights),
         (Some((place, _)), _) => return Err(place.error("a program with a weights file must be opened by its path")),
     };
     let builder = Builder::new();
     let blanks = attributes::blanks();
-    let mut parser =
-        Parser { scanner, builder, blanks, definitions, weights, values: IndexMap::new(), stored: IndexMap::new() };
+    let allowed = version.operations().map(IndexSet::from_iter);
+    let values = IndexMap::new();
+    let stored = IndexMap::new();
+    let mut parser = Parser { scanner, builder, blanks, allowed, definitions, weights, values, stored };
     let mut inputs = IndexSet::new();
     let mut outputs = IndexSet::new();
-    while parser.scanner.peek().is_some() {
+    while parser.scanner.peek().is_some() && parser.scanner.peek_word() != "end" {
         if parser.scanner.eat_word("input") {
             parser.input(&mut inputs)?;
         } else if parser.scanner.eat_word("output") {
@@ -96,11 +89,30 @@ pub fn parse(text: &str, origin: Origin, definitions: Option<&Definitions>) -> R
         }
         parser.scanner.end_line()?;
     }
-    // Outputs come last, so a file that was cut short between two lines has none.
+    // Outputs come last, so a file of version 1 that was cut short between two lines has none.
     if is_file && outputs.is_empty() {
         return Err(parser.scanner.expected("an `output` line"));
     }
+    end(&mut parser.scanner, version)?;
     parser.builder.finish()
+}
+
+/// Reads what follows the last statement.
+fn end(scanner: &mut Scanner<'_>, version: Version) -> Result<()> {
+    if !version.has_end() {
+        return match scanner.peek() {
+            Some(_) => Err(scanner.error("version 1 of the format has no `end` line: start with `oarlock 2`")),
+            None => Ok(()),
+        };
+    }
+    if !scanner.eat_word("end") {
+        return Err(scanner.expected("`end`, with which a program closes"));
+    }
+    scanner.end_line()?;
+    match scanner.peek() {
+        Some(_) => Err(scanner.expected("nothing after `end`")),
+        None => Ok(()),
+    }
 }
 
 /// A value's name, and where it stands.
@@ -110,6 +122,8 @@ struct Parser<'a> {
     scanner: Scanner<'a>,
     builder: Builder,
     blanks: IndexMap<&'static str, Op>,
+    /// The operations that the text's version has, unless it has all.
+    allowed: Option<IndexSet<&'static str>>,
     /// `None` if custom calls are left without definitions.
     definitions: Option<&'a Definitions>,
     weights: Option<WeightFile>,
@@ -243,6 +257,10 @@ impl<'a> Parser<'a> {
             return Ok((Op::Formula(Formula::read(&mut self.scanner)?), operands));
         }
         let mut op = self.scanner.word("an operation", |word| self.blanks.get(word).cloned())?;
+        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(op.name())) {
+            let cause = format!("version 1 of the format has no {}", op.name());
+            return Err(place.error(format!("{cause}: start with `oarlock 2`, and close with `end`")));
+        }
         let operands = self.operands()?;
         attributes::read(&mut op, place, &mut self.scanner)?;
         if let (Op::Custom(call), Some(definitions)) = (&mut op, self.definitions) {

@@ -6,7 +6,8 @@ use indexmap::IndexMap;
 use slotmap::SecondaryMap;
 
 use super::literal::{Literal, commas, write_elements};
-use super::{VERSION, attributes, scanner};
+use super::version::Version;
+use super::{attributes, scanner};
 use crate::{Constant, Custom, Fact, Instruction, Op, Program, Region, ValueId};
 
 /// The text form. A constant of more than 64 elements is shown by the offset at which
@@ -43,7 +44,7 @@ pub fn write_program(
     weights: Option<&str>,
     f: &mut Formatter<'_>,
 ) -> fmt::Result {
-    writeln!(f, "oarlock {VERSION}")?;
+    writeln!(f, "oarlock {}", Version::LATEST.text())?;
     weights.map_or(Ok(()), |name| writeln!(f, "weights {name:?}"))?;
     let mut printer = Printer { program, offsets, numbers: SecondaryMap::new() };
     for input in program.inputs() {
@@ -56,8 +57,10 @@ pub fn write_program(
         writeln!(f)?;
     }
     printer.instructions(program.region(program.root()), 0, f)?;
-    (program.outputs().iter())
-        .try_for_each(|output| writeln!(f, "output {} {:?}", printer.names(&[output.value]), output.name))
+    for output in program.outputs() {
+        writeln!(f, "output {} {:?}", printer.names(&[output.value]), output.name)?;
+    }
+    writeln!(f, "end")
 }
 
 struct Printer<'a> {

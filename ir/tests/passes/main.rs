@@ -14,7 +14,7 @@ use std::path::Path;
 use oarlock_ir::{BinaryOp, Builder, Constant, Error, Op, Pool, PoolKind, Program, passes};
 
 fn parse(text: &str) -> Program {
-    Program::parse(&format!("oarlock 1\n{text}")).unwrap()
+    Program::parse(&format!("oarlock 2\n{text}\nend")).unwrap()
 }
 
 /// Stands for the executor's evaluator. It knows only the sum of two `f32` tensors of one shape.
@@ -29,11 +29,15 @@ fn check(file: &str, pass: impl Fn(&Program) -> Result<Program, Error>) {
     let text = std::fs::read_to_string(&path).unwrap();
     let mut blessed = String::new();
     let bless = std::env::var_os("OARLOCK_BLESS").is_some();
-    let printed = |program: &Program| passes::remove_dead_code(program).unwrap().to_string().replace("oarlock 1\n", "");
+    let printed = |program: &Program| {
+        let text = passes::remove_dead_code(program).unwrap().to_string();
+        text.strip_prefix("oarlock 2\n").and_then(|text| text.strip_suffix("end\n")).unwrap().to_string()
+    };
     for case in text.split("=== ").skip(1) {
         let ((name, source), wanted) =
             case.split_once("---\n").map(|(head, wanted)| (head.split_once('\n').unwrap(), wanted.trim())).unwrap();
-        let program = Program::parse(&format!("oarlock 1\n{source}")).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let program =
+            Program::parse(&format!("oarlock 2\n{source}end")).unwrap_or_else(|error| panic!("{name}: {error}"));
         let got = printed(&pass(&program).unwrap_or_else(|error| panic!("{name}: {error}")));
         let got = if got == printed(&program) && wanted == "unchanged" { wanted } else { got.trim() };
         assert!(

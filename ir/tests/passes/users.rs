@@ -97,12 +97,13 @@ fn calls_print_and_parse_back_with_or_without_their_definitions() {
     let y = builder.apply(call("get"), &[x]).unwrap();
     builder.output("y", y);
     let text = builder.finish().unwrap().to_string();
-    let wanted = r#"oarlock 1
+    let wanted = r#"oarlock 2
 input %0 "x": f32[8]
 %1: f32[3] = custom %0 name="decimate" results=[f32[3]] attributes=["factor": int 3]
 custom %1 name="put" writes=["table"]
 %2: f32[8] = custom %0 name="get" results=[f32[8]] reads=["table"]
 output %2 "y"
+end
 "#;
     assert_eq!(text, wanted);
     assert_eq!(Program::parse(&text).unwrap().to_string(), text);

@@ -499,6 +499,45 @@ def control() -> Iterator[Case]:
     yield layer(Lists)(floats(-2, 3), given(3))
 
 
+def multiclass_nms(boxes: Any, scores: Any, **options: Any) -> Any:
+    """Paddle has no public function for it. PaddleDetection calls the operation in this way."""
+    limits = {
+        "floor": 0.3,
+        "candidates": -1,
+        "most": -1,
+        "overlap": 0.3,
+        "normalized": True,
+        "eta": 1.0,
+        "background": -1,
+    }
+    return paddle._C_ops.multiclass_nms3(boxes, scores, None, *(limits | options).values())
+
+
+def detection() -> Iterator[Case]:
+    def boxes(made: Input) -> Input:
+        made.array[..., 2:] = made.array[..., :2] + made.array[..., 2:] / 2 - 0.5
+        return made
+
+    smooth = boxes(floats(-2, -90, 4, low=0, high=12)), floats(-2, 4, -90, low=0, high=1)
+    # On a coarse grid, scores tie, and boxes touch, repeat and lack area.
+    coarse = boxes(ints(2, 90, 4, low=0, high=6, dtype="float32")), ints(2, 4, 90, low=0, high=9, dtype="float32")
+    for options in each(normalized=[False, True], most=[-1, 0, 25], candidates=[-1, 20]):
+        yield call(multiclass_nms, **options, background=1)(*smooth)
+        yield call(multiclass_nms, **options, overlap=0.7, eta=0.9)(*coarse)
+    yield call(multiclass_nms, floor=2.0)(*smooth)
+    yield call(multiclass_nms)(floats(1, 5, 8), floats(1, 2, 5), refusal="polygons")
+    for options in each(use_gaussian=[False, True], normalized=[False, True], keep_top_k=[-1, 25]):
+        limits = {"nms_top_k": 40, "background_label": options["keep_top_k"] % 3 - 1, "return_index": True}
+        yield call(paddle.vision.ops.matrix_nms, 0.2, 0.3, **options, **limits)(*smooth)
+    yield call(paddle.vision.ops.matrix_nms, 0.2, 2.0, -1, -1, return_index=True)(*smooth)
+    sizes = given([[96, 160], [50, 41]], "int32")
+    for options in each(clip_bbox=[False, True], scale_x_y=[1.0, 1.2], iou_aware=[False, True]):
+        head = floats(-2, 2 * (8 + options["iou_aware"]), -3, -5)
+        yield call(paddle.vision.ops.yolo_box, [10, 13, 33, 23], 3, 0.3, 32, **options, iou_aware_factor=0.4)(
+            head, sizes
+        )
+
+
 def refusals() -> Iterator[Case]:
     yield case("lacks", lambda x: [paddle.lgamma(x), paddle.linalg.det(x)], floats(2, 2), refusal="det")
     yield call(paddle.round, 2)(floats(2), refusal="round with decimals = 2")
@@ -548,6 +587,7 @@ FAMILIES = [
     interpolations,
     sequences,
     control,
+    detection,
     refusals,
     vision,
 ]

@@ -98,8 +98,36 @@ def ranked() -> Iterator[Case]:
     yield case("RotaryEmbedding", x, floats(2, 5, 2), floats(2, 5, 2), opset=23)
 
 
+def suppressions() -> Iterator[Case]:
+    """The numbers lie on a coarse grid, so that scores tie, and boxes touch, repeat, lack area or are flipped."""
+    boxes, scores = np.round(floats(2, 300, 4) * 2), np.round(floats(2, 3, 300) * 4) / 4
+    boxes[0, :40, 1], boxes[1, :9, 2], scores[1, 1, :9] = np.nan, np.inf, -np.inf
+    with_nan = np.where(floats(2, 3, 300) > 1, np.nan, scores).astype(np.float32)
+    for centred, most, overlap in itertools.product((0, 1), (3, 2**63 - 1), (0, 0.25, 1)):
+        limits = [Weight(longs(most)), Weight(np.array([overlap], np.float32))]
+        yield case("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred)
+        yield case("NonMaxSuppression", boxes, with_nan, *limits, np.array([0], np.float32), center_point_box=centred)
+    yield case("NonMaxSuppression", boxes, scores)
+    yield case("NonMaxSuppression", boxes, scores, longs(-1))
+    yield case("NonMaxSuppression", boxes, scores, longs(5), None, np.array(9, np.float32))
+    for images, classes, count in ((0, 2, 3), (2, 0, 3), (2, 3, 0)):
+        yield case("NonMaxSuppression", floats(images, count, 4), floats(images, classes, count), longs(5))
+
+
+def transforms() -> Iterator[Case]:
+    """The lengths are short, since ONNX Runtime loses digits at a long one that is no power of 2."""
+    for length, parts in itertools.product((1, 13, 20, 64), (1, 2)):
+        x = floats(2, 20, 3, parts)
+        yield from (case("DFT", x, np.array(length), axis=1, inverse=inverse) for inverse in (0, 1))
+        signal, step = floats(2, 130, 1), Weight(np.array(7))
+        yield case("STFT", signal, step, weight(length), onesided=parts - 1)
+    yield case("DFT", floats(2, 3, 21, 1), None, np.array(-2), opset=20, onesided=1)
+    yield case("DFT", floats(2, 9, 2), opset=20, inverse=1, onesided=1)
+    yield case("STFT", floats(2, 40), Weight(np.array(8)), None, Weight(np.array(16)))
+
+
 def cases() -> list[Case]:
-    return [*experimental(), *empty(), *windows(), *resizes(), *ranked()]
+    return [*experimental(), *empty(), *windows(), *resizes(), *ranked(), *suppressions(), *transforms()]
 
 
 if __name__ == "__main__":

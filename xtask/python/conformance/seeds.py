@@ -32,7 +32,7 @@ def each_instruction(program: str) -> Iterator[bytes]:
         needs |= dict.fromkeys(defined, lines)
         if defined:
             body = "\n".join(statements[line] for line in sorted(lines))
-            yield f"oarlock 1\n{body}\noutput {defined[0]}\n".encode()
+            yield f"oarlock 2\n{body}\noutput {defined[0]}\nend\n".encode()
 
 
 def text() -> Iterator[bytes]:
@@ -42,7 +42,7 @@ def text() -> Iterator[bytes]:
         yield from each_instruction(path.read_text("utf-8"))
     for path in Path("ir/tests/passes").glob("*.txt"):
         for program in re.split(rb"^(?:==|--).*\n", path.read_bytes(), flags=re.MULTILINE):
-            yield b"oarlock 1\n" + program.removeprefix(b"oarlock 1\n")
+            yield b"oarlock 2\n" + program + b"end\n"
     for path in Path("docs").glob("*.md"):
         yield from re.findall(rb"```oar\n(.*?)```", path.read_bytes(), re.DOTALL)
 

@@ -62,7 +62,7 @@ fn inspect_shows_each_stage() {
     };
     assert_eq!([place("embed"), place("share")], ["cpu", "sim"]);
     assert!(folder.succeeds(&format!("inspect model.oar {flags}")).out.contains("ends after"));
-    assert!(folder.succeeds(&format!("inspect model.oar {flags} --ir")).out.contains("# stage 1\noarlock 1"));
+    assert!(folder.succeeds(&format!("inspect model.oar {flags} --ir")).out.contains("# stage 1\noarlock 2"));
 }
 
 #[test]

@@ -170,3 +170,36 @@ fn an_assertion_fails_the_run_also_from_a_branch_that_gives_nothing() {
         assert!(run(2.0).is_ok());
     }
 }
+
+#[test]
+fn suppression_lists_the_class_the_score_and_the_box() {
+    // The second box is half of the first, and the third is far from both.
+    let boxes = [record(&[1, 3, 4], &[0.0, 0.0, 2.0, 2.0, 0.0, 0.0, 2.0, 1.0, 5.0, 5.0, 6.0, 6.0])];
+    let scores: Array = (&[1, 3, 3], &[0.9, 0.9, 0.9, 0.5, 0.1, 0.2, 0.8, 0.6, 0.1]);
+    let limits =
+        json!({"score_threshold": 0.15, "nms_top_k": -1, "keep_top_k": 2, "background_label": 0, "normalized": true});
+    let suppress = |name, operands, more| {
+        [parameter(2, "boxes", &[1, 3, 4]), op(name, operands).with(limits.clone()).with(more).floats(99, 2)]
+    };
+    let greedy = suppress("multiclass_nms3", &[2, 1, 0], json!({"nms_threshold": 0.4, "nms_eta": 1.0}));
+    check(&greedy, &boxes, scores, (&[2, 6], &[1.0, 0.5, 0.0, 0.0, 2.0, 2.0, 2.0, 0.8, 0.0, 0.0, 2.0, 2.0]));
+    check(&greedy, &boxes, (scores.0, &[0.0; 9]), (&[0, 6], &[]));
+    let decay = json!({"post_threshold": 0.5, "use_gaussian": true, "gaussian_sigma": 0.4});
+    let lowered = 0.6 * (-0.1_f32).exp();
+    let rows = [2.0, 0.8, 0.0, 0.0, 2.0, 2.0, 2.0, lowered, 0.0, 0.0, 2.0, 1.0];
+    check(&suppress("matrix_nms", &[2, 1], decay), &boxes, scores, (&[2, 6], &rows));
+}
+
+#[test]
+fn a_yolo_head_gives_clipped_boxes_in_pixels_where_it_is_sure() {
+    let head =
+        json!({"anchors": [8, 40], "class_num": 1, "conf_thresh": 0.3, "downsample_ratio": 16, "clip_bbox": true});
+    let decode = |boxes, scores| {
+        let yolo = op("yolo_box", &[1, 2]).with(head.clone()).floats(boxes, 3).floats(scores, 3);
+        [full(2, "i32", &[1, 2], 64), yolo]
+    };
+    // One row of two cells. All is 0 but the first cell's confidence, so the second's box is centred and of the anchor's size.
+    let x: Array = (&[1, 6, 1, 2], &[0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -9.0, 0.0, 0.0, 0.0]);
+    check(&decode(99, 3), &[], x, (&[1, 2, 4], &[0.0, 0.0, 0.0, 0.0, 40.0, 0.0, 56.0, 63.0]));
+    check(&decode(3, 99), &[], x, (&[1, 2, 1], &[0.0, 0.25]));
+}

@@ -2,12 +2,14 @@
 
 mod copy;
 mod elementwise;
+pub(crate) mod fourier;
 mod generate;
 mod indexing;
 mod matrix;
 mod number;
 mod reduction;
 mod resize;
+mod suppress;
 mod text;
 mod walk;
 mod window;
@@ -71,6 +73,8 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Conv(conv) => window::conv(request, conv),
         Op::Pool(pool) => widest!(first.dtype, W => window::pool::<W>(request, pool)),
         Op::Resize(resize) => resize::prepare(request, resize),
+        Op::Fourier { .. } | Op::ShortTimeFourier { .. } => fourier::prepare(request),
+        Op::Suppress(rules) => suppress::prepare(request, rules),
         Op::Text(text) => text::prepare(request, text),
         Op::Assert { message } => elementwise::assert(message.escape_debug().to_string()),
         Op::Constant(_) | Op::If | Op::Loop | Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => missing(),

@@ -9,6 +9,7 @@ mod elementwise;
 #[cfg(feature = "emulated")]
 mod emulated;
 mod epilogue;
+mod fourier;
 mod gather;
 mod image;
 mod math;
@@ -23,6 +24,9 @@ mod rooms;
 mod rows;
 mod simd;
 mod softmax;
+mod strided;
+mod suppress;
+mod top_k;
 mod walk;
 
 use oarlock_ir::{DType, Formula, Op, geometry};
@@ -153,6 +157,9 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
         (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
+        (Op::Fourier { .. } | Op::ShortTimeFourier { .. }, None) => fourier::prepare(machine, request),
+        (Op::Suppress(rules), None) => suppress::prepare(machine, request, rules),
+        (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),
         _ if first.dtype != DType::F32 => None,
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))

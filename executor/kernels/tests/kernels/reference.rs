@@ -4,7 +4,7 @@ use oarlock_ir::{Constant, Fact, Program};
 use oarlock_kernels::{Bytes, Call, Crew, Error, Layout, Operand, Request};
 
 fn parse(lines: &str) -> Program {
-    Program::parse(&format!("oarlock 1\n{lines}")).unwrap_or_else(|error| panic!("{error}"))
+    Program::parse(&format!("oarlock 2\n{lines}\nend")).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// The lines that define constants such as `f32[] 1; i8[2] [1, 2]`, and their names.
@@ -227,4 +227,53 @@ fn random_values_depend_on_seed_stream_and_position() {
         let moment = |power| values.iter().map(|&value| f64::from(value).powi(power)).sum::<f64>() / 40_000.0;
         assert!((moment(1) - mean).abs() < 0.02 && (moment(2) - square).abs() < 0.03, "{distribution}");
     }
+}
+
+#[test]
+fn fourier_transforms() {
+    check(
+        "
+        fourier | f32[4, 1] [1, 2, 0, -1]; i64[] 0; i64[] 4 | f32[4, 2] [2, 0, 1, -3, 0, 0, 1, 3]
+        fourier one_sided=true | f64[2, 1] [2, 1]; i64[] -2; i64[] 4 | f64[3, 2] [3, 0, 2, -1, 1, 0]
+        fourier | f32[3, 2] [2, 4, 1, 1, 9, 9]; i64[] 0; i64[] 2 | f32[2, 2] [3, 5, 1, 3]
+        fourier | f32[1, 1] [-1099511627776]; i64[] 0; i64[] 1 | f32[1, 2] [-1099511627776, 1]
+        fourier inverse=true | f32[2, 2] [3, 5, 1, 3]; i64[] 0; i64[] 2 | f32[2, 2] [2, 4, 1, 1]
+        fourier inverse=true one_sided=true | f32[3, 2] [2, 9, 1, -3, 0, 9]; i64[] 0; i64[] 4 | f32[4, 1] [1, 2, 0, -1]
+        short_time_fourier | f32[1, 5, 1] [4, 1, 3, 2, 9]; i64[] 2; i64[] 2; f32[2] [2, 1] | f32[1, 2, 2, 2] [9, 0, 7, 0, 8, 0, 4, 0]
+        ",
+    );
+}
+
+#[test]
+fn suppression() {
+    // The second box is half of the first, and the third is far from both.
+    let boxes = "f32[1, 3, 4] [0, 0, 2, 2, 0, 0, 2, 1, 5, 5, 6, 6]";
+    let flipped = "f32[1, 3, 4] [2, 0, 0, 2, 2, 1, 0, 0, 5, 5, 6, 6]";
+    let centred = "f32[1, 3, 4] [1, 1, 2, 2, 1, 0.5, 2, 1, 1, 1, -2, -2]";
+    let points = "f32[1, 3, 4] [1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2]";
+    let scores = "f32[1, 1, 3] [4, 3, 2]; i64[] 9";
+    let classes = "f32[1, 2, 3] [1, 0, 5, 2, 7, 5]; i64[] 2; f32[] 0.4";
+    check(&format!(
+        "
+        suppress | {boxes}; {scores}; f32[] 0.4 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress | {boxes}; {scores}; f32[] 0.5 | i64[3] [0, 1, 2]; i64[1] [3]
+        suppress | {boxes}; {scores}; f32[] 0.5; f32[] 2 | i64[3] [0, 1, -1]; i64[1] [2]
+        suppress | {boxes}; f32[1, 1, 3] [-0.0, 0, 0]; i64[] 1; f32[] 0.4 | i64[1] [0]; i64[1] [1]
+        suppress | {boxes}; f32[1, 1, 3] [nan, -inf, 1]; i64[] 9; f32[] 1 | i64[3] [2, 1, 0]; i64[1] [3]
+        suppress | {boxes}; f32[1, 1, 3] [nan, -inf, 1]; i64[] 9; f32[] 1; f32[] -inf | i64[3] [2, -1, -1]; i64[1] [1]
+        suppress | {boxes}; f32[1, 1, 3] [4, 3, 2]; i64[] -1; f32[] 0.4 | i64[0] []; i64[1] [0]
+        suppress | {flipped}; {scores}; f32[] 0.4 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress form=center | {centred}; {scores}; f32[] 0.4 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress | {points}; {scores}; f32[] 0.4 | i64[3] [0, 1, 2]; i64[1] [3]
+        suppress form=bounds | {points}; {scores}; f32[] 1 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress form=pixels | {boxes}; {scores}; f32[] 0.6 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress tightening=0.5 | {boxes}; {scores}; f32[] 0.6 | i64[3] [0, 2, -1]; i64[1] [2]
+        suppress most_candidates=2 | {boxes}; {scores}; f32[] 0.4 | i64[2] [0, -1]; i64[1] [1]
+        suppress | {boxes}; {classes} | i64[4] [2, 0, 4, 5]; i64[1] [4]
+        suppress background=0 | {boxes}; {classes} | i64[4] [4, 5, -1, -1]; i64[1] [2]
+        suppress most_per_image=2 | {boxes}; {classes} | i64[2] [2, 4]; i64[1] [2]
+        suppress decay=linear | {boxes}; {scores}; f32[] 1 | i64[3] [0, 2, 1]; i64[1] [3]; f32[3] [4, 2, 1.5]
+        suppress decay=linear | {boxes}; {scores}; f32[] 1.5 | i64[3] [0, 2, -1]; i64[1] [2]; f32[3] [4, 2, 0]
+        "
+    ));
 }

@@ -3,6 +3,7 @@
 
 mod activation;
 mod control;
+pub mod detection;
 mod einsum;
 mod indexing;
 mod normalization;

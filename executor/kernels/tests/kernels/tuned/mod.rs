@@ -1,7 +1,9 @@
 //! Every tuned kernel against its reference, on awkward sizes and strides, in every tier.
 
 mod elementwise;
+mod fourier;
 mod harness;
 mod products;
+mod ranking;
 mod reductions;
 mod windows;

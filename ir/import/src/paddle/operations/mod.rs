@@ -7,6 +7,7 @@ mod activation;
 mod array;
 mod control;
 mod convolution;
+mod detection;
 mod elementwise;
 mod generator;
 mod indexing;
@@ -26,6 +27,7 @@ pub const FAMILIES: &[&[Row]] = &[
     array::ROWS,
     control::ROWS,
     convolution::ROWS,
+    detection::ROWS,
     elementwise::ROWS,
     generator::ROWS,
     indexing::ROWS,
