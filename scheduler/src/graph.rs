@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use crate::extents::Extents;
 use crate::lists::Lists;
+use crate::memory::Footprints;
 use crate::order::sort_by_key;
 use crate::reach::Reachability;
 use crate::reduce::remove_redundant_edges;
@@ -25,6 +26,7 @@ pub struct Graph {
     /// The tiled roots of which a task reads bytes that nothing has written.
     pub(crate) tiled_inputs: Vec<ResourceId>,
     reachability: OnceLock<Reachability>,
+    footprints: OnceLock<Footprints>,
 }
 
 impl Graph {
@@ -47,7 +49,16 @@ impl Graph {
         };
         let upstream = remove_redundant_edges(required, &topological);
         let downstream = upstream.transpose();
-        Ok(Self { tasks, upstream, downstream, topological, extents, tiled_inputs, reachability: OnceLock::new() })
+        Ok(Self {
+            tasks,
+            upstream,
+            downstream,
+            topological,
+            extents,
+            tiled_inputs,
+            reachability: OnceLock::new(),
+            footprints: OnceLock::new(),
+        })
     }
 
     /// What the graph was made from, as the checkers take it.
@@ -87,6 +98,11 @@ impl Graph {
     /// The cost of the dearest path: no number of lanes gives a shorter run.
     pub fn critical_path_cost(&self) -> u64 {
         self.costs_to_end().into_iter().max().unwrap_or(0)
+    }
+
+    /// An order for low memory, its peak and a budget all need these, so they are kept.
+    pub(crate) fn footprints(&self) -> &Footprints {
+        self.footprints.get_or_init(|| Footprints::new(self))
     }
 
     /// For each task, the cost of the dearest path that starts with it.

@@ -14,7 +14,7 @@ use crate::{Graph, TaskId};
 const TOLERANCE: u64 = 1000;
 
 /// A resource, and its users that have yet to run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Users {
     /// What the last of them releases: nothing, if the resource is kept.
     pub(crate) bytes: u64,
@@ -24,6 +24,7 @@ pub(crate) struct Users {
 }
 
 /// What each task does to the live bytes. Sums saturate, which happens only in orders that no memory could hold.
+#[derive(Clone, Debug)]
 pub(crate) struct Footprints {
     /// The bytes that are live before any task runs.
     pub(crate) initial: u64,
@@ -140,7 +141,7 @@ pub(crate) fn lowest_order(graph: &Graph, program: Vec<TaskId>) -> Vec<TaskId> {
     if is_only_order {
         return program;
     }
-    let footprints = Footprints::new(graph);
+    let footprints = graph.footprints();
     let bound = (0..program.len()).map(|task| footprints.touched(task)).fold(footprints.initial, u64::max);
     let mut lowest = footprints.peak(&ranks(&program));
     let mut best = program;
@@ -148,7 +149,7 @@ pub(crate) fn lowest_order(graph: &Graph, program: Vec<TaskId>) -> Vec<TaskId> {
         if lowest <= bound.saturating_add(bound / TOLERANCE) {
             break;
         }
-        let order = heuristic(graph, &footprints);
+        let order = heuristic(graph, footprints);
         let peak = footprints.peak(&ranks(&order));
         if peak < lowest {
             lowest = peak;

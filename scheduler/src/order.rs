@@ -52,7 +52,7 @@ impl Graph {
     /// the start if a read finds none of its bytes written, and to the end if it is [kept](crate::Tasks::keep).
     pub fn peak_bytes(&self, order: &[TaskId]) -> Result<usize, Error> {
         let ranks = self.validate_order(order)?;
-        Ok(usize::try_from(memory::Footprints::new(self).peak(&ranks)).unwrap_or(usize::MAX))
+        Ok(usize::try_from(self.footprints().peak(&ranks)).unwrap_or(usize::MAX))
     }
 
     /// Each task's index in `order`, if that is valid.

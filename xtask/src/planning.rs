@@ -1,12 +1,14 @@
 //! Measures the scheduler and the memory planner together, on graphs of a hundred to a million tasks.
 
+mod budgets;
+
 use std::error::Error;
 use std::hint::black_box;
 use std::time::Duration;
 
 use cpu_time::ThreadTime;
 use oarlock_gc::{Buffers, Options, Order};
-use oarlock_scheduler::{Graph, LaneOptions, Strategy, TaskId, Tasks};
+use oarlock_scheduler::{Graph, LaneOptions, Schedule, Strategy, TaskId, Tasks};
 use peak_alloc::PeakAlloc;
 
 /// Resident memory would hide what the allocator keeps from one graph to the next, so the heap is counted instead.
@@ -66,13 +68,24 @@ struct Node {
     tile: Option<usize>,
 }
 
+/// A linear congruential generator, so that every run measures the same graphs.
+struct Random(u64);
+
+impl Random {
+    fn new() -> Self {
+        Self(1)
+    }
+
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % bound
+    }
+}
+
 fn generate(shape: Shape, count: usize) -> Vec<Node> {
     const LAYER: usize = 32;
-    let mut state = 1_u64;
-    let mut below = move |bound: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 33) as usize % bound
-    };
+    let mut random = Random::new();
+    let mut below = |bound: usize| random.below(bound);
     let node = |task: usize| {
         let operands = match shape {
             _ if task == 0 => Vec::new(),
@@ -149,9 +162,12 @@ fn order_of_run(graph: &Graph, sequence: &[TaskId], mode: Mode) -> Result<Order,
         Mode::Lanes => lanes,
         Mode::Constrained => lanes.reserve([LANES - 1]).memory_budget(graph.peak_bytes(sequence)? / 2 * 3),
     };
-    let schedule = graph.schedule(sequence, options)?;
+    Ok(order_of_lanes(&graph.schedule(sequence, options)?)?)
+}
+
+fn order_of_lanes(schedule: &Schedule) -> Result<Order, oarlock_gc::Error> {
     let happens_before = |first, second| schedule.happens_before(first, second);
-    Ok(Order::lanes(schedule.order(), |task| schedule.lane_of(task), happens_before)?)
+    Order::lanes(schedule.order(), |task| schedule.lane_of(task), happens_before)
 }
 
 /// Makes one whole plan.
@@ -200,7 +216,7 @@ fn measure(nodes: &[Node], mode: Mode) -> Result<Measurement, Box<dyn Error>> {
     })
 }
 
-/// Prints Markdown tables of planning time and memory for each shape and size of graph.
+/// Prints Markdown tables of planning time and memory for each shape and size of graph, and then one of budgets.
 pub fn report() {
     for mode in [Mode::Trace, Mode::Lanes, Mode::Constrained, Mode::Threads] {
         println!("Planning {}: CPU time, best of several runs, with each stage in ns a task.\n", mode.title());
@@ -211,6 +227,7 @@ pub fn report() {
         }
         println!();
     }
+    budgets::report();
 }
 
 fn report_shape(shape: Shape, mode: Mode) {

@@ -5,15 +5,18 @@
 //! from its lowest block up, each is dropped onto those before it, and then raised to the first gap between the fixed ones.
 //!
 //! Both questions, how high the pile is over a span and which fixed bytes lie over it, go to a segment tree over the
-//! sections. A block is noted in the few nodes that make up its span, and in the nodes above those. Two spans overlap
-//! exactly if a node that makes up one of them makes up the other too, or lies above a node that does.
+//! sections. A block is noted in the few nodes that make up its span, and in those that hold its ends. Two spans overlap
+//! exactly if a node that makes up one of them holds an end of the other.
 
 use std::ops::Range;
 
 use super::Block;
-use super::problem::Problem;
+use super::problem::{Problem, height};
 use crate::byte_map::ByteMap;
 use crate::{BufferId, Error};
+
+/// Fixed blocks that end within one part in this many of a placement's height are not worth settling it for.
+const NEGLIGIBLE_DIVISOR: u64 = 200;
 
 /// A block that must lie at an offset.
 #[derive(Clone, Copy, Debug)]
@@ -54,32 +57,45 @@ pub(super) fn settle(problem: &Problem, mut offsets: Vec<u64>, steps: &mut u64) 
     if problem.fixed.is_empty() {
         return offsets;
     }
-    let tree = Tree { leaves: problem.loads.len().next_power_of_two() };
-    let obstacles = Obstacles::new(problem, &tree);
     let mut is_fixed = vec![false; offsets.len()];
-    for fixed in &problem.fixed {
-        is_fixed[fixed.block] = true;
-        offsets[fixed.block] = fixed.offset;
+    problem.fixed.iter().for_each(|fixed| is_fixed[fixed.block] = true);
+    let free = (0..offsets.len()).filter(|&block| !is_fixed[block]);
+    let fixed_top = problem.fixed.iter().map(|fixed| fixed.bytes(&problem.blocks).end).fold(0, u64::max);
+    let above_fixed = problem.blocks.iter().map(|block| block.align(fixed_top)).fold(0, u64::max);
+    if above_fixed <= height(&problem.blocks, &offsets) / NEGLIGIBLE_DIVISOR {
+        free.for_each(|block| offsets[block] += above_fixed);
+    } else {
+        let mut rising: Vec<usize> = free.collect();
+        rising.sort_by_cached_key(|&block| offsets[block]);
+        drop_in_turn(problem, &rising, fixed_top, &mut offsets, steps);
     }
-    let mut rising: Vec<usize> = (0..offsets.len()).filter(|&block| !is_fixed[block]).collect();
-    rising.sort_by_key(|&block| offsets[block]);
-
-    let mut tops = vec![0_u64; tree.cell_count()];
-    let mut cells = Cells::default();
-    for index in rising {
-        let block = &problem.blocks[index];
-        tree.find_cells(block.span(), &mut cells);
-        let floor = cells.to_consult.iter().map(|&cell| tops[cell]).fold(0, u64::max);
-        offsets[index] = obstacles.first_gap(block, floor, &cells.to_consult, steps);
-        for &cell in &cells.to_note {
-            tops[cell] = tops[cell].max(offsets[index] + block.size);
-        }
-    }
+    problem.fixed.iter().for_each(|fixed| offsets[fixed.block] = fixed.offset);
     offsets
 }
 
+/// Drops each of these blocks onto those before it, clear of the fixed ones, which all end by `fixed_top`.
+fn drop_in_turn(problem: &Problem, blocks: &[usize], fixed_top: u64, offsets: &mut [u64], steps: &mut u64) {
+    let tree = Tree { leaves: problem.loads.len().next_power_of_two() };
+    let obstacles = Obstacles::new(problem, &tree);
+    let mut tops = vec![0_u64; tree.cell_count()];
+    let mut cells = Cells::default();
+    for &index in blocks {
+        let block = &problem.blocks[index];
+        tree.find_cells(block.span(), &mut cells);
+        *steps += (cells.to_consult.len() + cells.to_note.len()) as u64;
+        let mut offset = block.align(cells.to_consult.iter().map(|&cell| tops[cell]).fold(0, u64::max));
+        if offset < fixed_top {
+            offset = obstacles.first_gap(block, offset, &cells.to_consult, steps);
+        }
+        for &cell in &cells.to_note {
+            tops[cell] = tops[cell].max(offset + block.size);
+        }
+        offsets[index] = offset;
+    }
+}
+
 /// A segment tree in a binary heap's layout. Each node has two *cells*: one for the blocks whose spans it helps to make up,
-/// and one for all the blocks that are noted in it or below it.
+/// and one for the blocks with an end among its sections.
 struct Tree {
     leaves: usize,
 }
@@ -98,29 +114,38 @@ impl Tree {
         4 * self.leaves
     }
 
+    /// It climbs from both ends of the span. At each level, `inner` is the nodes within it that no lower one has covered.
     fn find_cells(&self, span: Range<usize>, cells: &mut Cells) {
+        let covering = |node: usize| 2 * node;
+        let ending = |node: usize| 2 * node + 1;
         cells.to_note.clear();
         cells.to_consult.clear();
-        Self::descend(1, 0..self.leaves, &span, cells);
-    }
-
-    /// It recurses only as deep as the tree is.
-    fn descend(node: usize, sections: Range<usize>, span: &Range<usize>, cells: &mut Cells) {
-        if span.end <= sections.start || sections.end <= span.start {
-            return;
+        let mut inner = self.leaves + span.start..self.leaves + span.end;
+        let mut first = inner.start;
+        let mut last = inner.end - 1;
+        while first > 0 {
+            let mut make_up = |node: usize| {
+                cells.to_note.push(covering(node));
+                cells.to_consult.push(ending(node));
+            };
+            if !inner.is_empty() && inner.start % 2 == 1 {
+                make_up(inner.start);
+                inner.start += 1;
+            }
+            if !inner.is_empty() && inner.end % 2 == 1 {
+                inner.end -= 1;
+                make_up(inner.end);
+            }
+            cells.to_note.push(ending(first));
+            cells.to_consult.push(covering(first));
+            if last != first {
+                cells.to_note.push(ending(last));
+                cells.to_consult.push(covering(last));
+            }
+            inner = inner.start / 2..inner.end / 2;
+            first /= 2;
+            last /= 2;
         }
-        let own = 2 * node;
-        let below = 2 * node + 1;
-        cells.to_note.push(below);
-        if span.start <= sections.start && sections.end <= span.end {
-            cells.to_note.push(own);
-            cells.to_consult.push(below);
-            return;
-        }
-        cells.to_consult.push(own);
-        let middle = sections.start.midpoint(sections.end);
-        Self::descend(2 * node, sections.start..middle, span, cells);
-        Self::descend(2 * node + 1, middle..sections.end, span, cells);
     }
 }
 
@@ -166,9 +191,8 @@ impl Obstacles {
         Self { sorted, bounds }
     }
 
-    /// The lowest offset from `floor` on at which a block meets no obstacle of these cells.
-    fn first_gap(&self, block: &Block, floor: u64, cells: &[usize], steps: &mut u64) -> u64 {
-        let mut offset = block.align(floor);
+    /// The lowest offset, from one that suits the block on, at which a block meets no obstacle of these cells.
+    fn first_gap(&self, block: &Block, mut offset: u64, cells: &[usize], steps: &mut u64) -> u64 {
         loop {
             *steps += cells.len() as u64;
             let tried = offset;

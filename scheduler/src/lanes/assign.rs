@@ -13,11 +13,17 @@ pub(super) struct Assignment {
 
 /// Where and when the tasks so far run.
 pub(super) struct Timeline {
-    lanes: Vec<u8>,
-    /// A task's cost, which gives way to its end once it has a lane.
-    ends: Vec<u64>,
+    entries: Vec<Entry>,
     lane_ends: Vec<u64>,
     wait_cost: u64,
+}
+
+/// One task. A later one looks up both fields together.
+#[derive(Clone, Copy)]
+struct Entry {
+    /// Its cost, which gives way to its end once it has a lane.
+    end: u64,
+    lane: u8,
 }
 
 /// A lane that a task could take. The least is the best: the earliest start, then no wait, then the smallest idle gap,
@@ -33,8 +39,7 @@ pub(super) struct Choice {
 impl Timeline {
     pub(super) fn new(graph: &Graph, order: &[TaskId], options: LaneOptions) -> Self {
         Self {
-            lanes: vec![0; order.len()],
-            ends: order.iter().map(|&task| graph.tasks.tasks[task].cost).collect(),
+            entries: order.iter().map(|&task| Entry { end: graph.tasks.tasks[task].cost, lane: 0 }).collect(),
             lane_ends: vec![0; options.lanes],
             wait_cost: options.wait_cost,
         }
@@ -53,8 +58,8 @@ impl Timeline {
         }
 
         let inputs = inputs.iter().map(|&before| Input {
-            arrival: self.ends[before as usize].saturating_add(self.wait_cost),
-            lane: usize::from(self.lanes[before as usize]),
+            arrival: self.entries[before as usize].end.saturating_add(self.wait_cost),
+            lane: usize::from(self.entries[before as usize].lane),
         });
         let latest = inputs.clone().max_by_key(|input| input.arrival);
         let home = latest.map(|input| input.lane);
@@ -71,14 +76,15 @@ impl Timeline {
 
     /// Puts a task where it was chosen to go, and gives its end.
     pub(super) fn place(&mut self, task: usize, choice: Choice) -> u64 {
-        self.lanes[task] = choice.lane as u8;
-        self.ends[task] = choice.start.saturating_add(self.ends[task]);
-        self.lane_ends[choice.lane] = self.ends[task];
-        self.ends[task]
+        let end = choice.start.saturating_add(self.entries[task].end);
+        self.entries[task] = Entry { end, lane: choice.lane as u8 };
+        self.lane_ends[choice.lane] = end;
+        end
     }
 
     pub(super) fn finish(self) -> Assignment {
-        Assignment { lanes: self.lanes, makespan: self.lane_ends.into_iter().max().unwrap_or(0) }
+        let lanes = self.entries.iter().map(|entry| entry.lane).collect();
+        Assignment { lanes, makespan: self.lane_ends.into_iter().max().unwrap_or(0) }
     }
 }
 

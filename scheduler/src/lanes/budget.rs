@@ -2,8 +2,8 @@
 //!
 //! The first finds lanes and times that fit if each task takes what its cost says. Think of the budget as one token for each
 //! byte. A resource takes its tokens at its first task in the order, and no task uses it before they are free. It gives them
-//! back at its last task, marked with the time at which all its users have ended. Tokens never run out if the order's own
-//! peak fits, so this pass cannot get stuck.
+//! back at its last task, marked with the time at which all its users have ended. Tokens run out only if the order's own peak
+//! does not fit.
 //!
 //! Real tasks keep to no timetable, so the second pass adds waits. It goes through the tasks by their planned starts, and
 //! moves a *fence* through them by their planned ends. Every task must follow all that are behind the fence when its turn
@@ -21,19 +21,20 @@ use std::collections::BTreeMap;
 use super::assign::{Timeline, assign};
 use super::{Assignment, LaneOptions, Ranked};
 use crate::lane_set::LaneSet;
-use crate::memory::Footprints;
 use crate::order::ranks;
 use crate::{Error, Graph, TaskId};
 
 /// A planned start or end. Ranks break ties, which keeps tasks of no cost in order.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(Rust, packed(4))]
 struct Moment {
     time: u64,
     rank: u32,
 }
 
-/// A resource in the first pass.
+/// A resource in the first pass. It fills one cache line, since tasks reach these in no order.
 #[derive(Clone, Copy)]
+#[repr(align(64))]
 struct Account {
     allocation: u64,
     refund: u64,
@@ -67,14 +68,17 @@ pub(super) fn assign_within(
     classes: &[LaneSet],
     options: LaneOptions,
 ) -> Result<(Ranked, Assignment), Error> {
-    let footprints = Footprints::new(graph);
-    let peak = footprints.peak(&given.ranks);
-    // A peak that has saturated is larger still.
-    if peak > budget as u64 || peak == u64::MAX {
-        return Err(Error::OverBudget { budget, needed: usize::try_from(peak).unwrap_or(usize::MAX) });
+    let footprints = graph.footprints();
+    let over_budget = || {
+        let needed = usize::try_from(footprints.peak(&given.ranks)).unwrap_or(usize::MAX);
+        Error::OverBudget { budget, needed }
+    };
+    // A sum that has saturated is larger still.
+    if footprints.initial > budget as u64 || footprints.initial == u64::MAX {
+        return Err(over_budget());
     }
     let room = budget as u64 - footprints.initial;
-    let mut timetable = plan_times(graph, footprints, &given, classes, room, options);
+    let mut timetable = plan_times(graph, &given, classes, room, options).ok_or_else(over_budget)?;
     timetable.starts.sort_unstable();
     timetable.ends.sort_unstable();
 
@@ -88,15 +92,15 @@ pub(super) fn assign_within(
     Ok((ranked, assignment))
 }
 
-/// The first pass. `room` is the budget, less what is live from the start.
+/// The first pass. `room` is the budget, less what is live from the start. It gives `None` if that runs out.
 fn plan_times(
     graph: &Graph,
-    footprints: Footprints,
     ranked: &Ranked,
     classes: &[LaneSet],
     room: u64,
     options: LaneOptions,
-) -> Timetable {
+) -> Option<Timetable> {
+    let footprints = graph.footprints();
     let accounts = footprints.users.iter().zip(&footprints.allocations).map(|(users, &allocation)| Account {
         allocation,
         refund: users.bytes,
@@ -107,7 +111,6 @@ fn plan_times(
     });
     let mut accounts: Vec<Account> = accounts.collect();
     let used_by_rank = footprints.used.reordered(&ranked.order);
-    drop(footprints);
 
     let mut tokens = Tokens(BTreeMap::from([(0, room)]));
     let mut timeline = Timeline::new(graph, &ranked.order, options);
@@ -116,14 +119,15 @@ fn plan_times(
     for (rank, &class) in classes.iter().enumerate() {
         let used = used_by_rank[rank].iter().map(|&root| root as usize);
         let inputs = &ranked.upstream[rank];
+        // Looking at the accounts first lets their cache misses overlap with those of the inputs.
+        let mut earliest = used.clone().map(|root| accounts[root].available_at).fold(0, u64::max);
         let mut choice = timeline.choose(inputs, class, 0);
-        let mut earliest = 0;
         for root in used.clone() {
             let account = &mut accounts[root];
             if account.first_start.is_none() {
-                account.available_at = tokens.take(account.allocation, choice.start.max(earliest));
+                account.available_at = tokens.take(account.allocation, choice.start.max(earliest))?;
+                earliest = earliest.max(account.available_at);
             }
-            earliest = earliest.max(account.available_at);
         }
         if earliest > choice.start {
             choice = timeline.choose(inputs, class, earliest);
@@ -146,7 +150,7 @@ fn plan_times(
             }
         }
     }
-    Timetable { lanes: timeline.finish().lanes, starts, ends }
+    Some(Timetable { lanes: timeline.finish().lanes, starts, ends })
 }
 
 /// The tokens that no resource has, by the time from which they are free.
@@ -159,15 +163,16 @@ impl Tokens {
         }
     }
 
-    /// Takes tokens for a task that could start at `start`, and gives the time at which they are all free.
+    /// Takes tokens for a task that could start at `start`, and gives the time at which they are all free, if there
+    /// are enough.
     ///
     /// Of those that are free by then it takes the latest, which leaves the early ones for a task that can start earlier. Of
     /// the others it takes the earliest.
-    fn take(&mut self, mut wanted: u64, start: u64) -> u64 {
+    fn take(&mut self, mut wanted: u64, start: u64) -> Option<u64> {
         let mut all_free_at = 0;
         while wanted > 0 {
             let in_time = self.0.range(..=start).next_back();
-            let (&free_at, &count) = in_time.or(self.0.first_key_value()).expect("the order's peak fits the budget");
+            let (&free_at, &count) = in_time.or(self.0.first_key_value())?;
             if count > wanted {
                 self.0.insert(free_at, count - wanted);
             } else {
@@ -176,7 +181,7 @@ impl Tokens {
             wanted = wanted.saturating_sub(count);
             all_free_at = all_free_at.max(free_at);
         }
-        all_free_at
+        Some(all_free_at)
     }
 }
 
