@@ -125,7 +125,9 @@ fn plan_times(
         for root in used.clone() {
             let account = &mut accounts[root];
             if account.first_start.is_none() {
-                account.available_at = tokens.take(account.allocation, choice.start.max(earliest))?;
+                // The writer of another tile may be able to start at any time.
+                let wanted_at = if graph.extents.is_tiled(root) { 0 } else { choice.start.max(earliest) };
+                account.available_at = tokens.take(account.allocation, wanted_at)?;
                 earliest = earliest.max(account.available_at);
             }
         }
