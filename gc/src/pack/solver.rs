@@ -19,7 +19,8 @@ use crate::{Effort, Error, Options};
 const MOST_PAIRS: usize = 1 << 21;
 /// [`Effort::Fast`] is content within one part in this many of the bound.
 const FAST_TOLERANCE: u64 = 100;
-/// With stretched spans, whose bound is only a guide to the true one, and no capacity, it is content within one part in this many.
+/// With stretched spans, whose bound is only a guide to the true one, and no capacity, it is content
+/// within one part in this many.
 const FAST_STRETCHED_TOLERANCE: u64 = 8;
 /// The steps that its heuristics may take: a fixed number, so that small problems get several rounds, and more by the block.
 const FAST_STEPS: u64 = 20_000;
