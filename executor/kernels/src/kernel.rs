@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use oarlock_ir::{Fact, Op};
@@ -120,6 +121,7 @@ impl Bytes {
     }
 
     /// A part of the range.
+    #[inline]
     pub fn part(self, offset: usize, length: usize) -> Self {
         assert!(offset + length <= self.length, "a part lies outside its range");
         Self { start: self.start.wrapping_add(offset), length }
@@ -142,6 +144,16 @@ impl Bytes {
     pub(crate) unsafe fn as_slice_mut<'a, T: Pod>(self) -> &'a mut [T] {
         // SAFETY: the caller vouches for the range, `elements` checks its alignment, and any bits are a valid `T`.
         unsafe { &mut *self.elements() }
+    }
+
+    /// Some of the range's elements, by their numbers.
+    ///
+    /// # Safety
+    /// Those elements must be initialised memory that nothing else uses during `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn elements_mut<'a, T: Pod>(self, numbers: Range<usize>) -> &'a mut [T] {
+        // SAFETY: the part holds just the elements that the caller vouches for.
+        unsafe { self.part(numbers.start * size_of::<T>(), numbers.len() * size_of::<T>()).as_slice_mut() }
     }
 
     /// The first element. A closure that calls this captures the whole range, which is `Sync`.

@@ -187,7 +187,7 @@ fn integers(op: BinaryOp, unsigned: [bool; 2], a: &mut [i64], b: &[i64]) -> Resu
     let divides_by_zero = (matches!(op, BinaryOp::Div | BinaryOp::Rem | BinaryOp::Mod) && b.contains(&0))
         || (op == BinaryOp::Pow && !unsigned[1] && a.iter().zip(b).any(|(&base, &power)| base == 0 && power < 0));
     if divides_by_zero {
-        return Err(Error("an integer is divided by zero".into()));
+        return Err(divided_by_zero());
     }
     // Flipping the top bit makes a signed comparison order unsigned numbers.
     let flip = if unsigned[0] { i64::MIN } else { 0 };
@@ -223,6 +223,11 @@ fn integers(op: BinaryOp, unsigned: [bool; 2], a: &mut [i64], b: &[i64]) -> Resu
         _ => unreachable!("every function is listed"),
     }
     Ok(())
+}
+
+/// The error for an integer division by zero.
+pub(crate) fn divided_by_zero() -> Error {
+    Error("an integer is divided by zero".into())
 }
 
 /// `wrapping_pow`, for exponents of any size.

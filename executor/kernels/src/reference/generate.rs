@@ -59,12 +59,13 @@ pub fn non_zero(request: &Request<'_>) -> Prepared {
                 advance(position, &shape);
             }
         }
-        if found == count {
-            Ok(())
-        } else {
-            Err(Error(format!("{found} elements are not zero, but their count was given as {count}")))
-        }
+        if found == count { Ok(()) } else { Err(miscounted(found, count)) }
     })
+}
+
+/// The error for a `non_zero` whose operand `count` is wrong.
+pub(crate) fn miscounted(found: usize, count: usize) -> Error {
+    Error(format!("{found} elements are not zero, but their count was given as {count}"))
 }
 
 /// Moves to the next position in row-major order, and from the last back to the first.

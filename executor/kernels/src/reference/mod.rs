@@ -16,7 +16,8 @@ mod window;
 
 use oarlock_ir::{Op, RuleError};
 
-pub(crate) use elementwise::{binary, unary};
+pub(crate) use elementwise::{binary, divided_by_zero, unary};
+pub(crate) use generate::miscounted;
 pub use generate::split_mix;
 pub use indexing::out_of_range;
 use number::widest;

@@ -158,17 +158,18 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
             // SAFETY: the row is contiguous in the target, and one element in the source.
             unsafe { std::slice::from_raw_parts_mut(target(row, 0), columns.length).fill(*source(row, 0)) };
         }
-    } else if writes_rows && rows.strides[SOURCE] == 1 && rows.length >= 4 && size_of::<T>() == size_of::<f32>() {
-        let height = rows.length / 4 * 4;
-        let width = columns.length / 4 * 4;
+    } else if writes_rows && rows.strides[SOURCE] == 1 && rows.length.min(columns.length) >= square_side::<T>() {
+        let side = square_side::<T>();
+        let height = rows.length / side * side;
+        let width = columns.length / side * side;
         for top in (0..height).step_by(BAND) {
             let band = top..height.min(top + BAND);
-            for column in (0..width).step_by(4) {
-                for row in band.clone().step_by(4) {
-                    let from = source(row, column).cast();
-                    // SAFETY: the four rows and columns are within the matrix, and `T` is four bytes.
+            for column in (0..width).step_by(side) {
+                for row in band.clone().step_by(side) {
+                    let from = source(row, column);
+                    // SAFETY: the square is within the matrix.
                     unsafe {
-                        transpose_four(from, columns.strides[SOURCE], target(row, column).cast(), rows.strides[TARGET])
+                        transpose_square(from, columns.strides[SOURCE], target(row, column), rows.strides[TARGET])
                     }
                 }
             }
@@ -181,6 +182,61 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
         for top in (0..rows.length).step_by(band) {
             copy_elements(top..rows.length.min(top + band), 0..columns.length);
         }
+    }
+}
+
+/// The rows and columns of the square that a transpose turns over at once, in registers.
+const fn square_side<T>() -> usize {
+    if size_of::<T>() == 1 { 8 } else { 4 }
+}
+
+/// # Safety
+/// A [square](square_side) must be readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn transpose_square<T: Copy>(from: *const T, from_stride: isize, to: *mut T, to_stride: isize) {
+    // SAFETY: each arm touches only the square, with elements of `T`'s size.
+    unsafe {
+        match size_of::<T>() {
+            1 => transpose_in_words::<T, 8>(from, from_stride, to, to_stride),
+            2 => transpose_in_words::<T, 4>(from, from_stride, to, to_stride),
+            4 => transpose_four(from.cast(), from_stride, to.cast(), to_stride),
+            _ => {
+                let source = [0, 1, 2, 3].map(|row| from.offset(row * from_stride).cast::<[T; 4]>().read());
+                for column in 0..4 {
+                    to.offset(column as isize * to_stride).cast::<[T; 4]>().write(source.map(|row| row[column]));
+                }
+            }
+        }
+    }
+}
+
+/// Transposes a square whose rows are one 64-bit word each. That swaps its upper right quarter with its lower left one, and
+/// then does the same within each quarter, and so on. A swap between two rows is a few shifts and masks.
+///
+/// # Safety
+/// `SIDE` rows of eight bytes must be readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn transpose_in_words<T, const SIDE: usize>(from: *const T, from_stride: isize, to: *mut T, to_stride: isize) {
+    // SAFETY: these are the rows at `from`.
+    let read =
+        |row: usize| u64::from_le_bytes(unsafe { from.offset(row as isize * from_stride).cast::<[u8; 8]>().read() });
+    let mut rows: [u64; SIDE] = std::array::from_fn(read);
+    for level in 1..=SIDE.ilog2() {
+        let distance = SIDE >> level;
+        let bits = u64::BITS >> level;
+        // The lower `bits` of every `2 * bits`.
+        let mask = u64::MAX / ((1 << bits) + 1);
+        for upper in 0..SIDE {
+            if upper & distance == 0 {
+                let difference = ((rows[upper] >> bits) ^ rows[upper | distance]) & mask;
+                rows[upper] ^= difference << bits;
+                rows[upper | distance] ^= difference;
+            }
+        }
+    }
+    for (row, word) in (0..).zip(rows) {
+        // SAFETY: these are the rows at `to`.
+        unsafe { to.offset(row * to_stride).cast::<[u8; 8]>().write(word.to_le_bytes()) };
     }
 }
 

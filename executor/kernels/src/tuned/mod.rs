@@ -27,6 +27,7 @@ mod softmax;
 mod strided;
 mod suppress;
 mod top_k;
+mod typed;
 mod walk;
 
 use oarlock_ir::{DType, Formula, Op, geometry};
@@ -98,7 +99,8 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
 /// With a `packing`, the operand that it was chosen for comes in that layout.
 pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, Error> {
     let Some(formula) = request.op.epilogue() else {
-        return prepare_tuned(machine, request, packing).map_or_else(|| reference::prepare(request), Ok);
+        let tuned = prepare_tuned(machine, request, packing).or_else(|| typed::prepare(machine, request));
+        return tuned.map_or_else(|| reference::prepare(request), Ok);
     };
     let bare = request.without_epilogue()?;
     if bare.layout.shape == request.results[0].shape
@@ -129,7 +131,7 @@ fn prepare_apart(
         let operands = [Operand { layout: &bare.layout, fact: &bare.fact }];
         let cast = Request { op: &Op::Cast(DType::F32), operands: &operands, results: std::slice::from_ref(&floats) };
         let cast_port = sequence.temporary(&floats);
-        sequence.push(reference::prepare(&cast)?, [port], cast_port);
+        sequence.push(prepare(machine, &cast, None)?, [port], cast_port);
         port = cast_port;
     }
 
@@ -140,7 +142,7 @@ fn prepare_apart(
     Ok(Box::new(sequence))
 }
 
-/// `None` leaves an epilogue to run apart, and anything else to the reference kernel.
+/// `None` leaves an epilogue to run apart, and anything else to a [`typed`] kernel or the reference one.
 fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Option<Box<dyn Kernel>> {
     let first = request.operands.first()?.layout;
     match (request.op, packing.map(|packing| packing.0)) {
@@ -160,6 +162,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::Fourier { .. } | Op::ShortTimeFourier { .. }, None) => fourier::prepare(machine, request),
         (Op::Suppress(rules), None) => suppress::prepare(machine, request, rules),
         (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),
+        (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
         _ if first.dtype != DType::F32 => None,
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))
@@ -175,7 +178,6 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (&Op::Softmax { axis, log }, None) => {
             softmax::prepare(machine, first, geometry::axis(axis, first.rank()).ok()?, log)
         }
-        (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
         (Op::Pool(pool), None) => pool::prepare(machine, request, pool),
         (Op::DynamicQuantize, None) => Some(quantize::prepare(machine, request)),
         _ => None,

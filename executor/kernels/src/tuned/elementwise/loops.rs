@@ -7,36 +7,37 @@ use crate::reference;
 use crate::tuned::math;
 use crate::tuned::matrix::{Matrix, MatrixMut};
 use crate::tuned::simd::{Arithmetic, Four, Simd, tiered};
+use crate::tuned::typed::{Width, series};
 
 /// Whether [`run_link`] has a vector version of a function.
 pub fn is_vectorized(op: UnaryOp) -> bool {
     use UnaryOp::*;
-    matches!(
-        op,
-        Neg | Abs
-            | Floor
-            | Ceil
-            | Round
-            | Reciprocal
-            | Sqrt
-            | Exp
-            | Sin
-            | Cos
-            | Tanh
-            | Erf
-            | Sigmoid
-            | Silu
-            | HardSwish
-            | Gelu
-            | GeluTanh
-    )
+    series::in_place::<f32>(op).is_some()
+        || matches!(
+            op,
+            Neg | Abs
+                | Floor
+                | Ceil
+                | Round
+                | Reciprocal
+                | Sqrt
+                | Exp
+                | Sin
+                | Cos
+                | Tanh
+                | Erf
+                | Sigmoid
+                | Silu
+                | HardSwish
+                | Gelu
+                | GeluTanh
+        )
 }
 
 /// A function of one element, for where no vector version serves.
 #[inline]
 pub fn scalar(op: UnaryOp, x: f32) -> f32 {
     match op {
-        UnaryOp::Log => x.ln(),
         UnaryOp::Sin => x.sin(),
         UnaryOp::Cos => x.cos(),
         _ => reference::unary(op, x.into()) as f32,
@@ -111,10 +112,49 @@ fn sines<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp) -> 
     results
 }
 
+/// Applies one of the [`series`] to a block at a time. Short rows share a block, so that they fill its vectors too.
+///
+/// # Safety
+/// As for [`run_link`].
+unsafe fn each_by_series(width: Width, in_place: fn(Width, &mut [f32]), source: &Matrix, target: &MatrixMut) {
+    const BLOCK: usize = 256;
+    let mut block = [0.0; BLOCK];
+    let height = (BLOCK / target.columns.max(1)).max(1);
+    for top in (0..target.rows).step_by(height) {
+        for left in (0..target.columns).step_by(BLOCK) {
+            let columns = BLOCK.min(target.columns - left);
+            let block = &mut block[..height.min(target.rows - top) * columns];
+            for (row, elements) in (top..).zip(block.chunks_exact_mut(columns)) {
+                let first = source.at(row, left).start;
+                if source.repeats {
+                    // SAFETY: this is the element that stands for the row.
+                    elements.fill(unsafe { *first });
+                } else {
+                    // SAFETY: the source is readable at each of the target's rows and columns.
+                    elements.copy_from_slice(unsafe { std::slice::from_raw_parts(first, columns) });
+                }
+            }
+            in_place(width, block);
+            for (row, elements) in (top..).zip(block.chunks_exact(columns)) {
+                // SAFETY: these are elements of the target.
+                unsafe { target.element(row, left).copy_from_nonoverlapping(elements.as_ptr(), columns) };
+            }
+        }
+    }
+}
+
+/// A function that is not written in vectors by hand.
+///
 /// # Safety
 /// As for [`run_link`].
 #[inline(never)]
-unsafe fn each_scalar(action: Action, [a, b, _]: &[Matrix; 3], target: &MatrixMut) {
+unsafe fn each_plain(width: Width, action: Action, [a, b, _]: &[Matrix; 3], target: &MatrixMut) {
+    if let Action::Unary(op) = action
+        && let Some(in_place) = series::in_place(op)
+    {
+        // SAFETY: this demands what the caller vouches for.
+        return unsafe { each_by_series(width, in_place, a, target) };
+    }
     for row in 0..target.rows {
         for column in 0..target.columns {
             // SAFETY: the sources are readable at each of the target's rows and columns.
@@ -198,7 +238,7 @@ tiered!(
                 Action::Unary(UnaryOp::HardSwish) => each!(|s, x| math::hard_swish(s, x)),
                 Action::Unary(UnaryOp::Gelu) => each!(|s, x| math::gelu(s, x)),
                 Action::Unary(UnaryOp::GeluTanh) => each!(|s, x| math::gelu_tanh(s, x)),
-                Action::Unary(_) | Action::Binary(_) => each_scalar(action, sources, target),
+                Action::Unary(_) | Action::Binary(_) => each_plain(Width::new(S::LANES), action, sources, target),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Reductions of `f32` over one run of adjacent axes.
+//! Reductions, one run of adjacent axes at a time. Those of `f32` are here, and the other types' are [`typed`].
 //!
 //! The axis is cut into *groups* of a size that the shape alone fixes, and each group gives a partial result. That bounds
 //! the rounding error, and lets threads share a reduction without changing its order.
@@ -8,10 +8,12 @@ mod mean;
 
 use std::ops::Range;
 
-use oarlock_ir::{Reduce, Reduction, geometry};
+use oarlock_ir::{DType, Reduce, Reduction, geometry};
 
+use super::typed;
 use super::walk::share;
-use crate::{Crew, Kernel, Machine, Request};
+use crate::sequence::{Port, Sequence};
+use crate::{Crew, Kernel, Layout, Machine, Request};
 
 /// A dense tensor `[outer, length, inner]` whose middle axis is reduced, a group at a time.
 #[derive(Clone, Copy)]
@@ -58,21 +60,52 @@ impl Groups {
 }
 
 /// The reduction, unless only the reference kernel can do it.
+///
+/// Axes that are not adjacent are reduced a run at a time, from the last. A mean of means of equal counts is the mean.
 pub fn prepare(machine: &Machine, request: &Request<'_>, reduce: &Reduce) -> Option<Box<dyn Kernel>> {
-    let shape = &request.operands[0].layout.shape;
-    let given = request.operands.get(1).and_then(|axes| axes.fact.ints());
-    let mut axes = geometry::reduced_axes(reduce, given.as_deref(), shape.len()).ok()?;
-    axes.retain(|&axis| shape[axis] != 1);
-    let span = *axes.iter().min()?..axes.iter().max()? + 1;
-    let are_adjacent = span.clone().all(|axis| shape[axis] == 1 || axes.contains(&axis));
-    if !are_adjacent || shape.contains(&0) {
+    let mut x = request.operands[0].layout.clone();
+    if x.count() == 0 {
         return None;
+    }
+    let given = request.operands.get(1).and_then(|axes| axes.fact.ints());
+    let axes = geometry::reduced_axes(reduce, given.as_deref(), x.rank()).ok()?;
+    let mut run = last_run(&x.shape, &axes)?;
+    let mut sequence = Sequence::default();
+    let mut port = Port::Input(0);
+    loop {
+        let kernel = prepare_run(machine, &x, run.clone(), reduce.reduction)?;
+        x.shape[run].fill(1);
+        x = Layout::dense(x.dtype, &x.shape);
+        let Some(next) = last_run(&x.shape, &axes) else {
+            if matches!(port, Port::Input(_)) {
+                return Some(kernel);
+            }
+            sequence.push(kernel, [port], Port::Output);
+            return Some(Box::new(sequence));
+        };
+        let partial = sequence.temporary(&x);
+        sequence.push(kernel, [port], partial);
+        port = partial;
+        run = next;
+    }
+}
+
+/// The last adjacent axes that are still to be reduced. Axes of one element do not part them.
+fn last_run(shape: &[usize], reduced: &[usize]) -> Option<Range<usize>> {
+    let last = (0..shape.len()).rfind(|axis| shape[*axis] != 1 && reduced.contains(axis))?;
+    let kept = (0..last).rfind(|axis| shape[*axis] != 1 && !reduced.contains(axis));
+    Some(kept.map_or(0, |kept| kept + 1)..last + 1)
+}
+
+fn prepare_run(machine: &Machine, x: &Layout, run: Range<usize>, reduction: Reduction) -> Option<Box<dyn Kernel>> {
+    if x.dtype != DType::F32 {
+        return typed::reduce_lines(machine, x, run, reduction);
     }
     let count = |sizes: &[usize]| sizes.iter().product();
     let groups =
-        Groups::new(machine, count(&shape[..span.start]), count(&shape[span.clone()]), count(&shape[span.end..]));
-    match reduce.reduction {
-        Reduction::Sum | Reduction::Min | Reduction::Max => Some(combine::prepare(machine, groups, reduce.reduction)),
+        Groups::new(machine, count(&x.shape[..run.start]), count(&x.shape[run.clone()]), count(&x.shape[run.end..]));
+    match reduction {
+        Reduction::Sum | Reduction::Min | Reduction::Max => Some(combine::prepare(machine, groups, reduction)),
         Reduction::Mean => Some(mean::prepare(machine, groups)),
         _ => None,
     }

@@ -3,7 +3,7 @@
 use oarlock_ir::{BinaryOp, DType, Formula, Op, Term, UnaryOp};
 use oarlock_kernels::{Layout, Machine, Part, Team};
 
-use super::harness::{check, formula, machines, tuned};
+use super::harness::{check, formula, is_same, machines, tuned};
 use crate::support::{SPECIALS, Value, awkward, execute, expected, failure, for_seeds};
 
 #[test]
@@ -61,6 +61,11 @@ fn vector_functions_keep_their_error_bounds() {
         (UnaryOp::Erf, 3e-7, 3e-45),
         (UnaryOp::Sigmoid, 3e-7, 3e-38),
         (UnaryOp::Silu, 3e-7, 1e-36),
+        (UnaryOp::Log, 2e-7, 0.0),
+        (UnaryOp::Softplus, 3e-7, 3e-45),
+        (UnaryOp::Asin, 4e-7, 0.0),
+        (UnaryOp::Acos, 4e-7, 0.0),
+        (UnaryOp::Atan, 4e-7, 0.0),
         (UnaryOp::Gelu, 4e-7, 3e-7),
         (UnaryOp::GeluTanh, 4e-7, 1e-7),
     ] {
@@ -69,7 +74,8 @@ fn vector_functions_keep_their_error_bounds() {
         for machine in machines(&Op::Unary(op)) {
             let got = tuned(&machine, &Op::Unary(op), &x);
             for ((&x, got), &exact) in points.iter().zip(got).zip(&exact) {
-                let close = got == f64::from(exact as f32) || (got - exact).abs() <= relative * exact.abs() + absolute;
+                let close =
+                    is_same(got, f64::from(exact as f32)) || (got - exact).abs() <= relative * exact.abs() + absolute;
                 assert!(close, "{op:?}({x:e}) is {got:e}, not {exact:e}, at {:?}", machine.tier());
             }
         }

@@ -6,4 +6,5 @@ mod harness;
 mod products;
 mod ranking;
 mod reductions;
+mod typed;
 mod windows;
