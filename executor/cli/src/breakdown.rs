@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use oarlock_executor::{Ceilings, Span};
+use oarlock_executor::{Ceilings, Span, Step};
 use serde_json::{Value, json};
 
 use crate::output;
-use crate::steps::{node_name, result_text};
+use crate::steps::{node_name, reference_kernels_text, result_text};
 use crate::units::milliseconds;
 
 /// How many nodes the text shows. JSON has them all.
@@ -16,6 +16,8 @@ const SHOWN_NODES: usize = 25;
 #[derive(Clone, Default)]
 struct Total {
     calls: u64,
+    /// How many of the calls were of reference kernels.
+    reference_calls: u64,
     time: Duration,
     operations: f64,
     bytes: f64,
@@ -23,11 +25,18 @@ struct Total {
 
 impl Total {
     fn of(span: &Span) -> Self {
-        Self { calls: 1, time: span.duration, operations: span.step.operations as f64, bytes: span.step.bytes as f64 }
+        Self {
+            calls: 1,
+            reference_calls: span.step.is_reference.into(),
+            time: span.duration,
+            operations: span.step.operations as f64,
+            bytes: span.step.bytes as f64,
+        }
     }
 
     fn add(&mut self, other: &Self) {
         self.calls += other.calls;
+        self.reference_calls += other.reference_calls;
         self.time += other.time;
         self.operations += other.operations;
         self.bytes += other.bytes;
@@ -45,6 +54,8 @@ pub struct Breakdown {
     runs: u32,
     operations: IndexMap<[String; 1], Total>,
     nodes: IndexMap<[String; 3], Total>,
+    /// The reference kernels of the last run.
+    slow_steps: Vec<Step>,
 }
 
 fn slowest_first<K>(totals: &IndexMap<K, Total>) -> Vec<(&K, &Total)> {
@@ -72,6 +83,7 @@ impl Breakdown {
             }
             operation.add(best);
         }
+        self.slow_steps = spans.into_iter().map(|span| span.step).filter(|step| step.is_reference).collect();
     }
 
     fn table<const KEYS: usize>(&self, titles: [&str; KEYS], rows: &[(&[String; KEYS], &Total)]) -> String {
@@ -96,12 +108,13 @@ impl Breakdown {
         nodes.truncate(SHOWN_NODES);
         format!(
             "\nOne core can do {gigaflops:.1} GFLOP/s with {instruction_set}, and read {gigabytes:.1} GB/s from memory.\n\
-             \nBy operation, with each node in the fastest of {} runs:\n{}\nThe slowest {} of {} nodes:\n{}",
+             \nBy operation, with each node in the fastest of {} runs:\n{}\nThe slowest {} of {} nodes:\n{}{}",
             self.runs,
             self.table(["operation"], &slowest_first(&self.operations)),
             nodes.len(),
             self.nodes.len(),
             self.table(["node", "operation", "result"], &nodes),
+            reference_kernels_text(&self.slow_steps),
         )
     }
 
@@ -109,6 +122,7 @@ impl Breakdown {
         let row = |(key, total): (&[String; KEYS], &Total)| {
             let mut row = json!({
                 "calls": total.calls,
+                "reference_calls": total.reference_calls,
                 "ms": milliseconds(total.time),
                 "gigaflops": total.rate(total.operations),
                 "gigabytes_per_second": total.rate(total.bytes),

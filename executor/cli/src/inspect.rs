@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline};
-use oarlock_executor::{Declaration, Executor, Interface, Metadata, Place, Port, Report, RunOptions, Step, ValueKind};
+use oarlock_executor::{
+    Declaration, Executor, Interface, Metadata, Place, Port, Report, RunOptions, Step, ValueKind, Weight,
+};
 use serde_json::{Value, json};
 
 use crate::html::Page;
@@ -13,7 +15,7 @@ use crate::output;
 use crate::pipeline::Transport;
 use crate::session::ModelArgs;
 use crate::stages::Stages;
-use crate::steps::{node_name, node_names, result_text};
+use crate::steps::{node_name, node_names, reference_kernels_text, result_text};
 use crate::summary::shortened;
 use crate::units::bytes_text;
 
@@ -35,6 +37,7 @@ pub struct Args {
 /// What compiling a model shows.
 struct Findings {
     weight_bytes: usize,
+    largest_weights: Vec<Weight>,
     /// If the inputs' shapes are known.
     plan: Option<Report>,
     /// If it is a pipeline.
@@ -56,7 +59,12 @@ impl Inspection<'_> {
                 executor.run_with(page.inputs.views(), self.options.profile(profile))
             })?;
         }
-        Ok(Findings { weight_bytes: executor.statistics().weight_bytes, plan, stages: None })
+        Ok(Findings {
+            weight_bytes: executor.statistics().weight_bytes,
+            largest_weights: executor.largest_weights(),
+            plan,
+            stages: None,
+        })
     }
 
     fn of_partition(&self, partition: Partition) -> Result<Findings> {
@@ -69,7 +77,13 @@ impl Inspection<'_> {
             let pipeline = Pipeline::new(partition)?;
             page.save(&plans, |profile| pipeline.run_with(page.inputs.views(), self.options.profile(profile)))?;
         }
-        Ok(Findings { weight_bytes: stages.weight_bytes(), plan: stages.whole_plan(), stages: Some(stages) })
+        let largest_weights = Weight::largest_of(plans.iter().flat_map(|plan| &plan.largest_weights));
+        Ok(Findings {
+            weight_bytes: stages.weight_bytes(),
+            largest_weights,
+            plan: stages.whole_plan(),
+            stages: Some(stages),
+        })
     }
 }
 
@@ -119,6 +133,9 @@ impl Findings {
         text += &format!("Outputs:\n{}", values_text(interface.outputs()));
         text += &metadata_text(interface.metadata());
         text += &format!("Weights: {}\n", bytes_text(self.weight_bytes));
+        if !self.largest_weights.is_empty() {
+            text += &format!("The largest, and the nodes that read them:\n{}", weights_text(&self.largest_weights));
+        }
         if let Some(stages) = &self.stages {
             text += &stages.to_text();
         }
@@ -144,6 +161,7 @@ impl Findings {
         report["outputs"] = interface.output_ports().iter().map(output).collect();
         report["metadata"] = metadata_json(interface.metadata());
         report["weight_bytes"] = self.weight_bytes.into();
+        report["largest_weights"] = self.largest_weights.iter().map(weight_json).collect();
         if let Some(stages) = &self.stages {
             report["stages"] = stages.to_json();
         }
@@ -216,19 +234,21 @@ fn plan_text(plan: &Report) -> String {
     format!("Plan:\n{}", output::table(&rows, 1))
 }
 
-/// How many kernels of each operation are slow ones, and the first node of each. It is empty if there are none.
-fn reference_kernels_text(steps: &[Step]) -> String {
-    let mut slow: Vec<&Step> = steps.iter().filter(|step| step.is_reference).collect();
-    if slow.is_empty() {
-        return String::new();
-    }
-    slow.sort_by_key(|step| step.operation);
-    let mut rows = vec![["operation", "first result", "first node", "kernels"].map(String::from).to_vec()];
-    for kind in slow.chunk_by(|left, right| left.operation == right.operation) {
-        let first = kind[0];
-        rows.push(vec![first.operation.into(), result_text(first), node_name(first).into(), kind.len().to_string()]);
-    }
-    format!("Reference kernels, which are slow on large tensors:\n{}", output::table(&rows, 3))
+fn weights_text(weights: &[Weight]) -> String {
+    let row = |weight: &Weight| {
+        let node = weight.sources.first().map(ToString::to_string).unwrap_or_default();
+        vec![weight.ty.to_string(), node, bytes_text(weight.bytes)]
+    };
+    output::table(&Vec::from_iter(weights.iter().map(row)), 2)
+}
+
+fn weight_json(weight: &Weight) -> Value {
+    json!({
+        "type": weight.ty.dtype().name(),
+        "shape": weight.ty.dims(),
+        "bytes": weight.bytes,
+        "node": weight.sources.first().map(|source| source.name()),
+    })
 }
 
 fn steps_text(steps: &[Step]) -> String {

@@ -283,6 +283,7 @@ fn inspect_shows_the_plan_once_shapes_are_known() {
     });
     assert_eq!(vague["inputs"], json!([ids]));
     assert!(vague["weight_bytes"].as_u64() >= Some(24) && vague["arena_bytes"].is_null());
+    assert_eq!(vague["largest_weights"], json!([{ "type": "f32", "shape": [3, 2], "bytes": 24, "node": "embed" }]));
     let exact = folder.json("inspect model.onnx --shape ids=5");
     assert_eq!(exact["stages"], json!([{ "instructions": 1 }]));
     assert!(exact["arena_bytes"].is_u64() && exact["lower_bound_bytes"].is_u64());

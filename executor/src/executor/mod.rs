@@ -16,7 +16,7 @@ use crate::front::signature::Signature;
 use crate::hardware::Side;
 use crate::optimize::variables::Variables;
 use crate::run::{Inspection, Runtime};
-use crate::{DeviceTensor, Error, Input, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView};
+use crate::{DeviceTensor, Error, Input, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView, Weight};
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
 pub struct Executor {
@@ -111,6 +111,11 @@ impl Executor {
         let mut inspection = Inspection::new(is_one_segment && planner.hardware.accelerator.is_none());
         self.call(&mut self.signature.positioned(inputs), options, Side::Host, Some(&mut inspection))?;
         Ok(inspection.report(planner))
+    }
+
+    /// The few weights that take the most memory, the largest first.
+    pub fn largest_weights(&self) -> Vec<Weight> {
+        self.runtime.planner.largest_weights()
     }
 
     /// The executor's memory and caches now.

@@ -44,6 +44,30 @@ pub struct Step {
     pub bytes: u64,
 }
 
+/// A constant, as it is stored.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Weight {
+    /// Its element type and shape.
+    pub ty: Type,
+    /// The bytes that it takes, in its kernel's own layout if it has one.
+    pub bytes: usize,
+    /// The nodes of the first instruction that reads it.
+    pub sources: Vec<Source>,
+}
+
+impl Weight {
+    /// How many a list of the largest weights has at most.
+    pub(crate) const MOST_LISTED: usize = 8;
+
+    /// The few largest of these, the largest first. It joins the lists of a pipeline's stages into one.
+    pub fn largest_of<'a>(weights: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let mut weights = Vec::from_iter(weights);
+        weights.sort_by_key(|weight| std::cmp::Reverse(weight.bytes));
+        weights.into_iter().take(Self::MOST_LISTED).cloned().collect()
+    }
+}
+
 /// The plan for one set of inputs.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -52,6 +76,8 @@ pub struct Report {
     pub instructions: usize,
     /// The bytes of the weights, as they are packed.
     pub weight_bytes: usize,
+    /// The largest of those weights, the largest first.
+    pub largest_weights: Vec<Weight>,
     /// The bytes of the arena, scratch space included: the most that any segment needs.
     pub arena_bytes: usize,
     /// The most arena bytes that are live at once in the chosen order. No placement could be smaller.

@@ -69,6 +69,7 @@ impl Inspection {
         Report {
             instructions: instructions.filter(|instruction| !matches!(instruction.op(), Op::Constant(_))).count(),
             weight_bytes: planner.weight_bytes(),
+            largest_weights: planner.largest_weights(),
             arena_bytes: plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0),
             lower_bound_bytes: plans.iter().map(|plan| plan.lower_bound_bytes).max().unwrap_or(0),
             pooled_bytes: self.most_pooled_bytes,

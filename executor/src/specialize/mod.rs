@@ -34,7 +34,7 @@ use crate::compile::{CompiledRegion, Segment, SegmentId};
 use crate::front::tensor::Shaped;
 use crate::hardware::{Hardware, PerSide};
 use crate::weights::Weights;
-use crate::{Error, Options};
+use crate::{Error, Options, Weight};
 
 /// What specialising sees of a value that enters a segment.
 #[derive(Clone, Copy)]
@@ -110,6 +110,11 @@ impl Planner {
 
     pub fn weight_bytes(&self) -> usize {
         self.weights.iter().map(Weights::byte_count).sum()
+    }
+
+    /// The largest weights of both sides, the largest first.
+    pub fn largest_weights(&self) -> Vec<Weight> {
+        Weight::largest_of(self.weights.iter().flat_map(Weights::largest))
     }
 
     /// The number of plans that are kept, over all segments.

@@ -25,7 +25,14 @@ impl Weights {
             long_sizes.insert(value, Fact::from_bytes(constant.ty(), constant.bytes().unwrap_or_default()));
         }
         let ranges = layout.forms.iter().map(|form| form.offset..form.offset + form.byte_count()).collect();
-        Ok(Self { buffer, ranges, plain: layout.plain, packed: layout.packed, long_sizes })
+        Ok(Self {
+            buffer,
+            largest: layout.largest(program),
+            ranges,
+            plain: layout.plain,
+            packed: layout.packed,
+            long_sizes,
+        })
     }
 }
 

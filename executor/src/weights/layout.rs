@@ -13,10 +13,10 @@ use oarlock_ir::{Constant, Instruction, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::{Machine, Packing};
 use slotmap::SecondaryMap;
 
-use crate::Error;
 use crate::base::error::{MemoryUse, out_of_memory};
 use crate::compile::{CompiledRegion, Origin, Section, Segment};
 use crate::hardware::{Hardware, Side};
+use crate::{Error, Weight};
 
 /// Kernels take weights as their second operand, and pack no other.
 const WEIGHTS_OPERAND: usize = 1;
@@ -130,6 +130,18 @@ impl WeightLayout {
             MemoryUse { bytes: form.byte_count(), what }
         };
         out_of_memory(self.byte_count, limit, self.forms.iter().map(describe).collect())
+    }
+
+    /// The largest forms, the largest first.
+    pub(super) fn largest(&self, program: &Program) -> Vec<Weight> {
+        let mut forms = Vec::from_iter(&self.forms);
+        forms.sort_by_key(|form| std::cmp::Reverse(form.byte_count()));
+        let describe = |form: &Form| Weight {
+            ty: form.constant.ty(),
+            bytes: form.byte_count(),
+            sources: form.user.map(|user| program.instruction(user).sources().to_vec()).unwrap_or_default(),
+        };
+        forms.into_iter().take(Weight::MOST_LISTED).map(describe).collect()
     }
 
     /// Switches forms to faster and larger layouts, the cheapest first, while the allowance lasts.

@@ -17,9 +17,13 @@ use slotmap::SecondaryMap;
 use layout::{FormId, PackedOperand};
 pub(crate) use layout::{WeightLayout, choose_packing, growth_allowance};
 
+use crate::Weight;
+
 /// One side's weights. They no longer refer to the model's file.
 pub(crate) struct Weights {
     buffer: Buffer,
+    /// The largest forms, for reports.
+    largest: Vec<Weight>,
     ranges: IndexVec<FormId, Range<usize>>,
     plain: SecondaryMap<ValueId, FormId>,
     packed: SecondaryMap<InstructionId, PackedOperand>,
@@ -39,6 +43,10 @@ pub(crate) struct Packed {
 impl Weights {
     pub fn byte_count(&self) -> usize {
         self.buffer.len()
+    }
+
+    pub fn largest(&self) -> &[Weight] {
+        &self.largest
     }
 
     /// A constant in row-major order, if anything reads it so.

@@ -9,6 +9,7 @@ use oarlock_executor::{Place, Report, Span};
 use serde_json::{Value, json};
 
 use super::arena::{Arena, Block};
+use super::quickest::{Owner, Quickest};
 use super::{Run, waits};
 use crate::steps::result_text;
 
@@ -20,17 +21,15 @@ fn nanoseconds(time: Duration) -> u64 {
 }
 
 /// Adds up the spans of each instruction, and gives the instruction of each span.
-fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
+fn instructions(spans: &[Span], quickest: &Quickest) -> (Vec<Value>, Vec<usize>) {
     let mut groups = IndexMap::<_, Vec<&Span>>::new();
     let mut owners = Vec::new();
-    for span @ Span { step, stage, .. } in spans {
-        // A copy between places has no instruction, and is known by the node whose result it moves.
-        let copied = if step.instruction.is_none() { step.sources.first().map(|source| source.name()) } else { None };
-        let group = groups.entry((stage, step.instruction, step.operation, copied));
+    for span in spans {
+        let group = groups.entry(Owner::of(span));
         owners.push(group.index());
         group.or_default().push(span);
     }
-    let describe = |spans: &Vec<&Span>| {
+    let describe = |(owner, spans): (&Owner, &Vec<&Span>)| {
         let Span { step, stage, .. } = spans.iter().max_by_key(|span| span.duration).expect("a group has a span");
         let nodes = step.sources.iter().map(|source| [escape_line(source.name()), escape_line(source.operator())]);
         json!({
@@ -39,12 +38,12 @@ fn instructions(spans: &[Span]) -> (Vec<Value>, Vec<usize>) {
             "result": result_text(step),
             "stage": stage,
             "calls": spans.len(),
-            "time": nanoseconds(spans.iter().map(|span| span.duration).sum()),
+            "time": nanoseconds(quickest.time(owner)),
             "operations": spans.iter().map(|span| span.step.operations as f64).sum::<f64>(),
             "bytes": spans.iter().map(|span| span.step.bytes as f64).sum::<f64>(),
         })
     };
-    (groups.values().map(describe).collect(), owners)
+    (groups.iter().map(describe).collect(), owners)
 }
 
 /// The arena of each stage and place that has one.
@@ -64,8 +63,8 @@ fn arenas(spans: &[Span]) -> IndexMap<(usize, Place), Arena> {
     arenas
 }
 
-pub fn describe(plans: &[Report], Run { spans, duration }: &Run) -> Value {
-    let (instructions, owners) = instructions(spans);
+pub fn describe(plans: &[Report], Run { spans, duration }: &Run, quickest: &Quickest) -> Value {
+    let (instructions, owners) = instructions(spans, quickest);
     let arenas = arenas(spans);
     let lane_of = |span: &Span| (span.stage, span.step.place, span.step.lane);
     let mut lanes: IndexSet<_> = spans.iter().map(lane_of).collect();

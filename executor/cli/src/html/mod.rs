@@ -5,6 +5,7 @@
 
 mod arena;
 mod data;
+mod quickest;
 mod waits;
 
 use std::io::Write;
@@ -15,11 +16,14 @@ use anyhow::Result;
 use oarlock_executor::text::escape_line;
 use oarlock_executor::{Error, Outputs, Profile, Report, Span};
 
+use self::quickest::Quickest;
 use crate::inputs::Inputs;
 use crate::{output, values};
 
 /// After the first run, which is cold, the fastest of this many is shown, or of as many as start within a second.
 const MOST_RUNS: usize = 5;
+/// Even a slow model runs this often, so that a disturbance of one run blames no instruction.
+const FEWEST_RUNS: usize = 3;
 
 /// Where a page goes, and what it is about.
 #[derive(Clone, Copy)]
@@ -54,12 +58,16 @@ impl Page<'_> {
         Run::measure(&run)?;
         let start = Instant::now();
         let mut fastest = Run::measure(&run)?;
+        let mut quickest = Quickest::default();
+        quickest.add_run(&fastest.spans);
         let mut runs = 1;
-        while runs < MOST_RUNS && start.elapsed() < Duration::from_secs(1) {
-            fastest = std::cmp::min_by_key(fastest, Run::measure(&run)?, |run| run.duration);
+        while runs < FEWEST_RUNS || (runs < MOST_RUNS && start.elapsed() < Duration::from_secs(1)) {
+            let next = Run::measure(&run)?;
+            quickest.add_run(&next.spans);
+            fastest = std::cmp::min_by_key(fastest, next, |run| run.duration);
             runs += 1;
         }
-        let mut data = data::describe(plans, &fastest);
+        let mut data = data::describe(plans, &fastest, &quickest);
         let input = |(name, tensor): &(String, _)| format!("{} {}", escape_line(name), values::type_of(tensor));
         data["model"] = escape_line(&self.model.to_string_lossy()).into();
         data["inputs"] = self.inputs.0.iter().map(input).collect();

@@ -109,4 +109,10 @@ fn the_log_and_inspect_name_new_plans_and_slow_kernels() {
         assert_eq!(step["is_reference"], step["operation"] == "rem");
     }
     assert!(folder.succeeds("inspect growing.oar").out.contains("Reference kernels"));
+
+    let bench = "bench growing.oar --seconds 0 --by-operation";
+    assert!(folder.succeeds(bench).out.contains("Reference kernels"));
+    for row in folder.json(bench)["by_operation"]["operations"].as_array().unwrap() {
+        assert_eq!(row["reference_calls"], if row["operation"] == "rem" { 2 } else { 0 });
+    }
 }
