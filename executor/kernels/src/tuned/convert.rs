@@ -60,7 +60,10 @@ impl Kernel for Convert {
 /// From `f16` or `bf16`.
 pub fn widen(halves: &[u16], dtype: DType, floats: &mut [f32]) {
     match dtype {
-        DType::F16 => cast_slice::<_, f16>(halves).convert_to_f32_slice(floats),
+        DType::F16 => {
+            let done = f16c::widen(halves, floats);
+            cast_slice::<_, f16>(&halves[done..]).convert_to_f32_slice(&mut floats[done..]);
+        }
         _ => cast_slice::<_, bf16>(halves).convert_to_f32_slice(floats),
     }
 }
@@ -68,8 +71,64 @@ pub fn widen(halves: &[u16], dtype: DType, floats: &mut [f32]) {
 /// To `f16` or `bf16`.
 pub fn narrow(floats: &[f32], dtype: DType, halves: &mut [u16]) {
     match dtype {
-        DType::F16 => cast_slice_mut::<_, f16>(halves).convert_from_f32_slice(floats),
+        DType::F16 => {
+            let done = f16c::narrow(floats, halves);
+            cast_slice_mut::<_, f16>(&mut halves[done..]).convert_from_f32_slice(&floats[done..]);
+        }
         _ => cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(floats),
+    }
+}
+
+/// Whole vectors of `f16`, where the processor converts them. `half` uses the same instructions, but through a call for
+/// each vector. Both functions return how many elements they have converted, from the start.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::is_x86_feature_detected;
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+
+    use bytemuck::cast;
+
+    const LANES: usize = 8;
+
+    pub fn widen(halves: &[u16], floats: &mut [f32]) -> usize {
+        #[target_feature(enable = "avx,f16c")]
+        fn convert(halves: &[[u16; LANES]], floats: &mut [[f32; LANES]]) -> usize {
+            for (floats, &halves) in floats.iter_mut().zip(halves) {
+                *floats = cast(_mm256_cvtph_ps(cast(halves)));
+            }
+            LANES * halves.len()
+        }
+        if !(is_x86_feature_detected!("avx") && is_x86_feature_detected!("f16c")) {
+            return 0;
+        }
+        // SAFETY: the processor has both features.
+        unsafe { convert(halves.as_chunks().0, floats.as_chunks_mut().0) }
+    }
+
+    pub fn narrow(floats: &[f32], halves: &mut [u16]) -> usize {
+        #[target_feature(enable = "avx,f16c")]
+        fn convert(floats: &[[f32; LANES]], halves: &mut [[u16; LANES]]) -> usize {
+            for (halves, &floats) in halves.iter_mut().zip(floats) {
+                *halves = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(floats)));
+            }
+            LANES * floats.len()
+        }
+        if !(is_x86_feature_detected!("avx") && is_x86_feature_detected!("f16c")) {
+            return 0;
+        }
+        // SAFETY: the processor has both features.
+        unsafe { convert(floats.as_chunks().0, halves.as_chunks_mut().0) }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod f16c {
+    pub fn widen(_: &[u16], _: &mut [f32]) -> usize {
+        0
+    }
+
+    pub fn narrow(_: &[f32], _: &mut [u16]) -> usize {
+        0
     }
 }
 

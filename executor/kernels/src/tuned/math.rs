@@ -153,19 +153,23 @@ fn signed<S: Arithmetic>(s: S, magnitude: S::Vector, x: S::Vector) -> S::Vector 
     s.xor(magnitude, s.and(x, s.splat(-0.0)))
 }
 
-/// A polynomial near 0, where `1 - 2 / (exp(2x) + 1)` would cancel, and that formula elsewhere.
+/// `e / (e + 2)`, where `e` is `exp(2x) - 1`. That is worked out without adding the 1, so nothing cancels near 0.
 #[inline(always)]
 pub fn tanh<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
-    let one = s.splat(1.0);
+    // `(exp(r) - 1 - r) / r²`.
+    const HIGHER: [f32; 5] = [0.499_999_97, 0.166_665_43, 0.041_667_2, 0.008_366_538, 0.001_388_251_8];
     // From 10 on, the result rounds to 1.
     let size = s.at_most(s.splat(10.0), abs(s, x));
-    let near = polynomial(
-        s,
-        s.mul(size, size),
-        [1.0, -0.333_333, 0.133_319_59, -0.053_786_673, 0.020_805_344, -0.005_905_817],
-    );
-    let far = s.sub(one, s.div(s.splat(2.0), s.add(exp_in_range(s, s.add(size, size)), one)));
-    signed(s, s.if_less(size, s.splat(0.6), s.mul(size, near), far), x)
+    let doubled = s.add(size, size);
+    // This leaves the exponent field of 2^n in the low bits.
+    let rounder = s.splat(ROUNDER + 127.0);
+    let rounded = s.mul_add(doubled, s.splat(LOG2_E), rounder);
+    // The error of `n ln(2)` grows with `n`, but the result's slope falls much faster.
+    let r = s.mul_add(s.sub(rounded, rounder), s.splat(-LN_2), doubled);
+    let excess = s.mul_add(s.mul(r, r), polynomial(s, r, HIGHER), r);
+    let scale = s.shift_into_exponent(rounded);
+    let e = s.mul_add(scale, excess, s.sub(scale, s.splat(1.0)));
+    signed(s, s.div(e, s.add(e, s.splat(2.0))), x)
 }
 
 #[inline(always)]

@@ -25,6 +25,17 @@ fn matmul() {
     });
 }
 
+/// The harness stores about half of these matrices column by column.
+#[test]
+fn one_row_by_a_matrix_of_any_strides() {
+    for_seeds(30, |draw| {
+        let [depth, columns] = [draw.size(100), draw.size(200)];
+        let row = draw.pick(&[vec![depth], vec![1, depth], vec![1, 1, depth]]);
+        let values = vec![draw.floats(&row), draw.floats(&[depth, columns])];
+        check_with_epilogue(draw, Op::MatMul { epilogue: None }, values, 2e-6);
+    });
+}
+
 #[test]
 fn matmul_with_narrow_weights() {
     for_seeds(60, |draw| {
