@@ -311,6 +311,66 @@ impl Resize {
 }
 
 named! {
+    /// What a sample finds beyond an image.
+    Outside {
+        Zeros = "zeros",
+        /// The nearest element.
+        Border = "border",
+        /// A mirror image, about the coordinates -1 and 1.
+        Reflection = "reflection",
+    }
+}
+
+/// How an image is read between and beyond its elements.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// How neighbours are mixed. A tie for the nearest goes to the even one, and the cubic filter's coefficient is -0.75.
+    pub interpolation: Interpolation,
+    /// What a neighbour beyond the image is.
+    pub outside: Outside,
+    /// Whether -1 and 1 are the centres of the outermost elements, rather than their outer edges.
+    pub align_corners: bool,
+}
+
+impl Sampling {
+    /// Sampling with -1 and 1 at the image's outer edges.
+    pub fn new(interpolation: Interpolation, outside: Outside) -> Self {
+        Self { interpolation, outside, align_corners: false }
+    }
+}
+
+/// Pooling of regions, as ONNX's `RoiAlign` defines it.
+///
+/// Each bin is the mean of evenly spaced samples, each of which mixes its four neighbours linearly. A sample that lies more
+/// than one element outside the image is 0, and so is a bin with no samples. The mean leaves out a neighbour of no
+/// weight, in case it is infinite.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RoiAlign {
+    /// The height and the width of the result.
+    pub bins: [usize; 2],
+    /// The samples along each axis of a bin. `None` means its size rounded up. Either is at most [`Self::MOST_SAMPLES`].
+    pub samples: Option<usize>,
+    /// Multiplies the regions' coordinates.
+    pub scale: f32,
+    /// Whether half an element is then subtracted. If not, a region is made at least 1 wide and high.
+    pub half_pixel: bool,
+    /// Whether a bin is the largest product of a sample's neighbour and its weight, rather than the mean.
+    pub largest: bool,
+}
+
+impl RoiAlign {
+    /// The most samples along each axis of a bin. It bounds the time that a region of any size can take.
+    pub const MOST_SAMPLES: usize = 4096;
+
+    /// Pooling to so many bins, with ONNX's defaults.
+    pub fn new(bins: [usize; 2]) -> Self {
+        Self { bins, samples: None, scale: 1.0, half_pixel: true, largest: false }
+    }
+}
+
+named! {
     /// What the four numbers of a box are, and so how its overlap with another is measured.
     ///
     /// An overlap is the area of the intersection over that of the union.

@@ -159,6 +159,11 @@ impl Sweep {
         Ok(if pool.window.overhang == Overhang::Padded && !pool.ceil { sweep.with_whole_windows() } else { sweep })
     }
 
+    /// Spatial axis number `axis` of a fold. Its *input* is the image that is made, and its *outputs* are the windows.
+    pub fn of_fold(window: &Window, axis: usize, size: usize, taps: usize) -> Result<Self> {
+        Self::forward(window, axis, size, taps, false)
+    }
+
     /// Spatial axis number `axis` of a convolution.
     pub fn of_conv(conv: &Conv, axis: usize, input: usize, taps: usize) -> Result<Self> {
         let Some(transposition) = &conv.transposition else {

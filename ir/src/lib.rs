@@ -24,8 +24,9 @@ mod verifier;
 mod weight_file;
 
 pub use attributes::{
-    Aspect, Attention, BoxForm, Conv, Coordinates, Decay, Distribution, Interpolation, Normalize, Overhang, PadMode,
-    Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Suppress, Text, Transposition, Window,
+    Aspect, Attention, BoxForm, Conv, Coordinates, Decay, Distribution, Interpolation, Normalize, Outside, Overhang,
+    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding, Sampling, Suppress, Text,
+    Transposition, Window,
 };
 pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;

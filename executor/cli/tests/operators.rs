@@ -232,6 +232,15 @@ fn grid_sample_mixes_neighbours_and_pads_with_zeros() {
 }
 
 #[test]
+fn a_deformable_convolution_moves_each_tap() {
+    let graph = only(node("DeformConv", "x weights offsets", "y"));
+    let graph = graph.initializer(floats("weights", &[1, 1, 1, 2], &[1.0, 10.0]));
+    // The first tap of the first window moves half a row down, and the second tap of the second a column to the left.
+    let graph = graph.initializer(floats("offsets", &[1, 4, 2, 1], &[0.5, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0]));
+    check(19, graph, (&[1, 1, 2, 2], SQUARE.1), (&[1, 1, 2, 1], &[22.0, 33.0]));
+}
+
+#[test]
 fn a_transform_pads_its_signal_to_the_length_given() {
     let nodes = [node("Reshape", "x shape", "signal"), node("DFT", "signal length", "y").int("onesided", 1)];
     let graph = graph(nodes, "y").initializer(ints("shape", &[3], &[1, -1, 1])).initializer(ints("length", &[], &[4]));

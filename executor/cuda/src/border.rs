@@ -8,7 +8,7 @@ use crate::plan::{Plan, Tensor};
 use crate::source::{File, Source, counter};
 
 /// The number of a variant, which the kernels' enums repeat.
-fn number<T: PartialEq>(all: &[T], variant: T) -> usize {
+pub fn number<T: PartialEq>(all: &[T], variant: T) -> usize {
     all.iter().take_while(|other| **other != variant).count()
 }
 

@@ -16,6 +16,7 @@ mod library;
 mod map;
 mod matmul;
 mod plan;
+mod sampling;
 mod source;
 #[cfg(test)]
 #[allow(dead_code, reason = "the CPU's tests use more of it")]
@@ -141,6 +142,9 @@ impl Gpu {
             Op::Random { distribution, stream } => map::random(p, *distribution, *stream, &y),
             Op::Pad(mode) => border::pad(p, request, *mode, &inputs, &y),
             Op::Resize(resize) => border::resize(p, request, resize, x, &y),
+            Op::GridSample(rules) => sampling::grid_sample(p, *rules, &inputs, &y),
+            Op::RoiAlign(align) => sampling::roi_align(p, align, &inputs, &y),
+            Op::Fold(window) => sampling::fold(p, request, window, x, &y),
             Op::Gather { axis } => indexing::gather(p, *axis, &inputs, &y),
             Op::GatherElements { axis } => indexing::Lookup::elements(&inputs, *axis)?.gather(p, &y),
             Op::GatherNd { batch_axes } => indexing::Lookup::slices(&inputs, *batch_axes).gather(p, &y),
@@ -205,6 +209,7 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
             computes()
         }
         Op::MatMul { .. } | Op::Attention(_) | Op::Conv(_) | Op::Pool(_) => computes(),
+        Op::GridSample(_) | Op::RoiAlign(_) | Op::Fold(_) => computes(),
         _ => false,
     }
 }

@@ -17,6 +17,7 @@ pub enum File {
     Lanes,
     Map,
     Matmul,
+    Sampling,
     Window,
 }
 
@@ -44,6 +45,7 @@ impl fmt::Display for Text {
             File::Lanes => include_str!("lanes.cu"),
             File::Map => include_str!("map.cu"),
             File::Matmul => include_str!("matmul.cu"),
+            File::Sampling => include_str!("sampling.cu"),
             File::Window => include_str!("window.cu"),
         };
         [include_str!("prelude.cu"), include_str!("functions.cu"), own]

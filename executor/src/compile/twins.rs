@@ -78,8 +78,9 @@ fn key<'a>(program: &'a Program, instruction: &Instruction, role: Role) -> Optio
 
 /// Whether two operations are equal down to the signs of their zeros, which only their printed forms show.
 fn is_identical(first: &Op, second: &Op) -> bool {
-    let has_floats =
-        matches!(first, Op::Formula(_) | Op::Attention(_) | Op::Normalize(_) | Op::Resize(_) | Op::Suppress(_))
-            || first.epilogue().is_some();
+    let has_floats = matches!(
+        first,
+        Op::Formula(_) | Op::Attention(_) | Op::Normalize(_) | Op::Resize(_) | Op::RoiAlign(_) | Op::Suppress(_)
+    ) || first.epilogue().is_some();
     first == second && (!has_floats || format!("{first:?}") == format!("{second:?}"))
 }

@@ -7,7 +7,7 @@ use oarlock_executor::{Error, ErrorKind, Executor, Options, Tensor};
 use crate::Gate;
 
 /// `x` has 5 rows of `[3, 4]`, and `%rows` is their number.
-const START: &str = "oarlock 1
+const START: &str = "oarlock 2
     input %x: f32[?, 3, 4]
     %0 = constant i64[1] [0]
     %1 = constant i64[1] [1]
@@ -24,7 +24,7 @@ const START: &str = "oarlock 1
 
 /// Statements are joined by `;`, and one that ends in `!` comes from the node "culprit".
 fn split(body: &str, micro_batches: usize) -> Result<(), Error> {
-    let text = format!("{START}{}\noutput %y", body.replace(';', "\n").replace('!', r#" @"culprit"(Node)"#));
+    let text = format!("{START}{}\noutput %y\nend", body.replace(';', "\n").replace('!', r#" @"culprit"(Node)"#));
     let program = Program::parse(&text).unwrap_or_else(|error| panic!("{body}: {error}"));
     let x = Tensor::new(&[5, 3, 4], &Vec::from_iter((0..60).map(|index| (index * 37 % 61) as f32))).unwrap();
     let options = Options::default().threads(1).kernel("gate", Gate(|_: &Custom| Ok(())));
@@ -54,6 +54,10 @@ fn rows_are_followed_through_reshapes_sizes_and_control_flow() {
         "%i = arg_reduce %x axis=2 keep_axis=true; %y = gather_nd %x, %i batch_axes=2",
         "%i = arg_reduce %x axis=2 keep_axis=true; %u = cast %i to=f32; %y = scatter_elements %x, %i, %u axis=2",
         "%i = arg_reduce %x axis=2; %t = constant f32[4] [5, 6, 7, 8]; %y = gather %t, %i axis=0",
+        "%s = unsqueeze %x, %all; %y = fourier %s, %2, %4 one_sided=true",
+        "%f = flatten %x axis=1; %s = unsqueeze %f, %all; %y = short_time_fourier %s, %2, %4",
+        "%f = flatten %x axis=1; %s = sin %f; %g = unsqueeze %s, %all; %y = grid_sample %x, %g interpolation=linear",
+        "%y = fold %x, %4, %1 strides=[1]",
         "%y = slice %shape, %1, %4",
         "%m = softmax %x axis=0; %s = shape %m; %y = reshape %x, %s",
         "%w = gather %shape, %one axis=0; %c = less %one, %w; %y = if %c {; %a = neg %x; yield %a; } else {; %b = softmax %x axis=0; yield %b; }",
@@ -73,6 +77,7 @@ fn what_mixes_rows_or_has_no_rule_is_refused_by_its_name() {
         ("%y = softmax %x axis=0!", "along the batch axis"),
         ("%m = reduce %x, %0 reduction=mean!; %y = sub %x, %m", "along the batch axis"),
         ("%y = cum_sum %x, %zero!", "along the batch axis"),
+        ("%s = unsqueeze %x, %all; %y = fourier %s, %0, %4!", "along the batch axis"),
         ("%y = normalize %x axis=0 epsilon=0.1!", "along the batch axis"),
         ("%f = flatten %x axis=2; %y = softmax %f axis=0!", "along the batch axis"),
         ("%s = concat %4, %all axis=0; %y = reshape %x, %s!", "between rows"),

@@ -17,6 +17,8 @@ pub(crate) enum Cost<'a> {
     Conv { transposed: bool },
     /// One step for each tap of each window.
     Pool { taps: &'a [usize] },
+    /// A multiplication and an addition for each of four neighbours of each element of the result. Some have more.
+    Samples,
     /// The steps of a fast transform along the longest axis, for each element of operand 0 or of the result.
     Fourier,
     /// A look at each score, and a comparison of each box that may be kept with every box of its image.
@@ -50,6 +52,7 @@ impl Op {
                 visited.saturating_mul(2 * product(&operands[1][1..]))
             }
             Cost::Pool { taps } => results.saturating_mul(product(taps)),
+            Cost::Samples => results.saturating_mul(2 * 4),
             Cost::Fourier => {
                 /// A transform of `n` complex numbers takes about `5 n log2(n)` steps, and each number is two elements.
                 const STEPS_A_LEVEL: u64 = 3;

@@ -10,7 +10,7 @@ pub mod rows;
 pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize, Suppress, Text, Type,
+    Resize, RoiAlign, Sampling, Suppress, Text, Type, Window,
 };
 
 bitflags::bitflags! {
@@ -168,6 +168,17 @@ pub enum Op {
     Pool(Box<Pool>),
     /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes. If no size changes, nothing does.
     Resize(Box<Resize>),
+    /// `x [batch, channels, spatial..], grid [batch, points.., axes]`, each `f32` or `f64`: every channel read at each point, as
+    /// `[batch, channels, points..]`. There are 1 to 3 spatial axes, and as many of points. A point lists its coordinate along
+    /// the last axis first, and the image lies from -1 to 1.
+    GridSample(Sampling),
+    /// `x [batch, channels, height, width], regions [n, 4], images [n]`: each region pooled to a few bins, as
+    /// `[n, channels, bins..]`. A region is its left, top, right and bottom, in the `f32` or `f64` of `x`. `images` holds the
+    /// `i64` number of each one's image, and one that is negative or out of range is an error.
+    RoiAlign(Box<RoiAlign>),
+    /// `columns [batch, channels * taps, windows], sizes, taps`: images `[batch, channels, sizes..]`, in which each element
+    /// is the sum of the taps that fall on it. `taps` has their number along each axis. The window has channels first.
+    Fold(Box<Window>),
     /// `x [.., parts], axis, length`, in `f32` or `f64`: the discrete Fourier transform along an axis other than the last.
     /// The last holds a real part and perhaps an imaginary one, and in the result holds both. `x` is cut or filled up with
     /// zeros to the length. The inverse is divided by the length.

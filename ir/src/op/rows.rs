@@ -82,6 +82,8 @@ pub(crate) enum RowRule<'a> {
     Reduce(&'a Reduce),
     Attention,
     Resize(&'a Resize),
+    GridSample,
+    Fold,
 }
 
 fn require(holds: bool, reason: Reason) -> Result<(), Reason> {
@@ -100,7 +102,7 @@ pub fn always_mixes(op: &Op) -> Option<Reason> {
 pub fn misfit(op: &Op) -> Reason {
     match op.properties().rows {
         RowRule::Mixes(reason) => reason,
-        RowRule::AlongAxis(_) | RowRule::Reduce(_) | RowRule::Gather(_) => ALONG,
+        RowRule::AlongAxis(_) | RowRule::AlongGivenAxis | RowRule::Reduce(_) | RowRule::Gather(_) => ALONG,
         RowRule::Slice | RowRule::Pad | RowRule::Concat(_) => ALONG,
         RowRule::Reshape => "it gives a micro-batch another shape than its rows have in the whole batch",
         _ => CROSSED,
@@ -265,6 +267,7 @@ impl Case<'_> {
             (RowRule::Attention, 0 | 3) => require(from_back > 1, ALONG).and(aligned(from_back)),
             (RowRule::Attention, 1 | 2) => require(from_back > 2, ALONG).and(aligned(from_back)),
             (RowRule::Images, 0) => require(axis == 0, ALONG).and(aligned(from_back)),
+            (RowRule::GridSample, 0 | 1) | (RowRule::Fold, 0) => require(axis == 0, ALONG).and(Ok(0)),
             // Rows in any other operand, such as weights, are refused.
             _ => Err(NO_RULE),
         }

@@ -109,7 +109,7 @@ pub fn attention(operands: &[&Fact]) -> Result<Type> {
 }
 
 /// Checks a window's attributes, and `lists` of one entry per spatial axis that may also be empty.
-fn check_window(window: &Window, lists: &[&[usize]]) -> Result<()> {
+pub fn check_window(window: &Window, lists: &[&[usize]]) -> Result<()> {
     const LARGEST: usize = 1 << 30;
     let axes = window.strides.len();
     let pads = match &window.padding {

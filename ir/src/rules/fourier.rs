@@ -1,11 +1,11 @@
 //! Rules of the Fourier transforms.
 
-use super::{Result, dims_of_rank, require, require_dtype, require_single, single_size, size_error};
+use super::{Result, dims_of_rank, require_dtype, require_single, require_wide_float, single_size, size_error};
 use crate::types::{Dims, unify};
-use crate::{DType, Dim, Fact, Type, geometry};
+use crate::{Dim, Fact, Type, geometry};
 
 fn require_signal(x: &Fact) -> Result<()> {
-    require(x, matches!(x.dtype(), DType::F32 | DType::F64), "f32 or f64")?;
+    require_wide_float(x)?;
     match x.dims() {
         None | Some([_, .., None | Some(1 | 2)]) => Ok(()),
         Some(_) => Err(size_error!("the signal is {}, where a last axis of its 1 or 2 parts is needed", x.ty())),

@@ -11,6 +11,7 @@ mod elementwise;
 mod fourier;
 mod indexing;
 mod reduction;
+mod sampling;
 mod text;
 mod view;
 
@@ -117,6 +118,9 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Conv(conv) => contraction::conv(conv, x[0], x[1])?,
         Op::Pool(pool) => contraction::pool(pool, x[0])?,
         Op::Resize(resize) => indexing::resize(resize, x)?,
+        Op::GridSample(_) => sampling::grid_sample(x[0], x[1])?,
+        Op::RoiAlign(align) => sampling::roi_align(align, x)?,
+        Op::Fold(window) => sampling::fold(window, x)?,
         Op::Fourier { inverse, one_sided } => fourier::transform(x, *inverse, *one_sided)?,
         Op::ShortTimeFourier { one_sided } => fourier::short_time(x, *one_sided)?,
         Op::Suppress(suppress) => return detection::suppress(suppress, x),
@@ -155,6 +159,10 @@ fn require_integer(fact: &Fact) -> Result<()> {
 
 fn require_float(fact: &Fact) -> Result<()> {
     require(fact, fact.dtype().is_float(), "a floating-point type")
+}
+
+fn require_wide_float(fact: &Fact) -> Result<()> {
+    require(fact, matches!(fact.dtype(), DType::F32 | DType::F64), "f32 or f64")
 }
 
 fn require_number(fact: &Fact) -> Result<()> {

@@ -11,8 +11,8 @@ use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
     Aspect, Attention, BinaryOp, BoxForm, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation,
-    Normalize, Op, Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, Rounding, Suppress, Text,
-    Transposition, UnaryOp, Window,
+    Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding,
+    Sampling, Suppress, Text, Transposition, UnaryOp, Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -105,6 +105,21 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("ceil", ceil, false)
         }
         Op::Resize(resize) => visit_resize(resize, visitor),
+        Op::GridSample(Sampling { interpolation, outside, align_corners }) => {
+            visitor.required("interpolation", interpolation)?;
+            visitor.optional("outside", outside, Outside::Zeros)?;
+            visitor.optional("align_corners", align_corners, false)
+        }
+        Op::RoiAlign(align) => {
+            let RoiAlign { bins: [height, width], samples, scale, half_pixel, largest } = &mut **align;
+            visitor.required("height", height)?;
+            visitor.required("width", width)?;
+            visitor.optional("samples", samples, None)?;
+            visitor.optional("scale", scale, 1.0)?;
+            visitor.optional("half_pixel", half_pixel, true)?;
+            visitor.optional("largest", largest, false)
+        }
+        Op::Fold(window) => visit_window(window, None, visitor),
         Op::Fourier { inverse, one_sided } => {
             visitor.optional("inverse", inverse, false)?;
             visitor.optional("one_sided", one_sided, false)
@@ -226,6 +241,9 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Conv(Box::new(Conv::new(Window::new(0)))),
         Op::Pool(Box::new(Pool::new(PoolKind::Max, Vec::new()))),
         Op::Resize(Box::new(Resize::new(Interpolation::Nearest))),
+        Op::GridSample(Sampling::new(Interpolation::Linear, Outside::Zeros)),
+        Op::RoiAlign(Box::new(RoiAlign::new([1, 1]))),
+        Op::Fold(Box::new(Window::new(0))),
         Op::Fourier { inverse: false, one_sided: false },
         Op::ShortTimeFourier { one_sided: false },
         Op::Suppress(Box::new(Suppress::new(BoxForm::Corners))),

@@ -126,8 +126,27 @@ def transforms() -> Iterator[Case]:
     yield case("STFT", floats(2, 40), Weight(np.array(8)), None, Weight(np.array(16)))
 
 
+def samples() -> Iterator[Case]:
+    x = floats(2, 11, 9, 12)
+    regions = np.sort(floats(20, 2, 2) * 9 + 10, axis=1).reshape(20, 4)
+    for mode, ratio, mapping in itertools.product(("avg", "max"), (0, 3), ("half_pixel", "output_half_pixel")):
+        pooling: dict[str, Any] = {"output_height": 2, "output_width": 3, "sampling_ratio": ratio, "spatial_scale": 0.5}
+        yield case(
+            "RoiAlign", x, regions, longs(0, 1).repeat(10), mode=mode, coordinate_transformation_mode=mapping, **pooling
+        )
+    for mode, outside, corners in itertools.product(("nearest", "linear"), ("zeros", "border", "reflection"), (0, 1)):
+        yield case(
+            "GridSample", x, floats(2, 5, 7, 2), opset=20, mode=mode, padding_mode=outside, align_corners=corners
+        )
+    yield case("GridSample", x, floats(2, 5, 7, 2), opset=20, mode="cubic")
+    yield case("GridSample", floats(2, 3, 4, 5, 6), floats(2, 3, 2, 7, 3), opset=20)
+    yield case(
+        "Col2Im", floats(2, 12, 12), longs(6, 7), longs(2, 3), strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1]
+    )
+
+
 def cases() -> list[Case]:
-    return [*experimental(), *empty(), *windows(), *resizes(), *ranked(), *suppressions(), *transforms()]
+    return [*experimental(), *empty(), *windows(), *resizes(), *ranked(), *suppressions(), *transforms(), *samples()]
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ use oarlock_kernels::{Layout, Machine, Part, Team, Window};
 
 use super::{Gpu, supports};
 use crate::support::{Draw, Value, execute as execute_on_cpu, failure, for_seeds, ints};
-use crate::support::{SPECIALS, awkward};
+use crate::support::{SPECIALS, awkward, sampling};
 use harness::{EXACT, Way, check, execute, filled, prepare, tensor};
 use products::{check_with_epilogue, image};
 
@@ -337,6 +337,26 @@ fn softmax_and_normalization() {
     let (kernel, results) = prepare(&EXACT, &Op::Softmax { axis: 0, log: true }, &x).unwrap();
     let near_zero = execute(&EXACT, &*kernel, &x, &results, Way::default()).unwrap()[0].numbers()[0];
     assert!((near_zero / -(-30.0_f64).exp() - 1.0).abs() < 1e-6, "{near_zero}");
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn samples_and_folds() {
+    for_seeds(24, |draw| {
+        let (op, operands) = sampling::grid_sample(draw, F32, F32);
+        assert!(check(draw, &op, &operands, 2e-7));
+
+        let dtype = draw.pick(&[F32, F64]);
+        let (op, mut operands) = sampling::roi_align(draw, dtype);
+        assert!(check(draw, &op, &operands, 2e-7));
+        operands[2] = filled(I64, &operands[2].layout.shape, || Scalar::Int(draw.pick(&[0, -1, 2])));
+        assert!(check(draw, &op, &operands, 2e-7));
+
+        let dtype = draw.pick(&[F32, I8]);
+        if let Some((op, operands)) = sampling::fold(draw, dtype) {
+            assert!(check(draw, &op, &operands, 2e-7));
+        }
+    });
 }
 
 #[test]

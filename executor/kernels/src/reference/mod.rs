@@ -2,6 +2,7 @@
 
 mod copy;
 mod elementwise;
+pub(crate) mod fold;
 pub(crate) mod fourier;
 mod generate;
 mod indexing;
@@ -9,6 +10,7 @@ mod matrix;
 mod number;
 mod reduction;
 mod resize;
+pub(crate) mod sampling;
 mod suppress;
 mod text;
 mod walk;
@@ -17,9 +19,11 @@ mod window;
 use oarlock_ir::{Op, RuleError};
 
 pub(crate) use elementwise::{binary, divided_by_zero, unary};
+pub use fold::sweeps as fold_sweeps;
 pub(crate) use generate::miscounted;
 pub use generate::split_mix;
 pub use indexing::out_of_range;
+pub(crate) use number::Source;
 use number::widest;
 pub(crate) use reduction::Quantization;
 
@@ -74,6 +78,9 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Conv(conv) => window::conv(request, conv),
         Op::Pool(pool) => widest!(first.dtype, W => window::pool::<W>(request, pool)),
         Op::Resize(resize) => resize::prepare(request, resize),
+        Op::GridSample(sampling) => sampling::grid_sample(request, *sampling),
+        Op::RoiAlign(align) => sampling::roi_align(request, align),
+        Op::Fold(window) => widest!(first.dtype, W => fold::prepare::<W>(request, window)),
         Op::Fourier { .. } | Op::ShortTimeFourier { .. } => fourier::prepare(request),
         Op::Suppress(rules) => suppress::prepare(request, rules),
         Op::Text(text) => text::prepare(request, text),

@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use num_complex::Complex;
 use oarlock_ir::DType;
 use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
@@ -14,6 +13,7 @@ use rustfft::{Fft, FftDirection, FftNum, FftPlanner};
 
 use super::rooms::Rooms;
 use super::strided::Strided;
+use super::typed::series::Real;
 use super::walk::share;
 use crate::reference::fourier::{Signals, WINDOW};
 use crate::{Call, Error, Kernel, Machine, Request};
@@ -57,7 +57,7 @@ struct Room<'a, T> {
     spare: &'a mut [Complex<T>],
 }
 
-impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
+impl<T: FftNum + Real> Fourier<T> {
     fn new(machine: &Machine, signals: Signals) -> Self {
         let length = signals.length;
         let method = if signals.gives_reals() {
@@ -79,8 +79,7 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
         let nanoseconds = signals.count().saturating_mul(length * (length.ilog2() as usize + 1));
         let chunks = machine.chunks(signals.count(), nanoseconds);
         let rooms = Rooms::new(machine, chunks, elements.map(|count| count * size_of::<T>() / size_of::<f32>()));
-        let narrow = |number| T::from_f64(number).expect("a float takes any number");
-        Self { signals, method, scale: narrow(1.0 / length as f64), lift: narrow(signals.lift()), chunks, rooms }
+        Self { signals, method, scale: T::of(1.0 / length as f64), lift: T::of(signals.lift()), chunks, rooms }
     }
 
     /// Copies the signal that starts `x` into `reals`.
@@ -93,7 +92,7 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
         for (sample, &weight) in used.iter_mut().zip(window.unwrap_or_default()) {
             *sample = *sample * weight;
         }
-        rest.fill(T::zero());
+        rest.fill(T::ZERO);
     }
 
     /// Copies the signal that starts `x` into `numbers`.
@@ -101,12 +100,12 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
         let Signals { parts, inner, .. } = self.signals;
         let (used, rest) = numbers.split_at_mut(self.signals.used());
         for (slot, number) in used.iter_mut().zip(x.chunks(inner * parts)) {
-            *slot = Complex::new(number[0], if parts == 2 { number[1] } else { T::zero() });
+            *slot = Complex::new(number[0], if parts == 2 { number[1] } else { T::ZERO });
         }
         for (number, &weight) in used.iter_mut().zip(window.unwrap_or_default()) {
             *number = number.scale(weight);
         }
-        rest.fill(Complex::new(T::zero(), T::zero()));
+        rest.fill(Complex::new(T::ZERO, T::ZERO));
     }
 
     /// Makes the real bins of a real signal's spectrum exactly real, and [lifts](Signals::lift) the negative ones.
@@ -114,9 +113,9 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
         for bin in self.signals.real_bins() {
             let number = &mut spectrum[bin];
             if is_real {
-                number.im = T::zero();
+                number.im = T::ZERO;
             }
-            if number.re < T::zero() {
+            if number.re < T::ZERO {
                 number.im = number.im + number.re * self.lift;
             }
         }
@@ -144,7 +143,7 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
                 let reals = &mut room.reals[..length];
                 let half = &mut room.numbers[..length / 2 + 1];
                 self.load_numbers(x, window, half);
-                self.signals.real_bins().for_each(|bin| half[bin].im = T::zero());
+                self.signals.real_bins().for_each(|bin| half[bin].im = T::ZERO);
                 fft.process_with_scratch(half, reals, room.spare).expect(SIZED);
                 reals.iter_mut().for_each(|sample| *sample = *sample * self.scale);
                 y.write(0, reals);
@@ -165,7 +164,7 @@ impl<T: FftNum + Pod + PartialOrd> Fourier<T> {
     }
 }
 
-impl<T: FftNum + Pod + PartialOrd> Kernel for Fourier<T> {
+impl<T: FftNum + Real> Kernel for Fourier<T> {
     fn scratch(&self) -> usize {
         self.rooms.bytes()
     }

@@ -9,8 +9,10 @@ mod elementwise;
 #[cfg(feature = "emulated")]
 mod emulated;
 mod epilogue;
+mod fold;
 mod fourier;
 mod gather;
+mod grid_sample;
 mod image;
 mod math;
 mod matrix;
@@ -20,6 +22,7 @@ mod pool;
 mod product;
 mod quantize;
 mod reduce;
+mod roi_align;
 mod rooms;
 mod rows;
 mod simd;
@@ -159,6 +162,9 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
         (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
+        (&Op::GridSample(sampling), None) => grid_sample::prepare(machine, request, sampling),
+        (Op::RoiAlign(align), None) => Some(roi_align::prepare(machine, request, align)),
+        (Op::Fold(window), None) => fold::prepare(machine, request, window),
         (Op::Fourier { .. } | Op::ShortTimeFourier { .. }, None) => fourier::prepare(machine, request),
         (Op::Suppress(rules), None) => suppress::prepare(machine, request, rules),
         (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),

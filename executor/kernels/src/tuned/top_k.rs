@@ -6,6 +6,7 @@
 //! A line is read once. Its entries go to a buffer, and whenever that is full it is cut down to its best `k`. The worst of
 //! those is the *bar*: a later element must have a lesser key to matter. Soon few do, and whole blocks are passed over by one
 //! vectorised test. Cutting takes linear time and makes room for `k` more entries, so no order of the elements is slow.
+//! For a small `k`, the best are simply kept in order, and each element that beats the last of them is inserted.
 //!
 //! Threads share the lines. Where there are too few, each line is split into parts, and the best of the parts' best are taken.
 
@@ -22,6 +23,8 @@ use crate::{Bytes, Call, Error, Kernel, Machine, Request, Tier};
 
 /// So many elements are tested against the bar at once.
 const BLOCK: usize = 32;
+/// Up to this `k`, inserting an entry among the best costs less than its share of a cut.
+const MOST_INSERTED: usize = 16;
 /// A line is split only into parts that are at least so many times as long as the buffer, as each part fills it anew.
 const LEAST_PART_BUFFERS: usize = 8;
 
@@ -196,8 +199,48 @@ impl<B: Bits> TopK<B> {
         B::key_of(*entries.select_nth_unstable(self.kept - 1).1)
     }
 
+    /// The next block of positions that may hold an element that beats the bar.
+    #[inline(always)]
+    fn next_block(&self, x: &[B], rest: Range<usize>, bar: B) -> Range<usize> {
+        // The last blocks are not worth a call: in a short line, nearly every block has an element that beats the bar.
+        let passed = if self.inner == 1 && rest.len() >= 2 * BLOCK {
+            B::pass_over(self.tier, &self.order, &x[rest.clone()], bar)
+        } else {
+            0
+        };
+        rest.start + passed..rest.end.min(rest.start + passed + BLOCK)
+    }
+
+    /// Fills `best` with the best entries of some positions of the line that starts `x`.
+    fn select_few(&self, x: &[B], positions: Range<usize>, best: &mut [B::Entry]) {
+        let key = |position: usize| self.order.key(x[position * self.inner]);
+        let mut next = positions.start + best.len();
+        for (slot, position) in best.iter_mut().zip(positions.clone()) {
+            *slot = key(position).entry(position);
+        }
+        best.sort_unstable();
+        let mut bar = B::key_of(best[best.len() - 1]);
+        while next < positions.end {
+            let block = self.next_block(x, next..positions.end, bar);
+            next = block.end;
+            for position in block {
+                if key(position) < bar {
+                    // The worse of each pair moves on, and the last one drops out.
+                    let mut moving = key(position).entry(position);
+                    for slot in best.iter_mut() {
+                        (*slot, moving) = (moving.min(*slot), moving.max(*slot));
+                    }
+                    bar = B::key_of(best[best.len() - 1]);
+                }
+            }
+        }
+    }
+
     /// Leaves at the front of the buffer the best entries of some positions of the line that starts `x`.
     fn select(&self, x: &[B], positions: Range<usize>, buffer: &mut [B::Entry]) {
+        if self.kept <= MOST_INSERTED {
+            return self.select_few(x, positions, &mut buffer[..self.kept]);
+        }
         let key = |position: usize| self.order.key(x[position * self.inner]);
         let mut filled = buffer.len().min(positions.len());
         for (slot, position) in buffer.iter_mut().zip(positions.clone()) {
@@ -208,17 +251,14 @@ impl<B: Bits> TopK<B> {
             let bar = self.cut(&mut buffer[..filled]);
             filled = self.kept;
             while next < positions.end && filled + BLOCK <= buffer.len() {
-                if self.inner == 1 {
-                    next += B::pass_over(self.tier, &self.order, &x[next..positions.end], bar);
-                }
-                let end = positions.end.min(next + BLOCK);
-                for position in next..end {
+                let block = self.next_block(x, next..positions.end, bar);
+                next = block.end;
+                for position in block {
                     // Writing every entry, and moving on only after one that beats the bar, needs no branch.
                     let key = key(position);
                     buffer[filled] = key.entry(position);
                     filled += usize::from(key < bar);
                 }
-                next = end;
             }
         }
         if filled > self.kept {

@@ -277,3 +277,25 @@ fn suppression() {
         "
     ));
 }
+
+#[test]
+fn sampling_and_folding() {
+    let line = "f32[1, 1, 4] [10, 20, 30, 40]; f32[1, 4, 1] [0, -0.5, 1, 1.75]";
+    let image = "f32[2, 1, 2, 2] [0, 0, 0, 0, 4, 8, 12, 16]";
+    check(&format!(
+        "
+        grid_sample interpolation=linear | {line} | f32[1, 1, 4] [25, 15, 20, 0]
+        grid_sample interpolation=linear outside=border | {line} | f32[1, 1, 4] [25, 15, 40, 40]
+        grid_sample interpolation=linear outside=reflection | {line} | f32[1, 1, 4] [25, 15, 40, 30]
+        grid_sample interpolation=linear align_corners=true | {line} | f32[1, 1, 4] [25, 17.5, 40, 0]
+        grid_sample interpolation=nearest | {line} | f32[1, 1, 4] [30, 10, 0, 0]
+        grid_sample interpolation=cubic | {line} | f32[1, 1, 4] [25, 15, 20.9375, 0]
+        roi_align height=1 width=2 | {image}; f32[2, 4] [0, 0, 2, 2, 1, 1, 1, 1]; i64[2] [1, 1] | f32[2, 1, 1, 2] [8, 12, 0, 0]
+        roi_align height=1 width=1 samples=1 largest=true | {image}; f32[1, 4] [0, 0, 2, 2]; i64[1] [1] | f32[1, 1, 1, 1] [4]
+        roi_align height=1 width=1 half_pixel=false | {image}; f32[1, 4] [0, 0, 0, 0]; i64[1] [1] | f32[1, 1, 1, 1] [10]
+        roi_align height=1 width=1 | {image}; f32[1, 4] [0, 0, 2, 2]; i64[1] [-1] | ! index -1 is out of range for axis 0, which has 2 elements
+        fold strides=[1] | i8[1, 2, 2] [1, 127, 2, 4]; i64[1] [3]; i64[1] [2] | i8[1, 1, 3] [1, -127, 4]
+        fold strides=[2] padding=[[1, 0]] | f32[1, 2, 2] [1, 2, 3, 4]; i64[1] [4]; i64[1] [2] | f32[1, 1, 4] [3, 2, 4, 0]
+        "
+    ));
+}

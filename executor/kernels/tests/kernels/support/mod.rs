@@ -4,6 +4,7 @@ pub mod awkward;
 mod draw;
 mod fenced;
 mod run;
+pub mod sampling;
 mod value;
 
 pub use draw::{Draw, SPECIALS, for_seeds};

@@ -6,5 +6,6 @@ mod harness;
 mod products;
 mod ranking;
 mod reductions;
+mod sampling;
 mod typed;
 mod windows;

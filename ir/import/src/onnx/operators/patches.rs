@@ -1,9 +1,8 @@
 //! Operators that put windows back into an image, or that move them about in it.
 
-use oarlock_ir::{DType, Interpolation, Op, Padding, Reduction, ValueId, Window};
+use oarlock_ir::{DType, Interpolation, Op, Outside, Padding, Reduction, Sampling, ValueId, Window};
 
 use super::window::window;
-use crate::emit::sampling::{Outside, Sampling};
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
@@ -58,34 +57,8 @@ fn columns_to_image(node: &Node) -> Result<ValueId> {
     let axes @ 1..=8 = node.known_last_size(image)? else {
         return Err(unsupported!("an image_shape of type {}, where 1 to 8 elements are needed", node.ty(image)));
     };
-    let window = window(node, axes)?;
-    let one = node.list(&[1]);
-    let mut targets = node.list(&[0]);
-    let mut area = one;
-    let mut block_size = one;
-    let mut padded = Vec::new();
-    let mut starts = Vec::new();
-    for axis in 0..axes {
-        let own = |sizes| node.slice(sizes, 0, axis as i64, axis as i64 + 1);
-        let Steps { stride, dilation, before, after } = steps(&window, axis)?;
-        let taps = own(block)?;
-        let length = node.add(own(image)?, before + after)?;
-        let room = node.sub(length, node.add(node.mul(node.sub(taps, 1_i64)?, dilation)?, 1_i64)?)?;
-        let windows = node.div(node.add(room, stride)?, stride)?;
-        targets = node.add(node.mul(targets, length)?, reach(node, [axis, axes], &window, taps, windows)?)?;
-        area = node.mul(area, length)?;
-        block_size = node.mul(block_size, taps)?;
-        padded.push(length);
-        starts.push(before);
-    }
-    let planes = node.concat(&[node.dim(x, 0)?, node.div(node.dim(x, 1)?, block_size)?], 0)?;
-    let targets = node.flat(targets)?;
-    let updates = node.reshape_to(x, &[planes, node.shape(targets)?])?;
-    let operands = [zeros(node, x, &[planes, area])?, node.expand(targets, node.shape(updates)?)?, updates];
-    let sums = node.apply(Op::ScatterElements { axis: 2, reduction: Some(Reduction::Sum) }, &operands)?;
-    let sums = node.reshape_to(sums, &[&[planes], &padded[..]].concat())?;
-    let starts = node.list(&starts);
-    node.apply(Op::Slice, &[sums, starts, node.add(starts, image)?, node.axes_from(sums, 2)?])
+    let fold = Op::Fold(Box::new(window(node, axes)?));
+    node.widened(x, |x| node.apply(fold, &[x, image, block]))
 }
 
 fn unpool(node: &Node) -> Result<ValueId> {
@@ -136,8 +109,12 @@ fn deformable_conv(node: &Node) -> Result<ValueId> {
     let grid = node.concat(&(0..axes).rev().map(coordinate).collect::<Result<Vec<_>>>()?, -1)?;
     let spatial = (0..axes as i64).map(|axis| node.dim(x, axis + 2)).collect::<Result<Vec<_>>>()?;
     let planes = node.reshape_to(x, &[&[images, any], &spatial[..]].concat())?;
-    let sampling = Sampling { interpolation: Interpolation::Linear, outside: Outside::Zeros, align_corners: false };
-    let mut sampled = node.grid_sample(planes, grid, sampling)?;
+    let sampling = Sampling::new(Interpolation::Linear, Outside::Zeros);
+    // A grid has as many axes of points as its image has spatial ones, so all points go along the first.
+    let points = node.reduce(Reduction::Product, node.concat(&[taps, windows], 0)?, node.list(&[0]), true)?;
+    let grid = node.reshape_to(grid, &[images, points, node.list(&vec![1; axes - 1]), node.list(&[axes as i64])])?;
+    let sampled = node.grid_sample(planes, grid, sampling)?;
+    let mut sampled = node.reshape_to(sampled, &[node.dims(planes, 0, 2)?, taps, windows])?;
     if let Some(mask) = node.optional(4) {
         sampled = node.mul(sampled, node.reshape_to(node.widen(mask)?, &[images, node.list(&[1]), taps, windows])?)?;
     }

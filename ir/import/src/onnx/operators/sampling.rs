@@ -2,7 +2,7 @@
 
 use oarlock_ir::{Interpolation, ValueId};
 
-use crate::emit::sampling::{Outside, Sampling};
+use crate::emit::sampling::sampling;
 use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
@@ -24,7 +24,6 @@ fn grid_sample(node: &Node) -> Result<ValueId> {
         Some("cubic" | "bicubic") => Interpolation::Cubic,
         _ => Interpolation::Linear,
     };
-    let outside = Outside::named(node.text("padding_mode")?);
-    let sampling = Sampling { interpolation, outside, align_corners: node.flag("align_corners", false)? };
+    let sampling = sampling(interpolation, node.text("padding_mode")?, node.flag("align_corners", false)?);
     node.grid_sample(node.input(0)?, node.input(1)?, sampling)
 }

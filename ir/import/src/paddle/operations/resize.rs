@@ -2,7 +2,7 @@
 
 use oarlock_ir::{Constant, Coordinates, DType, Interpolation, Op, PadMode, Resize, Rounding, ValueId};
 
-use crate::emit::sampling::{Outside, Sampling};
+use crate::emit::sampling::sampling;
 use crate::error::{Result, invalid};
 use crate::paddle::node::Node;
 use crate::paddle::table::{Row, one};
@@ -35,8 +35,7 @@ pub const ROWS: &[Row] = &[
 
 fn grid_sample(node: &Node) -> Result<ValueId> {
     let interpolation = if node.text("mode")? == "nearest" { Interpolation::Nearest } else { Interpolation::Linear };
-    let outside = Outside::named(Some(node.text("padding_mode")?));
-    let sampling = Sampling { interpolation, outside, align_corners: node.flag("align_corners")? };
+    let sampling = sampling(interpolation, Some(node.text("padding_mode")?), node.flag("align_corners")?);
     node.grid_sample(node.input(0)?, node.input(1)?, sampling)
 }
 
