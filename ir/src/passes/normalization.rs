@@ -1,17 +1,27 @@
 //! Finds layer and RMS normalisation that are spelled out as means, a square and a root.
 
-use super::matching::Matcher;
+use super::matching::{Matcher, close};
 use super::rewrite::{Result, Rewriter};
 use crate::{BinaryOp, DType, Instruction, Normalize, Op, Reduction, UnaryOp, ValueId};
 
-/// A mean over the last axes, which keeps them: its operand, and how many they are.
+/// A mean over the last axes, which keeps them: its operand, and how many they are. It may be spelled as a sum over the
+/// number of its terms.
 fn trailing_mean(matcher: &mut Matcher<'_>, value: ValueId) -> Option<(ValueId, i64)> {
-    let mean = matcher.producer(
-        value,
-        |op| matches!(op, Op::Reduce(reduce) if reduce.reduction == Reduction::Mean && reduce.keep_axes),
-    )?;
-    let x = mean.operands[0];
-    let axes = matcher.program.fact(*mean.operands.get(1)?).ints()?;
+    if let Some(mean) = matcher.attempt(|matcher| trailing_reduction(matcher, value, Reduction::Mean)) {
+        return Some(mean);
+    }
+    let (scale, sum) = matcher.scaled(value);
+    let (x, axes) = trailing_reduction(matcher, sum, Reduction::Sum)?;
+    let sizes = matcher.program.ty(x).dims()?.iter().rev().take(axes as usize);
+    let terms = sizes.map(|size| size.map(|size| size as f64)).product::<Option<f64>>()?;
+    close(scale * terms, 1.0).then_some((x, axes))
+}
+
+fn trailing_reduction(matcher: &mut Matcher<'_>, value: ValueId, reduction: Reduction) -> Option<(ValueId, i64)> {
+    let is_wanted = |op: &Op| matches!(op, Op::Reduce(reduce) if reduce.reduction == reduction && reduce.keep_axes);
+    let reduce = matcher.producer(value, is_wanted)?;
+    let x = reduce.operands[0];
+    let axes = matcher.program.fact(*reduce.operands.get(1)?).ints()?;
     let from_back = |&axis: &i64| if axis < 0 { Some(axis) } else { Some(axis - matcher.program.ty(x).rank()? as i64) };
     let mut axes: Vec<i64> = axes.iter().map(from_back).collect::<Option<_>>()?;
     axes.sort_unstable();
