@@ -1,8 +1,9 @@
-//! Adds an operator that Oarlock lacks, and so runs a support vector machine from scikit-learn on the rows of a CSV file.
+//! Supplies an operator's kernel, and with it runs a support vector machine from scikit-learn on the rows of a CSV file.
 //!
 //! `cargo run --release --example custom_kernel -- model.onnx rows.csv`
 //!
-//! The operator is `SVMRegressor`, from ONNX's `ai.onnx.ml` domain. `README.md` says how to make such a model.
+//! The operator is `SVMRegressor`, from ONNX's `ai.onnx.ml` domain. A registered kernel takes the place of Oarlock's own, if
+//! there is one. `README.md` says how to make such a model.
 
 use oarlock_executor::ir::{Custom, Definition, TensorRef};
 use oarlock_executor::{DType, Executor, Options, TensorMut, TensorView, Type};

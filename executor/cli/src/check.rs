@@ -95,6 +95,8 @@ fn to_value(value: &TestValue) -> Result<Value> {
     Ok(match value {
         TestValue::Tensor(constant) => Value::Tensor(to_tensor(constant)?),
         TestValue::Sequence(items) => Value::Sequence(items.iter().map(to_tensor).collect::<Result<_>>()?),
+        TestValue::Map { keys, values } => Value::Map { keys: to_tensor(keys)?, values: to_tensor(values)? },
+        TestValue::Maps { keys, values } => Value::Maps { keys: to_tensor(keys)?, values: to_tensor(values)? },
         TestValue::Absent => Value::Absent,
     })
 }
@@ -103,6 +105,8 @@ fn describe(value: &Value) -> String {
     match value {
         Value::Tensor(tensor) => values::type_of(tensor).to_string(),
         Value::Sequence(items) => format!("a sequence of {}", items.len()),
+        Value::Map { .. } => "a map".into(),
+        Value::Maps { values, .. } => format!("a sequence of {} maps", values.shape()[0]),
         _ => "absent".into(),
     }
 }
@@ -140,6 +144,17 @@ impl Tolerance {
                     let difference = self.difference(&got[item], &expected[item])?;
                     Some(format!("has an item {item} that {difference}"))
                 }),
+            // A file of no maps cannot say what their keys would be.
+            (Value::Maps { values: got, .. }, Value::Maps { values, .. })
+                if got.shape()[0] + values.shape()[0] == 0 =>
+            {
+                None
+            }
+            (Value::Map { keys: got_keys, values: got }, Value::Map { keys, values })
+            | (Value::Maps { keys: got_keys, values: got }, Value::Maps { keys, values }) => {
+                let of_keys = self.difference(got_keys, keys).map(|how| format!("has a list of keys that {how}"));
+                of_keys.or_else(|| self.difference(got, values))
+            }
             (Value::Absent, Value::Absent) => None,
             _ => Some(format!("is {}, not {}", describe(got), describe(expected))),
         }

@@ -146,12 +146,25 @@ impl Offered {
         self.check_names(interface)?;
 
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut values = Vec::new();
+        let mut tensors = IndexMap::new();
         for port in interface.input_ports() {
             if let Some(given) = self.given.get(&port.name) {
-                values.push((&port.name, Value::Tensor(given.to_tensor(&port.name, port.ty.dtype(), &mut random)?)));
+                tensors.insert(&port.name, given.to_tensor(&port.name, port.ty.dtype(), &mut random)?);
             }
         }
+        let mut values = Vec::new();
+        for input in interface.inputs().filter(|input| input.kind == ValueKind::Map) {
+            let parts: Vec<_> = input.tensor_names().collect();
+            let (Some(entries), Some(keys)) = (tensors.shift_remove(&parts[0]), tensors.shift_remove(&parts[1])) else {
+                bail!(
+                    "input {:?} is a {input}\n  give its values under that name, and its keys as {:?}",
+                    parts[0],
+                    parts[1]
+                );
+            };
+            values.push((&input.name, Value::Map { keys, values: entries }));
+        }
+        values.extend(tensors.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor))));
         for input in interface.inputs() {
             let item = |name: String| self.given[&name].to_tensor(&name, input.dtype, &mut random);
             let items: Vec<Tensor> = self.item_names(input).map(item).collect::<Result<_>>()?;

@@ -185,7 +185,7 @@ fn port_json(port: &Port, value: Option<&Declaration>) -> Value {
         "type": port.ty.dtype().name(),
         "shape": port.ty.dims(),
         "axis_names": axis_names,
-        "is_sequence": value.is_some_and(|value| value.kind == ValueKind::Sequence),
+        "is_sequence": value.is_some_and(|value| matches!(value.kind, ValueKind::Sequence | ValueKind::Maps)),
         "is_optional": value.is_some_and(|value| value.is_optional),
     })
 }

@@ -22,11 +22,39 @@ pub fn to_text(values: &Outputs<Value>) -> String {
             for (position, item) in items.iter().enumerate().take(SHOWN) {
                 text += &Summary::new(&item_name(name, position), item).to_text();
             }
+        } else if let Value::Map { keys, values } = value {
+            text += &format!("{}: a map\n  {}\n", escape_line(name), map_text(keys, values, 0));
+        } else if let Value::Maps { keys, values } = value {
+            let count = values.shape()[0];
+            text += &format!("{}: a sequence of {count} maps\n", escape_line(name));
+            for row in 0..count.min(SHOWN) {
+                text += &format!("  {}\n", map_text(keys, values, row));
+            }
         } else {
             text += &format!("{}: absent\n", escape_line(name));
         }
     }
     text
+}
+
+/// The first entries of the map that has this row of the values.
+fn map_text(keys: &Tensor, values: &Tensor, row: usize) -> String {
+    let count = keys.shape()[0];
+    let keys = element_texts(keys, 0);
+    let values = element_texts(values, row * count);
+    let mut entries: Vec<_> = keys.iter().zip(values).map(|(key, value)| format!("{key}: {value}")).collect();
+    if count > SHOWN {
+        entries.push("...".into());
+    }
+    format!("{{{}}}", entries.join(", "))
+}
+
+/// As many elements as are shown, from number `first` on.
+fn element_texts(tensor: &Tensor, first: usize) -> Vec<String> {
+    match tensor.strings() {
+        Ok(strings) => strings.skip(first).take(SHOWN).map(shortened).collect(),
+        Err(_) => values::numbers(tensor).skip(first).take(SHOWN).map(|number| number.to_string()).collect(),
+    }
 }
 
 /// An entry for each tensor, as a saved file has them. That of a sequence has an entry for each of its `items` too.
@@ -92,10 +120,7 @@ impl<'a> Summary<'a> {
         if self.nans > 0 {
             text += &format!(", {} NaN", self.nans);
         }
-        let mut first: Vec<_> = match &self.strings {
-            Some(strings) => strings.iter().map(|string| shortened(string)).collect(),
-            None => values::numbers(self.tensor).take(SHOWN).map(|number| number.to_string()).collect(),
-        };
+        let mut first = element_texts(self.tensor, 0);
         if count > SHOWN {
             first.push("...".into());
         }

@@ -9,6 +9,7 @@ mod machine;
 pub mod reference;
 mod sequence;
 mod team;
+mod trees;
 mod tuned;
 mod work;
 

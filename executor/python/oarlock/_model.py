@@ -55,7 +55,9 @@ class Port:
     shape: tuple[int | str | None, ...] | None
     """Each axis's length if it is fixed, or else its name if it has one. `None` if even the rank may vary."""
     is_sequence: bool = False
-    """Whether it is a list of such tensors."""
+    """Whether it is a list of such tensors, or of such maps."""
+    key_dtype: str | None = None
+    """For a map, which is a dictionary, the type of its keys: `int64` or `str`. Its values have `dtype`."""
     is_optional: bool = False
     """Whether it may be `None`."""
     has_default: bool = False

@@ -123,6 +123,23 @@ fn copy_items(input: &Declaration, value: &Bound<'_, PyAny>) -> PyResult<Vec<Ten
     Ok(items)
 }
 
+/// Copies the dictionary that is given for a map. ONNX Runtime also takes a list that holds just one.
+fn copy_map<'py>(input: &Declaration, value: &Bound<'py, PyAny>) -> PyResult<Value<Lent<'py>>> {
+    let only_item =
+        value.cast::<PyList>().ok().filter(|list| list.len() == 1).map(|list| list.get_item(0)).transpose()?;
+    let Ok(map) = only_item.as_ref().unwrap_or(value).cast::<PyDict>() else {
+        return Err(bad_input(format!("input {:?} is a {input}, so it must be a dictionary", input.name)));
+    };
+    let copy = |part: &str, list: Bound<'py, PyList>, dtype| {
+        let what = format!("the list of {part} of input {:?}", input.name);
+        Lent::new(&what, list.as_any(), dtype, Reader::default())?.to_tensor()
+    };
+    Ok(Value::Map {
+        keys: copy("keys", map.keys(), input.key_dtype.map(dtypes::name))?,
+        values: copy("values", map.values(), Some(dtypes::name(input.dtype)))?,
+    })
+}
+
 /// The tensors that a call's inputs are made of. An input that is `None` counts as not given.
 pub struct Inputs<'py>(SmallVec<[(Bound<'py, PyString>, Lent<'py>); 4]>);
 
@@ -140,6 +157,7 @@ impl<'py> Inputs<'py> {
             }
             let value = match interface.input(name) {
                 Some(input) if input.kind == ValueKind::Sequence => Value::Sequence(copy_items(input, &value)?),
+                Some(input) if input.kind == ValueKind::Map => copy_map(input, &value)?,
                 _ => Value::Tensor(lend(name, &value, interface, reader)?),
             };
             values.push((name.to_owned(), value));

@@ -27,7 +27,8 @@ pub fn port_fields<'py>(py: Python<'py>, value: &Declaration) -> PyResult<Bound<
     fields.set_item("name", &value.name)?;
     fields.set_item("dtype", dtypes::name(value.dtype))?;
     fields.set_item("shape", shape)?;
-    fields.set_item("is_sequence", value.kind == ValueKind::Sequence)?;
+    fields.set_item("is_sequence", matches!(value.kind, ValueKind::Sequence | ValueKind::Maps))?;
+    fields.set_item("key_dtype", value.key_dtype.map(dtypes::name))?;
     fields.set_item("is_optional", value.is_optional)?;
     fields.set_item("has_default", value.has_default)?;
     Ok(fields)

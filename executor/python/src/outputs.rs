@@ -1,9 +1,9 @@
-//! Gives the results of a run to Python: an array for a tensor, a list for a sequence, and `None` for what is absent.
+//! Gives the results of a run to Python: an array for a tensor, a list for a sequence, a dictionary for a map, and `None` for what is absent.
 
-use oarlock_executor::{Interface, Outputs, Value};
+use oarlock_executor::{Interface, Outputs, Tensor, Value};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString};
+use pyo3::types::{PyDict, PyList, PyString};
 use smallvec::SmallVec;
 
 use crate::array;
@@ -48,6 +48,28 @@ fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
             let arrays: Vec<_> = items.into_iter().map(|item| array::readable(py, item)).collect::<PyResult<_>>()?;
             Ok(PyList::new(py, arrays)?.into_any())
         }
+        Value::Map { keys, values } => Ok(dictionary(&to_list(py, keys)?, &to_list(py, values)?)?.into_any()),
+        Value::Maps { keys, values } => {
+            let keys = to_list(py, keys)?;
+            let maps = PyList::empty(py);
+            for row in to_list(py, values)? {
+                maps.append(dictionary(&keys, row.cast()?)?)?;
+            }
+            Ok(maps.into_any())
+        }
         _ => Ok(py.None().into_bound(py)),
     }
+}
+
+/// A tensor's elements as Python's own numbers or strings, in a list for each axis.
+fn to_list(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyList>> {
+    Ok(array::readable(py, tensor)?.call_method0("tolist")?.cast_into()?)
+}
+
+fn dictionary<'py>(keys: &Bound<'py, PyList>, values: &Bound<'py, PyList>) -> PyResult<Bound<'py, PyDict>> {
+    let map = PyDict::new(keys.py());
+    for (key, value) in keys.iter().zip(values) {
+        map.set_item(key, value)?;
+    }
+    Ok(map)
 }

@@ -9,6 +9,7 @@ import pytest
 from helpers import ARITHMETIC, LOOK_UP, Foreign, floats, model, same
 
 import oarlock
+import oarlock.onnxruntime
 
 X, Y = np.arange(8, dtype=np.float32).reshape(4, 2), floats(10, 20)
 
@@ -186,6 +187,48 @@ def test_a_sequence_is_a_list():
             same(got, wanted)
     with pytest.raises(oarlock.InputError, match="must be a list"):
         executor.run({"items": X, "x": Y})
+
+
+def test_a_map_is_a_dictionary():
+    graph = """rename (map(string, float) x) => (seq(map(int64, float)) y, map(string, float) z) {
+        row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["b", "a", "c"]>(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 3, 5]>(row)
+        z = Identity(x)
+    }"""
+    executor = oarlock.Executor(model(graph))
+    kinds = [(port.key_dtype, port.dtype, port.is_sequence) for port in (*executor.inputs, *executor.outputs)]
+    assert kinds == [("str", "float32", False), ("int64", "float32", True), ("str", "float32", False)]
+    given = {"b": 1.5, "other": 4, "a": 2}
+    outputs = executor.run({"x": given})
+    assert outputs == executor.run({"x": [given]}) == {"y": [{3: 2, 5: 0, 7: 1.5}], "z": given}
+    assert list(outputs["y"][0]) == [3, 5, 7]
+    assert executor.run({"x": {}}) == {"y": [{3: 0, 5: 0, 7: 0}], "z": {}}
+    with pytest.raises(oarlock.InputError, match="must be a dictionary"):
+        executor.run({"x": X})
+    with pytest.raises(oarlock.InputError, match="keys"):
+        executor.run({"x": {1: 2.0}})
+
+    session = oarlock.onnxruntime.InferenceSession(model(graph))
+    assert [(value.type, value.shape) for value in (session.get_inputs()[0], session.get_outputs()[0])] == [
+        ("map(string,tensor(float))", []),
+        ("seq(map(int64,tensor(float)))", []),
+    ]
+    assert session.run(["y"], {"x": given}) == [outputs["y"]]
+
+
+def test_a_map_may_hold_strings():
+    graph = """spread (map(int64, string) x, map(int64, float) w)
+    => (float[1, n] a, string[1, 3] b, string[1, 2] c, string[1, m] d) {
+        a = ai.onnx.ml.CastMap(x)
+        b = ai.onnx.ml.CastMap<cast_to = "TO_STRING", map_form = "SPARSE", max_map = 3>(x)
+        c = ai.onnx.ml.DictVectorizer<int64_vocabulary = [5, 7]>(x)
+        d = ai.onnx.ml.CastMap<cast_to = "TO_STRING">(w)
+    }"""
+    executor = oarlock.Executor(model(graph))
+    outputs = executor.run({"x": {7: "1.5", 1: "-20"}, "w": {2: 0.5}})
+    assert [y.tolist() for y in outputs.values()] == [[[-20, 1.5]], [["", "-20", ""]], [["", "1.5"]], [["0.5"]]]
+    with pytest.raises(oarlock.Error, match="negative"):
+        executor.run({"x": {-1: "1"}, "w": {}})
 
 
 def test_an_absent_value_is_none():

@@ -35,7 +35,7 @@ impl Executor {
         &self.signature.interface
     }
 
-    /// Runs the model on values, which may be sequences or absent as well as tensors. Tensors are not copied.
+    /// Runs the model on values, which may be sequences, maps or absent as well as tensors. Tensors are not copied.
     pub fn run_values(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,

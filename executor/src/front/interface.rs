@@ -1,6 +1,6 @@
 //! What a model takes and gives in its own terms, and what it says about itself.
 //!
-//! A program knows only tensors, so the importer takes each sequence and optional value apart into several. An
+//! A program knows only tensors, so the importer takes each sequence, map and optional value apart into several. An
 //! [`Interface`] has both views: the model's values as [`Declaration`]s, and the program's tensors as [`Port`]s.
 
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
-use oarlock_import::onnx::{self, Description, PRESENT, SHAPES};
+use oarlock_import::onnx::{self, Description, KEYS, PRESENT, SHAPES};
 use oarlock_ir::{DType, Program, Type};
 
 use super::signature::{input_ports, output_ports};
@@ -43,6 +43,10 @@ pub enum ValueKind {
     Tensor,
     /// Any number of tensors of one element type.
     Sequence,
+    /// Keys, each with one number or string.
+    Map,
+    /// Any number of maps that have the same keys.
+    Maps,
 }
 
 /// An input or an output as the model declares it. It is displayed as its type, such as `f32[batch_size, 3]`.
@@ -51,12 +55,14 @@ pub enum ValueKind {
 pub struct Declaration {
     /// Its name.
     pub name: String,
-    /// Whether it is a tensor or a sequence of them.
+    /// Whether it is a tensor, a map, or a sequence of either.
     pub kind: ValueKind,
-    /// The element type.
+    /// The element type. For maps, it is that of their values.
     pub dtype: DType,
+    /// For maps, the type of their keys: `i64`, or [`Char`](DType::Char) for strings.
+    pub key_dtype: Option<DType>,
     /// The axes of the tensor, or of each tensor in the sequence, unless even their number may vary. For strings, the
-    /// last axis of a [`Char`](DType::Char) tensor, which runs along their bytes, is left out.
+    /// last axis of a [`Char`](DType::Char) tensor, which runs along their bytes, is left out. Maps have none.
     pub shape: Option<Vec<Dimension>>,
     /// Whether it may be [absent](crate::Value::Absent).
     pub is_optional: bool,
@@ -69,7 +75,8 @@ impl Declaration {
     pub fn tensor_names(&self) -> impl Iterator<Item = String> {
         let shapes = (self.kind == ValueKind::Sequence).then_some(SHAPES);
         let present = self.is_optional.then_some(PRESENT);
-        [Some(""), shapes, present].into_iter().flatten().map(|suffix| format!("{}{suffix}", self.name))
+        let keys = self.key_dtype.map(|_| KEYS);
+        [Some(""), shapes, keys, present].into_iter().flatten().map(|suffix| format!("{}{suffix}", self.name))
     }
 
     /// Whether it is always one tensor.
@@ -118,6 +125,11 @@ impl fmt::Display for Declaration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_optional {
             f.write_str("optional ")?;
+        }
+        if let Some(keys) = self.key_dtype {
+            let name = |dtype: DType| if dtype == DType::Char { "string" } else { dtype.name() };
+            let what = if self.kind == ValueKind::Maps { "sequence of maps" } else { "map" };
+            return write!(f, "{what} from {} to {}", name(keys), name(self.dtype));
         }
         if self.kind == ValueKind::Sequence {
             f.write_str("sequence of ")?;
@@ -292,15 +304,25 @@ fn declare(ports: &mut [Port], written: &[onnx::Declaration]) -> Vec<Declaration
             let is_part = |next: &&mut Port| {
                 next.name.strip_suffix(suffix) == Some(&port.name) && !written.contains_key(next.name.as_str())
             };
-            own.is_some() && ports.next_if(is_part).is_some()
+            own.and_then(|_| ports.next_if(is_part)).map(|part| part.ty.dtype())
         };
-        let kind = if take_part(SHAPES) { ValueKind::Sequence } else { ValueKind::Tensor };
-        let is_optional = take_part(PRESENT);
+        let is_sequence = take_part(SHAPES).is_some();
+        let key_dtype = take_part(KEYS);
+        let is_optional = take_part(PRESENT).is_some();
+        let vector_rank = 1 + usize::from(port.ty.dtype() == DType::Char);
+        let kind = match key_dtype {
+            Some(_) if port.ty.rank() == Some(vector_rank) => ValueKind::Map,
+            Some(_) => ValueKind::Maps,
+            None if is_sequence => ValueKind::Sequence,
+            None => ValueKind::Tensor,
+        };
+        let axes = if key_dtype.is_some() { None } else { own.and_then(|own| own.axes.as_ref()) };
         let mut declaration = Declaration {
             name: port.name.clone(),
             kind,
             dtype: port.ty.dtype(),
-            shape: own.and_then(|own| own.axes.as_ref()).map(|axes| axes.iter().map(dimension).collect()),
+            key_dtype,
+            shape: axes.map(|axes| axes.iter().map(dimension).collect()),
             is_optional,
             has_default: port.has_default,
         };

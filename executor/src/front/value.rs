@@ -3,9 +3,13 @@
 //! A sequence `x` is two tensors: `x` has the elements of one item after another, and `x.shapes` has a row for each
 //! item, which is its shape filled up with -1. An optional value has the `bool` `x.present` as well. If that is false,
 //! its other tensors are placeholders.
+//!
+//! A map `x` is two tensors too: `x` has its values, and `x.keys` its keys. For a sequence of maps, `x` has a row for each.
+
+use std::collections::HashSet;
 
 use indexmap::IndexMap;
-use oarlock_import::onnx::{PRESENT, SHAPES};
+use oarlock_import::onnx::{KEYS, PRESENT, SHAPES};
 use oarlock_ir::DType;
 
 use crate::{Declaration, Error, Interface, Outputs, Tensor, TensorView, ValueKind};
@@ -20,6 +24,20 @@ pub enum Value<T = Tensor> {
     Tensor(T),
     /// Tensors of one element type, whose shapes may differ.
     Sequence(Vec<Tensor>),
+    /// Keys, each with one value.
+    Map {
+        /// A vector of `i64` or of strings, in any order. None may be there twice.
+        keys: Tensor,
+        /// A vector of as many numbers or strings.
+        values: Tensor,
+    },
+    /// A sequence of maps that have the same keys, such as the probabilities of a classifier's labels for each sample.
+    Maps {
+        /// A vector of `i64` or of strings, in ascending order.
+        keys: Tensor,
+        /// A matrix with a row for each map, and a column for each key.
+        values: Tensor,
+    },
     /// An optional value that is not there. As an input, it is the same as leaving that input out.
     Absent,
 }
@@ -44,6 +62,17 @@ impl<T> Value<T> {
     /// Whether it is an optional value that is not there.
     pub fn is_absent(&self) -> bool {
         matches!(self, Self::Absent)
+    }
+
+    /// What a message calls it.
+    fn description(&self) -> &'static str {
+        match self {
+            Self::Tensor(_) => "a tensor",
+            Self::Sequence(_) => "a sequence",
+            Self::Map { .. } => "a map",
+            Self::Maps { .. } => "a sequence of maps",
+            Self::Absent => "absent",
+        }
     }
 }
 
@@ -91,7 +120,7 @@ impl Interface {
         for (name, value) in given {
             match (value, self.input(&name)) {
                 (Value::Tensor(tensor), _) => tensors.push((name, tensor)),
-                (_, Some(input)) => return Err(wrong_kind(input, "a sequence")),
+                (other, Some(input)) => return Err(wrong_kind(input, other.description())),
                 (_, None) => return Err(Error::input(format!("the model has no input named {name:?}"))),
             }
         }
@@ -115,12 +144,14 @@ impl Interface {
         let mut values = Vec::with_capacity(self.outputs.len());
         for output in &self.outputs {
             let first = next()?;
-            let shapes = if output.kind == ValueKind::Sequence { Some(next()?) } else { None };
+            let second = if output.kind == ValueKind::Tensor { None } else { Some(next()?) };
             let is_present = !output.is_optional || next()?.as_slice::<bool>()? == [true];
-            values.push(match shapes {
+            values.push(match (output.kind, second) {
                 _ if !is_present => Value::Absent,
-                Some(shapes) => Value::Sequence(unpack(&first, &shapes)?),
-                None => Value::Tensor(first),
+                (ValueKind::Map, Some(keys)) => Value::Map { keys, values: first },
+                (ValueKind::Maps, Some(keys)) => Value::Maps { keys, values: first },
+                (_, Some(shapes)) => Value::Sequence(unpack(&first, &shapes)?),
+                (_, None) => Value::Tensor(first),
             });
         }
         Ok(Outputs { names: self.output_names.clone(), tensors: values })
@@ -135,7 +166,7 @@ fn foreign_outputs() -> Error {
     Error::input("the tensors are not the outputs of this model")
 }
 
-/// Adds the tensors of one input that is a sequence, optional or both.
+/// Adds the tensors of one input that is more than a tensor.
 fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Vec<(String, T)>) -> Result<(), Error> {
     let name = &input.name;
     if input.is_optional {
@@ -145,8 +176,11 @@ fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Ve
         (_, Value::Absent) if !input.is_optional => {
             return Err(Error::input(format!("input {name:?} is missing, and must be {input}")));
         }
-        (ValueKind::Tensor, Value::Sequence(_)) => return Err(wrong_kind(input, "a sequence")),
-        (ValueKind::Sequence, Value::Tensor(_)) => return Err(wrong_kind(input, "a tensor")),
+        (ValueKind::Map, Value::Map { keys, values }) => {
+            check_entries(input, &keys, &values)?;
+            tensors.extend([(name.clone(), values.into()), (format!("{name}{KEYS}"), keys.into())]);
+            return Ok(());
+        }
         (ValueKind::Tensor, Value::Tensor(tensor)) => {
             tensors.push((name.clone(), tensor));
             return Ok(());
@@ -159,11 +193,35 @@ fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Ve
         }
         (ValueKind::Sequence, Value::Sequence(items)) => items,
         (ValueKind::Sequence, Value::Absent) => Vec::new(),
+        (_, other) => return Err(wrong_kind(input, other.description())),
     };
     check_items(input, &items)?;
     tensors.push((name.clone(), pack_elements(input.dtype, &items)?.into()));
     tensors.push((format!("{name}{SHAPES}"), pack_shapes(&items)?.into()));
     Ok(())
+}
+
+/// A map must have the declared types, as many values as keys, and no key twice.
+fn check_entries(input: &Declaration, keys: &Tensor, values: &Tensor) -> Result<(), Error> {
+    let name = &input.name;
+    let length = |tensor: &Tensor| match (tensor.dtype(), tensor.shape()) {
+        (DType::Char, &[length, _]) => Some(length),
+        (dtype, &[length]) if dtype != DType::Char => Some(length),
+        _ => None,
+    };
+    let has_types = Some(keys.dtype()) == input.key_dtype && values.dtype() == input.dtype;
+    let Some(count) = length(keys).filter(|&count| has_types && length(values) == Some(count)) else {
+        let [keys, values] = [keys, values].map(|tensor| oarlock_ir::Type::fixed(tensor.dtype(), tensor.shape()));
+        return Err(Error::input(format!(
+            "input {name:?} has the keys {keys} and the values {values}, but must be a {input}, as two vectors of one length"
+        )));
+    };
+    let key_bytes = keys.bytes().len().checked_div(count).unwrap_or(0);
+    let mut seen = HashSet::with_capacity(count);
+    match (0..count).find(|position| !seen.insert(&keys.bytes()[position * key_bytes..][..key_bytes])) {
+        Some(position) => Err(Error::input(format!("key {position} of input {name:?} repeats an earlier one"))),
+        None => Ok(()),
+    }
 }
 
 /// Items must have the declared element type and rank. As in ONNX Runtime, their sizes may be any.

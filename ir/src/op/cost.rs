@@ -11,6 +11,8 @@ pub(crate) enum Cost<'a> {
     Gather,
     /// A multiplication and an addition for each element of the result and each step along operand 0's last axis.
     Product,
+    /// For each row and each tree, the comparisons down a balanced tree of the mean size, and a leaf's weights.
+    Trees,
     /// Two products for each query: with the keys, and with the values.
     Attention,
     /// A multiplication and an addition for each weight that meets an element.
@@ -42,6 +44,11 @@ impl Op {
             Cost::PerElement => operands.first().map_or(0, |shape| product(shape)).max(results),
             Cost::Gather => 0,
             Cost::Product => results.saturating_mul(2 * last_size(0)),
+            Cost::Trees => {
+                let trees = last_size(2);
+                let levels = (operands[1][0] as u64 / trees.max(1)).max(1).ilog2();
+                product(&operands[0][..1]).saturating_mul(trees).saturating_mul(2 * u64::from(levels) + last_size(3))
+            }
             Cost::Attention => {
                 let queries = results / last_size(2).max(1);
                 let scores = queries.saturating_mul(last_size(1));

@@ -201,6 +201,22 @@ pub enum Op {
     /// What each variant says.
     Text(Text),
 
+    /// `x [rows, features], nodes [n, 4], roots [trees], weights [leaves, width], offsets [leaves]`: the scores
+    /// `[rows, targets]` of an ensemble of decision trees. `x` and `weights` are both `f32` or both `f64`, `nodes` are unsigned
+    /// integers of as many bits, and the rest are `u32`.
+    ///
+    /// A node is `low, high, feature, link`, with its bounds as the bits of floats. A row goes from it to node `link + 1` if
+    /// `low <= x[feature] <= high`, and else to node `link`. So a NaN goes to `link`. Links lead forwards, except that a leaf's
+    /// is its own position. A leaf's `low` is NaN, its `feature` is any that `x` has, and its `high` is the number of its row
+    /// of `weights`, which belong to the targets from its offset on.
+    ///
+    /// A score starts as the identity of the reduction, which is `Sum`, `Min` or `Max`, and takes in the weights in the order
+    /// of `roots`. The last two skip NaN. Tables that break these rules give an error, or scores that mean nothing.
+    Trees { reduction: Reduction, targets: usize },
+    /// `x [rows, pairs]` in `f32`: each class's probability, `[rows, classes]`, from the probability that the first of each
+    /// pair beats the second. The pairs go `(0, 1), (0, 2) .. (1, 2) ..`. It is LIBSVM's pairwise coupling, with its tolerance.
+    Couple { classes: usize },
+
     /// `condition`, with two regions that have no parameters: the results of the first if it holds, else the second's.
     If,
     /// `most_trips, condition, carried...`, with one region. That takes `trip` (`i64[]`), `condition` (`bool[]`) and

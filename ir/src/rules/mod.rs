@@ -3,6 +3,7 @@
 //! The same rules serve compilation, where sizes may be unknown, and specialisation, where all are known.
 
 mod arithmetic;
+mod classical;
 mod contraction;
 mod control;
 mod custom;
@@ -125,6 +126,8 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::ShortTimeFourier { one_sided } => fourier::short_time(x, *one_sided)?,
         Op::Suppress(suppress) => return detection::suppress(suppress, x),
         Op::Text(text) => return text::infer(text, x),
+        Op::Trees { reduction, targets } => classical::trees(x, *reduction, *targets)?,
+        Op::Couple { classes } => classical::couple(x[0], *classes)?,
         Op::If | Op::Loop => return Err(type_error!("{} is typed by its regions", op.name())),
         Op::Load { ty, .. } => return Ok(smallvec![ty.clone().into()]),
         Op::Store { .. } => return Ok(Facts::new()),

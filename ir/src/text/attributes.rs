@@ -130,6 +130,11 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.required("name", name)?;
             visitor.required("type", ty)
         }
+        Op::Trees { reduction, targets } => {
+            visitor.required("targets", targets)?;
+            visitor.optional("reduction", reduction, Reduction::Sum)
+        }
+        Op::Couple { classes } => visitor.required("classes", classes),
         Op::Store { name } => visitor.required("name", name),
         Op::Custom(custom) => {
             let Custom { name, results, attributes, effects, reads, writes, definition: _ } = &mut **custom;
@@ -253,6 +258,8 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Text(Text::Parse(DType::F32)),
         Op::Text(Text::Split { delimiter: String::new(), most_splits: None }),
         Op::Text(Text::Automaton),
+        Op::Trees { reduction: Reduction::Sum, targets: 1 },
+        Op::Couple { classes: 2 },
         Op::If,
         Op::Loop,
         Op::Load { name: String::new(), ty: crate::Type::unranked(DType::F32) },

@@ -14,7 +14,7 @@ const KINDS: [&str; 7] = [
     "t_f32 t_f64 t_f16 t_bf16 t_i8 t_i32 t_i64 t_ui8 t_bool",
     "true false",
     "add sub mul div rem mod pow min max less equal and shift_left matmul sum mean product average arg_max",
-    "reshape expand tile squeeze unsqueeze reduce cum_sum non_zero lookup gather gather_elements",
+    "reshape expand tile squeeze unsqueeze reduce cum_sum non_zero lookup trees couple gather gather_elements",
     "nearest linear cubic half_pixel align_corners asymmetric tf_crop_and_resize",
     "constant reflect edge wrap same_upper same_lower",
 ];

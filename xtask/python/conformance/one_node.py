@@ -33,6 +33,7 @@ class Case:
     outputs: str = "y"
     domain: str = "com.microsoft"
     opset: int = 14
+    domain_opset: int = 1
 
     def save(self, path: Path, vague: bool = False) -> Tensors:
         """Returns the inputs. The first size of each is declared as unknown.
@@ -58,7 +59,10 @@ class Case:
         ]
         initializers = [numpy_helper.from_array(x, name) for name, x in weights.items()]
         graph = helper.make_graph([node], "case", declared, results, initializers)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            helper.make_opsetid(self.domain or "com.microsoft", self.domain_opset),
+        ]
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
         return inputs
 
@@ -89,6 +93,10 @@ def codes(*shape: int) -> Any:
 
 def compare(got: Tensors, wanted: Tensors, form: str) -> None:
     for name, array in wanted.items():
+        if array.dtype == object:
+            if got[name].tolist() != array.tolist():
+                raise CheckError(f"{form}: {name} has other strings")
+            continue
         if (got[name].dtype, got[name].shape) != (array.dtype, array.shape):
             raise CheckError(f"{form}: {name} is {got[name].dtype}{got[name].shape}, not {array.dtype}{array.shape}")
         largest = np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0)
@@ -116,4 +124,5 @@ def check(case: Case) -> None:
 def check_all(title: str, cases: Iterable[Case], operators: list[str]) -> int:
     """Checks the cases of these operators, or all if none is named."""
     chosen = ((number, case) for number, case in enumerate(cases) if not operators or case.operator in operators)
-    return tally(title, ((f"case {n}, {case.operator} {case.attributes}", partial(check, case)) for n, case in chosen))
+    named = ((f"case {n}, {case.operator} {case.attributes!s:.200}", partial(check, case)) for n, case in chosen)
+    return tally(title, named)

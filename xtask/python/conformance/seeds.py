@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from onnx import parser
 
-from conformance import graph_tests, microsoft_tests, paddle_tests, runtime_tests
+from conformance import graph_tests, microsoft_tests, ml_tests, paddle_tests, runtime_tests
 from conformance.differential import grow
 
 LONGEST = 16384
@@ -69,7 +69,7 @@ def tested_graphs() -> Iterator[bytes]:
         for number, (_, nodes, inputs, opset) in enumerate(graph_tests.cases()):
             graph_tests.save(path, nodes, {name: np.asarray(x) for name, x in inputs.items()}, opset, number % 2 == 0)
             yield path.read_bytes()
-        for case in [*microsoft_tests.cases(), *runtime_tests.cases()]:
+        for case in [*microsoft_tests.cases(), *runtime_tests.cases(), *ml_tests.cases()]:
             case.save(path)
             yield path.read_bytes()
 

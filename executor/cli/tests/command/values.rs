@@ -116,3 +116,14 @@ fn the_log_and_inspect_name_new_plans_and_slow_kernels() {
         assert_eq!(row["reference_calls"], if row["operation"] == "rem" { 2 } else { 0 });
     }
 }
+
+#[test]
+fn a_map_is_given_as_values_and_keys_and_shown_by_its_entries() {
+    let folder = Folder::new();
+    folder.write("maps.onnx", renaming());
+    folder.write("values.npy", super::npy("<f4", "(1,)", &2.0_f32.to_le_bytes()));
+    folder.write("keys.npy", super::npy("<i8", "(1,)", &7_i64.to_le_bytes()));
+    let text = folder.succeeds("run maps.onnx --input x=values.npy --input x.keys=keys.npy").out;
+    assert_eq!(text, "y: a sequence of 1 maps\n  {\"five\": 0.00000, \"seven\": 2.00000, \"three\": 0.00000}\n");
+    folder.refuses("maps.onnx --input x=values.npy", &["map from i64 to f32", "\"x.keys\""]);
+}

@@ -1,5 +1,6 @@
 //! A plain version of every operation, for every element type, on dense operands and one thread.
 
+mod classical;
 mod copy;
 mod elementwise;
 pub(crate) mod fold;
@@ -84,6 +85,8 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Fourier { .. } | Op::ShortTimeFourier { .. } => fourier::prepare(request),
         Op::Suppress(rules) => suppress::prepare(request, rules),
         Op::Text(text) => text::prepare(request, text),
+        Op::Trees { reduction, .. } => classical::trees(request, *reduction),
+        Op::Couple { classes } => classical::couple(*classes),
         Op::Assert { message } => elementwise::assert(message.escape_debug().to_string()),
         Op::Constant(_) | Op::If | Op::Loop | Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => missing(),
         _ => missing(),

@@ -30,6 +30,7 @@ mod softmax;
 mod strided;
 mod suppress;
 mod top_k;
+mod trees;
 mod typed;
 mod walk;
 
@@ -160,6 +161,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
         (Op::Conv(conv), Some(Form::HalfFilters(filters))) => conv::prepare_halves(machine, request, conv, filters),
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
+        (&Op::Trees { reduction, .. }, None) => Some(trees::prepare(machine, request, reduction)),
         (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
         (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
         (&Op::GridSample(sampling), None) => grid_sample::prepare(machine, request, sampling),

@@ -265,5 +265,5 @@ class InferenceSession:
 
     def _describe(self, port: oarlock.Port) -> NodeArg:
         shape = [self._sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in port.shape or ()]
-        kind = type_text(port.dtype, port.is_sequence, port.is_optional)
+        kind = type_text(port.dtype, port.is_sequence, port.is_optional, port.key_dtype)
         return NodeArg(name=port.name, type=kind, shape=[] if port.is_sequence else shape)

@@ -52,7 +52,8 @@ def numpy_name(element_type: Any) -> str:
     return name
 
 
-def type_text(name: str, is_sequence: bool = False, is_optional: bool = False) -> str:
+def type_text(name: str, is_sequence: bool = False, is_optional: bool = False, keys: str | None = None) -> str:
     text = f"tensor({TYPES[name][0]})"
+    text = f"map({TYPES[keys][0]},{text})" if keys else text
     text = f"seq({text})" if is_sequence else text
     return f"optional({text})" if is_optional else text

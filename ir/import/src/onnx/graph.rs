@@ -95,7 +95,7 @@ pub fn import(model: &Model) -> Result<Builder> {
         if model.proto.ir_version < 4 && constants.contains_key(name) {
             continue;
         }
-        let declared = input.r#type.as_ref().map(Declared::new).transpose()?;
+        let declared = input.r#type.as_ref().map(Declared::of_input).transpose()?;
         emitter.builder.borrow_mut().set_sources([Source::new(name, "Input")]);
         let value = match (declared, constants.swap_remove(name)) {
             (declared, Some(default)) => {

@@ -26,7 +26,7 @@ use prost::Message;
 pub(crate) use self::copy::copy;
 pub use self::description::{Axis, Declaration, Description};
 pub use self::test_data::{TestData, TestValue};
-pub use self::value::{PRESENT, SHAPES};
+pub use self::value::{KEYS, PRESENT, SHAPES};
 use crate::error::{Result, invalid};
 use crate::files::check_location;
 use crate::storage::Storage;

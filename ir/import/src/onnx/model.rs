@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::operators::microsoft;
+use super::operators::{microsoft, ml};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use super::table::{NEWEST_OPSET, Operator};
 use crate::Options;
@@ -17,6 +17,8 @@ pub struct Model<'a> {
     pub options: &'a Options,
     /// The version of ONNX's own operators, if the model imports them.
     pub opset: Option<i64>,
+    /// The version of `ai.onnx.ml`, which is the newest if the model does not say.
+    pub ml_opset: i64,
     functions: HashMap<[&'a str; 3], &'a FunctionProto>,
 }
 
@@ -58,7 +60,10 @@ impl<'a> Model<'a> {
         }
         let key = |function: &'a FunctionProto| [domain(&function.domain), &function.name, &function.overload];
         let functions = proto.functions.iter().map(|function| (key(function), function)).collect();
-        Ok(Self { proto, graph, storage, options, opset: standard_opset(&proto.opset_import), functions })
+        let imports = proto.functions.iter().flat_map(|function| &function.opset_import).chain(&proto.opset_import);
+        let ml_import = imports.rev().find(|import| import.domain == ml::DOMAIN);
+        let ml_opset = ml_import.map_or(ml::NEWEST_OPSET, |import| import.version);
+        Ok(Self { proto, graph, storage, options, opset: standard_opset(&proto.opset_import), ml_opset, functions })
     }
 
     /// The opset in which a function's body is written.
@@ -87,11 +92,24 @@ impl<'a> Model<'a> {
             return Ok(Callee::Function(function));
         }
         let qualified = qualified_name(node);
-        let known =
-            if [microsoft::DOMAIN, "ai.onnx.preview"].contains(&domain) { Operator::find(&qualified) } else { None };
+        let known = if [microsoft::DOMAIN, ml::DOMAIN, "ai.onnx.preview"].contains(&domain) {
+            Operator::find(&qualified)
+        } else {
+            None
+        };
         match known {
             _ if self.options.definitions.get(&qualified).is_some() => Ok(Callee::Custom),
-            // Those domains have only ever had one version.
+            Some(operator) if domain == ml::DOMAIN => match self.ml_opset {
+                opset if (operator.since..=ml::NEWEST_OPSET).contains(&opset) => {
+                    Ok(Callee::Standard { operator, opset })
+                }
+                opset => Err(unsupported!(
+                    "operator {qualified} of opset {opset} (it is known from {} to {})",
+                    operator.since,
+                    ml::NEWEST_OPSET
+                )),
+            },
+            // The other domains have only ever had one version.
             Some(operator) => Ok(Callee::Standard { operator, opset: 1 }),
             None if domain == "com.microsoft.nchwc" => Err(unsupported!(
                 "the operators of com.microsoft.nchwc, whose weights ONNX Runtime laid out for one kind of processor \

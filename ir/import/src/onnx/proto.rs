@@ -195,17 +195,25 @@ pub struct ValueInfoProto {
     pub r#type: Option<TypeProto>,
 }
 
-/// A map is kept unparsed, to be refused by name.
 #[derive(Clone, PartialEq, Message)]
 pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorTypeProto>,
     #[prost(message, optional, boxed, tag = "4")]
     pub sequence_type: Option<Box<ElementTypeProto>>,
-    #[prost(bytes = "vec", optional, tag = "5")]
-    pub map_type: Option<Vec<u8>>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub map_type: Option<Box<MapTypeProto>>,
     #[prost(message, optional, boxed, tag = "9")]
     pub optional_type: Option<Box<ElementTypeProto>>,
+}
+
+/// `TypeProto.Map`.
+#[derive(Clone, PartialEq, Message)]
+pub struct MapTypeProto {
+    #[prost(int32, tag = "1")]
+    pub key_type: i32,
+    #[prost(message, required, tag = "2")]
+    pub value_type: TypeProto,
 }
 
 /// `TypeProto.Sequence` and `TypeProto.Optional`.
@@ -215,11 +223,23 @@ pub struct ElementTypeProto {
     pub elem_type: TypeProto,
 }
 
-/// From `onnx-data.proto`, as is the next.
+/// From `onnx-data.proto`, as are the next two.
 #[derive(Clone, PartialEq, Message)]
 pub struct SequenceProto {
     #[prost(message, repeated, tag = "3")]
     pub tensor_values: Vec<TensorProto>,
+    #[prost(message, repeated, tag = "6")]
+    pub map_values: Vec<MapProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapProto {
+    #[prost(int64, repeated, tag = "3")]
+    pub keys: Vec<i64>,
+    #[prost(string, repeated, tag = "4")]
+    pub string_keys: Vec<String>,
+    #[prost(message, required, tag = "5")]
+    pub values: SequenceProto,
 }
 
 #[derive(Clone, PartialEq, Message)]

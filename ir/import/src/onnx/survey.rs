@@ -25,7 +25,7 @@ pub fn check(model: &Model) -> Result<()> {
         other => other,
     };
     for declared in model.graph.input.iter().filter_map(|value| value.r#type.as_ref()) {
-        note(Declared::new(declared).map(drop))?;
+        note(Declared::of_input(declared).map(drop))?;
     }
     for function in &model.proto.functions {
         check_count(function.attribute.len() + function.attribute_proto.len(), &function.name)?;

@@ -56,7 +56,7 @@ pub fn named_dtype(name: &[u8]) -> Result<DType> {
 pub fn declared_type(declared: &TypeProto) -> Result<Type> {
     let tensor = match declared {
         TypeProto { tensor_type: Some(tensor), .. } => tensor,
-        TypeProto { map_type: Some(_), .. } => return Err(unsupported!("values that are maps")),
+        TypeProto { map_type: Some(_), .. } => return Err(unsupported!("maps inside other values")),
         _ => return Err(unsupported!("values that are not dense tensors")),
     };
     let dtype = dtype(tensor.elem_type.into())?;

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use oarlock_ir::Constant;
+use oarlock_ir::{Constant, DType, strings};
 use prost::Message;
 
-use super::proto::{ModelProto, OptionalProto, SequenceProto, TensorProto, ValueInfoProto};
+use super::proto::{MapProto, MapTypeProto, ModelProto, OptionalProto, SequenceProto, TensorProto, ValueInfoProto};
 use super::value::Declared;
 use super::{decode, read_skeleton, tensor, wire};
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, unsupported};
 use crate::files::Reader;
 use crate::storage::Storage;
 use crate::{Error, ModelFiles};
@@ -31,6 +31,20 @@ pub enum TestValue {
     Tensor(Constant),
     /// A sequence of tensors.
     Sequence(Vec<Constant>),
+    /// A map.
+    Map {
+        /// A vector, in ascending order.
+        keys: Constant,
+        /// A vector of as many elements.
+        values: Constant,
+    },
+    /// A sequence of maps that have the same keys.
+    Maps {
+        /// A vector, in ascending order.
+        keys: Constant,
+        /// A matrix with a row for each map.
+        values: Constant,
+    },
     /// An optional value that is not there.
     Absent,
 }
@@ -86,7 +100,17 @@ fn read_value(storage: &Storage, info: &ValueInfoProto) -> Result<TestValue> {
         let tensors = proto.tensor_values.iter().map(|item| tensor::dense(item, storage));
         tensors.collect::<Result<_>>().map(TestValue::Sequence)
     };
-    let composite = info.r#type.as_ref().filter(|ty| ty.sequence_type.is_some() || ty.optional_type.is_some());
+    let whole = info.r#type.as_ref();
+    if let Some(ty) = whole.and_then(|ty| ty.map_type.as_ref()) {
+        let [keys, values] = read_maps(storage, ty, &[decode_file(storage, "map")?], &[])?;
+        return Ok(TestValue::Map { keys, values });
+    }
+    if let Some(ty) = whole.and_then(|ty| ty.sequence_type.as_ref()?.elem_type.map_type.as_ref()) {
+        let maps = decode_file::<SequenceProto>(storage, "sequence")?.map_values;
+        let [keys, values] = read_maps(storage, ty, &maps, &[maps.len()])?;
+        return Ok(TestValue::Maps { keys, values });
+    }
+    let composite = whole.filter(|ty| ty.sequence_type.is_some() || ty.optional_type.is_some());
     let Some(declared) = composite.map(Declared::new).transpose()? else {
         return one(decode_file(storage, "tensor")?);
     };
@@ -96,6 +120,47 @@ fn read_value(storage: &Storage, info: &ValueInfoProto) -> Result<TestValue> {
     let optional: OptionalProto = decode_file(storage, "optional")?;
     let content = if declared.sequence { optional.sequence_value.map(many) } else { optional.tensor_value.map(one) };
     content.unwrap_or(Ok(TestValue::Absent))
+}
+
+/// The keys that some maps share, and their values, whose axes are `outer` and then one for the keys.
+fn read_maps(storage: &Storage, ty: &MapTypeProto, maps: &[MapProto], outer: &[usize]) -> Result<[Constant; 2]> {
+    let dtype = tensor::declared_type(&ty.value_type)?.dtype();
+    let none = MapProto::default();
+    let first = maps.first().unwrap_or(&none);
+    let mut order: Vec<usize>;
+    let keys = if tensor::dtype(ty.key_type.into())? == DType::Char {
+        order = (0..first.string_keys.len()).collect();
+        order.sort_by_key(|&entry| &first.string_keys[entry]);
+        let sorted = Vec::from_iter(order.iter().map(|&entry| &first.string_keys[entry]));
+        tensor::strings(&[order.len()], &sorted, storage)?
+    } else {
+        order = (0..first.keys.len()).collect();
+        order.sort_by_key(|&entry| first.keys[entry]);
+        Constant::vector(&Vec::from_iter(order.iter().map(|&entry| first.keys[entry])))
+    };
+
+    let mut elements = Vec::new();
+    for map in maps {
+        if map.keys != first.keys || map.string_keys != first.string_keys {
+            return Err(unsupported!("a sequence of maps whose keys differ"));
+        }
+        for &entry in &order {
+            let value = map.values.tensor_values.get(entry).ok_or_else(|| invalid!("a map has a key with no value"))?;
+            let value = tensor::dense(value, storage)?.load()?;
+            if value.dtype() != dtype {
+                return Err(invalid!("a map has a value of {}, not {dtype}", value.dtype()));
+            }
+            elements.push(value.bytes().unwrap_or_default().to_vec());
+        }
+    }
+    let shape = [outer, &[order.len()]].concat();
+    let values = if dtype == DType::Char {
+        let texts = Vec::from_iter(elements.iter().map(|bytes| String::from_utf8_lossy(strings::trimmed(bytes))));
+        tensor::strings(&shape, &texts, storage)?
+    } else {
+        Constant::from_bytes(dtype, &shape, &elements.concat())?
+    };
+    Ok([keys, values])
 }
 
 fn decode_file<M: Message + Default>(storage: &Storage, what: &str) -> Result<M> {

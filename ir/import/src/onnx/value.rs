@@ -1,4 +1,4 @@
-//! ONNX's values, which may be sequences or optional, and the plain tensors in which they cross into and out of a region
+//! ONNX's values, which may be sequences, maps or optional, and the plain tensors in which they cross into and out of a region
 //! or a program.
 
 use oarlock_ir::{Constant, DType, Type, ValueId};
@@ -13,6 +13,8 @@ use crate::error::{Result, invalid, unsupported};
 pub const SHAPES: &str = ".shapes";
 /// What is added to the name of an optional value for the `bool` that says whether it is there.
 pub const PRESENT: &str = ".present";
+/// What is added to the name of a map, or of a sequence of maps, for the tensor that holds the keys.
+pub const KEYS: &str = ".keys";
 
 #[derive(Clone)]
 pub struct Value {
@@ -26,6 +28,17 @@ pub struct Value {
 pub enum Content {
     Tensor(ValueId),
     Sequence(Sequence),
+    Map(Map),
+}
+
+/// A map, or a sequence of maps that have the same keys.
+#[derive(Clone, Copy)]
+pub struct Map {
+    /// A vector of integers or of strings.
+    pub keys: ValueId,
+    /// A vector with one value for each key. For a sequence, it is a matrix with such a row for each map.
+    pub values: ValueId,
+    pub is_sequence: bool,
 }
 
 impl From<ValueId> for Value {
@@ -44,6 +57,7 @@ impl Value {
     pub fn tensor(&self) -> Result<ValueId> {
         match (&self.content, self.present) {
             (&Content::Tensor(tensor), None) => Ok(tensor),
+            (Content::Map(_), None) => Err(invalid!("it has a map where a tensor is needed")),
             (_, None) => Err(invalid!("it has a sequence where a tensor is needed")),
             _ => Err(invalid!("it has an optional value where a tensor is needed")),
         }
@@ -52,14 +66,24 @@ impl Value {
     pub fn sequence(&self) -> Result<&Sequence> {
         match (&self.content, self.present) {
             (Content::Sequence(sequence), None) => Ok(sequence),
+            (Content::Map(_), None) => Err(unsupported!("maps in the operators for sequences")),
             (_, None) => Err(invalid!("it has a tensor where a sequence is needed")),
             _ => Err(invalid!("it has an optional value where a sequence is needed")),
+        }
+    }
+
+    /// The one map that it is.
+    pub fn map(&self) -> Result<Map> {
+        match (&self.content, self.present) {
+            (&Content::Map(map), None) if !map.is_sequence => Ok(map),
+            _ => Err(invalid!("its input is not a map")),
         }
     }
 
     /// Makes it optional, or takes its content, which is an error when it runs if there is none.
     pub fn with_optional(self, emitter: &Emitter, optional: bool) -> Result<Self> {
         match (self.present, optional, &self.content) {
+            (_, true, Content::Map(_)) => Err(unsupported!("optional maps")),
             (None, true, _) => Ok(Self { present: Some(emitter.scalar(DType::Bool, 1_i64)?), ..self }),
             (Some(present), false, &Content::Tensor(tensor)) => Ok(emitter.provided(tensor, present)?.into()),
             (Some(present), false, Content::Sequence(sequence)) => {
@@ -82,6 +106,7 @@ impl Value {
                 parts.extend([packed.elements, packed.shapes]);
                 Some(packed.ranks)
             }
+            Content::Map(_) => return Err(unsupported!("a map that a branch gives or a loop carries")),
         };
         parts.extend(self.present);
         Ok(Form { ranks, optional: self.present.is_some() })
@@ -89,6 +114,12 @@ impl Value {
 
     /// Adds it to the program's outputs.
     pub fn output(&self, emitter: &Emitter, name: &str) -> Result<()> {
+        if let Content::Map(map) = self.content {
+            let mut builder = emitter.builder.borrow_mut();
+            builder.output(name, map.values);
+            builder.output(format!("{name}{KEYS}"), map.keys);
+            return Ok(());
+        }
         let mut parts = Vec::new();
         let form = self.take_apart(emitter, &mut parts)?;
         if form.ranks.is_some() {
@@ -133,8 +164,10 @@ impl Form {
 
 /// The declared type of a value.
 pub struct Declared {
-    /// That of each tensor, for a sequence.
+    /// That of each tensor, for a sequence, and that of the vector of values, for a map.
     pub tensor: Type,
+    /// That of the vector of keys, for a map.
+    keys: Option<Type>,
     pub sequence: bool,
     pub optional: bool,
 }
@@ -148,7 +181,19 @@ impl Declared {
         }
         let sequence = content.sequence_type.is_some();
         let optional = whole.optional_type.is_some();
-        Ok(Self { tensor: tensor::declared_type(item)?, sequence, optional })
+        Ok(Self { tensor: tensor::declared_type(item)?, keys: None, sequence, optional })
+    }
+
+    /// The type of one of the model's inputs, which may be a map too.
+    pub fn of_input(whole: &TypeProto) -> Result<Self> {
+        let Some(map) = &whole.map_type else { return Self::new(whole) };
+        let vector = |dtype| Type::new(dtype, vec![None; 1 + usize::from(dtype == DType::Char)]);
+        let keys = match tensor::dtype(map.key_type.into())? {
+            dtype @ (DType::I64 | DType::Char) => vector(dtype),
+            other => return Err(unsupported!("maps whose keys are {other}")),
+        };
+        let tensor = vector(tensor::declared_type(&map.value_type)?.dtype());
+        Ok(Self { tensor, keys: Some(keys), sequence: false, optional: false })
     }
 
     /// What stands in for the content of a value that is absent: it has no elements, unless it has no axes.
@@ -169,6 +214,11 @@ impl Declared {
     /// Adds the program's inputs for a value of this type.
     pub fn input(&self, emitter: &Emitter, name: &str) -> Result<Value> {
         let input = |suffix, ty| emitter.builder.borrow_mut().input(format!("{name}{suffix}"), ty);
+        if let Some(keys) = &self.keys {
+            let values = input("", self.tensor.clone());
+            let map = Map { keys: input(KEYS, keys.clone()), values, is_sequence: false };
+            return Ok(Value { content: Content::Map(map), present: None });
+        }
         let dtype = self.tensor.dtype();
         let rank = self.tensor.rank();
         let content = match (self.sequence, rank) {

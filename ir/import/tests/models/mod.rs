@@ -114,6 +114,10 @@ impl Message {
         self.field(5, attribute(name, 7).numbers(8, values))
     }
 
+    pub fn floats(self, name: &str, values: &[f32]) -> Self {
+        self.field(5, attribute(name, 6).field(7, float_bytes(values)))
+    }
+
     pub fn texts(self, name: &str, words: &str) -> Self {
         self.field(5, attribute(name, 8).names(9, words))
     }
@@ -152,6 +156,16 @@ pub fn sequence_of(item: Message) -> Message {
 
 pub fn optional(content: Message) -> Message {
     Message::default().field(9, Message::default().field(1, content))
+}
+
+/// A model that takes `x`, a map from the numbers 3, 5 and 7, and gives `y`, a sequence of one map from their names.
+pub fn renaming() -> Message {
+    let nodes = [
+        node("ai.onnx.ml.DictVectorizer", "x", "row").ints("int64_vocabulary", &[3, 5, 7]),
+        node("ai.onnx.ml.ZipMap", "row", "y").texts("classlabels_strings", "three five seven"),
+    ];
+    let map = Message::default().field(5, Message::default().number(1, INT64).field(2, tensor_type(FLOAT, "")));
+    graph(nodes, "y").declared_input("x", map).model(18)
 }
 
 /// Graphs.

@@ -7,5 +7,6 @@ mod products;
 mod ranking;
 mod reductions;
 mod sampling;
+mod trees;
 mod typed;
 mod windows;

@@ -15,6 +15,7 @@ mod linear;
 mod linear_attention;
 mod loss;
 pub mod microsoft;
+pub mod ml;
 mod ngrams;
 mod normalization;
 mod packing;
@@ -62,6 +63,11 @@ pub const FAMILIES: &[&[Operator]] = &[
     microsoft::requantized::OPERATORS,
     microsoft::rotary::OPERATORS,
     microsoft::tensors::OPERATORS,
+    ml::categories::OPERATORS,
+    ml::features::OPERATORS,
+    ml::linear::OPERATORS,
+    ml::maps::OPERATORS,
+    ml::trees::OPERATORS,
     ngrams::OPERATORS,
     normalization::OPERATORS,
     packing::OPERATORS,

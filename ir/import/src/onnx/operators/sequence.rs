@@ -84,7 +84,7 @@ fn map(node: &Node) -> Result<Vec<Value>> {
     loop_over(node, [node.single(trips)?, always], &empty, |[trip, _], mapped| {
         let argument = |input: &Value| match &input.content {
             Content::Sequence(_) => node.sequence_at(input.sequence()?, trip),
-            Content::Tensor(_) => input.tensor(),
+            Content::Tensor(_) | Content::Map(_) => input.tensor(),
         };
         let items = node.importer.subgraph(node, body, &inputs.iter().map(argument).collect::<Result<Vec<_>>>()?)?;
         let longer = mapped
