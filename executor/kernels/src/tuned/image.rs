@@ -32,10 +32,13 @@ impl Planar {
     }
 }
 
-/// Images with channels last. One spatial axis counts as a single row.
+/// Images with channels last. One spatial axis counts as a single row, and with three, each slice of a volume is an image.
 #[derive(Clone, Copy, Debug)]
 pub struct Image {
+    /// The images of the result.
     pub batch: usize,
+    /// The first of three spatial axes. With fewer, it changes nothing, and an image has the same number on both sides.
+    pub slices: Sweep,
     pub rows: Sweep,
     pub columns: Sweep,
     /// The channels of the input.
@@ -56,20 +59,40 @@ pub struct Span {
 pub const SPAN_UNIT: usize = 8;
 
 impl Image {
-    /// `sweep(axis, length)` gives each of the one or two spatial axes.
+    /// `sweep(axis, length)` gives each of up to three spatial axes.
     pub fn new(input: &Layout, result: &Layout, sweep: impl Fn(usize, usize) -> Option<Sweep>) -> Option<Self> {
-        let (rows, columns) = match input.shape[..] {
-            [_, width, _] => (Sweep::UNIT, sweep(0, width)?),
-            [_, height, width, _] => (sweep(0, height)?, sweep(1, width)?),
+        let [slices, rows, columns] = match input.shape[..] {
+            [_, width, _] => [Sweep::UNIT, Sweep::UNIT, sweep(0, width)?],
+            [_, height, width, _] => [Sweep::UNIT, sweep(0, height)?, sweep(1, width)?],
+            [_, depth, height, width, _] => [sweep(0, depth)?, sweep(1, height)?, sweep(2, width)?],
             _ => return None,
         };
         Some(Self {
-            batch: input.shape[0],
+            batch: input.shape[0] * slices.output,
+            slices,
             rows,
             columns,
             inputs: *input.shape.last()?,
             outputs: *result.shape.last()?,
         })
+    }
+
+    /// The taps of a window.
+    pub fn taps(&self) -> usize {
+        self.slices.taps.saturating_mul(self.rows.taps).saturating_mul(self.columns.taps)
+    }
+
+    /// The image of the input that one of the result reads through a tap along the slices, unless that is padding.
+    #[inline]
+    pub fn source_image(&self, number: usize, tap: usize) -> Option<usize> {
+        let slice = self.slices.source(number % self.slices.output, tap)?;
+        Some(number / self.slices.output * self.slices.input + slice)
+    }
+
+    /// The pixels from one tap along the slices to the next.
+    #[inline]
+    pub fn slice_step(&self) -> usize {
+        self.slices.dilation.wrapping_mul(self.rows.input * self.columns.input)
     }
 
     /// The pixels of all results of the batch.
@@ -85,7 +108,7 @@ impl Image {
         const MOST_TERMS: usize = 1 << 22;
         let height = self.rows.output;
         let Rectangle { rows, columns } = share_matrix(self.batch * height, self.columns.output, chunk, chunks);
-        let terms = self.rows.taps.saturating_mul(self.columns.taps).saturating_mul(self.inputs);
+        let terms = self.taps().saturating_mul(self.inputs);
         let width = MOST_TERMS.div_ceil(terms.max(1)).next_multiple_of(SPAN_UNIT);
         let end = columns.end;
         rows.flat_map(move |line| {
@@ -101,7 +124,7 @@ impl Image {
         (number * self.rows.output + row) * self.columns.output + column
     }
 
-    /// Where a pixel of the input starts.
+    /// Where a pixel of the input starts. `number` counts the input's images.
     #[inline]
     pub fn input_offset(&self, number: usize, row: usize, column: usize) -> usize {
         ((number * self.rows.input + row) * self.columns.input + column) * self.inputs

@@ -1,4 +1,4 @@
-//! Maximum and average pools of `f32` with channels last.
+//! Maximum and average pools of `f32` with channels last, over up to three spatial axes.
 
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Pool, PoolKind};
@@ -25,7 +25,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, pool: &Pool) -> Option<
     }
     let channels_last = |input: &Layout, result: &Layout| {
         let image = Image::new(input, result, |axis, length| Sweep::of_pool(pool, axis, length).ok())?;
-        let taps = image.rows.taps * image.columns.taps + TAPS_OF_OVERHEAD;
+        let taps = image.taps().saturating_add(TAPS_OF_OVERHEAD);
         let chunks = machine.chunks(image.output_pixels(), result.count().saturating_mul(taps) / TAPS_A_NANOSECOND);
         Some(Box::new(Pooling { tier: machine.tier, kind: pool.kind, image, chunks }) as Box<dyn Kernel>)
     };
@@ -45,6 +45,9 @@ struct Taps {
     counts: Planar,
     /// The elements from one tap to the next.
     steps: Planar,
+    /// The same two figures along a volume's slices.
+    slices: usize,
+    slice_step: usize,
 }
 
 /// Pools `VECTORS` vectors of so many lanes: to their average if there is a divisor, and else to their maximum.
@@ -61,13 +64,16 @@ unsafe fn pool_vectors<S: Simd, const VECTORS: usize>(
     lanes: usize,
 ) {
     let mut totals = [s.splat(if divisor.is_some() { 0.0 } else { f32::NEG_INFINITY }); VECTORS];
-    for down in 0..taps.counts.down {
-        for across in 0..taps.counts.across {
-            let from = taps.first.wrapping_add(down * taps.steps.down + across * taps.steps.across + channel);
-            for (vector, total) in totals.iter_mut().enumerate() {
-                // SAFETY: the caller vouches for these channels of each tap.
-                let value = unsafe { s.load_some(from.add(vector * S::LANES), lanes) };
-                *total = if divisor.is_some() { s.add(*total, value) } else { math::max(s, value, *total) };
+    for slice in 0..taps.slices {
+        let first = taps.first.wrapping_add(slice * taps.slice_step);
+        for down in 0..taps.counts.down {
+            for across in 0..taps.counts.across {
+                let from = first.wrapping_add(down * taps.steps.down + across * taps.steps.across + channel);
+                for (vector, total) in totals.iter_mut().enumerate() {
+                    // SAFETY: the caller vouches for these channels of each tap.
+                    let value = unsafe { s.load_some(from.add(vector * S::LANES), lanes) };
+                    *total = if divisor.is_some() { s.add(*total, value) } else { math::max(s, value, *total) };
+                }
             }
         }
     }
@@ -88,8 +94,12 @@ tiered!(
     /// # Safety
     /// The tensors must be of one call of this pool, in which no other thread has this span.
     unsafe fn pool_span(s: S, pooling: &Pooling, input: *const f32, output: *mut f32, span: Span) {
-        let image @ Image { rows, columns, inputs: channels, .. } = pooling.image;
+        let image @ Image { slices, rows, columns, inputs: channels, .. } = pooling.image;
         let Span { number, row, .. } = span;
+        let slice = number % slices.output;
+        let deep = taps_inside(&slices, slice);
+        let first_image = image.source_image(number, deep.start).unwrap_or(0);
+        let slice_step = image.slice_step().wrapping_mul(channels);
         let down = taps_inside(&rows, row);
         let first_row = rows.source(row, down.start).unwrap_or(0);
         let steps = Planar {
@@ -99,12 +109,15 @@ tiered!(
         let wide = channels / (4 * S::LANES) * (4 * S::LANES);
         for column in span.columns {
             let across = taps_inside(&columns, column);
-            let first = image.input_offset(number, first_row, columns.source(column, across.start).unwrap_or(0));
+            let first = image.input_offset(first_image, first_row, columns.source(column, across.start).unwrap_or(0));
             let counts = Planar { down: down.len(), across: across.len() };
-            let taps = Taps { first: input.wrapping_add(first), counts, steps };
+            let taps = Taps { first: input.wrapping_add(first), counts, steps, slices: deep.len(), slice_step };
             let divisor = match pooling.kind {
-                PoolKind::Average => Some(counts.area() as f32),
-                PoolKind::PaddedAverage => Some((padded_taps(rows, row) * padded_taps(columns, column)) as f32),
+                PoolKind::Average => Some((deep.len() * counts.area()) as f32),
+                PoolKind::PaddedAverage => {
+                    let planar = padded_taps(rows, row) * padded_taps(columns, column);
+                    Some((padded_taps(slices, slice) * planar) as f32)
+                }
                 _ => None,
             };
             let to = output.wrapping_add(image.output_pixel(number, row, column) * channels);

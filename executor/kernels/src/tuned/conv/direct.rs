@@ -24,12 +24,19 @@ fn is_pointwise(sweep: &Sweep) -> bool {
     sweep.taps == 1 && sweep.stride == 1 && sweep.before == 0 && sweep.output == sweep.input
 }
 
+/// Whether one window covers the whole input, as in an embedding of patches that are given as a batch.
+fn is_one_window(sweep: &Sweep) -> bool {
+    sweep.taps == sweep.input && sweep.dilation == 1 && sweep.before == 0 && sweep.output == 1
+}
+
 pub fn prepare(machine: &Machine, mut image: Image, filters: &Filters, epilogue: Epilogue) -> Box<dyn Kernel> {
-    if is_pointwise(&image.rows) && is_pointwise(&image.columns) {
-        // No pixel has neighbours, so the whole batch is one row, which can be cut anywhere.
-        let pixels = image.output_pixels();
-        let columns = Sweep { input: pixels, output: pixels, ..Sweep::UNIT };
-        image = Image { batch: 1, rows: Sweep::UNIT, columns, ..image };
+    let sweeps = [image.slices, image.rows, image.columns];
+    if sweeps.iter().all(is_pointwise) || sweeps.iter().all(is_one_window) {
+        // The windows follow one another in memory, so the whole batch is one row, which can be cut anywhere.
+        let output = image.output_pixels();
+        let taps = image.taps();
+        let columns = Sweep { input: output * taps, output, taps, stride: taps, ..Sweep::UNIT };
+        image = Image { batch: 1, slices: Sweep::UNIT, rows: Sweep::UNIT, columns, ..image };
     }
     let pixels = image.rows.output * image.columns.output;
     let grid = Grid::new(machine, image.batch * filters.groups, pixels, &filters.panels);

@@ -1,4 +1,4 @@
-//! `f32` convolutions over one or two spatial axes, with channels last.
+//! `f32` convolutions with channels last. They have up to three spatial axes, or two if they are transposed.
 
 mod depthwise;
 mod direct;

@@ -87,7 +87,10 @@ pub struct Filters {
     pub inputs: usize,
     /// The output channels of one group.
     pub outputs: usize,
+    /// The taps of a volume's filter are listed as those of its slices, one under another.
     pub taps: Planar,
+    /// The taps along the first of three spatial axes.
+    slice_taps: Option<usize>,
     /// The layout of each of the method's matrices.
     pub panels: Panels,
 }
@@ -96,7 +99,11 @@ impl Filters {
     /// The compact layout, unless only the reference kernel can use these weights.
     pub fn new(tier: Tier, conv: &Conv, shape: &[usize]) -> Option<Self> {
         let groups = conv.groups;
-        let taps = Planar::of_axes(shape.get(2..)?)?;
+        let slice_taps = if shape.len() == 5 { Some(shape[2]) } else { None };
+        let taps = match *shape {
+            [_, _, slices, down, across] => Planar { down: slices.checked_mul(down)?, across },
+            _ => Planar::of_axes(shape.get(2..)?)?,
+        };
         let fits = shape.len() == conv.window.strides.len() + 2 && shape[0].is_multiple_of(groups);
         if !fits || shape.contains(&0) || taps.area() > MOST_TAPS {
             return None;
@@ -111,13 +118,14 @@ impl Filters {
             let depth = inputs.saturating_mul(down.forward_taps()).saturating_mul(across.forward_taps());
             let panels = Panels::new(tier, depth, outputs.checked_mul(strides.across)?);
             let method = Method::Transposed(Phases { down, across });
-            Self { method, winograd: None, groups, inputs, outputs, taps, panels }
+            Self { method, winograd: None, groups, inputs, outputs, taps, slice_taps, panels }
         } else {
             let inputs = shape[1];
             let outputs = shape[0] / groups;
             let panels = Panels::new(tier, taps.area() * inputs, outputs);
-            let method = if groups > 1 && inputs == 1 && outputs == 1 { Method::Depthwise } else { Method::Direct };
-            Self { method, winograd: None, groups, inputs, outputs, taps, panels }
+            let is_depthwise = groups > 1 && inputs == 1 && outputs == 1 && slice_taps.is_none();
+            let method = if is_depthwise { Method::Depthwise } else { Method::Direct };
+            Self { method, winograd: None, groups, inputs, outputs, taps, slice_taps, panels }
         };
         filters.is_in_proportion(shape.iter().product()).then_some(filters)
     }
@@ -142,7 +150,11 @@ impl Filters {
             Padding::Explicit(pads) => pads.as_flattened().iter().copied().max().unwrap_or(0),
             _ => 0,
         };
+        // A volume's slices are then a batch of plain images.
+        let keeps_slices_apart = self.slice_taps == Some(1)
+            && matches!(&window.padding, Padding::Explicit(pads) if pads.first() == Some(&[0, 0]));
         let suits = self.method == Method::Direct
+            && (self.slice_taps.is_none() || keeps_slices_apart)
             && self.groups == 1
             && window.strides.iter().all(|&stride| stride == 1)
             && window.dilations.iter().all(|&dilation| dilation <= MOST_DILATION)

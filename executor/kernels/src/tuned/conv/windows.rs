@@ -24,10 +24,16 @@ const OFFSET_MASK: usize = usize::MAX >> 4;
 /// How the windows of a rectangle lie in memory.
 #[derive(Clone, Copy)]
 enum Arrangement {
-    /// As in an image that is so many pixels wide.
-    Image { width: usize },
+    /// As in images that are so many pixels wide. In a volume, each tap along the slices reads `slice_step` pixels on.
+    Image { width: usize, slice_step: usize },
     /// One after another. This suits taps that lie so far apart that most of a patch would be skipped.
     Gathered,
+}
+
+impl Arrangement {
+    fn of_input(image: &Image) -> Self {
+        Self::Image { width: image.columns.input, slice_step: image.slice_step() }
+    }
 }
 
 /// A convolution, cut into tasks that are each one block of a product for every group.
@@ -89,11 +95,14 @@ fn inside(sweep: &Sweep, outputs: &Range<usize>) -> Option<usize> {
 /// The part of a window that each tap reads, for one group.
 fn row_parts(image: Image, group_inputs: usize, arrangement: Arrangement) -> impl Iterator<Item = RowPart> {
     let Image { rows, columns, inputs, .. } = image;
-    (0..rows.taps * columns.taps).map(move |tap| {
+    (0..image.taps()).map(move |tap| {
         let pixel = match arrangement {
-            Arrangement::Image { width } => (tap / columns.taps * rows.dilation)
-                .wrapping_mul(width)
-                .wrapping_add(tap % columns.taps * columns.dilation),
+            Arrangement::Image { width, slice_step } => {
+                let line = tap / columns.taps;
+                let slice = (line / rows.taps).wrapping_mul(slice_step);
+                let row = (line % rows.taps * rows.dilation).wrapping_mul(width);
+                slice.wrapping_add(row).wrapping_add(tap % columns.taps * columns.dilation)
+            }
             Arrangement::Gathered => tap,
         };
         RowPart { offset: pixel.wrapping_mul(inputs) & OFFSET_MASK, length: group_inputs }
@@ -115,23 +124,28 @@ impl Windows {
     pub fn new(machine: &Machine, image: Image, filters: &Filters, grid: Grid) -> Self {
         /// Groups are split only until there are this many tasks for each thread.
         const TASKS_A_THREAD: usize = 4;
-        let Image { batch, rows, columns, inputs, .. } = image;
+        let Image { batch, slices, rows, columns, inputs, .. } = image;
         let pixels = rows.output * columns.output;
         let task_pixels = pixels.div_ceil(grid.row_parts);
         let micro_kernel = |arrangement| {
             let parts = row_parts(image, filters.inputs, arrangement);
             Floats::new(machine, filters.panels, task_pixels, parts).for_weights(pixels)
         };
-        let in_place = micro_kernel(Arrangement::Image { width: columns.input });
+        let in_place = micro_kernel(Arrangement::of_input(&image));
         let rectangle = rectangle_size(&image, in_place.block_rows().min(task_pixels).min(MOST_PIXELS));
         let rectangles =
             Planar { down: rows.output.div_ceil(rectangle.down), across: columns.output.div_ceil(rectangle.across) };
 
         let width = reach(&columns, rectangle.across);
-        let patch_pixels = width.saturating_mul(reach(&rows, rectangle.down));
-        let gathered_pixels = rectangle.area() * rows.taps * columns.taps;
-        let patch = if patch_pixels <= gathered_pixels { Arrangement::Image { width } } else { Arrangement::Gathered };
-        let is_padded = inside(&rows, &(0..rows.output)).is_none() || inside(&columns, &(0..columns.output)).is_none();
+        let slice_step = width.saturating_mul(reach(&rows, rectangle.down));
+        let patch_pixels = slice_step.saturating_mul(slices.taps);
+        let gathered_pixels = rectangle.area() * image.taps();
+        let patch = if patch_pixels <= gathered_pixels {
+            Arrangement::Image { width, slice_step }
+        } else {
+            Arrangement::Gathered
+        };
+        let is_padded = [slices, rows, columns].iter().any(|sweep| inside(sweep, &(0..sweep.output)).is_none());
 
         let ungrouped_tasks = batch * rectangles.area() * grid.panel_parts;
         let group_parts = (TASKS_A_THREAD * machine.threads).div_ceil(ungrouped_tasks).min(filters.groups);
@@ -173,18 +187,24 @@ impl Windows {
     /// Gives `multiply` a task's windows: in the input if they can be read there, and else in the patch.
     #[inline]
     pub fn with_rows(&self, input: &[f32], task: &Task, patch: &mut [f32], multiply: impl FnOnce(WindowRows<'_>)) {
-        let Image { rows, columns, inputs, .. } = self.image;
+        let Image { slices, rows, columns, inputs, .. } = self.image;
+        let source = |tap| self.image.source_image(task.number, tap);
         let mut floats = &self.on_patch;
         let mut arrangement = self.patch;
         let start = if let Some(row) = inside(&rows, &task.rows)
             && let Some(column) = inside(&columns, &task.columns)
+            && let Some(number) = source(slices.taps - 1).and(source(0))
         {
             floats = &self.in_place;
-            arrangement = Arrangement::Image { width: columns.input };
-            input[self.image.input_offset(task.number, row, column)..].as_ptr()
+            arrangement = Arrangement::of_input(&self.image);
+            input[self.image.input_offset(number, row, column)..].as_ptr()
         } else {
             match self.patch {
-                Arrangement::Image { width } => self.copy_patch(input, task, width, patch),
+                Arrangement::Image { width, slice_step } => {
+                    for tap in 0..slices.taps {
+                        self.copy_patch(input, task, source(tap), width, &mut patch[tap * slice_step * inputs..]);
+                    }
+                }
                 Arrangement::Gathered => self.gather_patch(input, task, patch),
             }
             patch.as_ptr()
@@ -192,9 +212,9 @@ impl Windows {
 
         let mut offsets;
         let starts = match arrangement {
-            Arrangement::Gathered => RowStarts::Strided(rows.taps * columns.taps * inputs),
+            Arrangement::Gathered => RowStarts::Strided(self.image.taps() * inputs),
             Arrangement::Image { .. } if task.rows.len() == 1 => RowStarts::Strided(columns.stride * inputs),
-            Arrangement::Image { width } => {
+            Arrangement::Image { width, .. } => {
                 offsets = [0; MOST_PIXELS];
                 for (row, line) in offsets[..task.pixels()].chunks_mut(task.columns.len()).enumerate() {
                     for (column, offset) in line.iter_mut().enumerate() {
@@ -207,8 +227,9 @@ impl Windows {
         multiply(WindowRows { floats, start, starts });
     }
 
-    /// Copies the part of the padded image that a task reads, into rows of `patch_width` pixels.
-    fn copy_patch(&self, input: &[f32], task: &Task, patch_width: usize, patch: &mut [f32]) {
+    /// Copies the part of the padded image that a task reads, into rows of `patch_width` pixels. With no `number`, the
+    /// whole image is padding.
+    fn copy_patch(&self, input: &[f32], task: &Task, number: Option<usize>, patch_width: usize, patch: &mut [f32]) {
         let Image { rows, columns, inputs, .. } = self.image;
         let first = task.columns.start * columns.stride;
         let width = reach(&columns, task.columns.len());
@@ -217,9 +238,9 @@ impl Windows {
         let copied = columns.input.saturating_sub(first_inside).min(width - leading);
         for line in 0..reach(&rows, task.rows.len()) {
             let to = &mut patch[line * patch_width * inputs..][..width * inputs];
-            match (task.rows.start * rows.stride + line).checked_sub(rows.before) {
-                Some(row) if row < rows.input && copied > 0 => {
-                    let from = &input[self.image.input_offset(task.number, row, first_inside)..][..copied * inputs];
+            match number.zip((task.rows.start * rows.stride + line).checked_sub(rows.before)) {
+                Some((number, row)) if row < rows.input && copied > 0 => {
+                    let from = &input[self.image.input_offset(number, row, first_inside)..][..copied * inputs];
                     to[..leading * inputs].fill(0.0);
                     to[leading * inputs..][..from.len()].copy_from_slice(from);
                     to[(leading + copied) * inputs..].fill(0.0);
@@ -231,15 +252,17 @@ impl Windows {
 
     /// Copies each of a task's windows whole, one after another.
     fn gather_patch(&self, input: &[f32], task: &Task, patch: &mut [f32]) {
-        let Image { rows, columns, inputs, .. } = self.image;
+        let Image { slices, rows, columns, inputs, .. } = self.image;
         let mut slots = patch.chunks_exact_mut(inputs);
         for down in task.rows.clone() {
             for across in task.columns.clone() {
-                for (tap, to) in (0..rows.taps * columns.taps).zip(&mut slots) {
-                    let tap = Planar { down: tap / columns.taps, across: tap % columns.taps };
-                    match self.image.tap_offset(task.number, Planar { down, across }, tap) {
-                        Some(offset) => to.copy_from_slice(&input[offset..][..inputs]),
-                        None => to.fill(0.0),
+                for number in (0..slices.taps).map(|tap| self.image.source_image(task.number, tap)) {
+                    for (tap, to) in (0..rows.taps * columns.taps).zip(&mut slots) {
+                        let tap = Planar { down: tap / columns.taps, across: tap % columns.taps };
+                        match number.and_then(|number| self.image.tap_offset(number, Planar { down, across }, tap)) {
+                            Some(offset) => to.copy_from_slice(&input[offset..][..inputs]),
+                            None => to.fill(0.0),
+                        }
                     }
                 }
             }

@@ -1,16 +1,16 @@
 //! Convolutions and pools.
 
-use oarlock_ir::{Conv, DType, Op, Pool, PoolKind, Transposition, Window};
+use oarlock_ir::{Conv, DType, Op, Padding, Pool, PoolKind, Transposition, Window};
 
 use super::harness::{check, check_with_epilogue, for_each_path, is_same};
 use crate::support::{Draw, SPECIALS, Value, expected, for_seeds};
 
 fn image(draw: &mut Draw, window: &Window, channels: usize, longest: usize) -> Value {
     let mut shape = vec![draw.size(2), channels];
-    shape.extend(if window.strides.len() == 1 {
-        vec![draw.size(8 * longest)]
-    } else {
-        vec![draw.size(longest / 2), draw.size(longest)]
+    shape.extend(match window.strides.len() {
+        1 => vec![draw.size(8 * longest)],
+        2 => vec![draw.size(longest / 2), draw.size(longest)],
+        _ => vec![draw.size(6), draw.size(longest / 2), draw.size(longest)],
     });
     if window.channels_last {
         shape[1..].rotate_left(1);
@@ -50,6 +50,46 @@ fn direct_and_transposed_convolution() {
         let taps = if draw.below(4) == 0 { vec![1; axes] } else { (0..axes).map(|_| draw.size(4)).collect() };
         let channels = if draw.flag() { [draw.size(40), draw.size(9)] } else { [draw.size(5), draw.size(70)] };
         check_conv(draw, conv, channels, taps, 16, 2e-6);
+    });
+}
+
+#[test]
+fn convolution_of_volumes() {
+    for_seeds(70, |draw| {
+        let mut conv = Conv::new(draw.window(3, 2));
+        conv.groups = draw.pick(&[1, 1, 1, 3]);
+        let taps = (0..3).map(|_| draw.size(3)).collect();
+        let channels = [draw.size(5), draw.size(12)];
+        check_conv(draw, conv, channels, taps, 10, 2e-6);
+    });
+}
+
+/// Only the first of these keeps the slices apart, and so can take Winograd's method.
+#[test]
+fn wide_convolution_of_volumes() {
+    for (taps, slice_padding) in [([1, 3, 3], 0), ([1, 3, 3], 1), ([3, 1, 3], 0)] {
+        for_seeds(2, |draw| {
+            let mut window = Window::new(3);
+            window.channels_last = true;
+            window.padding = Padding::Explicit(vec![[slice_padding; 2], [1; 2], [1; 2]]);
+            let values = [draw.floats(&[2, 3, 6, 9, 16]), draw.floats(&[&[32, 16], &taps[..]].concat())];
+            check(draw, &Op::Conv(Box::new(Conv::new(window))), &values, 1e-5);
+        });
+    }
+}
+
+#[test]
+fn one_window_covers_each_image() {
+    for_seeds(20, |draw| {
+        let axes = 1 + draw.below(3);
+        let taps = Vec::from_iter((0..axes).map(|_| draw.size(4)));
+        let mut conv = Conv::new(Window::new(axes));
+        conv.window.channels_last = true;
+        conv.groups = draw.size(2);
+        let [batch, inputs, outputs] = [draw.size(20), draw.size(5), 1 + draw.size(20)];
+        let x = draw.floats(&[&[batch], &taps[..], &[conv.groups * inputs]].concat());
+        let weights = draw.floats(&[&[conv.groups * outputs, inputs], &taps[..]].concat());
+        check_with_epilogue(draw, Op::Conv(Box::new(conv)), vec![x, weights], 2e-6);
     });
 }
 
@@ -140,7 +180,7 @@ fn no_data_stays_in_its_windows_when_transposed() {
 #[test]
 fn pools() {
     for_seeds(150, |draw| {
-        let axes = 1 + draw.below(2);
+        let axes = 1 + draw.below(3);
         let mut pool = Pool::new(
             draw.pick(&[PoolKind::Max, PoolKind::Average, PoolKind::PaddedAverage]),
             (0..axes).map(|_| draw.size(4)).collect(),
