@@ -10,7 +10,7 @@ mod indexing;
 mod matrix;
 mod number;
 mod reduction;
-mod resize;
+pub(crate) mod resize;
 pub(crate) mod sampling;
 mod suppress;
 mod text;

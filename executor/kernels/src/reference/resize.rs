@@ -8,7 +8,7 @@ use super::copy::{fill, pick};
 use super::number::{Source, Target};
 use super::walk::Lanes;
 use super::{Prepared, kernel, unknown};
-use crate::{Layout, Request};
+use crate::{Error, Layout, Request};
 
 /// How far short of a half a position may fall and still be rounded up. It is ONNX Runtime's, and covers small positions
 /// that a scale such as 1.2 leaves further off than [`snap`] mends.
@@ -16,9 +16,9 @@ const TIE_TOLERANCE: f64 = 1e-6;
 
 /// An axis that changes.
 #[derive(Clone, Copy)]
-struct Axis {
-    number: usize,
-    stretch: Stretch,
+pub struct Axis {
+    pub number: usize,
+    pub stretch: Stretch,
     coordinates: Coordinates,
 }
 
@@ -63,19 +63,22 @@ impl Axis {
     }
 }
 
-pub fn prepare(request: &Request<'_>, resize: &Resize) -> Prepared {
+/// The axes that a resize changes, in order.
+pub fn changed_axes(request: &Request<'_>, resize: &Resize) -> Result<Vec<Axis>, Error> {
     let facts: SmallVec<[_; 3]> = request.operands.iter().map(|operand| operand.fact).collect();
     let stretches = geometry::stretches(resize, &facts)?.into_iter().enumerate();
-    let axes: Vec<Axis> = stretches
+    Ok(stretches
         .filter_map(|(number, stretch)| Some(Axis { number, stretch: stretch?, coordinates: resize.coordinates }))
         .filter(|axis| axis.stretch.scale != 1.0 || axis.stretch.region != [0.0, 1.0])
-        .collect();
-    let filter = |radius: f64, cubic| Filter { radius, cubic, antialias: resize.antialias };
-    match resize.interpolation {
-        Interpolation::Nearest => nearest(request, resize, axes),
-        Interpolation::Linear => interpolate(request, resize, axes, filter(1.0, None)),
-        Interpolation::Cubic => interpolate(request, resize, axes, filter(2.0, Some(resize.cubic_coefficient.into()))),
-        _ => Err(unknown(resize.interpolation.name())),
+        .collect())
+}
+
+pub fn prepare(request: &Request<'_>, resize: &Resize) -> Prepared {
+    let axes = changed_axes(request, resize)?;
+    match Filter::of(resize) {
+        Some(filter) => interpolate(request, resize, axes, filter),
+        None if resize.interpolation == Interpolation::Nearest => nearest(request, resize, axes),
+        None => Err(unknown(resize.interpolation.name())),
     }
 }
 
@@ -155,7 +158,7 @@ fn pick_levels(target: &mut [u8], source: &[u8], levels: &[Level], tables: &[usi
 
 /// How neighbours are weighted by their distance.
 #[derive(Clone, Copy)]
-struct Filter {
+pub struct Filter {
     radius: f64,
     /// The coefficient, unless the filter is linear.
     cubic: Option<f64>,
@@ -163,12 +166,23 @@ struct Filter {
 }
 
 impl Filter {
+    /// The filter of a linear or a cubic resize.
+    pub fn of(resize: &Resize) -> Option<Self> {
+        let antialias = resize.antialias;
+        match resize.interpolation {
+            Interpolation::Linear => Some(Self { radius: 1.0, cubic: None, antialias }),
+            Interpolation::Cubic => Some(Self { radius: 2.0, cubic: Some(resize.cubic_coefficient.into()), antialias }),
+            _ => None,
+        }
+    }
+
     /// What distances are multiplied by, which widens the filter when it is below 1.
     fn narrowing(self, axis: &Axis) -> f64 {
         if self.antialias { axis.stretch.scale.min(1.0) } else { 1.0 }
     }
 
-    fn taps(self, axis: &Axis) -> usize {
+    /// How many neighbours each position of the result has.
+    pub fn taps(self, axis: &Axis) -> usize {
         ((self.radius / self.narrowing(axis)).ceil() as usize).saturating_mul(2)
     }
 
@@ -183,7 +197,7 @@ impl Filter {
     }
 
     /// Fills `table` with the element and the weight of every tap of every position of the result.
-    fn tabulate(self, axis: &Axis, exclude_outside: bool, table: &mut [[f64; 2]]) {
+    pub fn tabulate(self, axis: &Axis, exclude_outside: bool, table: &mut [[f64; 2]]) {
         let taps = self.taps(axis);
         let inside = 0.0..axis.stretch.input as f64;
         for (index, row) in table.chunks_exact_mut(taps).enumerate() {

@@ -22,6 +22,7 @@ mod pool;
 mod product;
 mod quantize;
 mod reduce;
+mod resize;
 mod roi_align;
 mod rooms;
 mod rows;
@@ -187,6 +188,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
             softmax::prepare(machine, first, geometry::axis(axis, first.rank()).ok()?, log)
         }
         (Op::Pool(pool), None) => pool::prepare(machine, request, pool),
+        (Op::Resize(resize), None) => resize::prepare(machine, request, resize),
         (Op::DynamicQuantize, None) => Some(quantize::prepare(machine, request)),
         _ => None,
     }

@@ -1,4 +1,4 @@
-//! `f32` convolutions with channels last. They have up to three spatial axes, or two if they are transposed.
+//! `f32` convolutions over up to three spatial axes, with channels last.
 
 mod depthwise;
 mod direct;

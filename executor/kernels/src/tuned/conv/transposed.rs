@@ -2,7 +2,8 @@
 //!
 //! With a stride of `s`, the `s` results from one input's position to the next are its *phases*. Each phase is an
 //! ordinary convolution of the input with every `s`-th tap. All phases across are the columns of one product, so that a
-//! row of its result is a run of the real result's pixels. Each phase down is a product of its own.
+//! row of its result is a run of the real result's pixels. Each phase down, and along a volume's slices, is a product of
+//! its own.
 //!
 //! Where phases have unequal numbers of taps, the shorter ones are filled up with zero weights. Zero times NaN or infinity
 //! is NaN, which would reach results that the input has no real tap for. Such rows are computed again, without the fillers.
@@ -35,9 +36,17 @@ struct Transposed {
 struct Product<'a> {
     task: &'a Task,
     group: usize,
+    phase_slice: usize,
     phase_down: usize,
     /// Its panels.
     weights: &'a [f32],
+}
+
+/// A tap of the forward convolution.
+#[derive(Clone, Copy)]
+struct Tap {
+    slice: usize,
+    within: Planar,
 }
 
 pub fn prepare(
@@ -51,14 +60,21 @@ pub fn prepare(
         let output = (sweep.output + sweep.before).div_ceil(sweep.stride);
         Sweep { input: sweep.input, output, taps, before: taps - 1, ..Sweep::UNIT }
     };
+    let slices = forward(image.slices, phases.slices.forward_taps());
+    let batch = image.batch / image.slices.output * slices.output;
     let rows = forward(image.rows, phases.down.forward_taps());
     let columns = forward(image.columns, phases.across.forward_taps());
 
     // A row of sums is spread over the result whole, so only the pixels are split among threads.
     let pixels = rows.output * columns.output;
-    let even = Grid::new(machine, image.batch * filters.groups, pixels, &filters.panels);
+    let even = Grid::new(machine, batch * filters.groups, pixels, &filters.panels);
     let row_parts = even.count().min(pixels.div_ceil(2 * TILE_ROWS)).min(machine.threads.max(even.row_parts));
-    let windows = Windows::new(machine, Image { rows, columns, ..image }, filters, Grid { row_parts, panel_parts: 1 });
+    let windows = Windows::new(
+        machine,
+        Image { batch, slices, rows, columns, ..image },
+        filters,
+        Grid { row_parts, panel_parts: 1 },
+    );
     let sums = windows.rectangle.area() * filters.panels.columns;
     let rooms = Rooms::new(machine, windows.chunks, [windows.patch_floats, sums]);
     Box::new(Transposed { image, windows, filters: *filters, phases, rooms, epilogue })
@@ -94,12 +110,16 @@ impl Transposed {
     fn sum_real_taps(&self, product: &Product<'_>, input: &[f32], pixel: Planar, row: &mut [f32]) {
         let Filters { inputs, outputs, panels, .. } = self.filters;
         let forward_width = self.phases.across.forward_taps();
-        let values = |tap: Planar| {
-            let offset = self.windows.image.tap_offset(product.task.number, pixel, tap)?;
+        let forward_height = self.phases.down.forward_taps();
+        let image = &self.windows.image;
+        let values = |Tap { slice, within }| {
+            let offset = image.tap_offset(image.source_image(product.task.number, slice)?, pixel, within)?;
             Some(&input[offset + product.group * inputs..][..inputs])
         };
         for phase_across in 0..self.phases.across.stride {
-            let taps = || self.phases.real_taps(Planar { down: product.phase_down, across: phase_across });
+            let phase = Planar { down: product.phase_down, across: phase_across };
+            let slice_taps = |slice| self.phases.real_taps(phase).map(move |within| Tap { slice, within });
+            let taps = || self.phases.slices.real_taps(product.phase_slice).flat_map(slice_taps);
             // These sums are rightly NaN, as most are in a large area of no data.
             if taps().filter_map(values).flatten().any(|value| value.is_nan()) {
                 continue;
@@ -111,7 +131,8 @@ impl Transposed {
                 let sums = &mut row[column..end.min((panel + 1) * panels.width)];
                 sums.fill(0.0);
                 for tap in taps() {
-                    let first = panels.offset((tap.down * forward_width + tap.across) * inputs, column);
+                    let line = tap.slice * forward_height + tap.within.down;
+                    let first = panels.offset((line * forward_width + tap.within.across) * inputs, column);
                     let weight_rows = product.weights[first..].chunks(panels.stride(panel));
                     for (value, weights) in values(tap).into_iter().flatten().zip(weight_rows) {
                         for (sum, weight) in sums.iter_mut().zip(weights) {
@@ -129,8 +150,14 @@ impl Transposed {
     /// # Safety
     /// The tensors and the epilogue must be of one call, in which no other thread has this product.
     unsafe fn spread(&self, product: &Product<'_>, sums: &[f32], tensors: &Tensors, epilogue: &BoundEpilogue<'_>) {
-        let Image { rows, columns, outputs, .. } = self.image;
+        let Image { slices, rows, columns, outputs, .. } = self.image;
         let task = product.task;
+        let forward_slices = self.windows.image.slices.output;
+        let padded_slice = task.number % forward_slices * slices.stride + product.phase_slice;
+        if !(slices.before..slices.before + slices.output).contains(&padded_slice) {
+            return;
+        }
+        let number = task.number / forward_slices * slices.output + padded_slice - slices.before;
         let channel = product.group * self.filters.outputs;
         // The real pixels that one line of the task covers, counted from the start of the padding.
         let covered = task.columns.start * columns.stride..task.columns.end * columns.stride;
@@ -143,7 +170,7 @@ impl Transposed {
             if !(rows.before..rows.before + rows.output).contains(&padded_row) {
                 continue;
             }
-            let pixel = self.image.output_pixel(task.number, padded_row - rows.before, kept.start - columns.before);
+            let pixel = self.image.output_pixel(number, padded_row - rows.before, kept.start - columns.before);
             let source = Matrix::new(sums.as_ptr(), self.filters.outputs);
             let source = source.at(line * covered.len() + kept.start - covered.start, 0);
             let target = MatrixMut::dense(tensors.output.wrapping_add(pixel * outputs), kept.len(), outputs);
@@ -171,15 +198,17 @@ impl Kernel for Transposed {
         let epilogue = self.epilogue.bind(call.inputs);
         let matrix_size = self.filters.panels.size();
         let phases_down = self.phases.down.stride;
+        let matrices = self.phases.matrices();
         call.crew.parallel_for(self.windows.chunks, |chunk, member| {
             // SAFETY: each member has its own room, whose areas do not overlap.
             let [patch, sums] = self.rooms.areas(scratch, member).map(|area| unsafe { area.as_slice_mut() });
             for task in halt.cut(self.windows.tasks(chunk)) {
                 self.windows.with_rows(input, &task, patch, |rows| {
-                    for matrix in task.groups.start * phases_down..task.groups.end * phases_down {
+                    for matrix in task.groups.start * matrices..task.groups.end * matrices {
                         let product = Product {
                             task: &task,
-                            group: matrix / phases_down,
+                            group: matrix / matrices,
+                            phase_slice: matrix % matrices / phases_down,
                             phase_down: matrix % phases_down,
                             weights: &weights[matrix * matrix_size..][..matrix_size],
                         };

@@ -21,7 +21,7 @@ pub enum Method {
     Direct,
     /// `[tap, channel]`.
     Depthwise,
-    /// For each group and each phase down, a matrix of `[forward tap, input]` by `[phase across, output]`.
+    /// For each group, each phase along the slices and each phase down, a matrix of `[forward tap, input]` by `[phase across, output]`.
     Transposed(Phases),
     /// Nothing is stored but the Winograd form.
     OnlyWinograd,
@@ -52,7 +52,8 @@ impl AxisPhases {
         self.forward_taps() - 1 - tap * self.dilation / self.stride
     }
 
-    fn real_taps(self, phase: usize) -> impl Iterator<Item = usize> {
+    /// The forward taps of a phase that are not fillers.
+    pub fn real_taps(self, phase: usize) -> impl Iterator<Item = usize> {
         (0..self.taps).filter(move |&tap| self.phase(tap) == phase).map(move |tap| self.forward_tap(tap))
     }
 }
@@ -60,17 +61,24 @@ impl AxisPhases {
 /// The phases of a transposed convolution.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Phases {
+    /// Along the first of three spatial axes. With fewer, there is one phase of one tap.
+    pub slices: AxisPhases,
     pub down: AxisPhases,
     pub across: AxisPhases,
 }
 
 impl Phases {
-    /// Whether some forward taps of some phases stand for no tap, and have weights of zero.
-    pub fn has_fillers(self) -> bool {
-        [self.down, self.across].iter().any(|axis| axis.forward_taps() * axis.stride != axis.taps)
+    /// The matrices of one group.
+    pub fn matrices(self) -> usize {
+        self.slices.stride.saturating_mul(self.down.stride)
     }
 
-    /// The forward taps of a phase that are not fillers.
+    /// Whether some forward taps of some phases stand for no tap, and have weights of zero.
+    pub fn has_fillers(self) -> bool {
+        [self.slices, self.down, self.across].iter().any(|axis| axis.forward_taps() * axis.stride != axis.taps)
+    }
+
+    /// The forward taps of a phase within one slice that are not fillers.
     pub fn real_taps(self, phase: Planar) -> impl Iterator<Item = Planar> {
         let line = move |down| self.across.real_taps(phase.across).map(move |across| Planar { down, across });
         self.down.real_taps(phase.down).flat_map(line)
@@ -109,15 +117,21 @@ impl Filters {
             return None;
         }
         let filters = if conv.transposition.is_some() {
-            let strides = Planar::of_axes(&conv.window.strides)?;
-            let dilations = Planar::of_axes(&conv.window.dilations)?;
-            let down = AxisPhases { taps: taps.down, stride: strides.down, dilation: dilations.down };
-            let across = AxisPhases { taps: taps.across, stride: strides.across, dilation: dilations.across };
+            let window = &conv.window;
+            let mut axes = [AxisPhases { taps: 1, stride: 1, dilation: 1 }; 3];
+            for (phases, axis) in axes.iter_mut().rev().zip((0..window.strides.len()).rev()) {
+                *phases = AxisPhases {
+                    taps: shape[axis + 2],
+                    stride: window.strides[axis],
+                    dilation: window.dilations[axis],
+                };
+            }
+            let [slices, down, across] = axes;
             let inputs = shape[0] / groups;
             let outputs = shape[1];
-            let depth = inputs.saturating_mul(down.forward_taps()).saturating_mul(across.forward_taps());
-            let panels = Panels::new(tier, depth, outputs.checked_mul(strides.across)?);
-            let method = Method::Transposed(Phases { down, across });
+            let depth = axes.iter().map(|axis| axis.forward_taps()).fold(inputs, usize::saturating_mul);
+            let panels = Panels::new(tier, depth, outputs.checked_mul(across.stride)?);
+            let method = Method::Transposed(Phases { slices, down, across });
             Self { method, winograd: None, groups, inputs, outputs, taps, slice_taps, panels }
         } else {
             let inputs = shape[1];
@@ -173,7 +187,7 @@ impl Filters {
         match self.method {
             Method::Direct => matrices,
             Method::Depthwise => self.taps.area() * self.groups.next_multiple_of(CHANNEL_BLOCK),
-            Method::Transposed(phases) => matrices.saturating_mul(phases.down.stride),
+            Method::Transposed(phases) => matrices.saturating_mul(phases.matrices()),
             Method::OnlyWinograd => 0,
         }
     }
@@ -220,7 +234,7 @@ impl Filters {
             Method::Direct => self.pack_direct(piece, weights, compact),
             Method::Depthwise => self.pack_depthwise(weights, compact),
             Method::Transposed(phases) => {
-                let size = phases.down.stride * self.panels.size();
+                let size = phases.matrices() * self.panels.size();
                 self.pack_transposed(phases, weights, &mut compact[piece * size..][..size]);
             }
             Method::OnlyWinograd => {}
@@ -253,11 +267,14 @@ impl Filters {
         let taps = self.taps.area();
         matrices.fill(0.0);
         for tap in 0..taps {
-            let down = tap / self.taps.across;
+            let slice = tap / self.taps.across / phases.down.taps;
+            let down = tap / self.taps.across % phases.down.taps;
             let across = tap % self.taps.across;
-            let matrix = &mut matrices[phases.down.phase(down) * panels.size()..];
-            let forward_tap =
-                phases.down.forward_tap(down) * phases.across.forward_taps() + phases.across.forward_tap(across);
+            let phase = phases.slices.phase(slice) * phases.down.stride + phases.down.phase(down);
+            let matrix = &mut matrices[phase * panels.size()..];
+            let forward_line =
+                phases.slices.forward_tap(slice) * phases.down.forward_taps() + phases.down.forward_tap(down);
+            let forward_tap = forward_line * phases.across.forward_taps() + phases.across.forward_tap(across);
             for output in 0..self.outputs {
                 let column = phases.across.phase(across) * self.outputs + output;
                 let first = panels.offset(forward_tap * self.inputs, column);

@@ -1,6 +1,6 @@
 //! Convolutions and pools.
 
-use oarlock_ir::{Conv, DType, Op, Padding, Pool, PoolKind, Transposition, Window};
+use oarlock_ir::{Conv, Coordinates, DType, Interpolation, Op, Padding, Pool, PoolKind, Resize, Transposition, Window};
 
 use super::harness::{check, check_with_epilogue, for_each_path, is_same};
 use crate::support::{Draw, SPECIALS, Value, expected, for_seeds};
@@ -55,9 +55,14 @@ fn direct_and_transposed_convolution() {
 
 #[test]
 fn convolution_of_volumes() {
-    for_seeds(70, |draw| {
+    for_seeds(90, |draw| {
         let mut conv = Conv::new(draw.window(3, 2));
         conv.groups = draw.pick(&[1, 1, 1, 3]);
+        if draw.flag() {
+            let mut transposition = Transposition::default();
+            transposition.output_padding = (0..3).map(|_| draw.below(2)).collect();
+            conv.transposition = Some(transposition);
+        }
         let taps = (0..3).map(|_| draw.size(3)).collect();
         let channels = [draw.size(5), draw.size(12)];
         check_conv(draw, conv, channels, taps, 10, 2e-6);
@@ -191,5 +196,39 @@ fn pools() {
         let mut x = image(draw, &pool.window, channels, 14);
         draw.sprinkle(&mut x, &SPECIALS);
         check(draw, &Op::Pool(Box::new(pool)), &[x], 1e-6);
+    });
+}
+
+#[test]
+fn no_data_stays_in_its_window_in_a_transposed_volume() {
+    for_seeds(20, |draw| {
+        let mut conv = Conv::new(draw.window(3, 2));
+        conv.window.dilations = (0..3).map(|_| draw.size(2)).collect();
+        conv.transposition = Some(Transposition::default());
+        let weight_shape = [4, 10, 3, 3, 3].map(|most| draw.size(most));
+        check_no_data(draw, conv, &weight_shape, 6);
+    });
+}
+
+#[test]
+fn resizes() {
+    for_seeds(100, |draw| {
+        let mut resize = Resize::new(draw.pick(&[Interpolation::Linear, Interpolation::Cubic]));
+        resize.coordinates = draw.pick(&[Coordinates::HalfPixel, Coordinates::AlignCorners, Coordinates::Asymmetric]);
+        resize.antialias = draw.flag();
+        resize.exclude_outside = draw.flag();
+        let rank = 1 + draw.below(4);
+        let shape = draw.shape(rank, 200);
+        let sizes =
+            Vec::from_iter(shape.iter().map(|&size| if draw.flag() { size } else { draw.size(2 * size) } as i64));
+        let op = Op::Resize(Box::new(resize));
+        let mut values = [draw.floats(&shape), Value::of(&[rank], &sizes)];
+        draw.sprinkle(&mut values[0], &SPECIALS);
+        check(draw, &op, &values, 3e-7);
+
+        values[0] = Value::of(&shape, &vec![f32::MIN; shape.iter().product()]);
+        for_each_path(draw, &op, &values, |got, case| {
+            assert!(got[0].numbers().iter().all(|&number| number == f64::from(f32::MIN)), "{case}");
+        });
     });
 }
