@@ -192,8 +192,10 @@ fn pools() {
         );
         pool.window = draw.window(axes, 3);
         pool.ceil = draw.flag();
-        let channels = draw.size(70);
-        let mut x = image(draw, &pool.window, channels, 14);
+        pool.window.channels_last = draw.below(3) > 0;
+        let has_few_channels = draw.flag();
+        let channels = draw.size(if has_few_channels { 4 } else { 70 });
+        let mut x = image(draw, &pool.window, channels, if has_few_channels { 40 } else { 14 });
         draw.sprinkle(&mut x, &SPECIALS);
         check(draw, &Op::Pool(Box::new(pool)), &[x], 1e-6);
     });

@@ -1,4 +1,6 @@
-//! Maximum and average pools of `f32` with channels last, over up to three spatial axes.
+//! Maximum and average pools of `f32` over up to three spatial axes. Vectors hold channels, where there are enough.
+
+mod separable;
 
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Pool, PoolKind};
@@ -31,7 +33,9 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, pool: &Pool) -> Option<
     };
     let input = request.operands[0].layout;
     let result = &request.results[0];
-    if pool.window.channels_last {
+    if separable::suits(pool, input) {
+        separable::prepare(machine, pool, input)
+    } else if pool.window.channels_last {
         channels_last(input, result)
     } else {
         channels_first(machine, input, result, 1, channels_last)
