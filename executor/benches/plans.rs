@@ -69,7 +69,7 @@ fn many_shapes() -> Result<()> {
     let executor = Executor::new(encoder(WIDTH)?, Options::default().threads(1))?;
     let x = vec![0.5_f32; 100 * 100 * WIDTH];
     println!("\nMemory while a transformer block runs on 10,000 different shapes, shuffled.\n");
-    println!("| Shapes so far | Heap KiB | Of which idle buffers | Cached plans |\n|---|---|---|---|");
+    println!("| Shapes so far | Heap KiB | Idle buffers KiB | Cached plans |\n|---|---|---|---|");
     for turn in 1..=10_000 {
         let number = turn * 7919 % 10_000;
         let shape = [number / 100 + 1, number % 100 + 1, WIDTH];
