@@ -447,7 +447,8 @@ impl Suppress {
     }
 }
 
-/// An operation on the strings along the last axis of a [`Char`](DType::Char) tensor, or one that makes them.
+/// An operation on the [strings](crate::strings) in a tensor, or one that makes them. It takes either
+/// [type of text](DType::is_text), unless it says otherwise.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -456,15 +457,28 @@ pub enum Text {
     Lower,
     /// As [`Lower`](Self::Lower). A character such as `ß`, which would become several, stays.
     Upper,
-    /// `x`, of numbers, in decimal. A float is written as C's `%.8g` does, or as `NaN`, `INF` or `-INF`.
+    /// `x`, of numbers, as `char` in decimal. A float is written as C's `%.8g` does, or as `NaN`, `INF` or `-INF`.
     Format,
     /// `x`, as numbers that are [cast](crate::Op::Cast) to this type. Anything else is an error.
     Parse(DType),
-    /// `x [.., width]`: where its parts start and their lengths, in bytes and as `i64[.., width + 1]` filled up with zeros, and
-    /// how many there are, as `i64[..]`. With an empty delimiter, the parts are what stands between white space.
+    /// `x [.., width]` of `char`: where in each row its parts start and their lengths, in bytes and as `i64[.., width + 1]`
+    /// filled up with zeros, and how many there are, as `i64[..]`. With an empty delimiter, the parts are what stands
+    /// between white space.
     Split { delimiter: String, most_splits: Option<usize> },
     /// `x, transitions`: the `u16` state that a string's bytes lead to from state 0. `transitions` is `u16[states, 256]`.
     Automaton,
+    /// `x [.., width]`: where each string starts among all the bytes of `x`, and its length, both as `i64[..]`.
+    Spans,
+    /// `x [.., width], parts`: the [spans](Self::Spans) of each string's first so many parts, as `i64[.., parts]` filled up
+    /// with zeros, and how many it has in all, as `i64[..]`. The parts are those of [`Split`](Self::Split).
+    Parts { delimiter: String, most_splits: Option<usize> },
+    /// `source, starts [.., k], lengths [.., k], width`: strings `[.., width]` of this type, each made of `k` spans of the
+    /// bytes of `source`, which is text or `u8`. It is an error if a span is out of range, or the strings do not fit.
+    Join(DType),
+    /// `a, b`: whether their strings are equal, broadcast as in NumPy.
+    Equal,
+    /// `x [.., width]`: for each string, how many come before it in the order of their bytes, as `i64[..]`.
+    Rank,
 }
 
 impl Text {
@@ -477,6 +491,63 @@ impl Text {
             Self::Parse(_) => "text_parse",
             Self::Split { .. } => "text_split",
             Self::Automaton => "text_automaton",
+            Self::Spans => "text_spans",
+            Self::Parts { .. } => "text_parts",
+            Self::Join(_) => "text_join",
+            Self::Equal => "text_equal",
+            Self::Rank => "text_rank",
+        }
+    }
+}
+
+/// An operation on a sequence of tensors, or one that makes one. Its items have one element type, and any shapes.
+///
+/// Only these operations, `if` and `loop` take and give sequences. Their results' shapes are found as they run, so a back
+/// end cannot plan them with others. A position is one integer. A negative one counts from the end, and one out of range
+/// is an error. The last axis of [`PackedChar`](DType::PackedChar) cannot be split or joined along, and need not fit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum SequenceOp {
+    /// `items...`: a sequence of them, with this element type.
+    New(DType),
+    /// `sequence`: the number of its items, as `i64[]`.
+    Length,
+    /// `sequence, position`: one item.
+    At,
+    /// `sequence, x, [position]`: the sequence with `x` before that position, or at its end.
+    Insert,
+    /// `sequence, x, position`: the sequence with `x` in place of an item, or at its end if the position is its length.
+    Write,
+    /// `sequence, position`: the sequence without one item.
+    Erase,
+    /// `x, [lengths]`: the parts of `x` along an axis. `lengths` is a vector, or one length with no axes for all parts but
+    /// the last. Without it, the parts are single slices, which lose the axis.
+    Split { axis: i64 },
+    /// `sequence`, which is not empty: its items joined as by [`Concat`](crate::Op::Concat), or stacked along a new axis.
+    Concat { axis: i64, new_axis: bool },
+    /// `sequence`: the elements of one item after another as a vector, and an `i64` row for each item, which is its shape
+    /// filled up with -1 to the highest rank. For `packed_char`, they are a vector of strings and the strings' shapes.
+    Pack,
+    /// `elements, shapes`: the sequence that [`Pack`](Self::Pack) makes these of. It is an error if an item has another
+    /// rank than the one given, which counts all its axes.
+    Unpack { rank: Option<usize> },
+}
+
+impl SequenceOp {
+    /// The name in messages and in the text form.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::New(_) => "sequence_new",
+            Self::Length => "sequence_length",
+            Self::At => "sequence_at",
+            Self::Insert => "sequence_insert",
+            Self::Write => "sequence_write",
+            Self::Erase => "sequence_erase",
+            Self::Split { .. } => "sequence_split",
+            Self::Concat { .. } => "sequence_concat",
+            Self::Pack => "sequence_pack",
+            Self::Unpack { .. } => "sequence_unpack",
         }
     }
 }

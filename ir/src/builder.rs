@@ -350,7 +350,7 @@ pub(crate) fn type_results(
     let facts: SmallVec<[&Fact; 4]> = operands.iter().map(|&value| program.fact(value)).collect();
     match infer(&facts) {
         Err(fault @ RuleError::Size(_)) if !certain_to_run => {
-            let vague: Vec<Fact> = facts.iter().map(|fact| Type::unranked(fact.dtype()).into()).collect();
+            let vague: Vec<Fact> = facts.iter().map(|fact| fact.ty().without_shape().into()).collect();
             // A user's rule may refuse unknown ranks, and its first error is the one that tells what is wrong.
             infer(&vague.iter().collect::<Vec<_>>()).map_err(|vague_fault| match vague_fault {
                 RuleError::Size(_) => fault,

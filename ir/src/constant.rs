@@ -109,15 +109,12 @@ impl Constant {
 
     /// Copies strings of this shape to a [`Char`](DType::Char) constant, which has one more axis for their bytes.
     pub fn from_strings(shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
-        let strings: Vec<&str> = strings.iter().map(AsRef::as_ref).collect();
-        if Type::fixed(DType::Char, shape).element_count() != Some(strings.len()) {
-            return Err(Error::Malformed(format!("{} strings do not fill the shape {shape:?}", strings.len())));
-        }
-        if let Some(position) = strings.iter().position(|string| string.contains('\0')) {
-            return Err(Error::Malformed(format!("string {position} holds a NUL character, which a tensor cannot")));
-        }
-        let width = strings.iter().map(|string| string.len()).fold(1, usize::max);
-        crate::strings::padded(&[shape, &[width]].concat(), &strings)
+        Self::from_strings_as(DType::Char, shape, strings)
+    }
+
+    /// Copies strings of this shape to a constant of either [type of text](DType::is_text).
+    pub fn from_strings_as(dtype: DType, shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
+        crate::strings::constant(dtype, &crate::strings::shape_for(dtype, shape, strings)?, strings)
     }
 
     /// A constant with no axes.

@@ -29,6 +29,10 @@ pub enum DType {
     /// in two rows are `char[2, 3, ?]`. It has no arithmetic. It can be moved, cast to and from its code, and read as
     /// [text](crate::Text).
     Char,
+    /// One byte of strings that lie back to back, so that each takes only its own bytes. The shape is that of the strings,
+    /// and one more axis that makes room for them all: [`strings`](crate::strings) has the layout. It can be read as
+    /// [text](crate::Text), put in a sequence, and reshaped on the other axes. Nothing else can move its bytes.
+    PackedChar,
     // The rest are [compact](Self::is_compact), and are named as in ONNX.
     F8E4M3FN,
     F8E4M3FNUZ,
@@ -50,7 +54,7 @@ impl DType {
         use DType::*;
         &[
             F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Char, F8E4M3FN, F8E4M3FNUZ, F8E5M2,
-            F8E5M2FNUZ, F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2,
+            F8E5M2FNUZ, F8E8M0, F6E2M3, F6E3M2, F4E2M1, I4, U4, I2, U2, PackedChar,
         ]
     };
 
@@ -101,6 +105,7 @@ impl DType {
             Self::U64 => "u64",
             Self::Bool => "bool",
             Self::Char => "char",
+            Self::PackedChar => "packed_char",
             Self::F8E4M3FN => "f8e4m3fn",
             Self::F8E4M3FNUZ => "f8e4m3fnuz",
             Self::F8E5M2 => "f8e5m2",
@@ -123,7 +128,12 @@ impl DType {
 
     /// Whether this is a signed or unsigned integer type.
     pub fn is_integer(self) -> bool {
-        !self.is_float() && !self.is_compact() && !matches!(self, Self::Bool | Self::Char)
+        !self.is_float() && !self.is_compact() && !self.is_text() && self != Self::Bool
+    }
+
+    /// Whether a tensor of this type holds strings, and has one more axis than they do.
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Char | Self::PackedChar)
     }
 
     /// Reads one element from exactly [`size`](Self::size) bytes.
@@ -141,7 +151,7 @@ impl DType {
             Self::I16 => Scalar::Int(get::<i16>(bytes).into()),
             Self::I32 => Scalar::Int(get::<i32>(bytes).into()),
             Self::I64 | Self::U64 => Scalar::Int(get(bytes)),
-            Self::U8 | Self::Char => Scalar::Int(get::<u8>(bytes).into()),
+            Self::U8 | Self::Char | Self::PackedChar => Scalar::Int(get::<u8>(bytes).into()),
             Self::U16 => Scalar::Int(get::<u16>(bytes).into()),
             Self::U32 => Scalar::Int(get::<u32>(bytes).into()),
             Self::Bool => Scalar::Int((get::<u8>(bytes) != 0).into()),
@@ -159,7 +169,7 @@ impl DType {
             Self::F64 => bytes.copy_from_slice(&value.to_f64().to_ne_bytes()),
             Self::F16 => bytes.copy_from_slice(&f16::from_f64(value.to_f64()).to_ne_bytes()),
             Self::BF16 => bytes.copy_from_slice(&bf16::from_f64(value.to_f64()).to_ne_bytes()),
-            Self::I8 | Self::U8 | Self::Char => bytes.copy_from_slice(&[value.to_i64() as u8]),
+            Self::I8 | Self::U8 | Self::Char | Self::PackedChar => bytes.copy_from_slice(&[value.to_i64() as u8]),
             Self::I16 | Self::U16 => bytes.copy_from_slice(&(value.to_i64() as u16).to_ne_bytes()),
             Self::I32 | Self::U32 => bytes.copy_from_slice(&(value.to_i64() as u32).to_ne_bytes()),
             Self::I64 | Self::U64 => bytes.copy_from_slice(&value.to_i64().to_ne_bytes()),

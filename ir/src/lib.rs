@@ -25,8 +25,8 @@ mod weight_file;
 
 pub use attributes::{
     Aspect, Attention, BoxForm, Conv, Coordinates, Decay, Distribution, Interpolation, Normalize, Outside, Overhang,
-    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding, Sampling, Suppress, Text,
-    Transposition, Window,
+    PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding, Sampling, SequenceOp, Suppress,
+    Text, Transposition, Window,
 };
 pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;

@@ -12,7 +12,7 @@ use crate::sequence::Sequence;
 use crate::{Constant, Effects, Error, Fact, Op, Type};
 
 slotmap::new_key_type! {
-    /// A tensor that is defined once: a region's parameter, or an instruction's result.
+    /// A tensor or a sequence that is defined once: a region's parameter, or an instruction's result.
     pub struct ValueId;
     /// An instruction of a program.
     pub struct InstructionId;
@@ -428,7 +428,7 @@ impl Program {
             if most_reads.is_none() && !must_run {
                 continue;
             }
-            let runs = must_run || most_reads != Some(0) || !instruction.regions.is_empty();
+            let runs = must_run || most_reads != Some(0) || instruction.op.is_dynamic();
             instruction.regions.iter().for_each(|&inner| self.count_region_reads(inner, reads));
             for (position, &value) in instruction.operands.iter().enumerate() {
                 count(reads, value, (runs && instruction.op != Op::Shape) || instruction.op.reads_as_size(position));

@@ -1,4 +1,4 @@
-//! The types of tensors, whose shapes may be partly unknown.
+//! The types of tensors and of sequences of them, whose shapes may be partly unknown.
 
 use std::fmt;
 
@@ -12,10 +12,22 @@ pub type Dim = Option<usize>;
 pub(crate) type Dims = SmallVec<[Dim; 4]>;
 
 /// An element type, and as much of a shape as is known. It prints as `f32[?, 3]`, or `f32[*]` with no rank.
+///
+/// A value may also be a [sequence](crate::SequenceOp) of tensors. That prints as `sequence<f32[?, 3]>`, or as
+/// `sequence<f32>` if it is sure to be empty. A sequence has no axes of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Type {
     dtype: DType,
+    kind: Kind,
+    /// For a sequence, those of each item.
     dims: Option<Dims>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    Tensor,
+    Sequence,
+    EmptySequence,
 }
 
 impl Type {
@@ -24,7 +36,7 @@ impl Type {
 
     /// A type of known rank.
     pub fn new(dtype: DType, dims: impl IntoIterator<Item = Dim>) -> Self {
-        Self { dtype, dims: Some(dims.into_iter().collect()) }
+        Self { dtype, kind: Kind::Tensor, dims: Some(dims.into_iter().collect()) }
     }
 
     /// A type whose whole shape is known.
@@ -34,7 +46,33 @@ impl Type {
 
     /// A type of unknown rank.
     pub fn unranked(dtype: DType) -> Self {
-        Self { dtype, dims: None }
+        Self { dtype, kind: Kind::Tensor, dims: None }
+    }
+
+    /// A sequence of any length, whose items all have this type of tensor.
+    pub fn sequence_of(item: Self) -> Self {
+        Self { kind: Kind::Sequence, ..item }
+    }
+
+    /// A sequence that has no items.
+    pub fn empty_sequence(dtype: DType) -> Self {
+        Self { dtype, kind: Kind::EmptySequence, dims: None }
+    }
+
+    /// Whether it is a sequence, and not a tensor.
+    pub fn is_sequence(&self) -> bool {
+        self.kind != Kind::Tensor
+    }
+
+    /// The type of a sequence's items. For a tensor, it is the type itself.
+    pub fn item(&self) -> Self {
+        Self { kind: Kind::Tensor, ..self.clone() }
+    }
+
+    /// The type of any tensor of this element type or, for a sequence, of any sequence of such tensors.
+    pub fn without_shape(&self) -> Self {
+        let tensor = Self::unranked(self.dtype);
+        if self.is_sequence() { Self::sequence_of(tensor) } else { tensor }
     }
 
     /// The element type.
@@ -44,7 +82,7 @@ impl Type {
 
     /// The axes, if the rank is known.
     pub fn dims(&self) -> Option<&[Dim]> {
-        self.dims.as_deref()
+        if self.is_sequence() { None } else { self.dims.as_deref() }
     }
 
     /// The number of axes, if it is known.
@@ -64,12 +102,17 @@ impl Type {
 
     /// A type of this shape with another element type.
     pub fn with_dtype(&self, dtype: DType) -> Self {
-        Self { dtype, dims: self.dims.clone() }
+        Self { dtype, ..self.clone() }
     }
 
-    /// Whether every tensor of type `other` has this type too.
+    /// Whether every value of type `other` has this type too.
     pub fn covers(&self, other: &Self) -> bool {
-        self.dtype == other.dtype && self.join(other) == *self
+        self.differs_only_in_shape(other) && self.join(other) == *self
+    }
+
+    /// Whether both have one element type, and are both tensors or both sequences.
+    pub(crate) fn differs_only_in_shape(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.is_sequence() == other.is_sequence()
     }
 
     /// Whether a tensor of this type may have this shape.
@@ -80,6 +123,12 @@ impl Type {
 
     /// The narrowest type that covers both shapes.
     pub(crate) fn join(&self, other: &Self) -> Self {
+        match (self.kind, other.kind) {
+            (Kind::Tensor, _) => {}
+            (_, Kind::EmptySequence) => return self.clone(),
+            (Kind::EmptySequence, _) => return other.clone(),
+            (Kind::Sequence, _) => return Self::sequence_of(self.item().join(&other.item())),
+        }
         match (self.dims(), other.dims()) {
             (Some(ours), Some(theirs)) if ours.len() == theirs.len() => {
                 Self::new(self.dtype, ours.iter().zip(theirs).map(|(a, b)| if a == b { *a } else { None }))
@@ -88,15 +137,17 @@ impl Type {
         }
     }
 
-    /// The type of the tensors that have both types, if any do.
+    /// The type of the values that have both types, if any do.
     pub(crate) fn meet(&self, other: &Self) -> Option<Self> {
         match (self.dims(), other.dims()) {
-            _ if self.dtype != other.dtype => None,
+            _ if !self.differs_only_in_shape(other) => None,
+            _ if [self.kind, other.kind].contains(&Kind::EmptySequence) => Some(Self::empty_sequence(self.dtype)),
+            _ if self.is_sequence() => self.item().meet(&other.item()).map(Self::sequence_of),
             (None, _) => Some(other.clone()),
             (_, None) => Some(self.clone()),
             (Some(ours), Some(theirs)) if ours.len() == theirs.len() => {
                 let dims: Option<Dims> = ours.iter().zip(theirs).map(|(&a, &b)| unify(a, b)).collect();
-                Some(Self { dtype: self.dtype, dims: Some(dims?) })
+                Some(Self::new(self.dtype, dims?))
             }
             _ => None,
         }
@@ -120,6 +171,10 @@ pub(crate) fn dims_text(dims: &[Dim]) -> String {
 
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.dtype, self.shape_text())
+        match self.kind {
+            Kind::Tensor => write!(f, "{}{}", self.dtype, self.shape_text()),
+            Kind::Sequence => write!(f, "sequence<{}>", self.item()),
+            Kind::EmptySequence => write!(f, "sequence<{}>", self.dtype),
+        }
     }
 }

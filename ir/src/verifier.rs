@@ -5,6 +5,7 @@
 //! 3. Every result has the type that its operation's rule gives, and every call of a user's operation passes its
 //!    definition's verifier. Every instruction has the effects of its operation and its regions.
 //! 4. Inputs have distinct names and types within the limits, and their defaults fit. Outputs have distinct names.
+//!    Neither is a sequence.
 
 use std::fmt;
 
@@ -69,6 +70,12 @@ impl Verifier<'_> {
             }
             if let Some(default) = input.default.as_ref().filter(|default| !ty.covers(&default.ty())) {
                 self.faults.push(format!("input {name:?} is {ty}, but its default is {}", default.ty()));
+            }
+        }
+        let inputs = self.program.inputs.iter().map(|input| (&input.name, input.value));
+        for (name, value) in inputs.chain(self.program.outputs.iter().map(|output| (&output.name, output.value))) {
+            if self.program.contains(value) && self.program.ty(value).is_sequence() {
+                self.faults.push(format!("{name:?} is a sequence, but inputs and outputs are tensors"));
             }
         }
         names.clear();

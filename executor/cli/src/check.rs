@@ -161,7 +161,9 @@ impl Tolerance {
     }
 
     fn difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {
-        if (got.dtype(), values::shape_of(got)) != (expected.dtype(), values::shape_of(expected)) {
+        if values::type_of(got).dtype() != values::type_of(expected).dtype()
+            || values::shape_of(got) != values::shape_of(expected)
+        {
             return Some(format!("is {}, not {}", values::type_of(got), values::type_of(expected)));
         }
         if let Ok(got) = got.strings()

@@ -55,7 +55,7 @@ impl ExecutionArgs {
         };
         // A NaN can be traced to its node only if no node has been fused.
         let optimizes = !self.no_optimize && !self.check_finite;
-        let mut options = Options::default().mode(mode).seed(self.seed).optimize(optimizes);
+        let mut options = Options::default().mode(mode).seed(self.seed).optimize(optimizes).packed_strings(true);
         if let Some(threads) = self.threads {
             options = options.threads(threads.get());
         }

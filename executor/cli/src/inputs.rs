@@ -202,10 +202,12 @@ impl Offered {
 
 /// Converts between integer widths where no value changes. The same goes for narrowing to a type that NumPy lacks.
 fn fit_type(name: &str, array: &Tensor, wanted: DType) -> Result<Tensor> {
-    let given = array.dtype();
-    if given == wanted {
+    // A run converts strings if it wants them in the other layout.
+    if array.dtype() == wanted || (array.dtype().is_text() && wanted.is_text()) {
         return Ok(array.clone());
     }
+    let given = values::type_of(array).dtype();
+    let wanted = if wanted.is_text() { DType::Char } else { wanted };
     let carrier = values::in_numpy(wanted);
     if !(given.is_integer() && carrier.is_integer() || given == carrier) {
         let numpy = npy::type_name(carrier).unwrap_or("float32");
@@ -224,10 +226,10 @@ fn fit_type(name: &str, array: &Tensor, wanted: DType) -> Result<Tensor> {
 
 /// Ones are valid token ids, masks and lengths for most models, which random integers are not.
 fn make_up(name: &str, dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> Result<Tensor> {
-    if dtype == DType::Char {
+    if dtype.is_text() {
         let ones = std::iter::repeat(Scalar::Int(b'1'.into()));
         output::tell(format!("note: input {name:?} is made up: {shape:?} of the string \"1\""));
-        return values::collect(dtype, &[shape, &[1]].concat(), ones);
+        return Ok(values::collect(DType::Char, &[shape, &[1]].concat(), ones)?.view().to_strings_as(dtype)?);
     }
     let element = || if dtype.is_float() { Scalar::Float(random.f32().into()) } else { Scalar::Int(1) };
     let tensor = values::collect(dtype, shape, std::iter::repeat_with(element))?;

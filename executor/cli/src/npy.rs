@@ -155,21 +155,50 @@ fn read_array(reader: &mut impl Read, unpacked: &mut u64) -> Result<Tensor> {
     };
     *unpacked += length;
     // Asking for one byte more reaches the end, where an archive checks its checksum.
+    let mut reader = reader.take(length + 1);
+    let check_length = |found: u64| {
+        ensure!(found >= length, "it is truncated: {ty} takes {length} bytes, and it has {found}");
+        ensure!(found == length, "it has more than the {length} bytes that {ty} takes");
+        Ok(())
+    };
+    if dtype == DType::Char {
+        let strings = read_strings(&mut reader, size, unit, big_endian)?;
+        check_length(length + 1 - reader.limit())?;
+        let source = |index| if fortran_order { fortran_position(index, &shape) } else { index };
+        let ordered: Vec<&str> = (0..strings.len()).map(|index| &*strings[source(index)]).collect();
+        return Ok(Tensor::from_strings_as(DType::PackedChar, &shape, &ordered)?);
+    }
     let mut bytes = Vec::new();
-    reader.take(length + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 >= length, "it is truncated: {ty} takes {length} bytes, and it has {}", bytes.len());
-    ensure!(bytes.len() as u64 == length, "it has more than the {length} bytes that {ty} takes");
+    reader.read_to_end(&mut bytes)?;
+    check_length(bytes.len() as u64)?;
     if big_endian {
         bytes.chunks_exact_mut(unit).for_each(<[u8]>::reverse);
     }
     if fortran_order {
-        bytes = to_row_major(&bytes, &shape, size);
-    }
-    if dtype == DType::Char {
-        let strings = bytes.chunks_exact(size).map(|row| decode(row, unit)).collect::<Option<Vec<_>>>();
-        return Ok(Tensor::from_strings(&shape, &strings.context("a string is neither Unicode nor UTF-8")?)?);
+        let element = |index| &bytes[fortran_position(index, &shape) * size..][..size];
+        bytes = (0..bytes.len() / size).flat_map(element).copied().collect();
     }
     Ok(Tensor::from_bytes(dtype, &shape, &bytes)?)
+}
+
+/// Reads whole strings of `size` bytes until the end. In a file each takes the room of the longest, so only one is held so.
+fn read_strings(reader: &mut impl Read, size: usize, unit: usize, big_endian: bool) -> Result<Vec<String>> {
+    /// So many bytes are compared at once in looking for a string's end.
+    const STRIDE: usize = 64;
+    let mut reader = BufReader::new(reader);
+    let mut strings = Vec::new();
+    let mut row = Vec::new();
+    while reader.by_ref().take(size as u64).read_to_end(&mut row)? == size {
+        while row.ends_with(&[0; STRIDE]) {
+            row.truncate(row.len() - STRIDE);
+        }
+        if big_endian {
+            row.chunks_exact_mut(unit).for_each(<[u8]>::reverse);
+        }
+        strings.push(decode(&row, unit).context("a string is neither Unicode nor UTF-8")?);
+        row.clear();
+    }
+    Ok(strings)
 }
 
 /// A string of UTF-8 or UTF-32, without the zeros that fill it up.
@@ -181,26 +210,34 @@ fn decode(row: &[u8], unit: usize) -> Option<String> {
     Some(text.trim_end_matches('\0').into())
 }
 
-fn to_row_major(bytes: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
-    // Takes a row-major index apart, last axis first. In Fortran's order, that axis is the most significant.
-    let source = |mut index: usize| {
-        let mut offset = 0;
-        for &length in shape.iter().rev() {
-            offset = offset * length + index % length;
-            index /= length;
-        }
-        offset
-    };
-    (0..bytes.len() / size).flat_map(|index| &bytes[source(index) * size..][..size]).copied().collect()
+/// Where the element with a row-major index is in Fortran's order, in which the last axis is the most significant.
+fn fortran_position(mut index: usize, shape: &[usize]) -> usize {
+    let mut position = 0;
+    for &length in shape.iter().rev() {
+        position = position * length + index % length;
+        index /= length;
+    }
+    position
+}
+
+/// The characters of a tensor's longest string, for which a file gives each one room.
+fn room_of_strings(tensor: &Tensor) -> Result<usize> {
+    Ok(tensor.strings()?.map(|string| string.chars().count()).fold(1, usize::max))
 }
 
 /// Writes one array. A type that NumPy lacks is widened, which changes no value.
 pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
-    if tensor.dtype() == DType::Char {
-        let room = tensor.strings()?.map(|string| string.chars().count()).fold(1, usize::max);
+    if tensor.dtype().is_text() {
+        let room = room_of_strings(tensor)?;
         write_header(writer, &format!("U{room}"), crate::values::shape_of(tensor))?;
-        let mut codes = tensor.strings()?.flat_map(|string| string.chars().chain(std::iter::repeat('\0')).take(room));
-        return Ok(codes.try_for_each(|code| writer.write_all(&u32::from(code).to_le_bytes()))?);
+        let mut row = Vec::new();
+        for string in tensor.strings()? {
+            row.clear();
+            row.extend(string.chars().flat_map(|code| u32::from(code).to_le_bytes()));
+            row.resize(room * size_of::<char>(), 0);
+            writer.write_all(&row)?;
+        }
+        return Ok(());
     }
     let carrier = crate::values::in_numpy(tensor.dtype());
     if carrier != tensor.dtype() {
@@ -229,7 +266,11 @@ pub fn write_archive(writer: &mut (impl Write + Seek), arrays: &[(&str, &Tensor)
     let mut archive = ZipWriter::new(Deferring { writer, outcome: Ok(()), position: 0, end: 0 });
     for (name, tensor) in arrays {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-        archive.start_file(format!("{name}.npy"), options.large_file(tensor.bytes().len() >= 1 << 29))?;
+        let size = match tensor.strings() {
+            Ok(strings) => strings.len().saturating_mul(room_of_strings(tensor)?),
+            Err(_) => tensor.bytes().len(),
+        };
+        archive.start_file(format!("{name}.npy"), options.large_file(size >= 1 << 29))?;
         write(&mut archive, tensor)?;
     }
     Ok(archive.finish()?.outcome?)
@@ -317,7 +358,8 @@ mod tests {
             let mut file = Vec::new();
             write(&mut file, &tensor.unwrap()).unwrap();
             let back = read_array(&mut &file[..], &mut 0).unwrap();
-            assert_eq!((back.shape(), back.strings().unwrap().collect()), (&[2, 2, 2][..], vec!["é", "ab", "", "c"]));
+            assert_eq!(crate::values::type_of(&back).to_string(), "char[2, 2, 2]");
+            assert_eq!(Vec::from_iter(back.strings().unwrap()), ["é", "ab", "", "c"]);
         }
     }
 

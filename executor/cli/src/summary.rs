@@ -129,10 +129,11 @@ impl<'a> Summary<'a> {
 
     fn to_json(&self) -> serde_json::Value {
         let numbers = || values::numbers(self.tensor).take(SHOWN).map(Number::to_json).collect();
+        let ty = values::type_of(self.tensor);
         json!({
             "name": self.name,
-            "type": self.tensor.dtype().name(),
-            "shape": self.tensor.shape(),
+            "type": ty.dtype().name(),
+            "shape": ty.shape(),
             "min": self.range.as_ref().map(|range| range.start().to_json()),
             "max": self.range.as_ref().map(|range| range.end().to_json()),
             "nans": self.nans,

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use oarlock_executor::Tensor;
+use oarlock_ir::strings::{self, Strings};
 use oarlock_ir::{DType, Scalar, Type};
 
 /// One element, with its exact value.
@@ -41,13 +42,18 @@ impl fmt::Display for Number {
     }
 }
 
+/// The type that is shown for a tensor. Packed strings are shown as `char`, whose last axis is as long as the longest.
 pub fn type_of(tensor: &Tensor) -> Type {
-    Type::fixed(tensor.dtype(), tensor.shape())
+    if tensor.dtype() != DType::PackedChar {
+        return Type::fixed(tensor.dtype(), tensor.shape());
+    }
+    let lengths = Strings::new(tensor.dtype(), tensor.shape(), tensor.bytes()).iter().map(<[u8]>::len);
+    Type::fixed(DType::Char, &[shape_of(tensor), &[strings::width(DType::Char, lengths)]].concat())
 }
 
 /// The shape, less the axis that runs along strings.
 pub fn shape_of(tensor: &Tensor) -> &[usize] {
-    &tensor.shape()[..tensor.shape().len().saturating_sub(usize::from(tensor.dtype() == DType::Char))]
+    &tensor.shape()[..tensor.shape().len().saturating_sub(usize::from(tensor.dtype().is_text()))]
 }
 
 fn scalars(tensor: &Tensor) -> impl Iterator<Item = Scalar> {

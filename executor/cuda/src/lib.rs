@@ -192,7 +192,7 @@ impl Gpu {
 /// Whether an operation on operands of these element types can run on a GPU. Floats of 16 bits can only be moved.
 pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
     let is_half = |dtype: &DType| matches!(dtype, DType::F16 | DType::BF16);
-    let is_only_stored = |dtype: &DType| dtype.is_compact() || *dtype == DType::Char;
+    let is_only_stored = |dtype: &DType| dtype.is_compact() || dtype.is_text();
     let computes = || !(0..).zip(dtypes).any(|(operand, dtype)| is_half(dtype) && !op.reads_as_size(operand));
     match op {
         _ if dtypes.iter().any(is_only_stored) => false,

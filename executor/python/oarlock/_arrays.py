@@ -1,6 +1,5 @@
-"""Makes arrays of the values that cannot be read where they lie, and strings of bytes. The native module calls this."""
+"""Makes arrays of the values that cannot be read where they lie, and of strings. The native module calls this."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,11 @@ from oarlock._errors import InputError
 
 Array = NDArray[Any]
 
-CHAR = np.dtype("V1")
-"""Strings cross to and from the native module as this, with a last axis of UTF-8 bytes that is filled up with zeros."""
-
 
 def dtype_named(name: str) -> np.dtype[Any]:
     """NumPy's own type of this name, or that of `ml_dtypes`."""
     if name == "str":
-        return CHAR
+        return np.dtype(object)
     if name == "bool" or hasattr(np, name):
         return np.dtype(name)
     try:
@@ -28,28 +24,18 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
-def _utf_8(what: str, item: object) -> bytes:
-    if not isinstance(item, str | bytes):
-        raise InputError(f"{what} holds {type(item).__name__} objects, and is no array of numbers or of strings")
-    try:
-        encoded = (item if isinstance(item, str) else item.decode()).encode()
-    except UnicodeError as cause:
-        raise InputError(f"{what} holds a string that is not valid Unicode: {cause}") from None
-    if b"\0" in encoded:
-        raise InputError(f"{what} holds a string with a NUL character")
-    return encoded
-
-
 def plain(what: str, value: Any, declared: str | None) -> Array:
-    """A dense, aligned array in the machine's byte order. Python's own values and lists take the declared type."""
+    """A dense, aligned array in the machine's byte order. Python's own values and lists take the declared type.
+
+    An array of strings stays as it is.
+    """
     declared = None if hasattr(value, "dtype") else declared
     try:
         array = np.asarray(value, object if declared == "str" else None)
     except ValueError as cause:
         raise InputError(f"{what} is not an array: {cause}") from None
     if array.dtype.kind in "OSTU":
-        rows = np.array([_utf_8(what, item) for item in array.ravel().tolist()], bytes)
-        return rows.view(CHAR).reshape(*array.shape, rows.itemsize)
+        return array
     if declared is not None and array.dtype.kind in "biuf":
         given = array
         with np.errstate(invalid="ignore"):
@@ -59,9 +45,6 @@ def plain(what: str, value: Any, declared: str | None) -> Array:
     return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
 
 
-def decode_strings(array: Array) -> Array:
-    """An array of `str` objects, from one of `CHAR`."""
-    *shape, width = array.shape
-    content = array.tobytes()
-    rows = (content[row * width : (row + 1) * width] for row in range(math.prod(shape)))
-    return np.array([row.rstrip(b"\0").decode(errors="replace") for row in rows], object).reshape(shape)
+def objects(items: list[str], shape: list[int]) -> Array:
+    """An array of `str` objects."""
+    return np.array(items, object).reshape(shape)

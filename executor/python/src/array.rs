@@ -10,8 +10,8 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMet
 use oarlock_executor::{DType, Tensor, TensorView};
 use pyo3::prelude::*;
 
-use crate::dtypes;
 use crate::error::raise;
+use crate::{dtypes, strings};
 
 /// An array that is dense, in row-major order, aligned, and in the machine's byte order.
 pub struct Plain<'py> {
@@ -101,8 +101,5 @@ fn from_tensor(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>>
 
 /// A writable array of the tensor's elements, which takes its memory over where it can. Strings become `str` objects.
 pub fn readable(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
-    if tensor.dtype() != DType::Char {
-        return from_tensor(py, tensor);
-    }
-    py.import("oarlock._arrays")?.call_method1("decode_strings", (from_tensor(py, tensor)?,))
+    if tensor.dtype().is_text() { strings::to_array(py, &tensor) } else { from_tensor(py, tensor) }
 }

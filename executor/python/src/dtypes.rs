@@ -46,6 +46,7 @@ const TYPES: [Names; 26] = [
 ];
 
 fn position(dtype: DType) -> Option<usize> {
+    let dtype = if dtype.is_text() { DType::Char } else { dtype };
     TYPES.iter().position(|row| row.dtype == dtype)
 }
 
@@ -79,8 +80,6 @@ pub fn from_numpy(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
         b'i' => Code::INT,
         b'u' => Code::UINT,
         b'b' => Code::BOOL,
-        // What `oarlock._arrays` makes of strings.
-        b'V' if descriptor.itemsize() == 1 => return Some(DType::Char),
         _ => return None,
     };
     from_dlpack(DLDataType::scalar(code, descriptor.itemsize().checked_mul(8)?.try_into().ok()?))

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::array::Plain;
 use crate::dlpack::{self, Borrowed, Imported};
 use crate::error::{bad_input, raise};
-use crate::{dtypes, tensor};
+use crate::{dtypes, strings, tensor};
 
 /// The device on which values may stay, and the stream that will read those of other libraries there.
 #[derive(Clone, Copy, Default)]
@@ -34,10 +34,14 @@ impl From<Tensor> for Lent<'_> {
 }
 
 /// Copies a value into a plain array. Only Python's own numbers and lists take the `declared` type.
-fn make_plain<'py>(what: &str, value: &Bound<'py, PyAny>, declared: Option<&str>) -> PyResult<Plain<'py>> {
-    let array = value.py().import("oarlock._arrays")?.call_method1("plain", (what, value, declared))?;
+fn make_plain<'py>(what: &str, value: &Bound<'py, PyAny>, declared: Option<&str>) -> PyResult<Bound<'py, PyAny>> {
+    value.py().import("oarlock._arrays")?.call_method1("plain", (what, value, declared))
+}
+
+/// Borrows what [`make_plain`] has made, if that holds numbers.
+fn numbers<'py>(what: &str, array: &Bound<'py, PyAny>) -> PyResult<Plain<'py>> {
     let dtype = array.getattr("dtype")?;
-    Plain::new(&array).ok_or_else(|| bad_input(format!("{what} holds {dtype}, which is no element type of Oarlock's")))
+    Plain::new(array).ok_or_else(|| bad_input(format!("{what} holds {dtype}, which is no element type of Oarlock's")))
 }
 
 impl<'py> Lent<'py> {
@@ -58,11 +62,16 @@ impl<'py> Lent<'py> {
             }
         }
         if value.is_instance_of::<PyUntypedArray>() || !dlpack::is_offered_by(value)? {
-            return make_plain(what, value, declared).map(Self::Array);
+            let array = make_plain(what, value, declared)?;
+            if strings::may_hold_strings(array.cast()?) {
+                return strings::to_tensor(what, array.cast()?).map(Self::Host);
+            }
+            return numbers(what, &array).map(Self::Array);
         }
         Ok(match dlpack::import(what, value, reader.gpu_stream)? {
             Imported::Host(array, dtype) => {
-                Self::Array(Plain::new(&array).map_or_else(|| make_plain(what, &array, None), Ok)?.with_dtype(dtype))
+                let plain = Plain::new(&array).map_or_else(|| numbers(what, &make_plain(what, &array, None)?), Ok)?;
+                Self::Array(plain.with_dtype(dtype))
             }
             Imported::Device(input, memory) => Self::Foreign(input, memory),
         })

@@ -15,6 +15,7 @@ mod outputs;
 mod profile;
 mod scope;
 mod signals;
+mod strings;
 mod tensor;
 mod whole;
 

@@ -37,7 +37,7 @@ impl Files {
 
 pub fn read(source: &Bound<'_, PyAny>) -> PyResult<Model> {
     let py = source.py();
-    let options = Options::default();
+    let options = Options::default().packed_strings(true);
     if let Ok(files) = source.cast::<Files>() {
         let files = files.get().0.clone();
         return py.detach(|| Model::from_files(files, &options)).map_err(raise);

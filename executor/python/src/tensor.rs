@@ -4,7 +4,7 @@
 
 use dlpark::python::ExportRequest;
 use oarlock_executor::device::Device;
-use oarlock_executor::{DType, DeviceTensor, Error, Place};
+use oarlock_executor::{DeviceTensor, Error, Place};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyByteArray, PyTuple};
@@ -28,7 +28,7 @@ impl Tensor {
     /// The shape, less the axis that runs along strings.
     fn sizes(&self) -> &[usize] {
         let shape = self.elements.shape();
-        &shape[..shape.len().saturating_sub(usize::from(self.elements.dtype() == DType::Char))]
+        &shape[..shape.len().saturating_sub(usize::from(self.elements.dtype().is_text()))]
     }
 }
 

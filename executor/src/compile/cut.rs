@@ -1,8 +1,8 @@
 //! Cuts a region into groups of instructions that can be planned together.
 //!
 //! A plan needs every shape before its first kernel runs, and runs on one side. So a group ends before an instruction
-//! that takes a size from one of the group's own kernels, and before a kernel of the other side. Each `if` and `loop` is a
-//! group by itself.
+//! that takes a size from one of the group's own kernels, and before a kernel of the other side. Each `if`, `loop` and
+//! operation on sequences is a group by itself.
 
 use oarlock_ir::{InstructionId, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
@@ -13,7 +13,7 @@ use crate::hardware::{Hardware, Side};
 pub(super) enum Group {
     /// It becomes a segment.
     Straight(Straight),
-    /// An `if` or a `loop`.
+    /// An `if`, a `loop` or an operation on sequences.
     Control(InstructionId),
 }
 
@@ -65,7 +65,7 @@ impl<'a> Cutter<'a> {
 
     fn add(&mut self, id: InstructionId, role: Role) {
         let instruction = self.program.instruction(id);
-        if !instruction.regions().is_empty() {
+        if instruction.op().is_dynamic() {
             self.close_group();
             self.groups.push(Group::Control(id));
             return;

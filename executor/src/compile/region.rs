@@ -45,10 +45,12 @@ pub(crate) struct Branch {
     pub captures: Vec<SlotId>,
 }
 
-/// An `if` or a `loop`.
+/// An `if`, a `loop` or an operation on sequences, which has no branches.
 pub(crate) struct Control {
     pub instruction: InstructionId,
     pub operands: Vec<Origin>,
+    /// For each operand, whether neither a later one nor a later section has its slot.
+    pub last_uses: Vec<bool>,
     pub branches: Vec<Branch>,
     pub results: Vec<SlotId>,
 }
@@ -150,6 +152,13 @@ impl<'a> Compiler<'a> {
         let slots: IndexVec<SlotId, ValueId> = slots.0.into_iter().collect();
         let releases = release_lists(slots.len(), &sections, &origins);
         let releases = releases.map_err(|cause| Error::new(ErrorKind::Model, cause))?;
+        for (section, released) in sections.iter_mut().zip(&releases) {
+            if let Section::Control(control) = section {
+                let mut unclaimed: IndexSet<Origin> = released.iter().copied().map(Origin::Slot).collect();
+                control.last_uses = control.operands.iter().rev().map(|origin| unclaimed.swap_remove(origin)).collect();
+                control.last_uses.reverse();
+            }
+        }
         Ok(CompiledRegion { slots, sections, releases, results: mark_last_uses(&origins) })
     }
 
@@ -163,7 +172,7 @@ impl<'a> Compiler<'a> {
         }
         let operands = instruction.operands().iter().map(|&value| slots.origin(self.program, value)).collect();
         let results = instruction.results().iter().map(|&value| slots.slot(value)).collect();
-        Ok(Control { instruction: id, operands, branches, results })
+        Ok(Control { instruction: id, operands, last_uses: Vec::new(), branches, results })
     }
 
     /// The values that a region takes from its parent's frame.

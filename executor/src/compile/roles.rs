@@ -34,8 +34,8 @@ impl Role {
     }
 }
 
-/// The role of each instruction, in all regions. Constants and dead code have none. An `if` or a `loop` counts as a
-/// [kernel](Role::Kernel).
+/// The role of each instruction, in all regions. Constants and dead code have none. A [dynamic](Op::is_dynamic) one
+/// counts as a [kernel](Role::Kernel).
 pub(crate) type Roles = SecondaryMap<InstructionId, Role>;
 
 pub(crate) fn assign_roles(program: &Program, liveness: &Liveness<'_>) -> Roles {
@@ -67,7 +67,7 @@ impl Assigner<'_> {
                 continue;
             }
             inner_regions.extend_from_slice(instruction.regions());
-            let role = if instruction.regions().is_empty() { self.assign(instruction) } else { Role::Kernel };
+            let role = if instruction.op().is_dynamic() { Role::Kernel } else { self.assign(instruction) };
             self.roles.insert(id, role);
         }
         for inner in inner_regions {

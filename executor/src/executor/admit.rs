@@ -15,12 +15,15 @@ use crate::{DeviceTensor, Error, Input, Port};
 
 impl Signature {
     /// # Safety
-    /// The value must be dropped while the input is still borrowed.
+    /// The input must stay borrowed until the value, and all others of its run, have been dropped.
     unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<FrameValue, Error> {
         let port @ Port { name, ty, .. } = &self.inputs[position];
         let value = match input.0 {
-            // SAFETY: the tensor is the input, which this method's contract keeps borrowed for as long as the value.
-            Given::Host(tensor) => unsafe { FrameValue::input(tensor) },
+            Given::Host(tensor) => match tensor.in_other_layout(ty.dtype())? {
+                Some(converted) => FrameValue::of_tensor(converted),
+                // SAFETY: the tensor is the input, which this method's contract keeps borrowed for as long as the value.
+                None => unsafe { FrameValue::input(tensor) },
+            },
             Given::Foreign(..) if stream.device().is_host() => {
                 return Err(Error::input(format!("input {name:?} is on a device, and the executor is not")));
             }
@@ -29,6 +32,9 @@ impl Signature {
                 let buffer = unsafe { stream.device().borrow_memory(address, shaped.byte_count()) };
                 let storage = Arc::new(TensorBuffer::foreign(buffer));
                 FrameValue::device_input(&DeviceTensor { dtype: shaped.dtype, shape: shaped.shape, storage }, stream)?
+            }
+            Given::Device(tensor) if tensor.dtype.is_text() && ty.dtype().is_text() && tensor.dtype != ty.dtype() => {
+                FrameValue::of_tensor(tensor.download()?.view().to_strings_as(ty.dtype())?)
             }
             Given::Device(tensor) if tensor.storage.buffer().device() == stream.device() => {
                 FrameValue::device_input(tensor, stream)?

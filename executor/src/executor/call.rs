@@ -135,6 +135,7 @@ impl Executor {
                 monitor: job.monitor,
                 inspection,
                 owned_bytes: PerSide::default(),
+                freed_bytes: None,
             };
             let frame = Frame::from_slice_mut(&mut lists.slots);
             let outcome = run.run_region(&self.root, frame, job.seed, &mut lists.results);

@@ -1,6 +1,6 @@
 //! What a model takes and gives in its own terms, and what it says about itself.
 //!
-//! A program knows only tensors, so the importer takes each sequence, map and optional value apart into several. An
+//! A program takes and gives only tensors, so the importer takes each sequence, map and optional value apart into several. An
 //! [`Interface`] has both views: the model's values as [`Declaration`]s, and the program's tensors as [`Port`]s.
 
 use std::collections::HashMap;
@@ -57,7 +57,7 @@ pub struct Declaration {
     pub name: String,
     /// Whether it is a tensor, a map, or a sequence of either.
     pub kind: ValueKind,
-    /// The element type. For maps, it is that of their values.
+    /// The element type, which is [`Char`](DType::Char) for strings in either layout. For maps, it is that of their values.
     pub dtype: DType,
     /// For maps, the type of their keys: `i64`, or [`Char`](DType::Char) for strings.
     pub key_dtype: Option<DType>,
@@ -68,6 +68,13 @@ pub struct Declaration {
     pub is_optional: bool,
     /// Whether it is an input that has a default.
     pub has_default: bool,
+    /// Whether the tensor that has its name is [`PackedChar`](DType::PackedChar).
+    pub(super) is_packed: bool,
+}
+
+/// What a declaration says of a tensor's element type.
+pub(super) fn declared_dtype(dtype: DType) -> DType {
+    if dtype.is_text() { DType::Char } else { dtype }
 }
 
 impl Declaration {
@@ -304,12 +311,12 @@ fn declare(ports: &mut [Port], written: &[onnx::Declaration]) -> Vec<Declaration
             let is_part = |next: &&mut Port| {
                 next.name.strip_suffix(suffix) == Some(&port.name) && !written.contains_key(next.name.as_str())
             };
-            own.and_then(|_| ports.next_if(is_part)).map(|part| part.ty.dtype())
+            own.and_then(|_| ports.next_if(is_part)).map(|part| declared_dtype(part.ty.dtype()))
         };
         let is_sequence = take_part(SHAPES).is_some();
         let key_dtype = take_part(KEYS);
         let is_optional = take_part(PRESENT).is_some();
-        let vector_rank = 1 + usize::from(port.ty.dtype() == DType::Char);
+        let vector_rank = 1 + usize::from(port.ty.dtype().is_text());
         let kind = match key_dtype {
             Some(_) if port.ty.rank() == Some(vector_rank) => ValueKind::Map,
             Some(_) => ValueKind::Maps,
@@ -320,11 +327,12 @@ fn declare(ports: &mut [Port], written: &[onnx::Declaration]) -> Vec<Declaration
         let mut declaration = Declaration {
             name: port.name.clone(),
             kind,
-            dtype: port.ty.dtype(),
+            dtype: declared_dtype(port.ty.dtype()),
             key_dtype,
             shape: axes.map(|axes| axes.iter().map(dimension).collect()),
             is_optional,
             has_default: port.has_default,
+            is_packed: port.ty.dtype() == DType::PackedChar,
         };
         declaration.narrow_to(&port.ty);
         port.axis_names = declaration.axis_names();

@@ -24,7 +24,7 @@ impl Model {
     /// Reads an `.oar` file, a Paddle model's `.json` file or the folder that holds it, or any other file as ONNX. With
     /// the feature `hub`, `path` may be `hf://OWNER/REPO/PATH`.
     ///
-    /// Of the options, only the user's operations and kernels matter here.
+    /// Of the options, only the user's operations and kernels and [`packed_strings`](Options::packed_strings) matter here.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         Self::from_files(ModelFiles::open(locate(path)?)?, options)
     }
@@ -110,7 +110,7 @@ fn fetch(name: &str) -> Result<PathBuf, Error> {
 }
 
 fn importer_options(options: &Options) -> oarlock_import::Options {
-    let mut importer = oarlock_import::Options::default();
+    let mut importer = oarlock_import::Options::default().packed_strings(options.packed_strings);
     for definition in options.definitions.iter() {
         importer = importer.operation(definition.clone());
     }

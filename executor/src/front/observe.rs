@@ -11,7 +11,8 @@ use crate::{Failure, Step, TensorView};
 /// Sees each instruction's results, once for each time that it runs.
 ///
 /// Fused instructions show only their final results, and convolutions may show theirs with channels last. To see every
-/// node of the model as it is written, turn [`optimize`](crate::Options::optimize) off.
+/// node of the model as it is written, turn [`optimize`](crate::Options::optimize) off. A result that is a sequence shows as
+/// an empty vector.
 pub trait Observer: Sync {
     /// Looks at the results. An error fails the run, and names the instruction.
     fn observe(&self, instruction: &Instruction, results: &[TensorView<'_>]) -> Result<(), Failure>;

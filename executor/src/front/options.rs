@@ -51,6 +51,7 @@ pub struct Options {
     pub(crate) graphs: bool,
     pub(crate) precision: Precision,
     pub(crate) allow_host: bool,
+    pub(crate) packed_strings: bool,
     /// Each output and its input.
     pub(crate) carried: Vec<(String, String)>,
     pub(crate) optimize: bool,
@@ -73,6 +74,7 @@ impl Default for Options {
             graphs: true,
             precision: Precision::default(),
             allow_host: false,
+            packed_strings: false,
             carried: Vec::new(),
             optimize: true,
             mode: Mode::default(),
@@ -127,6 +129,24 @@ impl Options {
     /// **Unstable.** It has not run on a GPU.
     pub fn allow_host(self, allow_host: bool) -> Self {
         Self { allow_host, ..self }
+    }
+
+    /// Whether an ONNX model takes its strings as [`PackedChar`](crate::DType::PackedChar), and may give them so. Each then
+    /// costs its own bytes. By default it takes and gives [`Char`](crate::DType::Char), in which each takes the room of the
+    /// longest. This counts when the model is read. An input in the other layout is converted.
+    ///
+    /// ```
+    /// # use oarlock_executor::{DType, Options, Tensor};
+    /// let options = Options::default().packed_strings(true);
+    /// let long = "a".repeat(10_000);
+    /// let mut texts = vec!["short"; 999];
+    /// texts.push(&long);
+    /// let input = Tensor::from_strings_as(DType::PackedChar, &[1000], &texts)?;
+    /// assert_eq!(input.bytes().len(), 24_000);
+    /// # Ok::<(), oarlock_executor::Error>(())
+    /// ```
+    pub fn packed_strings(self, packed_strings: bool) -> Self {
+        Self { packed_strings, ..self }
     }
 
     /// Binds an output to an input of the next run, with no copy. A run with a [scope](RunOptions::scope) stores the output

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 use oarlock_device::Device;
-use oarlock_ir::{Constant, DType, Element, Type, strings};
+use oarlock_ir::strings::{self, Strings, Writer};
+use oarlock_ir::{DType, Element, Type};
 use oarlock_kernels::Sizes;
 
 use crate::memory::TensorBuffer;
-use crate::{DeviceTensor, Error};
+use crate::{DeviceTensor, Error, ErrorKind};
 
 /// A dense tensor's element type and shape.
 #[derive(Clone, Debug)]
@@ -20,6 +21,12 @@ pub(crate) struct Shaped {
 }
 
 impl Shaped {
+    /// Fails if the shape is over the limit on size or rank.
+    pub fn checked(dtype: DType, shape: Sizes) -> Result<Self, Error> {
+        check_size(dtype, &shape, shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size)))?;
+        Ok(Self { dtype, shape })
+    }
+
     pub fn byte_count(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
@@ -100,18 +107,36 @@ impl<'a> TensorView<'a> {
         }
     }
 
-    /// The strings of a [`Char`](DType::Char) tensor, in row-major order. Their shape is the tensor's without its last axis.
+    /// The strings of a tensor of [text](DType::is_text), in row-major order. Their shape is the tensor's without its last axis.
     pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &'a str> + use<'a>, Error> {
-        if self.dtype != DType::Char {
+        if !self.dtype.is_text() {
             return Err(Error::input(format!("the tensor holds {}, not strings", self.dtype)));
         }
-        let bytes = self.bytes;
-        let count = strings::count(&self.shape);
-        let mut rows = strings::rows(bytes, count).take(bytes.len());
-        match rows.position(|row| str::from_utf8(row).is_err()) {
+        let all = Strings::new(self.dtype, &self.shape, self.bytes).iter();
+        match all.clone().take(self.bytes.len()).position(|string| str::from_utf8(string).is_err()) {
             Some(position) => Err(Error::input(format!("string {position} is not UTF-8"))),
-            None => Ok(strings::rows(bytes, count).map(|row| str::from_utf8(row).unwrap_or_default())),
+            None => Ok(all.map(|string| str::from_utf8(string).unwrap_or_default())),
         }
+    }
+
+    /// A copy of its strings in either [type of text](DType::is_text).
+    pub fn to_strings_as(&self, dtype: DType) -> Result<Tensor, Error> {
+        let strings = self.strings()?;
+        let mut all = Vec::new();
+        all.try_reserve_exact(strings.len()).map_err(|cause| Error::new(ErrorKind::Memory, cause))?;
+        all.extend(strings);
+        Tensor::from_strings_as(dtype, self.strings_shape(), &all)
+    }
+
+    /// The shape of the strings that it holds.
+    pub(crate) fn strings_shape(&self) -> &[usize] {
+        self.shape.split_last().map_or(&[], |(_, shape)| shape)
+    }
+
+    /// A copy in the wanted type, if it holds strings in the other layout than that.
+    pub(crate) fn in_other_layout(&self, wanted: DType) -> Result<Option<Tensor>, Error> {
+        let differs = self.dtype.is_text() && wanted.is_text() && self.dtype != wanted;
+        differs.then(|| self.to_strings_as(wanted)).transpose()
     }
 
     /// A copy that owns its elements.
@@ -147,8 +172,19 @@ impl Tensor {
     /// # Ok::<(), oarlock_executor::Error>(())
     /// ```
     pub fn from_strings(shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
-        let padded = Constant::from_strings(shape, strings).map_err(Error::input)?;
-        Self::from_bytes(DType::Char, padded.shape(), padded.bytes().unwrap_or_default())
+        Self::from_strings_as(DType::Char, shape, strings)
+    }
+
+    /// Copies strings of this shape to a tensor of either [type of text](DType::is_text), which has one more axis. In
+    /// [`PackedChar`](DType::PackedChar), each takes about its own bytes. None may hold a NUL.
+    pub fn from_strings_as(dtype: DType, shape: &[usize], strings: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let whole = strings::shape_for(dtype, shape, strings).map_err(Error::input)?;
+        Shaped::checked(dtype, whole[..].into())?;
+        Self::filled(dtype, &whole, |bytes| {
+            let mut writer = Writer::new(dtype, &whole, bytes);
+            let outcome = strings.iter().try_for_each(|string| writer.push(string.as_ref().as_bytes()));
+            outcome.expect("the shape was made to fit");
+        })
     }
 
     /// Copies bytes in the machine's order.
@@ -200,7 +236,7 @@ impl Tensor {
         self.view().as_slice()
     }
 
-    /// The strings of a [`Char`](DType::Char) tensor, in row-major order. Their shape is the tensor's without its last axis.
+    /// The strings of a tensor of [text](DType::is_text), in row-major order. Their shape is the tensor's without its last axis.
     pub fn strings(&self) -> Result<impl ExactSizeIterator<Item = &str>, Error> {
         self.view().strings()
     }

@@ -1,7 +1,8 @@
 //! A model's values, and the way between them and the tensors that its program takes and gives.
 //!
 //! A sequence `x` is two tensors: `x` has the elements of one item after another, and `x.shapes` has a row for each
-//! item, which is its shape filled up with -1. An optional value has the `bool` `x.present` as well. If that is false,
+//! item, which is its shape filled up with -1. For packed strings, those are a vector of strings and the strings'
+//! shapes. An optional value has the `bool` `x.present` as well. If that is false,
 //! its other tensors are placeholders.
 //!
 //! A map `x` is two tensors too: `x` has its values, and `x.keys` its keys. For a sequence of maps, `x` has a row for each.
@@ -11,7 +12,9 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 use oarlock_import::onnx::{KEYS, PRESENT, SHAPES};
 use oarlock_ir::DType;
+use oarlock_ir::strings::Strings;
 
+use super::interface::declared_dtype;
 use crate::{Declaration, Error, Interface, Outputs, Tensor, TensorView, ValueKind};
 
 /// An input or an output of a model.
@@ -172,7 +175,7 @@ fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Ve
     if input.is_optional {
         tensors.push((format!("{name}{PRESENT}"), Tensor::new(&[], &[!value.is_absent()])?.into()));
     }
-    let items = match (input.kind, value) {
+    let mut items = match (input.kind, value) {
         (_, Value::Absent) if !input.is_optional => {
             return Err(Error::input(format!("input {name:?} is missing, and must be {input}")));
         }
@@ -196,8 +199,15 @@ fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Ve
         (_, other) => return Err(wrong_kind(input, other.description())),
     };
     check_items(input, &items)?;
-    tensors.push((name.clone(), pack_elements(input.dtype, &items)?.into()));
-    tensors.push((format!("{name}{SHAPES}"), pack_shapes(&items)?.into()));
+    if input.dtype == DType::Char && !input.is_packed {
+        for item in &mut items {
+            if let Some(rows) = item.view().in_other_layout(DType::Char)? {
+                *item = rows;
+            }
+        }
+    }
+    tensors.push((name.clone(), pack_elements(input, &items)?.into()));
+    tensors.push((format!("{name}{SHAPES}"), pack_shapes(input, &items)?.into()));
     Ok(())
 }
 
@@ -205,20 +215,25 @@ fn split<T: From<Tensor>>(input: &Declaration, value: Value<T>, tensors: &mut Ve
 fn check_entries(input: &Declaration, keys: &Tensor, values: &Tensor) -> Result<(), Error> {
     let name = &input.name;
     let length = |tensor: &Tensor| match (tensor.dtype(), tensor.shape()) {
-        (DType::Char, &[length, _]) => Some(length),
-        (dtype, &[length]) if dtype != DType::Char => Some(length),
+        (dtype, &[length, _]) if dtype.is_text() => Some(length),
+        (dtype, &[length]) if !dtype.is_text() => Some(length),
         _ => None,
     };
-    let has_types = Some(keys.dtype()) == input.key_dtype && values.dtype() == input.dtype;
+    let has_types =
+        Some(declared_dtype(keys.dtype())) == input.key_dtype && declared_dtype(values.dtype()) == input.dtype;
     let Some(count) = length(keys).filter(|&count| has_types && length(values) == Some(count)) else {
         let [keys, values] = [keys, values].map(|tensor| oarlock_ir::Type::fixed(tensor.dtype(), tensor.shape()));
         return Err(Error::input(format!(
             "input {name:?} has the keys {keys} and the values {values}, but must be a {input}, as two vectors of one length"
         )));
     };
-    let key_bytes = keys.bytes().len().checked_div(count).unwrap_or(0);
+    let size = keys.dtype().size();
+    let key = |position: usize| match keys.dtype() {
+        dtype if dtype.is_text() => Strings::new(dtype, keys.shape(), keys.bytes()).get(position),
+        _ => &keys.bytes()[position * size..][..size],
+    };
     let mut seen = HashSet::with_capacity(count);
-    match (0..count).find(|position| !seen.insert(&keys.bytes()[position * key_bytes..][..key_bytes])) {
+    match (0..count).find(|&position| !seen.insert(key(position))) {
         Some(position) => Err(Error::input(format!("key {position} of input {name:?} repeats an earlier one"))),
         None => Ok(()),
     }
@@ -228,7 +243,7 @@ fn check_entries(input: &Declaration, keys: &Tensor, values: &Tensor) -> Result<
 fn check_items(input: &Declaration, items: &[Tensor]) -> Result<(), Error> {
     let rank = input.tensor_rank();
     for (position, item) in items.iter().enumerate() {
-        if item.dtype() != input.dtype || rank.is_some_and(|rank| rank != item.shape().len()) {
+        if declared_dtype(item.dtype()) != input.dtype || rank.is_some_and(|rank| rank != item.shape().len()) {
             let ty = oarlock_ir::Type::fixed(item.dtype(), item.shape());
             return Err(Error::input(format!(
                 "item {position} of input {:?} is {ty}, but the input must be {input}",
@@ -239,7 +254,15 @@ fn check_items(input: &Declaration, items: &[Tensor]) -> Result<(), Error> {
     Ok(())
 }
 
-fn pack_elements(dtype: DType, items: &[Tensor]) -> Result<Tensor, Error> {
+fn pack_elements(input: &Declaration, items: &[Tensor]) -> Result<Tensor, Error> {
+    if input.is_packed {
+        let mut strings = Vec::new();
+        for item in items {
+            strings.extend(item.strings()?);
+        }
+        return Tensor::from_strings_as(DType::PackedChar, &[strings.len()], &strings);
+    }
+    let dtype = input.dtype;
     let bytes: usize = items.iter().map(|item| item.bytes().len()).sum();
     Tensor::filled(dtype, &[bytes / dtype.size()], |target| {
         let mut start = 0;
@@ -250,11 +273,13 @@ fn pack_elements(dtype: DType, items: &[Tensor]) -> Result<Tensor, Error> {
     })
 }
 
-fn pack_shapes(items: &[Tensor]) -> Result<Tensor, Error> {
-    let highest_rank = items.iter().map(|item| item.shape().len()).max().unwrap_or(0);
+fn pack_shapes(input: &Declaration, items: &[Tensor]) -> Result<Tensor, Error> {
+    let rank = |item: &Tensor| item.shape().len().saturating_sub(usize::from(input.is_packed));
+    let highest_rank = items.iter().map(rank).max().unwrap_or(0);
     let mut rows = Vec::with_capacity(items.len() * highest_rank);
     for item in items {
-        rows.extend(item.shape().iter().map(|&size| size as i64).chain(std::iter::repeat(-1)).take(highest_rank));
+        let sizes = item.shape()[..rank(item)].iter().map(|&size| size as i64);
+        rows.extend(sizes.chain(std::iter::repeat(-1)).take(highest_rank));
     }
     Tensor::new(&[items.len(), highest_rank], &rows)
 }
@@ -263,11 +288,16 @@ fn unpack(elements: &Tensor, shapes: &Tensor) -> Result<Vec<Tensor>, Error> {
     let &[count, highest_rank] = shapes.shape() else { return Err(foreign_outputs()) };
     let rows = shapes.as_slice::<i64>()?;
     let mut rest = elements.bytes();
+    let mut strings = if elements.dtype() == DType::PackedChar { Some(elements.strings()?) } else { None };
     let mut items = Vec::new();
     for item in 0..count {
         let row = &rows[item * highest_rank..][..highest_rank];
         let shape: Vec<usize> = row.iter().filter_map(|&size| size.try_into().ok()).collect();
         let length = shape.iter().fold(elements.dtype().size(), |length, &size| length.saturating_mul(size));
+        if let Some(strings) = &mut strings {
+            items.push(Tensor::from_strings_as(DType::PackedChar, &shape, &Vec::from_iter(strings.take(length)))?);
+            continue;
+        }
         let bytes = rest.split_off(..length).ok_or_else(foreign_outputs)?;
         items.push(Tensor::from_bytes(elements.dtype(), &shape, bytes)?);
     }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use oarlock_ir::{Program, Type};
+use oarlock_ir::{DType, Program, Type};
 
 use crate::front::scope::{Names, Writer};
 use crate::{DeviceTensor, Error, Options, Scope};
@@ -49,6 +49,11 @@ impl Carry {
     }
 }
 
+/// Whether an input of one element type takes a tensor of the other. Strings are converted between their layouts.
+fn is_alike(first: DType, second: DType) -> bool {
+    first == second || (first.is_text() && second.is_text())
+}
+
 /// What a run has of its scope.
 #[derive(Default)]
 pub(crate) struct OpenScope<'a> {
@@ -78,7 +83,7 @@ impl Variables {
         for (output, input) in &options.carried {
             let refusal = |why: &str| Error::input(format!("cannot carry {output:?} to {input:?}: {why}"));
             let Carry { from, to } = Carry::find(program, output, input)?;
-            if program.ty(outputs[from].value).dtype() != program.ty(inputs[to].value).dtype() {
+            if !is_alike(program.ty(outputs[from].value).dtype(), program.ty(inputs[to].value).dtype()) {
                 return Err(refusal("their element types differ"));
             }
             if !written_names.insert(input.clone()) {
@@ -138,7 +143,7 @@ fn check_variable(name: &str, value: Option<&DeviceTensor>, ty: &Type) -> Result
     let Some(value) = value else {
         return Err(Error::input(format!("variable {name:?} is not in the scope; set it to a {ty} first")));
     };
-    if value.dtype != ty.dtype() || !ty.admits(&value.shape) {
+    if !is_alike(value.dtype, ty.dtype()) || !ty.admits(&value.shape) {
         let found = Type::fixed(value.dtype, &value.shape);
         return Err(Error::input(format!("variable {name:?} is {found}, but must be {ty}")));
     }

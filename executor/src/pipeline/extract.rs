@@ -1,9 +1,12 @@
 //! Makes each stage a program of its own, and names the values that pass from one to another.
+//!
+//! Only tensors can pass, so a sequence is [packed](SequenceOp::Pack) into two.
 
 use std::ops::Range;
 
 use indexmap::{IndexMap, IndexSet};
-use oarlock_ir::{Builder, Instruction, Program, RegionId, Type, ValueId};
+use oarlock_import::onnx::SHAPES;
+use oarlock_ir::{Builder, DType, Instruction, Op, Program, RegionId, SequenceOp, Type, ValueId};
 use slotmap::{SecondaryMap, SparseSecondaryMap};
 
 use super::lifetimes::{Groups, crossed_boundaries};
@@ -73,7 +76,34 @@ struct Extractor<'a> {
 impl Extractor<'_> {
     fn names_at(&self, boundary: usize) -> Vec<String> {
         let live = self.crossed.iter().filter(|(_, boundaries)| boundaries.contains(&boundary));
-        live.map(|(&value, _)| self.names[value].clone()).collect()
+        live.flat_map(|(&value, _)| self.tensor_names(value)).collect()
+    }
+
+    /// The names of the tensors as which a value passes.
+    fn tensor_names(&self, value: ValueId) -> impl Iterator<Item = String> {
+        let name = &self.names[value];
+        std::iter::once(name.clone()).chain(self.program.ty(value).is_sequence().then(|| format!("{name}{SHAPES}")))
+    }
+
+    /// Adds the inputs for a value of the whole program, and gives the stage's own value.
+    fn receive(&self, builder: &mut Builder, value: ValueId) -> Result<ValueId, Error> {
+        let ty = self.program.ty(value);
+        if !ty.is_sequence() {
+            return Ok(builder.input(&*self.names[value], ty.clone()));
+        }
+        let types = [ty.dtype(), DType::I64].map(Type::unranked);
+        let parts: Vec<_> = self.tensor_names(value).zip(types).map(|(name, ty)| builder.input(name, ty)).collect();
+        Ok(builder.apply(Op::Sequence(SequenceOp::Unpack { rank: ty.item().rank() }), &parts)?)
+    }
+
+    /// Adds the outputs for a value of the whole program, whose copy in the stage is `own`.
+    fn send(&self, builder: &mut Builder, value: ValueId, own: ValueId) -> Result<(), Error> {
+        let mut parts = vec![own];
+        if self.program.ty(value).is_sequence() {
+            parts = builder.push(Op::Sequence(SequenceOp::Pack), &[own], &[])?.to_vec();
+        }
+        self.tensor_names(value).zip(parts).for_each(|(name, part)| builder.output(name, part));
+        Ok(())
     }
 
     fn stage_program(&self, stage: usize, members: &[&Instruction]) -> Result<StageProgram, Error> {
@@ -82,7 +112,7 @@ impl Extractor<'_> {
         for used in members.iter().flat_map(|instruction| self.liveness.uses(instruction)) {
             let arrives = self.crossed.get(&used).is_some_and(|boundaries| boundaries.contains(&stage));
             if arrives && !copier.copies.contains_key(used) {
-                let input = copier.builder.input(&*self.names[used], self.program.ty(used).clone());
+                let input = self.receive(&mut copier.builder, used)?;
                 copier.copies.insert(used, input);
             }
         }
@@ -92,7 +122,7 @@ impl Extractor<'_> {
         for (&value, boundaries) in &self.crossed {
             if boundaries.start == stage + 1 {
                 let copy = copier.copy_of(value)?;
-                copier.builder.output(&*self.names[value], copy);
+                self.send(&mut copier.builder, value, copy)?;
             }
         }
         let program = copier.builder.finish()?;
@@ -142,7 +172,7 @@ impl Copier<'_> {
             let ty = self.old.ty(parameter);
             // Less may be known of what a loop starts with, since shape arithmetic that has crossed a cut is an input.
             let still_holds = position < LOOP_CONTROLS || ty.covers(self.builder.program().ty(operands[position]));
-            types.push(if still_holds { ty.clone() } else { Type::unranked(ty.dtype()) });
+            types.push(if still_holds { ty.clone() } else { ty.without_shape() });
         }
         self.copies.extend(region.parameters().iter().copied().zip(self.builder.begin_region(types)?));
         for &instruction in region.instructions() {

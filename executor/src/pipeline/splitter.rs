@@ -233,6 +233,13 @@ impl Splitter {
         self.input_checker.run(given.iter().map(|(name, tensor)| (name, tensor.view())))?;
 
         let mut given: IndexMap<_, _> = given.into_iter().collect();
+        for port in self.inputs() {
+            if let Some(tensor) = given.get_mut(&port.name)
+                && let Some(converted) = tensor.view().in_other_layout(port.ty.dtype())?
+            {
+                *tensor = BatchTensor::Owned(converted);
+            }
+        }
         let mut inputs = Vec::with_capacity(self.defaults.len());
         for (name, default) in self.input_names().zip(&self.defaults) {
             let mut input = match given.swap_remove(name) {

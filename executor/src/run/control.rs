@@ -2,12 +2,14 @@
 //!
 //! A loop's operands are the most trips, a condition and the values to carry. Its body takes the trip's number, the
 //! condition and the carried values, and yields the next condition, the carried values, and a layer for each *stack*. A
-//! stack gathers its layers along a new first axis.
+//! stack gathers its layers along a new first axis. Packed strings cannot lie end to end, so a stack of them is a
+//! sequence until the loop ends.
 
 use oarlock_ir::{DType, Fact, Instruction, Op, Type};
 use oarlock_kernels::reference::split_mix;
 use oarlock_kernels::{Bytes, Sizes};
 
+use super::sequence::SequenceRun;
 use super::{Frame, FrameValue, Run, Values, filled};
 use crate::Error;
 use crate::compile::{Branch, CompiledRegion, Control, LOOP_CONTROLS, SlotId};
@@ -15,20 +17,20 @@ use crate::front::tensor::{Shaped, check_size};
 use crate::hardware::Side;
 
 /// A loop in progress.
-struct Loop<'a> {
+struct Loop<'a, 'r> {
     instruction: &'a Instruction,
-    body: &'a Branch,
-    parent: &'a Frame,
-    carried: &'a mut Values,
+    body: &'r Branch,
+    parent: &'r Frame,
+    carried: &'r mut Values,
     /// Each is empty until its first layer comes.
-    stacks: &'a mut Values,
+    stacks: &'r mut Values,
 }
 
-/// A condition or a number of trips, from a value that is on the host.
-fn only_element(instruction: &Instruction, value: &FrameValue) -> Result<i64, Error> {
+/// A condition, a number of trips or a position, from a value that is on the host.
+pub(super) fn only_element(instruction: &Instruction, value: &FrameValue) -> Result<i64, Error> {
     let Shaped { dtype, shape } = &value.shaped;
     if value.host_bytes().len() != dtype.size() {
-        let cause = format!("a condition or a trip count has shape {shape:?}, not one element");
+        let cause = format!("a condition, a trip count or a position has shape {shape:?}, not one element");
         return Err(Error::in_instruction(instruction, cause));
     }
     Ok(dtype.read(value.host_bytes()).to_i64())
@@ -45,8 +47,8 @@ fn empty_stack(dtype: DType, layer_shape: impl Iterator<Item = usize>) -> FrameV
     FrameValue::without_elements(Shaped { dtype, shape: std::iter::once(0).chain(layer_shape).collect() })
 }
 
-impl Run<'_> {
-    /// Runs an `if` or a `loop` of `region`, and puts its results in their slots.
+impl<'a> Run<'a> {
+    /// Runs an `if`, a `loop` or an operation on sequences of `region`, and puts its results in their slots.
     pub(super) fn run_control(
         &mut self,
         control: &Control,
@@ -56,7 +58,7 @@ impl Run<'_> {
     ) -> Result<(), Error> {
         let instruction = self.program().instruction(control.instruction);
         let is_loop = *instruction.op() == Op::Loop;
-        if self.runtime.planner.hardware.accelerator.is_some() {
+        if self.runtime.planner.hardware.accelerator.is_some() && !control.branches.is_empty() {
             let deciding = control.operands.iter().take(LOOP_CONTROLS).filter_map(|origin| origin.slot());
             self.bring_slots(deciding, region, frame, Side::Host)?;
             if is_loop {
@@ -65,7 +67,17 @@ impl Run<'_> {
             }
         }
         self.with_values(0, |run, results| {
-            if is_loop {
+            if let Op::Sequence(op) = *instruction.op() {
+                run.with_values(0, |run, operands| {
+                    for (&origin, &is_last_use) in control.operands.iter().zip(&control.last_uses) {
+                        operands.push(match origin.slot() {
+                            Some(slot) if is_last_use => frame[slot].take(),
+                            _ => Some(run.borrow(origin, frame)),
+                        });
+                    }
+                    SequenceRun { run, instruction }.apply(op, operands, results)
+                })?;
+            } else if is_loop {
                 run.with_values(0, |run, stacks| {
                     let body = &control.branches[0];
                     run.run_loop(
@@ -125,7 +137,7 @@ impl Run<'_> {
     }
 
     /// Leaves the loop's results in its carried values: those, and then the stacks.
-    fn run_loop(&mut self, control: &Control, state: &mut Loop<'_>, seed: u64) -> Result<(), Error> {
+    fn run_loop(&mut self, control: &Control, state: &mut Loop<'a, '_>, seed: u64) -> Result<(), Error> {
         let most_trips = only_element(state.instruction, &self.borrow(control.operands[0], state.parent))?;
         let mut goes_on = only_element(state.instruction, &self.borrow(control.operands[1], state.parent))? != 0;
         for &initial in &control.operands[LOOP_CONTROLS..] {
@@ -150,6 +162,11 @@ impl Run<'_> {
             }
         }
         for stack in state.stacks.iter_mut() {
+            if let Some(layers) = stack.take_if(|stack| stack.is_sequence()) {
+                let mut joining = SequenceRun { run: self, instruction: state.instruction };
+                state.carried.push(Some(joining.concat(&layers.into_sequence(), 0, true)?));
+                continue;
+            }
             // A copy that is exactly as long, so that the spare room does not stay with a result.
             let exact = stack.as_ref().map(|stack| self.duplicate(stack)).transpose()?;
             self.release(stack.take());
@@ -159,7 +176,13 @@ impl Run<'_> {
     }
 
     /// Runs the body once, and gives the condition that it yields.
-    fn run_trip(&mut self, state: &mut Loop<'_>, trip: i64, seed: u64, yielded: &mut Values) -> Result<bool, Error> {
+    fn run_trip(
+        &mut self,
+        state: &mut Loop<'a, '_>,
+        trip: i64,
+        seed: u64,
+        yielded: &mut Values,
+    ) -> Result<bool, Error> {
         let scalar = |dtype, bytes| Some(FrameValue::over(Shaped { dtype, shape: Sizes::new() }, bytes));
         let number = [trip];
         let condition = [1_u8];
@@ -183,7 +206,7 @@ impl Run<'_> {
     }
 
     /// The body was compiled for its parameters' declared shapes, so the carried values must keep to them.
-    fn check_carried(&self, state: &Loop<'_>) -> Result<(), Error> {
+    fn check_carried(&self, state: &Loop<'a, '_>) -> Result<(), Error> {
         let parameters = &state.body.region.slots.raw[LOOP_CONTROLS..];
         for (position, (&parameter, value)) in parameters.iter().zip(state.carried.iter().flatten()).enumerate() {
             let declared = self.program().ty(parameter);
@@ -199,10 +222,13 @@ impl Run<'_> {
     /// A stack's bytes run on past its shape, and double when they are full, so stacking takes linear time.
     fn push_layer(
         &mut self,
-        instruction: &Instruction,
+        instruction: &'a Instruction,
         stack: &mut Option<FrameValue>,
         layer: &FrameValue,
     ) -> Result<(), Error> {
+        if layer.shaped.dtype == DType::PackedChar {
+            return SequenceRun { run: self, instruction }.push_layer(stack, layer);
+        }
         let shape = &layer.shaped.shape;
         let stack = stack.get_or_insert_with(|| empty_stack(layer.shaped.dtype, shape.iter().copied()));
         let first_shape = &stack.shaped.shape[1..];
@@ -223,7 +249,7 @@ impl Run<'_> {
     }
 
     /// With no trips, a stack's other axes are those that the first trip would have given, or 0 where data decides.
-    fn make_empty_stacks(&mut self, state: &mut Loop<'_>) -> Result<(), Error> {
+    fn make_empty_stacks(&mut self, state: &mut Loop<'a, '_>) -> Result<(), Error> {
         if state.stacks.is_empty() {
             return Ok(());
         }
@@ -233,7 +259,7 @@ impl Run<'_> {
         let mut given = Vec::new();
         for (&id, value) in state.body.region.slots.raw[LOOP_CONTROLS..].iter().zip(values) {
             let Some(value) = value else { continue };
-            if program.fact(id).is_known() {
+            if program.fact(id).is_known() || value.is_sequence() {
                 continue;
             }
             let ty = Type::fixed(value.shaped.dtype, &value.shaped.shape);

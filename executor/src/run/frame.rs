@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use index_vec::IndexSlice;
 use oarlock_device::Stream;
+use oarlock_ir::DType;
 use oarlock_kernels::Bytes;
 
+use super::sequence::{Item, Sequence};
 use crate::compile::SlotId;
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
 use crate::memory::{Fence, Lease, TensorBuffer};
 use crate::specialize::Argument;
-use crate::{DeviceTensor, Error, TensorView};
+use crate::{DeviceTensor, Error, Tensor, TensorView};
 
 /// Places for values, such as a region's results. Such lists are [kept](super::Workspace::take_values) between runs.
 pub(crate) type Values = Vec<Option<FrameValue>>;
@@ -30,25 +32,42 @@ pub(crate) fn filled<T>(place: Option<T>) -> T {
 /// only its shape is wanted.
 ///
 /// A copy owns a pooled buffer, or borrows from something that outlives the frame: the caller's inputs, the weights, or
-/// a slot of an enclosing frame, which is released only after the section that lends it.
+/// a slot of an enclosing frame, which is released only after the section that lends it. It may also borrow from what it
+/// [shares](Shared).
+///
+/// A sequence is a value too. As a tensor, it looks like an empty vector.
 pub(crate) struct FrameValue {
     pub shaped: Shaped,
     host: Stored,
     /// Boxed, so that a value is small where there is no device.
     device: Option<Box<DeviceCopy>>,
+    shared: Option<Shared>,
+}
+
+/// What a value keeps alive together with others.
+#[derive(Clone)]
+pub(super) enum Shared {
+    /// The sequence that the value is.
+    Sequence(Sequence),
+    /// The item of a sequence whose elements it borrows.
+    Item(Arc<Item>),
+    /// A tensor that was made of an input, and whose elements it borrows.
+    Tensor { _storage: Arc<TensorBuffer> },
 }
 
 /// The elements on one side.
 struct Stored {
     bytes: Bytes,
     owner: Option<Lease>,
+    /// Whether they are borrowed from the caller or from the weights.
+    outlives_the_run: bool,
 }
 
 impl Stored {
     const NOTHING: Self = Self::borrowed(Bytes::EMPTY);
 
     const fn borrowed(bytes: Bytes) -> Self {
-        Self { bytes, owner: None }
+        Self { bytes, owner: None, outlives_the_run: false }
     }
 }
 
@@ -83,20 +102,60 @@ fn at_address(address: usize, length: usize) -> Bytes {
 impl FrameValue {
     /// A shape, with no copy on either side.
     pub(super) fn without_elements(shaped: Shaped) -> Self {
-        Self { shaped, host: Stored::NOTHING, device: None }
+        Self { shaped, host: Stored::NOTHING, device: None, shared: None }
     }
 
     /// Borrows bytes of the host that outlive the frame.
     pub(super) fn over(shaped: Shaped, bytes: Bytes) -> Self {
-        Self { shaped, host: Stored::borrowed(bytes), device: None }
+        Self { shaped, host: Stored::borrowed(bytes), device: None, shared: None }
+    }
+
+    /// Borrows bytes of the host that outlive the whole run, so that a sequence can hold them without a copy.
+    pub(super) fn lasting(shaped: Shaped, bytes: Bytes) -> Self {
+        Self { shaped, host: Stored { bytes, owner: None, outlives_the_run: true }, device: None, shared: None }
+    }
+
+    pub(super) fn of_sequence(dtype: DType, sequence: Sequence) -> Self {
+        Self::without_elements(Shaped { dtype, shape: [0][..].into() }).sharing(Shared::Sequence(sequence))
+    }
+
+    /// The value, which from now on keeps something alive.
+    pub(super) fn sharing(self, shared: Shared) -> Self {
+        Self { shared: Some(shared), ..self }
+    }
+
+    pub(super) fn shared(&self) -> Option<&Shared> {
+        self.shared.as_ref()
+    }
+
+    pub(super) fn is_sequence(&self) -> bool {
+        matches!(self.shared, Some(Shared::Sequence(_)))
+    }
+
+    /// The sequence that its type has shown it to be.
+    pub(super) fn into_sequence(self) -> Sequence {
+        let Some(Shared::Sequence(sequence)) = self.shared else { unreachable!("the value is a sequence") };
+        sequence
+    }
+
+    /// Whether the host's copy is [lasting](Self::lasting).
+    pub(super) fn outlives_the_run(&self) -> bool {
+        self.host.outlives_the_run
     }
 
     /// Borrows an input.
     ///
     /// # Safety
-    /// The value must be dropped while the tensor's bytes are still borrowed.
+    /// The tensor's bytes must stay borrowed until the value, and all others of its run, have been dropped.
     pub unsafe fn input(tensor: TensorView<'_>) -> Self {
-        Self::over(Shaped { dtype: tensor.dtype, shape: tensor.shape }, Bytes::of(tensor.bytes))
+        Self::lasting(Shaped { dtype: tensor.dtype, shape: tensor.shape }, Bytes::of(tensor.bytes))
+    }
+
+    /// Holds a tensor that was made of an input. Like the input, it is no part of the pool or of the budget.
+    pub fn of_tensor(tensor: Tensor) -> Self {
+        let value =
+            Self::over(Shaped { dtype: tensor.dtype(), shape: tensor.shape().into() }, Bytes::of(tensor.bytes()));
+        value.sharing(Shared::Tensor { _storage: tensor.0.storage })
     }
 
     /// Borrows an input that is on the stream's device, once it is ready.
@@ -104,7 +163,7 @@ impl FrameValue {
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
         let stored = Stored::borrowed(at_address(tensor.address_on(stream)?, shaped.byte_count()));
         let device = Box::new(DeviceCopy { stored, lender: Some(tensor.storage.clone()), stream: stream.clone() });
-        Ok(Self { shaped, host: Stored::NOTHING, device: Some(device) })
+        Ok(Self { shaped, host: Stored::NOTHING, device: Some(device), shared: None })
     }
 
     /// Makes the first `length` bytes of a lease its copy on one side.
@@ -113,7 +172,7 @@ impl FrameValue {
             Some(all) => Bytes::of_mut(&mut all[..length]),
             None => at_address(lease.address(), length),
         };
-        let stored = Stored { bytes, owner: Some(lease) };
+        let stored = Stored { bytes, owner: Some(lease), outlives_the_run: false };
         match side {
             Side::Host => self.host = stored,
             Side::Device => self.device = Some(Box::new(DeviceCopy { stored, lender: None, stream: stream.clone() })),
@@ -129,7 +188,20 @@ impl FrameValue {
                 stream: own.stream.clone(),
             })
         });
-        Self { shaped: self.shaped.clone(), host: Stored::borrowed(self.host.bytes), device }
+        let host = Stored { owner: None, ..self.host };
+        Self { shaped: self.shaped.clone(), host, device, shared: self.shared.clone() }
+    }
+
+    /// Another value that borrows the elements from an offset in bytes on, under a shape of its own.
+    pub(super) fn part(&self, offset: usize, shaped: Shaped) -> Self {
+        let length = shaped.byte_count();
+        let mut part = Self { shaped, ..self.borrowed() };
+        for stored in std::iter::once(&mut part.host).chain(part.device.as_mut().map(|device| &mut device.stored)) {
+            if stored.bytes.length > 0 {
+                stored.bytes = stored.bytes.part(offset, length);
+            }
+        }
+        part
     }
 
     pub(super) fn drop_copy(&mut self, side: Side) {
@@ -146,8 +218,11 @@ impl FrameValue {
     }
 
     /// If the value owns a copy, it lets go of any that it only borrows, and can then outlive its frame. This says
-    /// whether it does own one.
+    /// whether it does own one, or is a sequence, which never borrows from a frame.
     pub(super) fn make_independent(&mut self) -> bool {
+        if self.is_sequence() {
+            return true;
+        }
         if Side::BOTH.iter().all(|&side| self.owned_bytes(side) == 0) {
             return false;
         }
@@ -156,6 +231,7 @@ impl FrameValue {
                 self.drop_copy(side);
             }
         }
+        self.shared = None;
         true
     }
 
@@ -173,7 +249,7 @@ impl FrameValue {
 
     pub(super) fn owned_bytes(&self, side: Side) -> usize {
         match self.stored(side) {
-            Some(Stored { bytes, owner: Some(_) }) => bytes.length,
+            Some(Stored { bytes, owner: Some(_), .. }) => bytes.length,
             _ => 0,
         }
     }
@@ -187,6 +263,12 @@ impl FrameValue {
     pub(super) fn host_bytes(&self) -> &[u8] {
         // SAFETY: the bytes are owned, or outlive the frame. Kernels write them only before anything reads them.
         unsafe { std::slice::from_raw_parts(self.host.bytes.start, self.host.bytes.length) }
+    }
+
+    /// The bytes of the host's copy, if it owns one, and otherwise none.
+    pub(super) fn host_bytes_mut(&mut self) -> &mut [u8] {
+        let all = self.host.owner.as_mut().and_then(|lease| lease.host_bytes_mut());
+        all.map_or(&mut [], |all| &mut all[..self.host.bytes.length])
     }
 
     /// The host's copy as a tensor.

@@ -3,7 +3,8 @@
 //! A run keeps the values that pass between sections in a [frame]. For each [segment] it looks up a plan and finds the
 //! [memory] that the plan needs: the [arena] for values that stay inside, and pooled buffers for those that leave. Then it
 //! [replays](replay) the plan on the host's threads, or [queues](queue) it on a device. [Control flow](control) gets a
-//! frame for each branch and trip, and [transfer]s bring values to the side that needs them.
+//! frame for each branch and trip, and [transfer]s bring values to the side that needs them. Operations on
+//! [sequences](sequence) run between segments too.
 
 mod arena;
 mod control;
@@ -17,6 +18,7 @@ mod queue;
 mod replay;
 mod runtime;
 mod segment;
+mod sequence;
 mod timer;
 mod transfer;
 
@@ -29,6 +31,7 @@ pub(crate) use inspection::Inspection;
 pub(crate) use monitor::{Deadline, Monitor};
 pub(crate) use runtime::{ContextState, Runtime, Workspace};
 
+use self::sequence::FreedBytes;
 use crate::Error;
 use crate::compile::{CompiledRegion, Origin, RegionResult, Section};
 use crate::front::tensor::Shaped;
@@ -47,6 +50,8 @@ pub(crate) struct Run<'a> {
     pub inspection: Option<&'a mut Inspection>,
     /// The bytes of the values that this run's frames own. A run that owns none can safely wait for memory.
     pub owned_bytes: PerSide<usize>,
+    /// Made with the first item of a sequence.
+    pub freed_bytes: Option<FreedBytes>,
 }
 
 impl<'a> Run<'a> {
@@ -102,6 +107,8 @@ impl<'a> Run<'a> {
         for side in Side::BOTH {
             self.owned_bytes[side] -= value.owned_bytes(side);
         }
+        drop(value);
+        self.count_freed_items();
     }
 
     /// Lends `body` a list of `length` empty places, and releases what is left in it however `body` ends.
@@ -127,7 +134,7 @@ impl<'a> Run<'a> {
                 let constant = self.program().constant(value).expect("the origin is a constant");
                 let shaped = Shaped { dtype: constant.dtype(), shape: constant.shape().into() };
                 let bytes = self.runtime.planner.weights.host.plain(value);
-                FrameValue::over(shaped, bytes.expect("what a frame reads is stored plainly"))
+                FrameValue::lasting(shaped, bytes.expect("what a frame reads is stored plainly"))
             }
         }
     }

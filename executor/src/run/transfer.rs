@@ -16,7 +16,7 @@ use crate::{DeviceTensor, Error, Step, Tensor};
 
 impl Run<'_> {
     /// Gives a value room for `capacity` bytes on one side.
-    fn add_room(&mut self, value: &mut FrameValue, side: Side, capacity: usize) -> Result<(), Error> {
+    pub(super) fn add_room(&mut self, value: &mut FrameValue, side: Side, capacity: usize) -> Result<(), Error> {
         if capacity == 0 {
             return Ok(());
         }
@@ -80,8 +80,11 @@ impl Run<'_> {
         Ok(copy)
     }
 
-    /// A copy that owns its elements. It stays on the device if the value is there.
+    /// A copy that owns its elements. It stays on the device if the value is there. A sequence shares its items.
     pub(super) fn duplicate(&mut self, value: &FrameValue) -> Result<FrameValue, Error> {
+        if value.is_sequence() {
+            return Ok(value.borrowed());
+        }
         match value.nearest_copy(Side::Device) {
             Some(side) => self.copy_with_room(value, side, value.shaped.byte_count()),
             None => Ok(FrameValue::without_elements(value.shaped.clone())),

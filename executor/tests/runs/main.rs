@@ -21,6 +21,7 @@ mod ranks;
 mod retention;
 mod rows;
 mod scopes;
+mod sequences;
 mod stored;
 mod tasks;
 mod values;

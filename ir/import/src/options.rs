@@ -6,9 +6,17 @@ use oarlock_ir::{Custom, Definition, Definitions, Type};
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub(crate) definitions: Definitions,
+    pub(crate) packed_strings: bool,
 }
 
 impl Options {
+    /// Whether an ONNX model takes its strings as [`PackedChar`](oarlock_ir::DType::PackedChar), and may give them so. By
+    /// default it takes and gives [`Char`](oarlock_ir::DType::Char), in which each takes the room of the longest.
+    #[must_use]
+    pub fn packed_strings(self, packed_strings: bool) -> Self {
+        Self { packed_strings, ..self }
+    }
+
     /// Defines an operation of your own. ONNX nodes of that operator become calls of it, with their attributes, and so do the
     /// `custom` instructions of that name in an `.oar` file.
     ///

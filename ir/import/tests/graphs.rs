@@ -227,7 +227,8 @@ fn random_nodes_never_share_a_stream() {
 fn a_sequence_of_known_length_costs_nothing_until_it_is_an_output() {
     let nodes = || [node("Neg", "x", "a"), node("SequenceConstruct", "a x", "s"), node("SequenceErase", "s", "t")];
     let joined = nodes().into_iter().chain([node("ConcatFromSequence", "t", "y").int("axis", 0)]);
-    assert_eq!(operations(&import(with_x(joined).model(18)).unwrap()), ["neg", "concat"]);
+    let live = oarlock_ir::passes::remove_dead_code(&import(with_x(joined).model(18)).unwrap()).unwrap();
+    assert_eq!(operations(&live), ["neg", "concat"]);
     let program = import(with_x(nodes().into_iter().chain([node("Optional", "t", "y")])).model(18)).unwrap();
     assert_eq!(Vec::from_iter(program.outputs().iter().map(|output| &*output.name)), ["y", "y.shapes", "y.present"]);
     refused(

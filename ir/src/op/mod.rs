@@ -10,7 +10,7 @@ pub mod rows;
 pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
     Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize, RoiAlign, Sampling, Suppress, Text, Type, Window,
+    Resize, RoiAlign, Sampling, SequenceOp, Suppress, Text, Type, Window,
 };
 
 bitflags::bitflags! {
@@ -126,7 +126,7 @@ pub enum Op {
     /// `data, indices, updates`, applied in row-major order. The reduction is not `Mean`.
     ScatterNd { reduction: Option<Reduction> },
     /// `x [.., k], table [n, k]`: the `i64` position of each row of `x` in a table of ascending rows, or -1. Both are `i64`, or
-    /// both are strings, whose widths may differ.
+    /// both are strings, whose widths and layouts may differ.
     Lookup,
     /// `start, limit, step`.
     Range,
@@ -200,6 +200,8 @@ pub enum Op {
     Suppress(Box<Suppress>),
     /// What each variant says.
     Text(Text),
+    /// What each variant says.
+    Sequence(SequenceOp),
 
     /// `x [rows, features], nodes [n, 4], roots [trees], weights [leaves, width], offsets [leaves]`: the scores
     /// `[rows, targets]` of an ensemble of decision trees. `x` and `weights` are both `f32` or both `f64`, `nodes` are unsigned

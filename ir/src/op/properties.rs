@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use super::cost::Cost;
 use super::rows::{NO_RULE, POSITION, RowRule};
-use crate::{BinaryOp, DType, Effects, Op, Text};
+use crate::{BinaryOp, DType, Effects, Op, SequenceOp, Text};
 
 /// One operation's entry. No field has a default, so a new operation must answer every question.
 pub(crate) struct Properties<'a> {
@@ -570,7 +570,33 @@ impl Op {
             },
             Self::Text(text) => Properties {
                 name: text.name(),
-                operands: if *text == Text::Automaton { 2..=2 } else { 1..=1 },
+                operands: match text {
+                    Text::Lower | Text::Upper | Text::Format | Text::Parse(_) => 1..=1,
+                    Text::Split { .. } | Text::Spans | Text::Rank => 1..=1,
+                    Text::Automaton | Text::Parts { .. } | Text::Equal => 2..=2,
+                    Text::Join(_) => 4..=4,
+                },
+                class: Class::Opaque,
+                sizes: match text {
+                    Text::Parts { .. } => Sizes::At(&[1]),
+                    Text::Join(_) => Sizes::At(&[3]),
+                    _ => Sizes::None,
+                },
+                failure: Failure::Possible,
+                effects: Effects::empty(),
+                cost: Cost::PerElement,
+                rows: RowRule::Unknown,
+            },
+            Self::Sequence(sequence) => Properties {
+                name: sequence.name(),
+                operands: match sequence {
+                    SequenceOp::New(_) => 0..=usize::MAX,
+                    SequenceOp::Length | SequenceOp::Concat { .. } | SequenceOp::Pack => 1..=1,
+                    SequenceOp::At | SequenceOp::Erase | SequenceOp::Unpack { .. } => 2..=2,
+                    SequenceOp::Insert => 2..=3,
+                    SequenceOp::Write => 3..=3,
+                    SequenceOp::Split { .. } => 1..=2,
+                },
                 class: Class::Opaque,
                 sizes: Sizes::None,
                 failure: Failure::Possible,
@@ -669,6 +695,12 @@ impl Op {
     /// The operation's own effects. [`Instruction::effects`](crate::Instruction::effects) adds those of its regions.
     pub fn effects(&self) -> Effects {
         self.properties().effects
+    }
+
+    /// Whether only running it tells its results' shapes, as for `if`, `loop` and the operations on sequences. It has no
+    /// kernel, and reads all its operands even if only those shapes are wanted.
+    pub fn is_dynamic(&self) -> bool {
+        matches!(self, Self::If | Self::Loop | Self::Sequence(_))
     }
 
     /// Whether the results only pick or rearrange the elements of operand 0, and so may share its bytes.

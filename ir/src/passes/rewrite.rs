@@ -252,7 +252,7 @@ impl<'a> Rewriter<'a> {
             }
             types[2..].iter_mut().zip(&yielded[1..]).for_each(|(ty, next)| *ty = ty.join(next.ty()));
         }
-        types[2..].iter_mut().for_each(|ty| *ty = Type::unranked(ty.dtype()));
+        types[2..].iter_mut().for_each(|ty| *ty = ty.without_shape());
         types
     }
 }

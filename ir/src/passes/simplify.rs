@@ -88,7 +88,7 @@ impl<'a> Simplify<'a> {
         results: &[ValueId],
     ) -> Result<Option<Vec<Constant>>> {
         let lacks_evaluator = op.custom().is_some_and(|call| !call.definition().is_some_and(Definition::has_evaluator));
-        if lacks_evaluator || !op.effects().is_empty() {
+        if lacks_evaluator || op.is_dynamic() || !op.effects().is_empty() {
             return Ok(None);
         }
         if results.iter().all(|&value| program.fact(value).is_known()) {

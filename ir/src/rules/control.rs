@@ -1,6 +1,7 @@
 //! Rules of `if` and `loop`, which take their results' types from their regions.
 
-use super::{Facts, Result, check_limits, require_dtype, require_single, type_error, typed};
+use super::text::any_width;
+use super::{Facts, Result, check_limits, require_dtype, require_single, type_error};
 use crate::{DType, Fact, Op, Program, RegionId, Type, ValueId};
 
 pub fn infer_control(program: &Program, op: &Op, operands: &[&Fact], regions: &[RegionId]) -> Result<Facts> {
@@ -15,7 +16,7 @@ pub fn infer_control(program: &Program, op: &Op, operands: &[&Fact], regions: &[
             }
             let first = types(first.results());
             let second = types(second.results());
-            if !first.iter().map(|ty| ty.dtype()).eq(second.iter().map(|ty| ty.dtype())) {
+            if first.len() != second.len() || !first.iter().zip(&second).all(|(a, b)| a.differs_only_in_shape(b)) {
                 return Err(type_error!("the branches differ in the number or the element types of their results"));
             }
             require_single(condition)?;
@@ -41,7 +42,7 @@ fn loop_results(initial: &[&Fact], parameters: &[&Type], yielded: &[&Type]) -> R
     };
     if !trip.covers(&Type::fixed(DType::I64, &[]))
         || !condition.covers(&Type::fixed(DType::Bool, &[]))
-        || next_condition.dtype() != DType::Bool
+        || !Type::unranked(DType::Bool).covers(next_condition)
     {
         return Err(type_error!("a loop's trip is i64[], and its condition bool[]"));
     }
@@ -51,14 +52,19 @@ fn loop_results(initial: &[&Fact], parameters: &[&Type], yielded: &[&Type]) -> R
     let (next, stacked) = rest.split_at(initial.len());
     for (position, ((declared, initial), next)) in carried.iter().zip(initial).zip(next).enumerate() {
         // Whether each next value has the declared shape is checked on every trip.
-        if !declared.covers(initial.ty()) || declared.dtype() != next.dtype() {
+        if !declared.covers(initial.ty()) || !declared.differs_only_in_shape(next) {
             let initial = initial.ty();
             return Err(type_error!(
                 "carried value {position} is {declared}, but starts as {initial} and becomes {next}"
             ));
         }
     }
-    let stack =
-        |ty: &Type| typed(ty.dtype(), ty.dims().map(|dims| [None].into_iter().chain(dims.iter().copied()).collect()));
+    if let Some(sequence) = stacked.iter().find(|ty| ty.is_sequence()) {
+        return Err(type_error!("a loop cannot stack {sequence}"));
+    }
+    let stack = |layer: &Type| {
+        let dims = layer.dims().map(|dims| [None].into_iter().chain(dims.iter().copied()).collect());
+        any_width(layer.dtype(), dims)
+    };
     Ok(carried.iter().map(|&ty| ty.clone()).chain(stacked.iter().map(|ty| stack(ty))).map(Fact::from).collect())
 }

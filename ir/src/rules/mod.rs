@@ -13,6 +13,7 @@ mod fourier;
 mod indexing;
 mod reduction;
 mod sampling;
+mod sequence;
 mod text;
 mod view;
 
@@ -40,7 +41,7 @@ pub(crate) use {size_error, type_error};
 /// What an operation other than `if` and `loop` gives for these operands. Integer shape arithmetic is evaluated.
 ///
 /// If every operand's shape is known, and the elements of those that it [reads as sizes](Op::reads_as_size), then
-/// so is every result's shape (that of a custom call with no definition aside).
+/// so is every result's shape (those of a [dynamic](Op::is_dynamic) one, and of a custom call with no definition, aside).
 pub fn infer(op: &Op, operands: &[&Fact]) -> Result<impl ExactSizeIterator<Item = Fact> + use<>> {
     infer_inline(op, operands).map(IntoIterator::into_iter)
 }
@@ -50,7 +51,9 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
     if !op.properties().operands.contains(&own.len()) {
         return Err(type_error!("{} cannot take {} operands", op.name(), operands.len()));
     }
+    check_kinds(op, operands)?;
     let mut results = infer_own(op, own)?;
+    check_kinds(op, &results)?;
     if op.epilogue().is_some() {
         if matches!(op, Op::MatMulInteger { .. }) {
             results[0] = results[0].ty().with_dtype(DType::F32).into();
@@ -62,6 +65,24 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
     }
     results.iter().try_for_each(|fact| check_limits(fact.ty()))?;
     Ok(results)
+}
+
+/// Keeps sequences and packed strings, as operands or as results, from an operation that would take them for plain elements.
+fn check_kinds(op: &Op, facts: &[impl std::borrow::Borrow<Fact>]) -> Result<()> {
+    for ty in facts.iter().map(|fact| fact.borrow().ty()) {
+        let is_understood = match op {
+            Op::Sequence(_) => true,
+            _ if ty.is_sequence() => false,
+            _ if ty.dtype() != DType::PackedChar => true,
+            Op::Constant(_) | Op::Shape | Op::BitCast(_) | Op::Text(_) | Op::Lookup => true,
+            Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => true,
+            _ => op.keeps_order(),
+        };
+        if !is_understood {
+            return Err(type_error!("{} cannot take or give {ty}", op.name()));
+        }
+    }
+    Ok(())
 }
 
 fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
@@ -126,6 +147,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::ShortTimeFourier { one_sided } => fourier::short_time(x, *one_sided)?,
         Op::Suppress(suppress) => return detection::suppress(suppress, x),
         Op::Text(text) => return text::infer(text, x),
+        Op::Sequence(sequence) => return sequence::infer(*sequence, x),
         Op::Trees { reduction, targets } => classical::trees(x, *reduction, *targets)?,
         Op::Couple { classes } => classical::couple(x[0], *classes)?,
         Op::If | Op::Loop => return Err(type_error!("{} is typed by its regions", op.name())),
@@ -176,7 +198,12 @@ fn require_dtype(fact: &Fact, dtype: DType) -> Result<()> {
     require(fact, fact.dtype() == dtype, dtype.name())
 }
 
+fn require_tensor(fact: &Fact) -> Result<()> {
+    require(fact, !fact.ty().is_sequence(), "a tensor")
+}
+
 fn require_single(fact: &Fact) -> Result<()> {
+    require_tensor(fact)?;
     if fact.dims().unwrap_or_default().iter().flatten().all(|&size| size == 1) {
         Ok(())
     } else {

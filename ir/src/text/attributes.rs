@@ -12,7 +12,7 @@ use super::scanner::{Result, Scanner};
 use crate::{
     Aspect, Attention, BinaryOp, BoxForm, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation,
     Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding,
-    Sampling, Suppress, Text, Transposition, UnaryOp, Window,
+    Sampling, SequenceOp, Suppress, Text, Transposition, UnaryOp, Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -34,8 +34,12 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Expand | Op::Tile | Op::Range | Op::NonZero => Ok(()),
         Op::DynamicQuantize | Op::If | Op::Loop => Ok(()),
         Op::Lookup | Op::Text(Text::Lower | Text::Upper | Text::Format | Text::Automaton) => Ok(()),
-        Op::Cast(dtype) | Op::BitCast(dtype) | Op::Text(Text::Parse(dtype)) => visitor.required("to", dtype),
-        Op::Text(Text::Split { delimiter, most_splits }) => {
+        Op::Text(Text::Spans | Text::Equal | Text::Rank) => Ok(()),
+        Op::Cast(dtype) | Op::BitCast(dtype) | Op::Text(Text::Parse(dtype) | Text::Join(dtype)) => {
+            visitor.required("to", dtype)
+        }
+        Op::Sequence(sequence) => visit_sequence(sequence, visitor),
+        Op::Text(Text::Split { delimiter, most_splits } | Text::Parts { delimiter, most_splits }) => {
             visitor.optional("delimiter", delimiter, String::new())?;
             visitor.optional("most_splits", most_splits, None)
         }
@@ -145,6 +149,20 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("reads", reads, BTreeSet::new())?;
             visitor.optional("writes", writes, BTreeSet::new())
         }
+    }
+}
+
+fn visit_sequence(sequence: &mut SequenceOp, visitor: &mut impl Visitor) -> Result<()> {
+    match sequence {
+        SequenceOp::Length | SequenceOp::At | SequenceOp::Pack => Ok(()),
+        SequenceOp::Insert | SequenceOp::Write | SequenceOp::Erase => Ok(()),
+        SequenceOp::New(dtype) => visitor.required("of", dtype),
+        SequenceOp::Split { axis } => visitor.required("axis", axis),
+        SequenceOp::Concat { axis, new_axis } => {
+            visitor.required("axis", axis)?;
+            visitor.optional("new_axis", new_axis, false)
+        }
+        SequenceOp::Unpack { rank } => visitor.optional("rank", rank, None),
     }
 }
 
@@ -258,6 +276,21 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Text(Text::Parse(DType::F32)),
         Op::Text(Text::Split { delimiter: String::new(), most_splits: None }),
         Op::Text(Text::Automaton),
+        Op::Text(Text::Spans),
+        Op::Text(Text::Parts { delimiter: String::new(), most_splits: None }),
+        Op::Text(Text::Join(DType::Char)),
+        Op::Text(Text::Equal),
+        Op::Text(Text::Rank),
+        Op::Sequence(SequenceOp::New(DType::F32)),
+        Op::Sequence(SequenceOp::Length),
+        Op::Sequence(SequenceOp::At),
+        Op::Sequence(SequenceOp::Insert),
+        Op::Sequence(SequenceOp::Write),
+        Op::Sequence(SequenceOp::Erase),
+        Op::Sequence(SequenceOp::Split { axis: 0 }),
+        Op::Sequence(SequenceOp::Concat { axis: 0, new_axis: false }),
+        Op::Sequence(SequenceOp::Pack),
+        Op::Sequence(SequenceOp::Unpack { rank: None }),
         Op::Trees { reduction: Reduction::Sum, targets: 1 },
         Op::Couple { classes: 2 },
         Op::If,

@@ -6,6 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use half::{bf16, f16};
 
 use super::scanner::{Result, Scanner};
+use crate::strings::Strings;
 use crate::{
     Aspect, Attribute, BoxForm, Constant, Coordinates, DType, Decay, Distribution, Effects, Interpolation, Outside,
     Overhang, PadMode, Padding, PoolKind, Reduction, Rounding, Type, strings,
@@ -133,17 +134,30 @@ impl Literal for Type {
     }
 
     fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
-        let dtype: DType = Literal::read(scanner)?;
-        let mut unranked = *scanner;
-        if unranked.eat('[') && unranked.eat('*') {
-            *scanner = unranked;
-            return scanner.expect(']').map(|()| Self::unranked(dtype));
+        if !scanner.eat_word("sequence") {
+            return read_axes(Literal::read(scanner)?, scanner);
         }
-        let dim = |scanner: &mut Scanner<'_>| {
-            if scanner.eat('?') { Ok(None) } else { scanner.word("a size or `?`", |word| word.parse().ok()).map(Some) }
-        };
-        Ok(Self::new(dtype, scanner.list(['[', ']'], dim)?))
+        scanner.expect('<')?;
+        let dtype = Literal::read(scanner)?;
+        if scanner.eat('>') {
+            return Ok(Self::empty_sequence(dtype));
+        }
+        let item = read_axes(dtype, scanner)?;
+        scanner.expect('>').map(|()| Self::sequence_of(item))
     }
+}
+
+/// Reads what follows the element type in the type of a tensor.
+fn read_axes(dtype: DType, scanner: &mut Scanner<'_>) -> Result<Type> {
+    let mut unranked = *scanner;
+    if unranked.eat('[') && unranked.eat('*') {
+        *scanner = unranked;
+        return scanner.expect(']').map(|()| Type::unranked(dtype));
+    }
+    let dim = |scanner: &mut Scanner<'_>| {
+        if scanner.eat('?') { Ok(None) } else { scanner.word("a size or `?`", |word| word.parse().ok()).map(Some) }
+    };
+    Ok(Type::new(dtype, scanner.list(['[', ']'], dim)?))
 }
 
 impl Literal for Padding {
@@ -263,23 +277,25 @@ const WIDEST_SPELLED: usize = 4096;
 
 /// The width of a constant's strings, if they can be written as such.
 fn spelled_width(dtype: DType, shape: &[usize]) -> Option<usize> {
-    shape.last().copied().filter(|width| dtype == DType::Char && (1..=WIDEST_SPELLED).contains(width))
+    shape.last().copied().filter(|width| dtype.is_text() && (1..=WIDEST_SPELLED).contains(width))
 }
 
+/// A constant's strings, if reading them gives the same bytes again.
 fn spelled(constant: &Constant) -> Option<Vec<String>> {
     spelled_width(constant.dtype(), constant.shape())?;
-    let rows = strings::rows(constant.bytes()?, strings::count(constant.shape()));
-    rows.map(|row| String::from_utf8(row.into()).ok()).collect()
+    let stored = Strings::new(constant.dtype(), constant.shape(), constant.bytes()?);
+    let all: Vec<String> = stored.iter().map(|string| String::from_utf8(string.into()).ok()).collect::<Option<_>>()?;
+    let again = strings::constant(constant.dtype(), constant.shape(), &all).ok()?;
+    (again.bytes() == constant.bytes()).then_some(all)
 }
 
-fn read_strings(shape: &[usize], width: usize, scanner: &mut Scanner<'_>) -> Result<Constant> {
+fn read_strings(dtype: DType, shape: &[usize], width: usize, scanner: &mut Scanner<'_>) -> Result<Constant> {
     let start = *scanner;
     let given = Vec::<String>::read(scanner)?;
-    if given.len() != strings::count(shape) || given.iter().any(|string| string.len() > width) {
-        let ty = Type::fixed(DType::Char, shape);
-        return Err(start.error(format!("{ty} has {} strings of up to {width} bytes", strings::count(shape))));
-    }
-    strings::padded(shape, &Vec::from_iter(given.iter().map(String::as_str)))
+    strings::constant(dtype, shape, &given).map_err(|_| {
+        let room = if dtype == DType::Char { "of up to" } else { "that take, with their ends, an average of up to" };
+        start.error(format!("{} has {} strings {room} {width} bytes", Type::fixed(dtype, shape), strings::count(shape)))
+    })
 }
 
 /// Writes a scalar bare, and the elements of any other constant as one flat list.
@@ -311,7 +327,7 @@ pub fn read_elements(dtype: DType, shape: &[usize], scanner: &mut Scanner<'_>) -
     }
     let mut ahead = *scanner;
     match spelled_width(dtype, shape).filter(|_| ahead.eat('[') && ahead.peek() == Some('"')) {
-        Some(width) => read_strings(shape, width, scanner),
+        Some(width) => read_strings(dtype, shape, width, scanner),
         None => with_element!(dtype, read(dtype, shape, scanner)),
     }
 }

@@ -1,6 +1,6 @@
 """Compares small graphs that ONNX's own tests lack with ONNX Runtime, optimised and not, and bit for bit.
 
-Each runs with its sizes declared, so that sequences are lists, and without, so that they are packed. Where ONNX Runtime
+Each runs with its sizes declared, so that a sequence's tensors are known at load, and without. Where ONNX Runtime
 gives an error, so must Oarlock. What it does not have is compared with ONNX's reference evaluator.
 """
 
@@ -76,6 +76,20 @@ def regions() -> Iterator[Case]:
     for n, axis, new in itertools.product((0, 1, 4), (0, 1, -1, 2), (0, 1)):
         inputs = {"x": floats(2, 1), "n": n, "one": [1], "rows": [2]}
         yield f"{gathered} y = ConcatFromSequence <axis = {axis}, new_axis = {new}> (s)", inputs
+    queued = """
+        rows = SplitToSequence (x, split)
+        s = Loop (n, "", rows) <body = body (int64 i, bool go, seq(float[]) queue) => (bool more, seq(float[]) next) {
+            more = Identity (go)
+            front = SequenceAt (queue, zero)
+            rest = SequenceErase (queue, zero)
+            twice = Concat <axis = 0> (front, front)
+            next = If (go) <
+                then_branch = first () => (seq(float[]) longer) { longer = SequenceInsert (rest, twice, place) },
+                else_branch = second () => (seq(float[]) same) { same = Identity (rest) }>
+        }>
+        y = ConcatFromSequence <axis = 0> (s)"""
+    for n, place in itertools.product((0, 90), (-1, 40)):
+        yield queued, {"x": floats(100, 2), "split": [1, 0, 2, 1] * 25, "n": n, "zero": 0, "place": place}
     mapped = """
         s = SplitToSequence (x, split)
         t = SequenceMap (s, s, x) <body = body (float[] a, float[] b, float[] c) => (float[] d) {
@@ -120,6 +134,11 @@ def moved_strings() -> Iterator[Case]:
         body = "b (string[] a, string[] b) => (string[] c, string[] d) { c = StringConcat (a, b) d = Identity (b) }"
         scan = f"Scan <body = {body}, num_scan_inputs = 1, scan_input_axes = [{axis}], scan_output_axes = [-1]>"
         yield from ((f"{outputs} = {scan} (a, x)", {"a": words(3), "x": words(3, 3)}) for outputs in ("y, z", "z, y"))
+    body = "b (string[] a) => (string[] b) { b = StringConcat (a, a) }"
+    backwards = "num_scan_inputs = 1, scan_input_directions = [1], scan_output_directions = [1]"
+    yield f"y = Scan <body = {body}, {backwards}> (x)", {"x": x}
+    mapped = f"s = SplitToSequence <axis = 1> (x) t = SequenceMap <body = {body}> (s)"
+    yield f"{mapped} y = ConcatFromSequence <axis = 0> (t)", {"x": x}
     # Along any other axis, ONNX Runtime copies only the first string of each row.
     yield "y = Gather <axis = -1> (x, n)", {"x": x, "n": places}
     yield "y = GatherND (x, n)", {"x": x, "n": [[1, 2]]}

@@ -1,6 +1,6 @@
 //! Worked cases of ONNX's operators on strings.
 
-use oarlock_executor::{Executor, Options, Place, Tensor};
+use oarlock_executor::{DType, Executor, Options, Place, RunOptions, Scope, Tensor, Value};
 
 use super::models::*;
 use super::only;
@@ -15,10 +15,13 @@ fn strings(name: &str, shape: &[i64], all: &[&str]) -> Message {
 }
 
 fn run(graph: Message, (shape, all): Strings, options: Options) -> Result<Tensor, String> {
-    let program = oarlock_import::load_bytes(&graph.model(21).0, &Default::default());
-    let executor = Executor::new(program.map_err(|cause| cause.to_string())?, options).unwrap();
+    let executor = Executor::from_bytes(graph.model(21).0, options).map_err(|cause| cause.to_string())?;
     let outputs = executor.run([("x", Tensor::from_strings(shape, all).unwrap().view())]);
     Ok(outputs.map_err(|cause| cause.to_string())?["y"].clone())
+}
+
+fn contents(tensor: &Tensor) -> (&[usize], Vec<&str>) {
+    (tensor.shape().split_last().unwrap().1, tensor.strings().unwrap().collect())
 }
 
 /// Runs a graph from `x` to `y`, with as little and as much declared of `x` as can be, in each way.
@@ -27,8 +30,11 @@ fn check(graph: Message, x: Strings, expected: Strings) {
     let sizes = Vec::from_iter(x.0.iter().map(|&size| size as i64));
     for graph in [graph.clone().input("x", STRING, &sizes), graph.unranked_input("x", STRING)] {
         for options in [Options::default(), Options::default().optimize(false), Options::default().device(Place::Sim)] {
-            let y = run(graph.clone(), x, options).unwrap();
-            assert_eq!((y.shape().split_last().unwrap().1, &Vec::from_iter(y.strings().unwrap())[..]), expected);
+            let in_rows = run(graph.clone(), x, options.clone()).unwrap();
+            assert_eq!(in_rows.dtype(), DType::Char);
+            for y in [in_rows, run(graph.clone(), x, options.packed_strings(true)).unwrap()] {
+                assert_eq!(contents(&y), (expected.0, expected.1.into()));
+            }
         }
     }
 }
@@ -71,6 +77,75 @@ fn joining_broadcasts_and_may_repeat_in_a_loop() {
     };
     check(repeat("y _"), (&[], &["n"]), (&[], &["n012"]));
     check(repeat("_ y"), (&[], &["n"]), (&[3], &["0", "1", "2"]));
+}
+
+#[test]
+fn a_loop_stacks_strings_of_any_lengths() {
+    let steps = [node("StringConcat", "text text", "next"), node("Identity", "next", "layer")];
+    let body =
+        graph(steps, "go next layer").input("trip", INT64, &[]).input("go", BOOL, &[]).input("text", STRING, &[]);
+    let repeat = only(node("Loop", "three _ x", "_ y").subgraph("body", body)).initializer(ints("three", &[], &[3]));
+    check(repeat, (&[], &["oar"]), (&[3], &[&"oar".repeat(2), &"oar".repeat(4), &"oar".repeat(8)]));
+}
+
+#[test]
+fn sequences_of_strings_are_split_joined_given_and_taken() {
+    let columns = || node("SplitToSequence", "x", "columns").int("axis", -1).int("keepdims", 0);
+    let stacked = graph([columns(), node("ConcatFromSequence", "columns", "y").int("axis", 0).int("new_axis", 1)], "y");
+    check(stacked, WORDS, (&[2, 2], &["oar", "écluse", "", "a"]));
+    let joined = [node("SequenceConstruct", "x x", "both"), node("ConcatFromSequence", "both", "y").int("axis", -1)];
+    check(graph(joined, "y"), WORDS, (&[2, 4], &["oar", "", "oar", "", "écluse", "a", "écluse", "a"]));
+
+    let appending = graph([node("SequenceInsert", "items x", "y")], "y");
+    let appending = appending.declared_input("items", sequence_of(tensor_type(STRING, "n"))).input("x", STRING, &[1]);
+    for is_packed in [false, true] {
+        let executor =
+            Executor::from_bytes(appending.clone().model(21).0, Options::default().packed_strings(is_packed));
+        let rows = Tensor::from_strings(&[2], &["oar", "a"]).unwrap();
+        let packed = Tensor::from_strings_as(DType::PackedChar, &[1], &["écluse"]).unwrap();
+        let inputs = [("items", Value::from(vec![rows, packed.clone()])), ("x", packed.into())];
+        let outputs = executor.unwrap().run_values(inputs, RunOptions::default()).unwrap();
+        let items = Vec::from_iter(outputs["y"].as_sequence().unwrap().iter().map(contents));
+        assert_eq!(items, [(&[2][..], vec!["oar", "a"]), (&[1], vec!["écluse"]), (&[1], vec!["écluse"])]);
+    }
+}
+
+#[test]
+fn one_long_string_does_not_widen_the_others() {
+    let long = "Long text ".repeat(2000);
+    let mut all = vec!["Short text"; 999];
+    all.push(&long);
+    let x = Tensor::from_strings_as(DType::PackedChar, &[1000], &all).unwrap();
+    let nodes = [
+        node("StringNormalizer", "x", "lower").text("case_change_action", "LOWER").texts("stopwords", "the"),
+        node("StringConcat", "lower x", "both"),
+        node("Equal", "both x", "same"),
+        node("Where", "same long both", "chosen"),
+        node("Unique", "chosen", "y"),
+    ];
+    let graph = graph(nodes, "y").input("x", STRING, &[-1]).initializer(strings("long", &[1000], &all));
+    // In rows, the input alone would take 20 MB.
+    let executor =
+        Executor::from_bytes(graph.model(21).0, Options::default().packed_strings(true).memory_limit(1 << 20));
+    let outputs = executor.unwrap().run([("x", x.view())]).unwrap();
+    assert_eq!(contents(&outputs["y"]).1, [&(long.to_lowercase() + &long), "short textShort text"]);
+}
+
+#[test]
+fn strings_are_carried_from_one_layout_to_the_other() {
+    let nodes =
+        [node("Cast", "x", "n").int("to", INT64), node("Add", "n n", "m"), node("Cast", "m", "y").int("to", STRING)];
+    let model = graph(nodes, "y").input("x", STRING, &[1]).model(21).0;
+    for place in [Place::Cpu, Place::Sim] {
+        let options = Options::default().packed_strings(true).carry("y", "x").device(place);
+        let executor = Executor::from_bytes(model.clone(), options).unwrap();
+        let scope = Scope::new();
+        scope.set("x", Tensor::from_strings(&[1], &["3"]).unwrap()).unwrap();
+        for expected in ["6", "12"] {
+            let outputs = executor.run_with(std::iter::empty::<(&str, _)>(), RunOptions::default().scope(&scope));
+            assert_eq!(contents(&outputs.unwrap()["y"]).1, [expected]);
+        }
+    }
 }
 
 #[test]

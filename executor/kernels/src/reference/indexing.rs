@@ -1,12 +1,12 @@
 //! Gathers and scatters. Each first checks all its indices and turns them into positions, and then moves runs.
 
-use oarlock_ir::{DType, Reduction, geometry, strings};
+use oarlock_ir::{DType, Reduction, geometry};
 use smallvec::{SmallVec, smallvec};
 
 use super::copy::pick;
 use super::number::{BLOCK, Source, Target, Wide, blocks, widest};
 use super::walk::{Lanes, Walk};
-use super::{Prepared, kernel};
+use super::{Prepared, kernel, text};
 use crate::{Call, Error, Request};
 
 /// An axis that is indexed, with its stride in runs.
@@ -140,17 +140,16 @@ pub fn lookup(request: &Request<'_>) -> Prepared {
         }
         -1
     }
-    let table = request.operands[1].layout;
-    let dtype = table.dtype;
+    let x = request.operands[0].layout.clone();
+    let table = request.operands[1].layout.clone();
     let entries = table.shape[0];
     let width = table.shape[1];
     kernel(0, move |call| {
         let positions = call.output::<i64>(0);
-        if dtype == DType::Char {
-            let rows = strings::rows(call.input(0), positions.len());
-            let table = call.input::<u8>(1);
-            for (position, row) in positions.iter_mut().zip(rows) {
-                *position = search(entries, |entry| strings::trimmed(&table[entry * width..][..width]).cmp(row));
+        if table.dtype.is_text() {
+            let table = text::operand(call, 1, &table);
+            for (position, string) in positions.iter_mut().zip(text::operand(call, 0, &x).iter()) {
+                *position = search(entries, |entry| table.get(entry).cmp(string));
             }
         } else {
             let [rows, table] = [0, 1].map(|operand| call.input::<i64>(operand));

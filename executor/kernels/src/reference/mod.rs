@@ -32,7 +32,7 @@ use crate::{Call, Error, Kernel, Request};
 
 type Prepared = Result<Box<dyn Kernel>, Error>;
 
-/// Prepares the plain kernel of any operation but `constant`, `if`, `loop` and `custom`, without its epilogue.
+/// Prepares the plain kernel of any operation but `constant`, `custom` and the [dynamic](Op::is_dynamic) ones, without its epilogue.
 #[deny(clippy::wildcard_enum_match_arm)]
 pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
     let missing = || Err(Error(format!("{} has no kernel", request.op.name())));
@@ -89,6 +89,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Couple { classes } => classical::couple(*classes),
         Op::Assert { message } => elementwise::assert(message.escape_debug().to_string()),
         Op::Constant(_) | Op::If | Op::Loop | Op::Load { .. } | Op::Store { .. } | Op::Custom(_) => missing(),
+        Op::Sequence(_) => missing(),
         _ => missing(),
     }
 }

@@ -20,10 +20,12 @@ impl Emitter {
         step: impl FnOnce(ValueId, &[ValueId]) -> Result<Vec<ValueId>>,
     ) -> Result<Vec<ValueId>> {
         let always = self.scalar(DType::Bool, 1_i64)?;
-        let carried = initial.iter().map(|&value| Type::unranked(self.dtype(value)));
+        let packed = |values: &[ValueId]| values.iter().map(|&value| self.packed(value)).collect::<Result<Vec<_>>>();
+        let initial = packed(initial)?;
+        let carried = initial.iter().map(|&value| self.ty(value).without_shape());
         let region = self.region(Self::loop_parameters(carried), |parameters| {
-            Ok([vec![self.scalar(DType::Bool, 1_i64)?], step(parameters[0], &parameters[2..])?].concat())
+            Ok([vec![self.scalar(DType::Bool, 1_i64)?], packed(&step(parameters[0], &parameters[2..])?)?].concat())
         })?;
-        self.push(Op::Loop, &[&[self.single(trips)?, always], initial].concat(), &[region])
+        self.push(Op::Loop, &[&[self.single(trips)?, always], &initial[..]].concat(), &[region])
     }
 }

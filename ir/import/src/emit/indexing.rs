@@ -11,6 +11,29 @@ impl Emitter {
         self.apply(Op::NonZero, &[x, count])
     }
 
+    /// `x`, by way of an index that is out of range unless the condition holds.
+    pub fn provided(&self, x: ValueId, condition: ValueId) -> Result<ValueId> {
+        if self.known_integer(condition) == Some(1) {
+            return Ok(x);
+        }
+        if self.dtype(x) == DType::PackedChar {
+            return self.reshape(x, self.provided(self.shape(x)?, condition)?);
+        }
+        let index = self.sub(1_i64, self.cast(self.single(condition)?, DType::I64)?)?;
+        let checked = |x| self.gather(self.unsqueeze(x, &[0])?, index, 0);
+        if self.ty(x).element_count().is_some_and(|count| count > 0) {
+            return checked(x);
+        }
+        // No index is read for a result with no elements, but its shape is always needed.
+        let sizes = checked(self.concat(&[self.shape(x)?, self.list(&[1])], 0)?)?;
+        self.reshape(checked(x)?, self.slice(sizes, 0, 0_i64, -1_i64)?)
+    }
+
+    /// Whether every element holds.
+    pub fn all(&self, conditions: ValueId) -> Result<ValueId> {
+        self.equal(self.reduce_all(Reduction::Sum, self.sub(1_i64, self.cast(conditions, DType::I64)?)?)?, 0_i64)
+    }
+
     /// Reverses the first `lengths[b]` steps of each batch entry `b`, and leaves the rest.
     pub fn reverse_prefixes(&self, x: ValueId, lengths: ValueId, batch_axis: i64, time_axis: i64) -> Result<ValueId> {
         let lengths = self.along(self.cast(lengths, DType::I64)?, x, batch_axis)?;

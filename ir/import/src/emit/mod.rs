@@ -12,8 +12,10 @@ mod reduction;
 pub mod sampling;
 pub mod sequence;
 mod shapes;
+pub mod strings;
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 
 use oarlock_ir::{
     BinaryOp, Builder, Constant, DType, Distribution, Fact, Op, Reduce, Reduction, RegionId, Scalar, Type, UnaryOp,
@@ -21,6 +23,7 @@ use oarlock_ir::{
 };
 
 pub use self::shapes::{Question, Unknown, resolve_axis};
+use self::strings::Spans;
 use crate::error::{Result, invalid};
 
 /// A value, or a number that takes the element type of the value that it meets.
@@ -76,11 +79,18 @@ pub struct Emitter {
     pub unknown: Cell<Option<Unknown>>,
     /// How many streams of random numbers have been handed out.
     random_streams: Cell<u64>,
+    /// The spans that were [noted](Self::note_spans) for tensors of strings.
+    known_spans: RefCell<HashMap<ValueId, Spans>>,
 }
 
 impl From<Builder> for Emitter {
     fn from(builder: Builder) -> Self {
-        Self { builder: builder.into(), unknown: None.into(), random_streams: 0.into() }
+        Self {
+            builder: builder.into(),
+            unknown: None.into(),
+            random_streams: 0.into(),
+            known_spans: RefCell::default(),
+        }
     }
 }
 

@@ -159,7 +159,13 @@ impl Emitter {
 
     /// `x` with this rank in its type. Any other is an error, at the latest when the model runs.
     pub fn with_rank(&self, x: ValueId, rank: usize) -> Result<ValueId> {
-        if self.ty(x).rank() == Some(rank) { Ok(x) } else { self.transpose(x, &Vec::from_iter(0..rank)) }
+        if self.ty(x).rank() == Some(rank) {
+            Ok(x)
+        } else if self.dtype(x) == DType::PackedChar {
+            self.reshape(x, self.reshape(self.shape(x)?, self.list(&[rank as i64]))?)
+        } else {
+            self.transpose(x, &Vec::from_iter(0..rank))
+        }
     }
 
     /// Swaps the last two axes. A vector stays as it is.

@@ -1,10 +1,11 @@
 //! Imports graphs and function bodies: binds names to values, and hands each node to its lowering.
 
 use std::cell::Cell;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
-use oarlock_ir::{Builder, Constant, Source, ValueId};
+use oarlock_ir::{Builder, Constant, DType, Source, ValueId};
 use prost::Message;
 
 use super::model::{Callee, Model, node_name};
@@ -89,16 +90,22 @@ pub fn import(model: &Model) -> Result<Builder> {
     let emitter = &importer.emitter;
     let mut scope = Scope { values: HashMap::new(), outer: None, call: None, opset: model.opset, depth: 0 };
     let mut constants = initializers(model, graph)?;
+    let packs_strings = model.options.packed_strings;
     for input in &graph.input {
         let name = input.name.as_str();
         // Before IR version 4 every initialiser had to be listed as an input, which said nothing about it.
         if model.proto.ir_version < 4 && constants.contains_key(name) {
             continue;
         }
-        let declared = input.r#type.as_ref().map(Declared::of_input).transpose()?;
+        let mut declared = input.r#type.as_ref().map(Declared::of_input).transpose()?;
+        if packs_strings {
+            declared = declared.map(Declared::with_packed_strings);
+        }
         emitter.builder.borrow_mut().set_sources([Source::new(name, "Input")]);
-        let value = match (declared, constants.swap_remove(name)) {
+        let value: Value = match (declared, constants.swap_remove(name)) {
             (declared, Some(default)) => {
+                let layout = if packs_strings { DType::PackedChar } else { DType::Char };
+                let default = tensor::strings_as(default, layout, model.storage)?;
                 let ty = declared.map(|declared| declared.tensor).filter(|ty| ty.covers(&default.ty()));
                 emitter
                     .builder
@@ -109,6 +116,7 @@ pub fn import(model: &Model) -> Result<Builder> {
             (Some(declared), None) => declared.input(emitter, name)?,
             (None, None) => return Err(invalid!("the input {name:?} has no type")),
         };
+        value.note_spans(emitter)?;
         if scope.values.insert(name, Some(value)).is_some() {
             return Err(invalid!("there are two inputs named {name:?}"));
         }
@@ -119,7 +127,7 @@ pub fn import(model: &Model) -> Result<Builder> {
     for (output, value) in graph.output.iter().zip(results).filter(|(output, _)| names.insert(&output.name)) {
         emitter.builder.borrow_mut().set_sources([Source::new(&output.name, "Output")]);
         let optional = output.r#type.as_ref().map_or(value.present.is_some(), |ty| ty.optional_type.is_some());
-        value.with_optional(emitter, optional)?.output(emitter, &output.name)?;
+        value.with_optional(emitter, optional)?.output(emitter, &output.name, packs_strings)?;
     }
     Ok(importer.emitter.builder.into_inner())
 }
@@ -178,9 +186,12 @@ impl Importer<'_> {
         scope: &mut Scope<'a>,
     ) -> Result<Vec<Value>> {
         for (name, constant) in constants {
-            let mut builder = self.emitter.builder.borrow_mut();
-            builder.set_sources([Source::new(name, "Initializer")]);
-            scope.values.entry(name).or_insert_with(|| Some(builder.constant(constant).into()));
+            if let Entry::Vacant(entry) = scope.values.entry(name) {
+                self.emitter.builder.borrow_mut().set_sources([Source::new(name, "Initializer")]);
+                let value = self.emitter.constant(constant);
+                self.emitter.note_spans(value)?;
+                entry.insert(Some(value.into()));
+            }
         }
         self.nodes(&graph.node, scope)?;
         graph.output.iter().map(|output| scope.require(&output.name)).collect()
@@ -203,6 +214,7 @@ impl Importer<'_> {
             let results =
                 self.node(proto, &source, scope).map_err(|cause| cause.within(format_args!("node {source}")))?;
             for (name, value) in proto.output.iter().zip(results).filter(|(name, _)| !name.is_empty()) {
+                value.note_spans(&self.emitter)?;
                 if scope.values.insert(name, Some(value)).is_some() {
                     return Err(invalid!("{name:?} is both an output of node {source} and an input or initialiser"));
                 }

@@ -31,7 +31,7 @@ pub struct Operator {
 pub enum Strings {
     Refused,
     /// It only picks and rearranges those of the inputs at these positions, or of all if none is listed. Its lowering is given
-    /// a number in the place of each string.
+    /// a number in the place of each string, and 0 stands for the empty one.
     Moved(&'static [usize]),
     /// It reads only their shape.
     Measured,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use oarlock_ir::strings::Strings;
 use oarlock_ir::{Constant, DType, Type, WeightFile, geometry};
 
 use super::proto::{SparseTensorProto, TensorProto, TypeProto};
@@ -112,11 +113,34 @@ fn packed_length(dtype: DType, shape: &[usize]) -> Result<usize> {
     Ok(length.ok_or_else(|| invalid!("its shape {shape:?} is too large"))?.div_ceil(8))
 }
 
-/// Strings as a constant, in which each takes as many bytes as the longest.
+/// Strings as a constant. They are in rows if all are short, and otherwise packed.
 pub fn strings(shape: &[usize], texts: &[impl AsRef<str>], storage: &Storage) -> Result<Constant> {
-    let longest = texts.iter().map(|text| text.as_ref().len()).max().unwrap_or(0);
-    storage.allow(longest.saturating_mul(texts.len()))?;
-    Ok(Constant::from_strings(shape, texts)?)
+    /// A cache line. Rows are gathered with no look at their lengths, which pays while they waste no more than this.
+    const WIDEST_ROW: usize = 64;
+    let is_short = texts.iter().all(|text| text.as_ref().len() <= WIDEST_ROW);
+    strings_in(if is_short { DType::Char } else { DType::PackedChar }, shape, texts, storage)
+}
+
+fn strings_in(layout: DType, shape: &[usize], texts: &[impl AsRef<str>], storage: &Storage) -> Result<Constant> {
+    let width = oarlock_ir::strings::width(layout, texts.iter().map(|text| text.as_ref().len()));
+    storage.allow(width.saturating_mul(texts.len()))?;
+    Ok(Constant::from_strings_as(layout, shape, texts)?)
+}
+
+/// A constant of strings in this layout. Any other stays as it is.
+pub fn strings_as(constant: Constant, layout: DType, storage: &Storage) -> Result<Constant> {
+    match constant.shape() {
+        [shape @ .., _] if constant.dtype().is_text() && constant.dtype() != layout => {
+            strings_in(layout, shape, &texts_of(&constant), storage)
+        }
+        _ => Ok(constant),
+    }
+}
+
+/// The strings of a constant that [`strings`] has made.
+pub fn texts_of(constant: &Constant) -> Vec<&str> {
+    let all = Strings::new(constant.dtype(), constant.shape(), constant.bytes().unwrap_or_default());
+    all.iter().map(|string| str::from_utf8(string).unwrap_or_default()).collect()
 }
 
 /// Elements that each take whole bytes.
@@ -191,7 +215,7 @@ fn read_sparse(tensor: &SparseTensorProto, storage: &Storage) -> Result<Constant
     let shape = shape(&tensor.dims)?;
     let dtype = values.dtype();
     let indices = read_dense(&tensor.indices, storage)?;
-    if dtype == DType::Char {
+    if dtype.is_text() {
         return Err(unsupported!("sparse tensors of strings"));
     }
     let count = Type::fixed(dtype, &shape).element_count();

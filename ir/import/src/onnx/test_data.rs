@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use oarlock_ir::{Constant, DType, strings};
+use oarlock_ir::{Constant, DType};
 use prost::Message;
 
 use super::proto::{MapProto, MapTypeProto, ModelProto, OptionalProto, SequenceProto, TensorProto, ValueInfoProto};
@@ -147,6 +147,7 @@ fn read_maps(storage: &Storage, ty: &MapTypeProto, maps: &[MapProto], outer: &[u
         for &entry in &order {
             let value = map.values.tensor_values.get(entry).ok_or_else(|| invalid!("a map has a key with no value"))?;
             let value = tensor::dense(value, storage)?.load()?;
+            let value = tensor::strings_as(value, DType::Char, storage)?;
             if value.dtype() != dtype {
                 return Err(invalid!("a map has a value of {}, not {dtype}", value.dtype()));
             }
@@ -155,7 +156,8 @@ fn read_maps(storage: &Storage, ty: &MapTypeProto, maps: &[MapProto], outer: &[u
     }
     let shape = [outer, &[order.len()]].concat();
     let values = if dtype == DType::Char {
-        let texts = Vec::from_iter(elements.iter().map(|bytes| String::from_utf8_lossy(strings::trimmed(bytes))));
+        let texts =
+            Vec::from_iter(elements.iter().map(|bytes| String::from_utf8_lossy(oarlock_ir::strings::trimmed(bytes))));
         tensor::strings(&shape, &texts, storage)?
     } else {
         Constant::from_bytes(dtype, &shape, &elements.concat())?

@@ -1,12 +1,12 @@
-//! ONNX's values, which may be sequences, maps or optional, and the plain tensors in which they cross into and out of a region
-//! or a program.
+//! ONNX's values, which may be sequences, maps or optional, and the IR's values in which they cross into and out of a
+//! region or a program.
 
-use oarlock_ir::{Constant, DType, Type, ValueId};
+use oarlock_ir::{Constant, DType, Op, SequenceOp, Type, ValueId};
 
 use super::proto::TypeProto;
 use super::tensor;
 use crate::emit::Emitter;
-use crate::emit::sequence::{Packed, Ranks, Sequence};
+use crate::emit::sequence::{Ranks, Sequence};
 use crate::error::{Result, invalid, unsupported};
 
 /// What is added to the name of a sequence for the tensor that holds the shapes of its items.
@@ -87,24 +87,22 @@ impl Value {
             (None, true, _) => Ok(Self { present: Some(emitter.scalar(DType::Bool, 1_i64)?), ..self }),
             (Some(present), false, &Content::Tensor(tensor)) => Ok(emitter.provided(tensor, present)?.into()),
             (Some(present), false, Content::Sequence(sequence)) => {
-                let packed = emitter.pack(sequence)?;
-                Ok(Sequence::Packed(Packed { shapes: emitter.provided(packed.shapes, present)?, ..packed }).into())
+                Ok(emitter.sequence_provided(sequence, present)?.into())
             }
             _ => Ok(self),
         }
     }
 
-    /// Adds its tensors to `parts`, and returns how to put them together again.
+    /// Adds its values to `parts`, and returns how to put them together again.
     pub fn take_apart(&self, emitter: &Emitter, parts: &mut Vec<ValueId>) -> Result<Form> {
         let ranks = match &self.content {
             &Content::Tensor(tensor) => {
-                parts.push(tensor);
+                parts.push(emitter.packed(tensor)?);
                 None
             }
             Content::Sequence(sequence) => {
-                let packed = emitter.pack(sequence)?;
-                parts.extend([packed.elements, packed.shapes]);
-                Some(packed.ranks)
+                parts.push(sequence.value);
+                Some(sequence.ranks)
             }
             Content::Map(_) => return Err(unsupported!("a map that a branch gives or a loop carries")),
         };
@@ -112,28 +110,32 @@ impl Value {
         Ok(Form { ranks, optional: self.present.is_some() })
     }
 
-    /// Adds it to the program's outputs.
-    pub fn output(&self, emitter: &Emitter, name: &str) -> Result<()> {
-        if let Content::Map(map) = self.content {
-            let mut builder = emitter.builder.borrow_mut();
-            builder.output(name, map.values);
-            builder.output(format!("{name}{KEYS}"), map.keys);
-            return Ok(());
-        }
-        let mut parts = Vec::new();
-        let form = self.take_apart(emitter, &mut parts)?;
-        if form.ranks.is_some() {
-            parts[1] = emitter.trim_table(parts[1])?;
-        }
-        let suffixes = [Some(""), form.ranks.map(|_| SHAPES), form.optional.then_some(PRESENT)];
-        for (suffix, part) in suffixes.into_iter().flatten().zip(parts) {
+    /// Adds it to the program's outputs. Its strings are put in rows, unless they may be packed.
+    pub fn output(&self, emitter: &Emitter, name: &str, may_be_packed: bool) -> Result<()> {
+        let given = |x| if may_be_packed { Ok(x) } else { emitter.strings_as(x, DType::Char) };
+        let mut parts = match &self.content {
+            &Content::Tensor(tensor) => vec![("", given(tensor)?)],
+            Content::Map(map) => vec![("", given(map.values)?), (KEYS, given(map.keys)?)],
+            Content::Sequence(sequence) => {
+                let items =
+                    emitter.items_as(sequence.value, if may_be_packed { DType::PackedChar } else { DType::Char })?;
+                ["", SHAPES].into_iter().zip(emitter.push(Op::Sequence(SequenceOp::Pack), &[items], &[])?).collect()
+            }
+        };
+        parts.extend(self.present.map(|present| (PRESENT, present)));
+        for (suffix, part) in parts {
             emitter.builder.borrow_mut().output(format!("{name}{suffix}"), part);
         }
         Ok(())
     }
+
+    /// Does [`Emitter::note_spans`] for a tensor.
+    pub fn note_spans(&self, emitter: &Emitter) -> Result<()> {
+        if let Content::Tensor(tensor) = self.content { emitter.note_spans(tensor) } else { Ok(()) }
+    }
 }
 
-/// What a value is, besides its tensors.
+/// What a value is, besides its parts.
 #[derive(Clone, Copy)]
 pub struct Form {
     /// For a sequence.
@@ -142,12 +144,12 @@ pub struct Form {
 }
 
 impl Form {
-    /// Takes a value's tensors from the front of `parts`, which holds what [`Value::take_apart`] added.
+    /// Takes a value's parts from the front of `parts`, which holds what [`Value::take_apart`] added.
     pub fn put_together(self, parts: &mut &[ValueId]) -> Value {
-        let (own, rest) = parts.split_at(1 + usize::from(self.ranks.is_some()) + usize::from(self.optional));
+        let (own, rest) = parts.split_at(1 + usize::from(self.optional));
         *parts = rest;
         let content = match self.ranks {
-            Some(ranks) => Content::Sequence(Sequence::Packed(Packed { elements: own[0], shapes: own[1], ranks })),
+            Some(ranks) => Content::Sequence(Sequence::new(own[0], ranks)),
             None => Content::Tensor(own[0]),
         };
         Value { content, present: if self.optional { own.last().copied() } else { None } }
@@ -196,6 +198,12 @@ impl Declared {
         Ok(Self { tensor, keys: Some(keys), sequence: false, optional: false })
     }
 
+    /// The type with any strings in it packed.
+    pub fn with_packed_strings(self) -> Self {
+        let packed = |ty: Type| if ty.dtype().is_text() { ty.with_dtype(DType::PackedChar) } else { ty };
+        Self { tensor: packed(self.tensor), keys: self.keys.map(packed), ..self }
+    }
+
     /// What stands in for the content of a value that is absent: it has no elements, unless it has no axes.
     pub fn placeholder(&self) -> Result<Constant> {
         let rank = if self.sequence { 1 } else { self.tensor.rank().unwrap_or(1) };
@@ -204,7 +212,7 @@ impl Declared {
 
     pub fn absent(&self, emitter: &Emitter) -> Result<Value> {
         let content = if self.sequence {
-            Content::Sequence(Sequence::empty(self.tensor.dtype()))
+            Content::Sequence(emitter.sequence(self.tensor.dtype(), &[])?)
         } else {
             Content::Tensor(emitter.constant(self.placeholder()?))
         };
@@ -223,9 +231,9 @@ impl Declared {
         let rank = self.tensor.rank();
         let content = match (self.sequence, rank) {
             (true, _) => {
-                let elements = input("", Type::new(dtype, [None]));
+                let elements = input("", Type::new(dtype, vec![None; 1 + usize::from(dtype == DType::PackedChar)]));
                 let shapes = input(SHAPES, Type::new(DType::I64, [None, None]));
-                Content::Sequence(Sequence::Packed(emitter.given_sequence(elements, shapes, rank)?))
+                Content::Sequence(emitter.given_sequence(elements, shapes, rank)?)
             }
             (false, Some(rank)) if self.optional => Content::Tensor(input("", Type::new(dtype, vec![None; rank]))),
             (false, _) => Content::Tensor(input("", self.tensor.clone())),

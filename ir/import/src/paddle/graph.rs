@@ -15,7 +15,7 @@ use crate::error::{Result, invalid, unsupported};
 /// What one of Paddle's values becomes.
 #[derive(Clone)]
 pub enum Item {
-    /// A tensor array too, with its elements stacked.
+    /// A tensor array too, which is a sequence.
     Tensor(ValueId),
     List(Vec<ValueId>),
     /// What only training needs. An operation may ignore it, and no more.

@@ -1,8 +1,7 @@
 //! Branches and loops.
 
-use oarlock_ir::{DType, Op, Type, ValueId};
+use oarlock_ir::{DType, Op, ValueId};
 
-use super::strings;
 use crate::emit::sequence::Ranks;
 use crate::emit::{Emitter, resolve_axis};
 use crate::error::{Result, invalid};
@@ -84,7 +83,7 @@ pub fn loop_over(
     // Each result's form, and whether it stays optional: a body may take an optional value and give its content.
     let mut outcomes = Vec::new();
     // A carried value may change its shape from trip to trip.
-    let types = operands.iter().map(|&value| Type::unranked(node.dtype(value)));
+    let types = operands.iter().map(|&value| node.ty(value).without_shape());
     let region = node.region(Emitter::loop_parameters(types), |parameters| {
         let mut rest = &parameters[2..];
         let mut carried = Vec::new();
@@ -103,7 +102,7 @@ pub fn loop_over(
             let next = value.clone().with_optional(node, form.optional)?.take_apart(node, &mut yielded)?;
             outcomes.push((next.join(form, |next, initial| next.after_loop(first, initial))?, value.present.is_some()));
         }
-        yielded.into_iter().map(Ok).chain(stacked.iter().map(Value::tensor)).collect()
+        yielded.into_iter().map(Ok).chain(stacked.iter().map(|layer| node.packed(layer.tensor()?))).collect()
     })?;
     let mut parts = &node.push(Op::Loop, &[&limits, &operands[..]].concat(), &[region])?[..];
     let carried =
@@ -124,15 +123,16 @@ fn batched_scan(node: &Node) -> Result<Vec<ValueId>> {
     let states = inputs.len().saturating_sub(node.required("num_scan_inputs", Node::size)?);
     let batch = inputs.iter().try_fold(node.list(&[0]), |longest, &x| node.max(longest, node.dim(x, 0)?))?;
     node.counted_loop(batch, &[], |entry, _| {
-        let mut own = inputs.iter().map(|&x| node.gather(x, entry, 0)).collect::<Result<Vec<_>>>()?;
+        let mut own = inputs.iter().map(|&x| node.pick(x, entry)).collect::<Result<Vec<_>>>()?;
         let (Some(lengths), Some(&first)) = (lengths, own.get(states)) else { return scan(node, &own) };
         let length = node.flat(node.gather(lengths, entry, 0)?)?;
         for scanned in &mut own[states..] {
-            *scanned = node.gather(*scanned, node.iota(length)?, 0)?;
+            *scanned = node.pick(*scanned, node.iota(length)?)?;
         }
         let mut results = scan(node, &own)?;
+        let missing = node.sub(node.dim(first, 0)?, length)?;
         for stack in &mut results[states..] {
-            *stack = node.pad_end(*stack, 0, node.sub(node.dim(first, 0)?, length)?, 0_i64)?;
+            *stack = node.moved(*stack, |numbers| node.pad_end(numbers, 0, missing, 0_i64))?;
         }
         Ok(results)
     })
@@ -150,30 +150,38 @@ fn scan(node: &Node, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         None => Ok(0),
     };
     let (initial, scanned) = inputs.split_at(inputs.len() - count);
-    let input_axis = |position: usize| strings::axis(node, scanned[position], entry("scan_input_axes", position)?);
+    let length = |position: usize| {
+        let x = scanned[position];
+        node.dim(x, node.tensor_axis(x, entry("scan_input_axes", position)?)?)
+    };
     let mut sequences = Vec::new();
-    let mut trips = node.dim(scanned[0], input_axis(0)?)?;
-    for (position, &x) in scanned.iter().enumerate() {
-        let axis = input_axis(position)?;
-        let backwards = entry(directions, position)? != 0;
-        sequences.push((if backwards { node.reverse(x, axis)? } else { x }, axis));
+    let mut trips = length(0)?;
+    for (position, &(mut x)) in scanned.iter().enumerate() {
+        let axis = entry("scan_input_axes", position)?;
+        if entry(directions, position)? != 0 {
+            x = node.moved(x, |numbers| node.reverse(numbers, axis))?;
+            node.note_spans(x)?;
+        }
+        sequences.push((x, axis));
         // With the longest, a shorter input is an index out of range rather than cut in silence.
-        trips = node.max(trips, node.dim(x, axis)?)?;
+        trips = node.max(trips, length(position)?)?;
     }
     let mut results = node.counted_loop(trips, initial, |trip, states| {
-        let slices = sequences.iter().map(|&(x, axis)| node.gather(x, trip, axis));
+        let slices = sequences.iter().map(|&(x, axis)| node.moved(x, |numbers| node.gather(numbers, trip, axis)));
         let arguments = states.iter().copied().map(Ok).chain(slices).collect::<Result<Vec<_>>>()?;
         node.importer.subgraph(node, body, &arguments)
     })?;
     for (position, stack) in results[initial.len()..].iter_mut().enumerate() {
         if entry("scan_output_directions", position)? != 0 {
-            *stack = node.reverse(*stack, 0)?;
+            *stack = node.moved(*stack, |numbers| node.reverse(numbers, 0))?;
         }
-        let axis = strings::axis(node, *stack, entry("scan_output_axes", position)?)?;
+        let axis = entry("scan_output_axes", position)?;
         if axis != 0 {
             let declared = body.output.get(initial.len() + position).and_then(|output| output.r#type.as_ref());
-            let declared = declared.and_then(|ty| declared_type(ty).ok()?.rank()).map(|rank| rank + 1);
-            *stack = move_first_axis(node, *stack, axis, declared)?;
+            let declared = declared.and_then(|ty| declared_type(ty).ok());
+            // The stack has one more axis than a layer, and the numbers that stand for strings have one less.
+            let rank = declared.and_then(|ty| Some(ty.rank()? + usize::from(!ty.dtype().is_text())));
+            *stack = node.moved(*stack, |numbers| move_first_axis(node, numbers, axis, rank))?;
         }
     }
     Ok(results)

@@ -108,7 +108,7 @@ fn fold(node: &Node, op: BinaryOp) -> Result<ValueId> {
 }
 
 fn equal(node: &Node) -> Result<ValueId> {
-    if node.dtype(node.input(0)?) == DType::Char { strings::equal(node) } else { binary(node, BinaryOp::Equal) }
+    if node.dtype(node.input(0)?).is_text() { strings::equal(node) } else { binary(node, BinaryOp::Equal) }
 }
 
 /// A `bool` is the byte 0 or 1.
@@ -127,9 +127,9 @@ fn bit_shift(node: &Node) -> Result<ValueId> {
 /// A cast as the node's `saturate` and `round_mode` ask.
 pub fn cast(node: &Node, x: ValueId, to: DType) -> Result<ValueId> {
     match (node.dtype(x), to) {
-        (from, _) if from == to => return Ok(x),
-        (_, DType::Char) => return node.apply(Op::Text(Text::Format), &[x]),
-        (DType::Char, _) => {
+        (from, _) if from == to || (from.is_text() && to.is_text()) => return Ok(x),
+        _ if to.is_text() => return node.apply(Op::Text(Text::Format), &[x]),
+        (from, _) if from.is_text() => {
             let parsed = if to.is_compact() { DType::F64 } else { to };
             return cast(node, node.apply(Op::Text(Text::Parse(parsed)), &[x])?, to);
         }

@@ -32,7 +32,7 @@ pub mod strings;
 mod unique;
 mod window;
 
-use oarlock_ir::{Attribute, Fact, Op, ValueId};
+use oarlock_ir::{Attribute, DType, Fact, Op, ValueId};
 
 use super::model::qualified_name;
 use super::node::{Given, Node};
@@ -84,7 +84,7 @@ pub const FAMILIES: &[&[Operator]] = &[
     window::OPERATORS,
 ];
 
-/// A node of an operator that the caller registered.
+/// A node of an operator that the caller registered. It gets its strings in rows.
 pub fn custom(node: &Node) -> Result<Vec<ValueId>> {
     let operator = qualified_name(node.proto);
     let definition = node.importer.model.options.definitions.get(&operator);
@@ -101,7 +101,8 @@ pub fn custom(node: &Node) -> Result<Vec<ValueId>> {
         call.attributes.insert(name.into(), value);
     }
     let given = node.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-    let operands = (0..given).map(|position| node.input(position)).collect::<Result<Vec<_>>>()?;
+    let operands =
+        (0..given).map(|position| node.strings_as(node.input(position)?, DType::Char)).collect::<Result<Vec<_>>>()?;
     // The call declares its results, so that they stay known to a rule that can size them only from whole shapes.
     let facts: Vec<Fact> = operands.iter().map(|&operand| node.ty(operand).into()).collect();
     let results = oarlock_ir::infer(&call.clone().into(), &Vec::from_iter(&facts));

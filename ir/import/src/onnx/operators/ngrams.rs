@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[one("TfIdfVectorizer", 9, ATTRIBUTES, vecto
 /// The input's tokens and the pool's, as integers.
 fn tokens(node: &Node) -> Result<(ValueId, Vec<i64>)> {
     let x = node.input(0)?;
-    if node.dtype(x) != DType::Char {
+    if !node.dtype(x).is_text() {
         return Ok((node.cast(x, DType::I64)?, node.required("pool_int64s", Node::ints)?.into()));
     }
     let pool = node.required("pool_strings", Node::texts)?;

@@ -3,8 +3,6 @@
 use oarlock_ir::DType;
 
 use super::control::loop_over;
-use super::strings;
-use crate::emit::sequence::Sequence;
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
 use crate::onnx::table::Strings::Understood;
@@ -16,7 +14,8 @@ pub const OPERATORS: &[Operator] = &[
         let axis = node.required("axis", Node::int)?;
         let new_axis = node.flag("new_axis", false)?;
         only(node.concat_sequence(node.value(0)?.sequence()?, axis, new_axis)?)
-    }),
+    })
+    .strings(Understood),
     general("Identity", 1, "", |node| only(node.value(0)?.clone())).strings(Understood),
     general("Optional", 15, "type (only without an input)", |node| match node.optional_value(0) {
         Some(value) => only(value.clone().with_optional(node, true)?),
@@ -37,7 +36,7 @@ pub const OPERATORS: &[Operator] = &[
     })
     .strings(Understood),
     general("SequenceEmpty", 11, "dtype=TYPE", |node| {
-        only(Sequence::empty(node.element_type("dtype")?.unwrap_or(DType::F32)))
+        only(node.sequence(node.element_type("dtype")?.unwrap_or(DType::F32), &[])?)
     }),
     general("SequenceErase", 11, "", |node| {
         let position = node.optional_tensor(1)?.unwrap_or_else(|| node.list(&[-1]));
@@ -47,16 +46,12 @@ pub const OPERATORS: &[Operator] = &[
         only(node.sequence_insert(node.value(0)?.sequence()?, node.input(1)?, node.optional_tensor(2)?)?)
     })
     .strings(Understood),
-    general("SequenceLength", 11, "", |node| only(node.single(node.sequence_length(node.value(0)?.sequence()?)?)?)),
+    general("SequenceLength", 11, "", |node| only(node.sequence_length(node.value(0)?.sequence()?)?)),
     general("SequenceMap", 17, "body", map).strings(Understood),
     general("SplitToSequence", 11, "axis keepdims", |node| {
         let ones = node.flag("keepdims", true)?.then(|| node.scalar(DType::I64, 1_i64)).transpose()?;
-        let x = node.input(0)?;
-        only(node.split_to_sequence(
-            x,
-            strings::axis(node, x, node.int_or("axis", 0)?)?,
-            node.optional_tensor(1)?.or(ones),
-        )?)
+        let axis = node.int_or("axis", 0)?;
+        only(node.split_to_sequence(node.input(0)?, axis, node.optional_tensor(1)?.or(ones))?)
     })
     .strings(Understood),
 ];
@@ -77,11 +72,11 @@ fn map(node: &Node) -> Result<Vec<Value>> {
     }
     let empty = body.output.iter().map(|output| {
         let declared = output.r#type.as_ref().ok_or_else(|| invalid!("the output {:?} has no type", output.name))?;
-        Ok(Sequence::empty(Declared::new(declared)?.tensor.dtype()).into())
+        Ok(node.sequence(Declared::new(declared)?.tensor.dtype(), &[])?.into())
     });
     let empty = empty.collect::<Result<Vec<_>>>()?;
     let always = node.scalar(DType::Bool, 1_i64)?;
-    loop_over(node, [node.single(trips)?, always], &empty, |[trip, _], mapped| {
+    loop_over(node, [trips, always], &empty, |[trip, _], mapped| {
         let argument = |input: &Value| match &input.content {
             Content::Sequence(_) => node.sequence_at(input.sequence()?, trip),
             Content::Tensor(_) | Content::Map(_) => input.tensor(),

@@ -1,8 +1,7 @@
 //! Distinct elements or slices, found by sorting.
 
-use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, Reduction, Text, UnaryOp, ValueId};
 
-use super::strings;
 use crate::error::Result;
 use crate::onnx::node::Node;
 use crate::onnx::table::Strings::Understood;
@@ -26,17 +25,17 @@ fn sorting_order(node: &Node, keys: ValueId) -> Result<ValueId> {
 /// The slices of `x` along an axis, as the rows of a matrix.
 fn rows(node: &Node, x: ValueId, axis: usize) -> Result<ValueId> {
     let rows = node.slices_as_rows(x, axis)?;
-    if matches!(node.dtype(x), DType::Bool | DType::Char) { node.cast(rows, DType::U8) } else { Ok(rows) }
+    if node.dtype(x) == DType::Bool { node.cast(rows, DType::U8) } else { Ok(rows) }
 }
 
 fn unique(node: &Node, is_sorted: bool) -> Result<Vec<ValueId>> {
     let x = node.input(0)?;
-    let (x, axis) = match node.int("axis")? {
-        Some(axis) => (x, node.known_axis(x, strings::axis(node, x, axis)?)?),
-        None if node.dtype(x) == DType::Char => (strings::flattened(node, x)?, 0),
-        None => (node.flat(x)?, 0),
-    };
-    let rows = rows(node, x, axis)?;
+    // Strings sort as their ranks do.
+    let keys = if node.dtype(x).is_text() { node.apply(Op::Text(Text::Rank), &[x])? } else { x };
+    let given_axis = node.int("axis")?.map(|axis| node.known_axis(keys, axis)).transpose()?;
+    let axis = given_axis.unwrap_or(0);
+    let with_axis = |numbers| if given_axis.is_some() { Ok(numbers) } else { node.flat(numbers) };
+    let rows = rows(node, with_axis(keys)?, axis)?;
     let count = node.dim(rows, 0)?;
     // Sorting by each column in turn, the last first, sorts whole rows.
     let order = node.counted_loop(node.dim(rows, 1)?, &[node.iota(count)?], |trip, states| {
@@ -65,5 +64,6 @@ fn unique(node: &Node, is_sorted: bool) -> Result<Vec<ValueId>> {
         counts = node.gather(counts, as_met, 0)?;
         inverse = node.gather(sorting_order(node, as_met)?, inverse, 0)?;
     }
-    Ok(vec![node.gather(x, firsts, axis as i64)?, firsts, inverse, counts])
+    let distinct = node.moved(x, |numbers| node.gather(with_axis(numbers)?, firsts, axis as i64))?;
+    Ok(vec![distinct, firsts, inverse, counts])
 }

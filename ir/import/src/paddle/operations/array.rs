@@ -1,6 +1,6 @@
-//! Tensor arrays, which Python lists become in a loop. An array is one tensor, with its elements along axis 0.
+//! Tensor arrays, which Python lists become in a loop. They are the IR's sequences.
 
-use oarlock_ir::{DType, Op, ValueId};
+use oarlock_ir::{DType, Op, SequenceOp, ValueId};
 
 use crate::emit::resolve_axis;
 use crate::error::Result;
@@ -9,53 +9,47 @@ use crate::paddle::node::Node;
 use crate::paddle::table::{Row, many, one};
 
 pub const ROWS: &[Row] = &[
-    one("array_length", "", |node| node.dim(node.input(0)?, 0)),
+    one("array_length", "", |node| node.flat(node.on_sequence(SequenceOp::Length, &[node.input(0)?])?)),
     many("array_pop", "index", pop).changing(0),
     one("array_read", "", element),
     one("array_to_tensor", "axis use_stack", to_tensor),
     one("array_write_", "", write).changing(0),
-    one("create_array", "dtype", |node| node.expand(node.scalar(node.result_dtype()?, 0_i64)?, node.list(&[0]))),
+    one("create_array", "dtype", |node| node.on_sequence(SequenceOp::New(node.result_dtype()?), &[])),
     one("slice_array_dense", "", element),
 ];
 
 fn element(node: &Node) -> Result<ValueId> {
-    node.gather(node.input(0)?, node.single(node.vector_input(1)?)?, 0)
+    node.on_sequence(SequenceOp::At, &[node.input(0)?, node.vector_input(1)?])
 }
 
 fn write(node: &Node) -> Result<ValueId> {
-    let array = node.input(0)?;
-    let x = node.input(1)?;
-    let position = node.vector_input(2)?;
-    let next = node.add(position, 1_i64)?;
-    // An empty array has no shape for its elements. The reshapes refuse a position that would leave a gap.
-    let first = node.region(Vec::new(), |_| Ok(vec![node.reshape_to(x, &[next, node.shape(x)?])?]))?;
-    let later = node.region(Vec::new(), |_| {
-        let earlier = node.slice(array, 0, 0_i64, position)?;
-        let earlier = node.reshape_to(earlier, &[position, node.dims(array, 1, i64::MAX)?])?;
-        Ok(vec![node.concat(&[earlier, node.unsqueeze(x, &[0])?, node.slice(array, 0, next, i64::MAX)?], 0)?])
-    })?;
-    Ok(node.push(Op::If, &[node.equal(node.dim(array, 0)?, 0_i64)?], &[first, later])?[0])
+    node.on_sequence(SequenceOp::Write, &[node.input(0)?, node.input(1)?, node.vector_input(2)?])
 }
 
 fn pop(node: &Node) -> Result<Vec<Item>> {
-    let array = node.input(0)?;
-    let index = node.int("index")?;
-    let after = if index == -1 { i64::MAX } else { index.saturating_add(1) };
-    let rest = node.concat(&[node.slice(array, 0, 0_i64, index)?, node.slice(array, 0, after, i64::MAX)?], 0)?;
-    Ok(vec![Item::Tensor(rest), Item::Tensor(node.gather(array, node.scalar(DType::I64, index)?, 0)?)])
+    let operands = [node.input(0)?, node.scalar(DType::I64, node.int("index")?)?];
+    [SequenceOp::Erase, SequenceOp::At]
+        .into_iter()
+        .map(|op| node.on_sequence(op, &operands).map(Item::Tensor))
+        .collect()
 }
 
 fn to_tensor(node: &Node) -> Result<ValueId> {
-    let array = node.input(0)?;
-    let stacks = node.flag("use_stack")?;
     let rank = node.declared_rank()?;
-    let axis = resolve_axis(node.int("axis")?, rank)?;
-    let order = (1..=axis).chain([0]).chain(axis + 1..rank + usize::from(!stacks));
-    let moved = node.transpose(array, &Vec::from_iter(order))?;
-    let axis = axis as i64;
-    if stacks {
-        return Ok(moved);
+    let axis = resolve_axis(node.int("axis")?, rank)? as i64;
+    let concat = SequenceOp::Concat { axis, new_axis: node.flag("use_stack")? };
+    node.with_rank(node.on_sequence(concat, &[node.input(0)?])?, rank)
+}
+
+/// A value as a graph gives it. An array has its elements stacked, and is an empty vector if it has none.
+pub fn fetched(node: &Node, x: ValueId) -> Result<ValueId> {
+    if !node.ty(x).is_sequence() {
+        return Ok(x);
     }
-    let joined = node.mul(node.dim(moved, axis)?, node.dim(moved, axis + 1)?)?;
-    node.reshape_to(moved, &[node.dims(moved, 0, axis)?, joined, node.dims(moved, axis + 2, i64::MAX)?])
+    let is_empty = node.equal(node.on_sequence(SequenceOp::Length, &[x])?, 0_i64)?;
+    let empty =
+        node.region(Vec::new(), |_| Ok(vec![node.expand(node.scalar(node.dtype(x), 0_i64)?, node.list(&[0]))?]))?;
+    let stack = SequenceOp::Concat { axis: 0, new_axis: true };
+    let stacked = node.region(Vec::new(), |_| Ok(vec![node.on_sequence(stack, &[x])?]))?;
+    Ok(node.push(Op::If, &[is_empty], &[empty, stacked])?[0])
 }

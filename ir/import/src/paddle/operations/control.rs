@@ -1,6 +1,6 @@
 //! A graph's inputs, outputs and weights; its lists and copies; and its branches and loops.
 
-use oarlock_ir::{DType, Op, Type, ValueId};
+use oarlock_ir::{DType, Op, ValueId};
 
 use crate::emit::Emitter;
 use crate::error::{Result, invalid};
@@ -46,7 +46,7 @@ pub const ROWS: &[Row] = &[
         node.importer.outputs.borrow_mut().push(Fetched {
             column: node.int("col")?,
             name: node.text("name")?.into(),
-            value: x,
+            value: super::array::fetched(node, x)?,
         });
         Ok(x)
     }),
@@ -103,7 +103,7 @@ fn repeat(node: &Node) -> Result<Vec<Item>> {
     }
     operands.extend(before(node)?);
     // A carried value may change its shape from trip to trip.
-    let carried = operands[2..].iter().map(|&value| Type::unranked(node.dtype(value)));
+    let carried = operands[2..].iter().map(|&value| node.ty(value).without_shape());
     let region = node
         .region(Emitter::loop_parameters(carried), |parameters| node.importer.region(node, body, &parameters[2..]))?;
     finish(node, &node.push(Op::Loop, &operands, &[region])?)

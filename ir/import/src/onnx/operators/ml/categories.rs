@@ -10,7 +10,7 @@ use crate::onnx::node::Node;
 use crate::onnx::operators::strings::positions_in;
 use crate::onnx::table::Strings::Understood;
 use crate::onnx::table::{Operator, one};
-use crate::onnx::tensor;
+use crate::onnx::tensor::{self, texts_of};
 
 const CATEGORY_MAPPER: &str =
     "cats_int64s cats_strings default_int64 (only for such a result) default_string (only for such a result)";
@@ -45,7 +45,7 @@ pub(super) fn places<K: Ord>(keys: impl IntoIterator<Item = K>, repeated: Repeat
 
 /// For each element of `x`, its place among the keys, or -1.
 pub(super) fn find(node: &Node, x: ValueId, keys: &Labels, repeated: Repeated) -> Result<ValueId> {
-    let (found, mut order) = match (keys, node.dtype(x) == DType::Char) {
+    let (found, mut order) = match (keys, node.dtype(x).is_text()) {
         (Labels::Strings(texts), true) => {
             let places = places(texts, repeated);
             (positions_in(node, x, &Vec::from_iter(places.keys()))?, Vec::from_iter(places.into_values()))
@@ -80,14 +80,8 @@ fn one_hot(node: &Node) -> Result<ValueId> {
     node.cast(node.max(node.sub(1.0, distances)?, 0.0)?, DType::F32)
 }
 
-/// The strings of a constant that is in memory.
-fn texts_of(constant: &Constant) -> Vec<&str> {
-    let rows = strings::rows(constant.bytes().unwrap_or_default(), strings::count(constant.shape()));
-    rows.map(|row| str::from_utf8(row).unwrap_or_default()).collect()
-}
-
 fn count_of(constant: &Constant) -> usize {
-    if constant.dtype() == DType::Char { strings::count(constant.shape()) } else { constant.element_count() }
+    if constant.dtype().is_text() { strings::count(constant.shape()) } else { constant.element_count() }
 }
 
 fn string_list(node: &Node, texts: &[&str]) -> Result<Constant> {
@@ -97,16 +91,17 @@ fn string_list(node: &Node, texts: &[&str]) -> Result<Constant> {
 /// The values as a vector, with the node's default for their type after them, where a place of -1 finds it.
 fn with_default(node: &Node, values: &Constant) -> Result<ValueId> {
     let dtype = values.dtype();
+    let is_alike = |other: DType| other == dtype || (other.is_text() && dtype.is_text());
     let default = match node.tensor("default_tensor")? {
-        Some(given) if given.dtype() == dtype && count_of(&given) == 1 => given.load()?,
+        Some(given) if is_alike(given.dtype()) && count_of(&given) == 1 => given.load()?,
         Some(given) => {
             return Err(invalid!("its default_tensor is {}, but its values are {}", given.ty(), values.ty()));
         }
-        None if dtype == DType::Char => string_list(node, &[node.text("default_string")?.unwrap_or("_Unused")])?,
+        None if dtype.is_text() => string_list(node, &[node.text("default_string")?.unwrap_or("_Unused")])?,
         None if dtype.has_fractions() => Constant::vector(&[node.float_or("default_float", -0.0)?]),
         None => Constant::vector(&[node.int_or("default_int64", -1)?]),
     };
-    if dtype == DType::Char {
+    if dtype.is_text() {
         return super::strings(node, &[texts_of(values), texts_of(&default)].concat());
     }
     let default = node.cast(node.flat(node.constant(default))?, dtype)?;
@@ -124,14 +119,14 @@ fn translate(node: &Node, keys: &Constant, values: &Constant, repeated: Repeated
         return Err(invalid!("its keys are {dtype}, but its input is {}", node.ty(x)));
     }
     let numbers = keys.bytes().unwrap_or_default().chunks_exact(dtype.size()).map(|bytes| dtype.read(bytes));
-    let places = if dtype == DType::Char {
+    let places = if dtype.is_text() {
         find(node, x, &Labels::Strings(texts_of(keys)), repeated)?
     } else if dtype.has_fractions() {
         find_floats(node, x, &Vec::from_iter(numbers.map(|key| key.to_f64())), repeated)?
     } else {
         find(node, x, &Labels::Integers(&Vec::from_iter(numbers.map(|key| key.to_i64()))), repeated)?
     };
-    node.gather(with_default(node, values)?, places, 0)
+    node.pick(with_default(node, values)?, places)
 }
 
 /// Looks floats up by their bits. The two zeros are one key, and so are all NaNs, which match only from opset 4 on.
@@ -155,9 +150,10 @@ fn find_floats(node: &Node, x: ValueId, keys: &[f64], repeated: Repeated) -> Res
 fn translate_either_way(node: &Node, texts: &[&str], numbers: &[i64]) -> Result<ValueId> {
     let texts = string_list(node, texts)?;
     let numbers = Constant::vector(numbers);
-    match node.dtype(node.input(0)?) {
-        DType::Char => translate(node, &texts, &numbers, Repeated::Last),
-        _ => translate(node, &numbers, &texts, Repeated::Last),
+    if node.dtype(node.input(0)?).is_text() {
+        translate(node, &texts, &numbers, Repeated::Last)
+    } else {
+        translate(node, &numbers, &texts, Repeated::Last)
     }
 }
 

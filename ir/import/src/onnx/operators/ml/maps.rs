@@ -30,7 +30,7 @@ fn zip(node: &Node) -> Result<Vec<Value>> {
     let mut keys = labels.constant(node)?;
     if !order.iter().copied().eq(0..labels.count() as i64) {
         values = node.gather(values, node.list(&order), 1)?;
-        keys = node.gather(keys, node.list(&order), 0)?;
+        keys = node.pick(keys, node.list(&order))?;
     }
     Ok(vec![Value { content: Content::Map(Map { keys, values, is_sequence: true }), present: None }])
 }
@@ -44,7 +44,8 @@ fn entries_by_place(node: &Node, places: ValueId, count: i64) -> Result<ValueId>
 
 /// One row of the values at some positions. A position of -1 gives 0, or the empty string.
 fn row_of(node: &Node, values: ValueId, positions: ValueId) -> Result<ValueId> {
-    node.gather(node.pad_end(values, 0, node.list(&[1]), 0_i64)?, node.unsqueeze(positions, &[0])?, 0)
+    let positions = node.unsqueeze(positions, &[0])?;
+    node.moved(values, |numbers| node.gather(node.pad_end(numbers, 0, node.list(&[1]), 0_i64)?, positions, 0))
 }
 
 fn vectorize(node: &Node) -> Result<Vec<Value>> {
@@ -68,11 +69,11 @@ fn cast_map(node: &Node) -> Result<Vec<Value>> {
         Some("TO_INT64") => DType::I64,
         _ => DType::F32,
     };
-    let values = match (node.dtype(values), dtype) {
-        (DType::Char, DType::Char) => values,
-        (DType::Char, _) => node.apply(Op::Text(Text::Parse(dtype)), &[values])?,
-        (_, DType::Char) => node.apply(Op::Text(Text::Format), &[values])?,
-        _ => node.cast(values, dtype)?,
+    let values = match (node.dtype(values).is_text(), dtype.is_text()) {
+        (true, true) => values,
+        (true, false) => node.apply(Op::Text(Text::Parse(dtype)), &[values])?,
+        (false, true) => node.apply(Op::Text(Text::Format), &[values])?,
+        (false, false) => node.cast(values, dtype)?,
     };
     let entries = if node.text("map_form")? == Some("SPARSE") {
         let count = node.size("max_map")?.unwrap_or(1) as i64;

@@ -25,7 +25,7 @@ pub const NEWEST_OPSET: i64 = 5;
 /// The node's first input as a matrix with a row for each sample. A vector is one sample.
 fn samples(node: &Node, dtype: DType) -> Result<ValueId> {
     let x = node.input(0)?;
-    if node.dtype(x) == DType::Char {
+    if node.dtype(x).is_text() {
         return Err(invalid!("its input holds strings, where numbers are needed"));
     }
     node.cast(node.apply(Op::Flatten { axis: -1 }, &[x])?, dtype)
@@ -79,6 +79,6 @@ impl<'a> Labels<'a> {
 
     /// The labels at some positions, which may be `bool`.
     fn pick(&self, node: &Node, positions: ValueId) -> Result<ValueId> {
-        node.gather(self.constant(node)?, node.cast(positions, DType::I64)?, 0)
+        node.pick(self.constant(node)?, node.cast(positions, DType::I64)?)
     }
 }

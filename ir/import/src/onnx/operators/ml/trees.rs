@@ -64,7 +64,7 @@ fn comparison(mode: usize, threshold: f64) -> Option<Test<'static>> {
 fn tensor_numbers(node: &Node, name: &str) -> Result<Option<Vec<f64>>> {
     let Some(tensor) = node.tensor(name)? else { return Ok(None) };
     let dtype = tensor.dtype();
-    if dtype == DType::Char {
+    if dtype.is_text() {
         return Err(invalid!("the attribute {name:?} holds strings"));
     }
     let loaded = tensor.load()?;
