@@ -161,7 +161,7 @@ pub struct Transposition {
     pub output_sizes: Vec<usize>,
 }
 
-/// A convolution of floats. In either layout the weights are `[outputs, inputs / groups, taps..]`, or
+/// A convolution. In either layout the weights are `[outputs, inputs / groups, taps..]`, or
 /// `[inputs, outputs / groups, taps..]` when it is transposed.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

@@ -28,6 +28,8 @@ enum Data {
         axis: usize,
         factors: Vec<f32>,
     },
+    /// Each row is a row of each of these matrices in turn. They all read in order.
+    SideBySide(Vec<Constant>),
 }
 
 /// A constant tensor, in row-major order. Clones share the data.
@@ -226,6 +228,7 @@ impl Constant {
                     rest = later;
                 }
             }
+            Data::SideBySide(parts) => read_side_by_side(parts, first, bytes)?,
         }
         Ok(())
     }
@@ -245,7 +248,7 @@ impl Constant {
     /// Whether reading this takes no reordering, so that it can be read in pieces at no extra cost.
     pub fn reads_in_order(&self) -> bool {
         match &*self.data {
-            Data::Forgotten | Data::Memory(_) | Data::File { .. } => true,
+            Data::Forgotten | Data::Memory(_) | Data::File { .. } | Data::SideBySide(_) => true,
             Data::Transposed { .. } => false,
             Data::Scaled { base, .. } => base.reads_in_order(),
         }
@@ -276,10 +279,39 @@ impl Constant {
         Self { data: Arc::new(Data::Scaled { base: self.clone(), axis, factors }), ..self.clone() }.settled()
     }
 
+    /// Records that some matrices are joined along their columns. It is `None` if they do not fit together, or if
+    /// reading the whole would take more than reading them.
+    pub(crate) fn side_by_side(parts: &[&Self]) -> Option<Self> {
+        let &[rows, _] = parts.first()?.shape() else { return None };
+        let dtype = parts[0].dtype;
+        if !parts.iter().all(|part| part.dtype == dtype && matches!(*part.shape, [own, _] if own == rows)) {
+            return None;
+        }
+        let columns = parts.iter().map(|part| part.shape[1]).sum();
+        byte_count(dtype, &[rows, columns]).ok()?;
+        let joined = |parts: Vec<Self>, shape: [usize; 2]| {
+            let is_plain = |part: &Self| matches!(*part.data, Data::Memory(_) | Data::File { .. });
+            parts.iter().all(is_plain).then(|| Self {
+                dtype,
+                shape: shape.into(),
+                data: Arc::new(Data::SideBySide(parts)),
+            })
+        };
+        // Matrices that are stored transposed follow one another, which is how single rows lie side by side.
+        let as_one_row = |part: &&Self| match part.as_transposed()? {
+            (stored, [1, 0]) => Some(stored.reshaped(&[1, stored.element_count()])),
+            _ => None,
+        };
+        match parts.iter().map(as_one_row).collect() {
+            Some(stored) => joined(stored, [columns, rows])?.transposed(&[1, 0]).ok(),
+            None => joined(parts.iter().copied().cloned().collect(), [rows, columns])?.settled().ok(),
+        }
+    }
+
     fn settled(self) -> Result<Self, Error> {
         let bases = std::iter::successors(Some(&self), |constant| match &*constant.data {
             Data::Transposed { base, .. } | Data::Scaled { base, .. } => Some(base),
-            Data::Forgotten | Data::Memory(_) | Data::File { .. } => None,
+            Data::Forgotten | Data::Memory(_) | Data::File { .. } | Data::SideBySide(_) => None,
         });
         if self.byte_count() <= EAGER_BYTES || bases.count() > MAX_PENDING { self.load() } else { Ok(self) }
     }
@@ -307,6 +339,33 @@ fn normalize(dtype: DType, bytes: &mut [u8]) {
     if dtype == DType::Bool {
         bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
+}
+
+/// Fills `bytes` with the elements of matrices that lie side by side, from number `first` on. Each is read once.
+fn read_side_by_side(parts: &[Constant], first: usize, bytes: &mut [u8]) -> Result<(), Error> {
+    let size = parts[0].dtype.size();
+    let columns: usize = parts.iter().map(|part| part.shape[1]).sum();
+    let end = first + bytes.len() / size;
+    let mut left = 0;
+    let mut buffer = Vec::new();
+    for part in parts {
+        let width = part.shape[1];
+        // How many of the part's elements come before one of the whole.
+        let before = |element: usize| element / columns * width + (element % columns).clamp(left, left + width) - left;
+        let mut own = before(first);
+        buffer.resize((before(end) - own) * size, 0);
+        part.read(own, &mut buffer)?;
+        let mut rest = &buffer[..];
+        while !rest.is_empty() {
+            let (line, later) = rest.split_at(rest.len().min((width - own % width) * size));
+            let position = own / width * columns + left + own % width - first;
+            bytes[position * size..][..line.len()].copy_from_slice(line);
+            own += line.len() / size;
+            rest = later;
+        }
+        left += width;
+    }
+    Ok(())
 }
 
 fn read_transposed(base: &Constant, permutation: &[usize], first: usize, bytes: &mut [u8]) {

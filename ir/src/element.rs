@@ -136,6 +136,11 @@ impl DType {
         matches!(self, Self::Char | Self::PackedChar)
     }
 
+    /// Whether it is `u8` or `i8`, the types that values are quantised to.
+    pub fn is_byte(self) -> bool {
+        matches!(self, Self::U8 | Self::I8)
+    }
+
     /// Reads one element from exactly [`size`](Self::size) bytes.
     ///
     /// # Panics

@@ -35,7 +35,7 @@ pub use edit::{Editor, Position, Use, Uses};
 pub use element::{DType, Element, Scalar};
 pub use error::{Error, RuleError};
 pub use fact::Fact;
-pub use formula::{Formula, Term};
+pub use formula::{Formula, Term, ZeroPoint};
 pub use half::{bf16, f16};
 pub use op::{BinaryOp, Effects, Op, UnaryOp, rows};
 pub use program::{Id, Input, Instruction, InstructionId, Output, Program, Region, RegionId, Source, ValueId};

@@ -197,6 +197,7 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
     match op {
         _ if dtypes.iter().any(is_only_stored) => false,
         _ if op.is_view() => true,
+        Op::Formula(formula) if formula.zero_point().is_some() => false,
         Op::Constant(_) | Op::If | Op::Loop | Op::Shape | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Select => {
             true
         }

@@ -17,6 +17,10 @@ bitflags::bitflags! {
         const AVX512 = 1 << 1;
         /// AVX-512's dot products of bytes.
         const AVX512_VNNI = 1 << 2;
+        /// Dot products of bytes in AVX2's vectors.
+        const AVX_VNNI = 1 << 3;
+        /// Arm's dot products of bytes.
+        const ARM_DOT = 1 << 4;
     }
 }
 
@@ -31,11 +35,18 @@ impl Features {
         features.set(Self::AVX2, avx2);
         features.set(Self::AVX512, avx512);
         features.set(Self::AVX512_VNNI, avx512 && has!("avx512vnni"));
+        features.set(Self::AVX_VNNI, avx2 && has!("avxvnni"));
         features
     }
 
     /// The features of this processor.
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    pub fn detect() -> Self {
+        if std::arch::is_aarch64_feature_detected!("dotprod") { Self::ARM_DOT } else { Self::empty() }
+    }
+
+    /// The features of this processor.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     pub fn detect() -> Self {
         Self::empty()
     }

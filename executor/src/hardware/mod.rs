@@ -140,7 +140,7 @@ pub(crate) fn open_device(options: &Options) -> Result<Device, Error> {
     })
 }
 
-/// Whether a place has kernels for products of 8-bit integers, so that passes may bring them in.
+/// Whether a place has kernels for quantisation and for products of 8-bit integers.
 pub(crate) fn multiplies_integers(place: Place) -> bool {
     !matches!(place, Place::Cuda(_))
 }

@@ -69,36 +69,36 @@ fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> 
 /// The program as the passes leave it for the places that will run it, or `None` if no pass applies.
 ///
 /// Arithmetic on 16-bit floats is widened even when optimisation is off. It is a matter of results and not of speed:
-/// models are made for runtimes that widen, and their intermediate values often overflow 16 bits.
+/// models are made for runtimes that widen, and their intermediate values often overflow 16 bits. Quantisation is likewise
+/// always spelled out for a place that has no kernels for it.
 pub(crate) fn run_passes(
     program: &Program,
     options: &Options,
     places: impl IntoIterator<Item = Place>,
 ) -> Result<Option<Program>, Error> {
+    let is_bytes = |&value: &ValueId| program.ty(value).dtype().is_byte();
+    let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
+    let mut rewritten = None;
+    if reads_bytes && !places.into_iter().all(multiplies_integers) {
+        rewritten = Some(passes::spell_quantization(program)?);
+    } else if reads_bytes && options.optimize {
+        rewritten = Some(passes::multiply_integers(program)?);
+    }
+    let program = rewritten.as_ref().unwrap_or(program);
     if options.optimize {
-        return fold_and_fuse(program, options, places).map(Some);
+        return fold_and_fuse(program, options).map(Some);
     }
     let is_half = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::F16 | DType::BF16);
     if !program.instructions().any(|instruction| instruction.results().iter().any(is_half)) {
-        return Ok(None);
+        return Ok(rewritten);
     }
     Ok(Some(passes::remove_dead_code(&passes::widen_halves(program)?)?))
 }
 
-fn fold_and_fuse(
-    program: &Program,
-    options: &Options,
-    places: impl IntoIterator<Item = Place>,
-) -> Result<Program, Error> {
+fn fold_and_fuse(program: &Program, options: &Options) -> Result<Program, Error> {
     let machine = detect_machine(1)?;
     let evaluator = |op: &Op, operands: &[Constant]| evaluate::on_constants(&machine, op, operands);
-    let is_bytes = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::U8 | DType::I8);
-    let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
-    let mut on_integers = None;
-    if reads_bytes && places.into_iter().all(multiplies_integers) {
-        on_integers = Some(passes::multiply_integers(program)?);
-    }
-    let run = || options.passes.run(on_integers.as_ref().unwrap_or(program), &evaluator);
+    let run = || options.passes.run(program, &evaluator);
     let optimized = catch_panic("a pass", run).map_err(|cause| Error::new(ErrorKind::Model, cause))??;
     // A user's pass may have added calls by name alone.
     Ok(optimized.define(&options.definitions)?)

@@ -1,6 +1,6 @@
 //! Models whose weights or values are narrower than `f32`.
 
-use oarlock_executor::ir::{BinaryOp, Builder, Constant, Conv, Op, Padding, Program, ValueId, Window};
+use oarlock_executor::ir::{self, BinaryOp, Builder, Constant, Conv, Op, Padding, Program, ValueId, Window};
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{DType, Executor, Options, Tensor, Type};
 
@@ -23,9 +23,7 @@ fn run(program: &Program, x: &Tensor, optimize: bool) -> Outcome {
 fn dequantize(builder: &mut Builder, bytes: ValueId, zero: Constant, scale: Constant) -> ValueId {
     let zero = builder.constant(zero);
     let scale = builder.constant(scale);
-    let [bytes, zero] = [bytes, zero].map(|value| builder.apply(Op::Cast(DType::F32), &[value]).unwrap());
-    let steps = builder.binary(BinaryOp::Sub, bytes, zero).unwrap();
-    builder.binary(BinaryOp::Mul, steps, scale).unwrap()
+    builder.apply(Op::Dequantize, &[bytes, scale, zero]).unwrap()
 }
 
 /// The scales are powers of two and the sums stay below 2^24, so both ways are exact.
@@ -61,34 +59,77 @@ fn a_convolution_of_dequantised_bytes_runs_on_integers() {
         let program = builder.finish().unwrap();
         let x = Tensor::new(&image, &bytes(&image)).unwrap();
         let Outcome { y: got, operations, .. } = run(&program, &x, true);
-        let wanted = run(&program, &x, false).y;
-        assert_eq!(operations.contains(&"matmul_integer"), channels == 16, "seed {seed}");
-        assert!(channels == 3 || got == wanted, "seed {seed}\n{program}");
+        assert!(operations.contains(&"conv_integer"), "seed {seed}");
+        assert_eq!(got, run(&program, &x, false).y, "seed {seed}\n{program}");
     }
 }
 
-#[test]
-fn an_exact_convolution_of_bytes_runs_on_integers() {
+/// A residual block and a pool in QDQ form. Its scales are powers of two and its zero points are even, so every order of
+/// arithmetic gives the same levels.
+fn quantized_block() -> (Program, Tensor) {
     let mut random = fastrand::Rng::with_seed(0);
-    let mut bytes = |count: usize| Vec::from_iter((0..count).map(|_| random.u8(..)));
-    let mut builder = Builder::new();
-    let x = builder.input("x", Type::fixed(DType::U8, &[2, 3, 9]));
-    let weights = builder.constant(Constant::from_bytes(DType::I8, &[4, 3, 5], &bytes(60)).unwrap());
-    let zero = builder.constant(Constant::scalar(200_u8));
-    let [x, weights, zero] = [x, weights, zero].map(|value| builder.apply(Op::Cast(DType::F64), &[value]).unwrap());
-    let x = builder.binary(BinaryOp::Sub, x, zero).unwrap();
-    let mut window = Window::new(1);
-    window.padding = Padding::Explicit(vec![[2, 1]]);
-    let ops = [Op::Cast(DType::I32), Op::Cast(DType::F32)];
-    let sums = builder.apply(Op::Conv(Box::new(Conv::new(window))), &[x, weights]).unwrap();
-    let result = ops.into_iter().fold(sums, |x, op| builder.apply(op, &[x]).unwrap());
-    builder.output("y", result);
-    let program = builder.finish().unwrap();
-    let x = Tensor::new(&[2, 3, 9], &bytes(54)).unwrap();
-    let Outcome { y: got, operations, .. } = run(&program, &x, true);
-    let wanted = run(&program, &x, false).y;
-    assert!(operations.contains(&"matmul_integer"), "{operations:?}");
-    assert_eq!(got, wanted);
+    let mut weights = |count: usize| format!("{:?}", Vec::from_iter((0..count).map(|_| random.i8(-9..=9))));
+    let text = format!(
+        "oarlock 2
+        input %x: f32[1, 16, 9, 9]
+        %fine = constant f32[] 0.0625
+        %coarse = constant f32[] 0.5
+        %zero = constant u8[] 100
+        %signed = constant i8[] -6
+        %none = constant i8[] 0
+        %nothing = constant f32[] 0
+        %deep = constant i8[16, 1, 3, 3] {}
+        %mixing = constant i8[16, 16, 1, 1] {}
+        %bias = constant f32[16, 1, 1] {}
+        %first = quantize %x, %fine, %signed
+        %a = dequantize %first, %fine, %signed
+        %filters = dequantize %deep, %coarse, %none
+        %b = conv %a, %filters strides=[1, 1] padding=same_upper groups=16
+        %biased = add %b, %bias
+        %rectified = max %biased, %nothing
+        %second = quantize %rectified, %coarse, %zero
+        %c = dequantize %second, %coarse, %zero
+        %matrix = dequantize %mixing, %fine, %none
+        %d = conv %c, %matrix strides=[1, 1]
+        %third = quantize %d, %coarse, %zero
+        %e = dequantize %third, %coarse, %zero
+        %sum = add %e, %a
+        %fourth = quantize %sum, %coarse, %zero
+        %f = dequantize %fourth, %coarse, %zero
+        %pooled = pool %f kind=max taps=[2, 2] strides=[2, 2]
+        %fifth = quantize %pooled, %coarse, %zero
+        %y = dequantize %fifth, %coarse, %zero
+        output %y
+        end",
+        weights(144),
+        weights(256),
+        weights(16),
+    );
+    let mut x = Vec::from_iter((0..16 * 81).map(|_| random.f32() * 4.0 - 2.0));
+    x[..3].copy_from_slice(&[f32::NAN, f32::INFINITY, -1e30]);
+    (Program::parse(&text).unwrap(), Tensor::new(&[1, 16, 9, 9], &x).unwrap())
+}
+
+#[test]
+fn a_quantised_network_stays_in_bytes() {
+    let (program, x) = quantized_block();
+    assert_eq!(run(&program, &x, true).y, run(&program, &x, false).y);
+    let optimized = oarlock_executor::optimize(&program, &Options::default()).unwrap();
+    let gives_floats = |instruction: &&ir::Instruction| {
+        !matches!(instruction.op(), Op::Constant(_) | Op::Transpose { .. })
+            && optimized.ty(instruction.results()[0]).dtype() == DType::F32
+    };
+    assert_eq!(optimized.instructions().filter(gives_floats).count(), 1, "only the output is floats:\n{optimized}");
+    assert_eq!(run(&optimized, &x, true).y, run(&program, &x, false).y);
+}
+
+#[test]
+fn quantisation_that_is_spelled_out_gives_the_same_values() {
+    let (program, x) = quantized_block();
+    let spelled = ir::passes::spell_quantization(&ir::passes::multiply_integers(&program).unwrap()).unwrap();
+    let is_quantized = |op: &Op| matches!(op, Op::Quantize | Op::Dequantize | Op::ConvInteger(_));
+    assert!(!spelled.instructions().any(|instruction| is_quantized(instruction.op())), "{spelled}");
+    assert_eq!(run(&spelled, &x, true).y, run(&program, &x, false).y);
 }
 
 #[test]

@@ -64,7 +64,8 @@ pub(crate) use named;
 /// What an instruction computes.
 ///
 /// Some operations carry an *epilogue*: a [`Formula`] that is applied to their `f32` result. That result is the
-/// formula's input 0, and its other inputs follow the operation's own operands.
+/// formula's input 0, and its other inputs follow the operation's own operands. Only after a
+/// [sum of integers](Self::sums_integers) may an epilogue read or give bytes.
 ///
 /// A variant keeps its fields, so that it can be built and matched. What it cannot say comes as a new variant.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +88,11 @@ pub enum Op {
     BitCast(DType),
     /// The formula's inputs, broadcast.
     Formula(Formula),
+    /// `x, scale, zero`, broadcast: `round(x / scale) + zero`, in the `u8` or `i8` of `zero`. The other two are `f32`.
+    /// Halves go to the even neighbour, the sum saturates, and NaN becomes the lowest level.
+    Quantize,
+    /// `x, scale, zero`, broadcast: `(x - zero) * scale`, in the `f32` of `scale`. The other two are both `u8` or both `i8`.
+    Dequantize,
 
     /// `x`: its shape, as `i64`. The elements of `x` are not read.
     Shape,
@@ -154,16 +160,25 @@ pub enum Op {
     /// broadcast against them and are constant along the summed axis (a vector is per row of `a`, or per column of
     /// `b`). An epilogue takes the product as `f32`.
     MatMulInteger { epilogue: Option<Formula> },
+    /// `a, b, a_zero, b_zero, a_scale`, then the epilogue's: the [`MatMulInteger`](Self::MatMulInteger) of an `f32` matrix
+    /// that is [quantised](Self::Quantize) on the way, by one scale and one zero point.
+    MatMulQuantizing { epilogue: Option<Formula> },
     /// `a, weights, scales, zeros`, then the epilogue's: the `f32` product of `a [.., k]` and a matrix `[k, n]` of
     /// `(nibble - zero) * scale`. `weights` are `u8[n, blocks, bytes]`: each column in blocks of nibbles, the low one first.
     /// The last block may have some to spare. `scales` are `[blocks, n]`, and `zeros` are the same or one number.
     MatMul4Bit { epilogue: Option<Formula> },
     /// `x` in `f32`: it as `u8` over its own range widened to hold 0, with the scale and the zero point.
     DynamicQuantize,
+    /// `x`: only the scale and the zero point of its [`DynamicQuantize`](Self::DynamicQuantize).
+    QuantizationRange,
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], [mask]`, in `f32`.
     Attention(Attention),
     /// `x, weights`, then the epilogue's. A bias is a separate addition. If `x` is `f32`, weights may be 16-bit floats.
     Conv(Box<Conv>),
+    /// `x, weights, x_zero, weights_zero`, then the epilogue's: the `i32` convolution of 8-bit tensors less their zero points.
+    /// `x` has one of those, and the weights one or a vector with one for each output. It is not transposed, and its sums
+    /// wrap. An epilogue takes them as `f32`.
+    ConvInteger(Box<Conv>),
     /// `x`.
     Pool(Box<Pool>),
     /// `x, scales or sizes, [region]`. Floats are scales, and integers are sizes. If no size changes, nothing does.
@@ -253,10 +268,11 @@ impl Op {
     /// The formula that is applied to the result, if there is one.
     pub fn epilogue(&self) -> Option<&Formula> {
         match self {
-            Self::MatMul { epilogue } | Self::MatMulInteger { epilogue } | Self::MatMul4Bit { epilogue } => {
-                epilogue.as_ref()
-            }
-            Self::Conv(conv) => conv.epilogue.as_ref(),
+            Self::MatMul { epilogue }
+            | Self::MatMulInteger { epilogue }
+            | Self::MatMulQuantizing { epilogue }
+            | Self::MatMul4Bit { epilogue } => epilogue.as_ref(),
+            Self::Conv(conv) | Self::ConvInteger(conv) => conv.epilogue.as_ref(),
             Self::Normalize(normalize) => normalize.epilogue.as_ref(),
             _ => None,
         }
@@ -267,11 +283,18 @@ impl Op {
         Some(match self {
             Self::MatMul { .. } => Self::MatMul { epilogue },
             Self::MatMulInteger { .. } => Self::MatMulInteger { epilogue },
+            Self::MatMulQuantizing { .. } => Self::MatMulQuantizing { epilogue },
             Self::MatMul4Bit { .. } => Self::MatMul4Bit { epilogue },
             Self::Conv(conv) => Self::Conv(Box::new(Conv { epilogue, ..(**conv).clone() })),
+            Self::ConvInteger(conv) => Self::ConvInteger(Box::new(Conv { epilogue, ..(**conv).clone() })),
             Self::Normalize(normalize) => Self::Normalize(Normalize { epilogue, ..*normalize }),
             _ => return None,
         })
+    }
+
+    /// Whether it sums products of bytes in `i32`, which an epilogue then takes as `f32`.
+    pub fn sums_integers(&self) -> bool {
+        matches!(self, Self::MatMulInteger { .. } | Self::MatMulQuantizing { .. } | Self::ConvInteger(_))
     }
 
     /// How many operands, at the end, belong to the epilogue.

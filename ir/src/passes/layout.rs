@@ -22,7 +22,7 @@ impl ChannelsLast {
                 let rank = program.ty(result).rank().filter(|&rank| rank >= 3 && upstream.contains_key(result));
                 rank.is_some_and(|rank| plan(program, &instruction.op, &instruction.operands, rank).is_some())
             };
-            if wants_channels_last(program, instruction) || instruction.results.iter().any(leads_on) {
+            if wants_channels_last(instruction) || instruction.results.iter().any(leads_on) {
                 upstream.extend(instruction.operands.iter().map(|&operand| (operand, ())));
             }
         }
@@ -30,23 +30,16 @@ impl ChannelsLast {
     }
 }
 
-/// A convolution, or the transpose with which one of bytes begins once it has become a product.
-pub fn wants_channels_last(program: &Program, instruction: &Instruction) -> bool {
-    match &instruction.op {
-        Op::Transpose { permutation: Some(order) } if order.len() >= 3 => {
-            matches!(program.ty(instruction.operands[0]).dtype(), DType::U8 | DType::I8)
-                && order.iter().copied().eq(to_last(order.len()))
-        }
-        op => matches!(op, Op::Conv(_)),
-    }
+pub fn wants_channels_last(instruction: &Instruction) -> bool {
+    matches!(instruction.op, Op::Conv(_) | Op::ConvInteger(_))
 }
 
-pub fn to_last(rank: usize) -> impl Iterator<Item = usize> {
+fn to_last(rank: usize) -> impl Iterator<Item = usize> {
     [0].into_iter().chain(2..rank).chain([1])
 }
 
 /// For each axis with channels first, where it is with channels last.
-pub fn to_first(rank: usize) -> Vec<usize> {
+fn to_first(rank: usize) -> Vec<usize> {
     [0, rank - 1].into_iter().chain(1..rank - 1).collect()
 }
 
@@ -59,7 +52,16 @@ fn twin(program: &Program, value: ValueId) -> Option<ValueId> {
 
 /// A value of up to `rank` axes, as it broadcasts against images with channels last.
 fn moved(rewriter: &mut Rewriter<'_>, mut value: ValueId, rank: usize) -> Result<ValueId> {
-    let own_rank = rewriter.new_program().ty(value).rank().unwrap_or(rank);
+    let program = rewriter.new_program();
+    let own_rank = program.ty(value).rank().unwrap_or(rank);
+    if let Some(Instruction { op: Op::Dequantize, operands, .. }) = program.producer(value)
+        && let [bytes, scale, zero] = operands[..]
+        && [scale, zero].iter().all(|&parameter| program.ty(parameter).rank() == Some(0))
+    {
+        // The bytes are fewer to move, and a convolution may have moved them already.
+        let bytes = moved(rewriter, bytes, rank)?;
+        return rewriter.builder.apply(Op::Dequantize, &[bytes, scale, zero]);
+    }
     if own_rank < rank {
         let axes = rewriter.ints(0..rank - own_rank);
         value = rewriter.builder.apply(Op::Unsqueeze, &[value, axes])?;
@@ -134,15 +136,16 @@ impl Rule for ChannelsLast {
         let program = rewriter.new_program();
         let mut operands = rewriter.operands(instruction)?;
         let chosen = match &instruction.op {
-            Op::Conv(conv)
+            op @ (Op::Conv(conv) | Op::ConvInteger(conv))
                 if !conv.window.channels_last
                     && conv.epilogue.is_none()
-                    && program.ty(operands[0]).dtype() == DType::F32 =>
+                    && (op.sums_integers() || program.ty(operands[0]).dtype() == DType::F32) =>
             {
                 let rank = conv.window.strides.len() + 2;
                 let mut conv = conv.clone();
                 conv.window.channels_last = true;
-                let plan = Move { op: Op::Conv(conv), images: 1, axes: None, keeps_axes: true };
+                let op = if op.sums_integers() { Op::ConvInteger(conv) } else { Op::Conv(conv) };
+                let plan = Move { op, images: 1, axes: None, keeps_axes: true };
                 program.ty(operands[0]).rank().is_none_or(|own| own == rank).then_some((plan, rank))
             }
             op => {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::rewrite::Result;
 use super::{
-    Evaluator, fold_into_convolutions, fuse, halves, layout, move_channels_last, recognize, remove_dead_code, simplify,
-    widen_halves,
+    Evaluator, fold_into_convolutions, fuse, halves, layout, move_channels_last, quantize_in_products, recognize,
+    remove_dead_code, requantize, rewrite_trusted, siblings, simplify, widen_halves,
 };
 use crate::{DType, Editor, Error, Op, Program, ValueId};
 
@@ -107,7 +107,10 @@ impl Passes {
     /// | `widen_halves` | If there are 16-bit floats: [`widen_halves`], and `simplify` again |
     /// | `simplify_loops` | If there are loops: `simplify` again, as what folded in a body tells more of what it carries |
     /// | `recognize` | [`recognize`] |
+    /// | `join_products` | [`join_products`](super::join_products) |
     /// | `move_channels_last` | If there are convolutions: [`fold_into_convolutions`], [`move_channels_last`] and `simplify` |
+    /// | `requantize` | If anything is quantised: [`requantize`] |
+    /// | `quantize_in_products` | If anything is quantised dynamically: [`quantize_in_products`] |
     /// | `fuse` | [`fuse()`]. After it, element-wise operations may be hidden in formulas and epilogues |
     /// | `remove_dead_code` | [`remove_dead_code`] |
     pub fn standard() -> Self {
@@ -126,11 +129,27 @@ impl Passes {
                 simplify(&program, evaluator).map(Cow::Owned)
             }),
             Pass::standard("recognize", |program, _| recognize(&program).map(Cow::Owned)),
+            Pass::standard("join_products", |program, _| match siblings::Siblings::find(&program) {
+                Some(mut siblings) => rewrite_trusted(&program, &mut siblings).map(Cow::Owned),
+                None => Ok(program),
+            }),
             Pass::standard("move_channels_last", |program, evaluator| {
-                if !program.instructions().any(|instruction| layout::wants_channels_last(&program, instruction)) {
+                if !program.instructions().any(layout::wants_channels_last) {
                     return Ok(program);
                 }
                 simplify(&move_channels_last(&fold_into_convolutions(&program)?)?, evaluator).map(Cow::Owned)
+            }),
+            Pass::standard("requantize", |program, _| {
+                if !program.instructions().any(|instruction| *instruction.op() == Op::Quantize) {
+                    return Ok(program);
+                }
+                requantize(&program).map(Cow::Owned)
+            }),
+            Pass::standard("quantize_in_products", |program, _| {
+                if !program.instructions().any(|instruction| *instruction.op() == Op::DynamicQuantize) {
+                    return Ok(program);
+                }
+                quantize_in_products(&program).map(Cow::Owned)
             }),
             Pass::standard("fuse", |program, _| fuse::fuse_in_place(program.into_owned()).map(Cow::Owned)),
             Pass::standard("remove_dead_code", |program, _| remove_dead_code(&program).map(Cow::Owned)),

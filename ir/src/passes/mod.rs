@@ -16,6 +16,7 @@ mod matching;
 mod normalization;
 mod quantized;
 mod rewrite;
+mod siblings;
 mod simplify;
 mod softmax;
 mod variables;
@@ -50,10 +51,28 @@ pub fn simplify(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program>
     rewrite_trusted(program, &mut simplify::Simplify::new(program, evaluator))
 }
 
-/// Multiplies the integers of dequantised tensors, and scales the product. It is for back ends that have such a product,
-/// and goes before [`optimize`], which would dequantise the weights.
+/// Multiplies and convolves the integers of dequantised tensors, and scales the sums. What only moves or picks their elements
+/// is done on the integers too. It is for back ends that have such products, and goes before [`optimize`], which would
+/// dequantise the weights.
 pub fn multiply_integers(program: &Program) -> Result<Program> {
-    rewrite_trusted(program, &mut Each(quantized::rewrite))
+    let moved = rewrite_trusted(program, &mut quantized::movement::OnBytes)?;
+    rewrite_trusted(&moved, &mut Each(quantized::products::rewrite))
+}
+
+/// Spells `quantize`, `dequantize` and `conv_integer` in arithmetic on floats, for back ends that lack them.
+pub fn spell_quantization(program: &Program) -> Result<Program> {
+    rewrite_trusted(program, &mut Each(quantized::spelling::rewrite))
+}
+
+/// Folds the scale by which a value is quantised into the constants that made it: those after a sum of integers, or those of
+/// two dequantised addends.
+pub fn requantize(program: &Program) -> Result<Program> {
+    rewrite_trusted(program, &mut Each(quantized::scales::rewrite))
+}
+
+/// Moves each dynamic quantisation whose bytes only one product reads into that product.
+pub fn quantize_in_products(program: &Program) -> Result<Program> {
+    rewrite_trusted(program, &mut quantized::dynamic::IntoProducts::new(program))
 }
 
 /// Computes on `f16` and `bf16` in `f32`, and rounds only where a value is stored, compared or made whole. The weights of
@@ -80,6 +99,15 @@ pub fn fold_into_convolutions(program: &Program) -> Result<Program> {
 /// [`simplify`] then cancels those that meet.
 pub fn move_channels_last(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut layout::ChannelsLast::new(program))
+}
+
+/// Makes one product of those that multiply one value by constant matrices and go into views, as an attention's queries, keys
+/// and values do.
+pub fn join_products(program: &Program) -> Result<Program> {
+    match siblings::Siblings::find(program) {
+        Some(mut siblings) => rewrite_trusted(program, &mut siblings),
+        None => Ok(program.clone()),
+    }
 }
 
 /// Joins element-wise instructions into formulas, and those into the epilogue of what they follow.

@@ -1,7 +1,8 @@
 //! Rules of matrix products, and of the operations that slide a window.
 
 use super::{
-    Result, broadcast, require, require_dtype, require_float, require_number, size_error, type_error, typed, unify,
+    Result, broadcast, require_bytes, require_dtype, require_float, require_number, require_single, size_error,
+    type_error, typed, unify,
 };
 use crate::geometry::Sweep;
 use crate::types::{Dims, dims_text};
@@ -73,7 +74,7 @@ pub fn matmul_4bit(operands: &[&Fact]) -> Result<Type> {
 
 pub fn matmul_integer(operands: &[&Fact]) -> Result<Type> {
     for (matrix, zero, summed_from_back) in [(operands[0], operands[2], 0), (operands[1], operands[3], 1)] {
-        require(matrix, matches!(matrix.dtype(), DType::U8 | DType::I8), "u8 or i8")?;
+        require_bytes(matrix)?;
         require_dtype(zero, matrix.dtype())?;
         let Some(dims) = matrix.dims() else { continue };
         let Some(points) = zero.dims() else { continue };
@@ -94,6 +95,15 @@ pub fn matmul_integer(operands: &[&Fact]) -> Result<Type> {
         }
     }
     Ok(typed(DType::I32, product_dims(operands[0].dims(), operands[1].dims())?))
+}
+
+pub fn matmul_quantizing(operands: &[&Fact]) -> Result<Type> {
+    let [a, b, a_zero, b_zero, a_scale] = [0, 1, 2, 3, 4].map(|position| operands[position]);
+    require_dtype(a, DType::F32)?;
+    require_dtype(a_scale, DType::F32)?;
+    require_single(a_scale)?;
+    require_single(a_zero)?;
+    matmul_integer(&[&a.ty().with_dtype(a_zero.dtype()).into(), b, a_zero, b_zero])
 }
 
 pub fn attention(operands: &[&Fact]) -> Result<Type> {
@@ -161,6 +171,33 @@ impl Images {
 pub fn conv(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
     require_float(x)?;
     require_weights(weights, x)?;
+    convolved(conv, x, weights)
+}
+
+pub fn conv_integer(conv: &Conv, operands: &[&Fact]) -> Result<Type> {
+    let [x, weights, x_zero, weights_zero] = [0, 1, 2, 3].map(|position| operands[position]);
+    for (tensor, zero) in [(x, x_zero), (weights, weights_zero)] {
+        require_bytes(tensor)?;
+        require_dtype(zero, tensor.dtype())?;
+    }
+    if conv.transposition.is_some() {
+        return Err(type_error!("a convolution of integers cannot be transposed"));
+    }
+    require_single(x_zero)?;
+    let outputs = weights.dims().and_then(|dims| *dims.first()?);
+    let fits = match weights_zero.dims() {
+        None | Some([] | [Some(1)]) => true,
+        Some(&[count]) => unify(count, outputs).is_some(),
+        Some(_) => false,
+    };
+    if !fits {
+        return Err(size_error!("zero points of {} do not fit weights of {}", weights_zero.ty(), weights.ty()));
+    }
+    Ok(convolved(conv, x, weights)?.with_dtype(DType::I32))
+}
+
+/// The shape of a convolution's result, with the element type of `x`.
+fn convolved(conv: &Conv, x: &Fact, weights: &Fact) -> Result<Type> {
     match &conv.transposition {
         Some(extra) => check_window(&conv.window, &[&extra.output_padding, &extra.output_sizes])?,
         None => check_window(&conv.window, &[])?,

@@ -1,7 +1,9 @@
 //! Rules of the element-wise operations.
 
-use super::{Result, broadcast, require, require_dtype, require_float, require_integer, require_number, typed};
-use crate::{BinaryOp, DType, Fact, Type, UnaryOp};
+use super::{
+    Result, broadcast, require, require_bytes, require_dtype, require_float, require_integer, require_number, typed,
+};
+use crate::{BinaryOp, DType, Fact, Formula, Type, UnaryOp};
 
 fn require_bits(fact: &Fact) -> Result<()> {
     require(fact, !fact.dtype().is_float(), "bool or an integer type")
@@ -40,9 +42,25 @@ pub fn bit_cast(x: &Fact, to: DType) -> Result<Type> {
     }
 }
 
-pub fn formula(inputs: &[&Fact]) -> Result<Type> {
-    inputs.iter().try_for_each(|input| require_dtype(input, DType::F32))?;
-    broadcast_all(DType::F32, inputs)
+pub fn formula(formula: &Formula, inputs: &[&Fact]) -> Result<Type> {
+    for input in inputs {
+        require(input, input.dtype() == DType::F32 || input.dtype().is_byte(), "f32, u8 or i8")?;
+    }
+    broadcast_all(formula.dtype(), inputs)
+}
+
+pub fn quantize(operands: &[&Fact]) -> Result<Type> {
+    require_dtype(operands[0], DType::F32)?;
+    require_dtype(operands[1], DType::F32)?;
+    require_bytes(operands[2])?;
+    broadcast_all(operands[2].dtype(), operands)
+}
+
+pub fn dequantize(operands: &[&Fact]) -> Result<Type> {
+    require_bytes(operands[0])?;
+    require_dtype(operands[1], DType::F32)?;
+    require_dtype(operands[2], operands[0].dtype())?;
+    broadcast_all(DType::F32, operands)
 }
 
 fn broadcast_all(dtype: DType, operands: &[&Fact]) -> Result<Type> {

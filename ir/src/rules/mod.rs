@@ -54,12 +54,16 @@ pub(crate) fn infer_inline(op: &Op, operands: &[&Fact]) -> Result<Facts> {
     check_kinds(op, operands)?;
     let mut results = infer_own(op, own)?;
     check_kinds(op, &results)?;
-    if op.epilogue().is_some() {
-        if matches!(op, Op::MatMulInteger { .. }) {
+    if let Some(formula) = op.epilogue() {
+        if op.sums_integers() {
             results[0] = results[0].ty().with_dtype(DType::F32).into();
+        } else if formula.zero_point().is_some() {
+            return Err(type_error!("the epilogue of {} cannot give bytes", op.name()));
+        } else {
+            std::iter::once(&results[0]).chain(extra.iter().copied()).try_for_each(|x| require_dtype(x, DType::F32))?;
         }
         let inputs: SmallVec<[&Fact; 4]> = std::iter::once(&results[0]).chain(extra.iter().copied()).collect();
-        let ty = elementwise::formula(&inputs)?;
+        let ty = elementwise::formula(formula, &inputs)?;
         drop(inputs);
         results[0] = ty.into();
     }
@@ -102,7 +106,9 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Select => elementwise::select(x)?,
         Op::Cast(dtype) => x[0].ty().with_dtype(*dtype),
         Op::BitCast(dtype) => elementwise::bit_cast(x[0], *dtype)?,
-        Op::Formula(_) => elementwise::formula(x)?,
+        Op::Formula(formula) => elementwise::formula(formula, x)?,
+        Op::Quantize => elementwise::quantize(x)?,
+        Op::Dequantize => elementwise::dequantize(x)?,
         Op::Shape => Type::new(DType::I64, [x[0].ty().rank()]),
         Op::Reshape { allow_zero } => view::reshape(x[0], x[1], *allow_zero)?,
         Op::Flatten { axis } => view::flatten(x[0], *axis)?,
@@ -133,11 +139,14 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Softmax { axis, .. } => reduction::along_axis(x[0], *axis)?,
         Op::Normalize(normalize) => reduction::along_axis(x[0], normalize.axis)?,
         Op::DynamicQuantize => return reduction::dynamic_quantize(x[0]),
+        Op::QuantizationRange => return Ok(reduction::dynamic_quantize(x[0])?.into_iter().skip(1).collect()),
         Op::MatMul { .. } => contraction::matmul(x[0], x[1])?,
         Op::MatMulInteger { .. } => contraction::matmul_integer(x)?,
+        Op::MatMulQuantizing { .. } => contraction::matmul_quantizing(x)?,
         Op::MatMul4Bit { .. } => contraction::matmul_4bit(x)?,
         Op::Attention(_) => contraction::attention(x)?,
         Op::Conv(conv) => contraction::conv(conv, x[0], x[1])?,
+        Op::ConvInteger(conv) => contraction::conv_integer(conv, x)?,
         Op::Pool(pool) => contraction::pool(pool, x[0])?,
         Op::Resize(resize) => indexing::resize(resize, x)?,
         Op::GridSample(_) => sampling::grid_sample(x[0], x[1])?,
@@ -188,6 +197,10 @@ fn require_float(fact: &Fact) -> Result<()> {
 
 fn require_wide_float(fact: &Fact) -> Result<()> {
     require(fact, matches!(fact.dtype(), DType::F32 | DType::F64), "f32 or f64")
+}
+
+fn require_bytes(fact: &Fact) -> Result<()> {
+    require(fact, fact.dtype().is_byte(), "u8 or i8")
 }
 
 fn require_number(fact: &Fact) -> Result<()> {

@@ -32,7 +32,7 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
     match op {
         Op::Constant(_) | Op::Formula(_) | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Shape => Ok(()),
         Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Expand | Op::Tile | Op::Range | Op::NonZero => Ok(()),
-        Op::DynamicQuantize | Op::If | Op::Loop => Ok(()),
+        Op::Quantize | Op::Dequantize | Op::DynamicQuantize | Op::QuantizationRange | Op::If | Op::Loop => Ok(()),
         Op::Lookup | Op::Text(Text::Lower | Text::Upper | Text::Format | Text::Automaton) => Ok(()),
         Op::Text(Text::Spans | Text::Equal | Text::Rank) => Ok(()),
         Op::Cast(dtype) | Op::BitCast(dtype) | Op::Text(Text::Parse(dtype) | Text::Join(dtype)) => {
@@ -93,14 +93,15 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("center", center, true)?;
             visitor.optional("epilogue", epilogue, None)
         }
-        Op::MatMul { epilogue } | Op::MatMulInteger { epilogue } | Op::MatMul4Bit { epilogue } => {
-            visitor.optional("epilogue", epilogue, None)
-        }
+        Op::MatMul { epilogue }
+        | Op::MatMulInteger { epilogue }
+        | Op::MatMulQuantizing { epilogue }
+        | Op::MatMul4Bit { epilogue } => visitor.optional("epilogue", epilogue, None),
         Op::Attention(Attention { scale, zero_nan }) => {
             visitor.optional("scale", scale, 1.0)?;
             visitor.optional("zero_nan", zero_nan, false)
         }
-        Op::Conv(conv) => visit_conv(conv, visitor),
+        Op::Conv(conv) | Op::ConvInteger(conv) => visit_conv(conv, visitor),
         Op::Pool(pool) => {
             let Pool { kind, taps, window, ceil } = &mut **pool;
             visitor.required("kind", kind)?;
@@ -258,10 +259,15 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::Normalize(Normalize::new(0, 0.0)),
         Op::MatMul { epilogue: None },
         Op::MatMulInteger { epilogue: None },
+        Op::MatMulQuantizing { epilogue: None },
         Op::MatMul4Bit { epilogue: None },
+        Op::Quantize,
+        Op::Dequantize,
         Op::DynamicQuantize,
+        Op::QuantizationRange,
         Op::Attention(Attention::new(1.0)),
         Op::Conv(Box::new(Conv::new(Window::new(0)))),
+        Op::ConvInteger(Box::new(Conv::new(Window::new(0)))),
         Op::Pool(Box::new(Pool::new(PoolKind::Max, Vec::new()))),
         Op::Resize(Box::new(Resize::new(Interpolation::Nearest))),
         Op::GridSample(Sampling::new(Interpolation::Linear, Outside::Zeros)),

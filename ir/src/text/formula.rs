@@ -1,5 +1,5 @@
 //! A formula as nested calls, with a name for each term that is not used exactly once:
-//! `(a = add($0, $1); mul(a, sigmoid(a)))`.
+//! `(a = add($0, $1); mul(a, sigmoid(a)))`. A quantised result has its type and zero point last: `(div($0, 0.5) as u8 zero 3)`.
 
 use std::fmt::{self, Formatter};
 
@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::literal::Literal;
 use super::scanner::{Result, Scanner};
-use crate::{BinaryOp, Formula, Term, UnaryOp};
+use crate::{BinaryOp, DType, Formula, Term, UnaryOp, ZeroPoint};
 
 const _: () = assert!(Formula::MAX_TERMS <= 26, "each term may need a letter");
 
@@ -43,6 +43,9 @@ impl Literal for Formula {
                 texts.push(text);
             }
         }
+        if let Some(zero) = self.zero_point() {
+            write!(f, " as {} zero {}", zero.dtype().name(), zero.level())?;
+        }
         f.write_str(")")
     }
 
@@ -68,9 +71,24 @@ impl Literal for Formula {
         if result + 1 != reader.terms.len() {
             reader.terms.push(reader.terms[result]);
         }
+        let zero_point = if scanner.eat_word("as") { Some(read_zero_point(scanner)?) } else { None };
         scanner.expect(')')?;
-        Self::new(reader.terms).map_err(|cause| start.error(cause))
+        let formula = Self::new(reader.terms).map_err(|cause| start.error(cause))?;
+        Ok(match zero_point {
+            Some(zero_point) => formula.quantized(zero_point),
+            None => formula,
+        })
     }
+}
+
+fn read_zero_point(scanner: &mut Scanner<'_>) -> Result<ZeroPoint> {
+    let start = *scanner;
+    let dtype = <DType as Literal>::read(scanner)?;
+    if !scanner.eat_word("zero") {
+        return Err(scanner.expected("`zero` and the zero point"));
+    }
+    ZeroPoint::new(dtype, i64::read(scanner)?)
+        .ok_or_else(|| start.error("a formula is quantised to u8 or i8, with a zero point of that type"))
 }
 
 #[derive(Default)]

@@ -73,6 +73,43 @@ fn fold_into_convolutions() {
 }
 
 #[test]
+fn join_products() {
+    check("siblings.txt", passes::join_products);
+}
+
+#[test]
+fn joined_weights_can_be_read_from_any_element() {
+    for is_transposed in [false, true] {
+        let mut builder = Builder::new();
+        let x = builder.input("x", oarlock_ir::Type::fixed(oarlock_ir::DType::F32, &[1, 40]));
+        let element = |row: usize, column: usize| (100 * row + column) as f32;
+        for columns in [0..17, 17..30] {
+            let weights = if is_transposed {
+                let elements = columns.clone().flat_map(|column| (0..40).map(move |row| element(row, column)));
+                let stored = builder.constant(Constant::new(&[columns.len(), 40], &Vec::from_iter(elements)).unwrap());
+                builder.apply(Op::Transpose { permutation: None }, &[stored]).unwrap()
+            } else {
+                let elements = (0..40).flat_map(|row| columns.clone().map(move |column| element(row, column)));
+                builder.constant(Constant::new(&[40, columns.len()], &Vec::from_iter(elements)).unwrap())
+            };
+            let product = builder.apply(Op::MatMul { epilogue: None }, &[x, weights]).unwrap();
+            let flat = builder.apply(Op::Squeeze, &[product]).unwrap();
+            builder.output(format!("from {}", columns.start), flat);
+        }
+        let program = passes::optimize(&builder.finish().unwrap(), &evaluate).unwrap();
+        let product = program.instructions().find(|instruction| instruction.op().name() == "matmul").unwrap();
+        let joined = program.constant(product.operands()[1]).unwrap();
+        assert_eq!(joined.shape(), [40, 30]);
+        for elements in [0..1200, 5..9, 16..18, 20..95, 1199..1200, 60..60] {
+            let mut bytes = vec![0; 4 * elements.len()];
+            joined.read(elements.start, &mut bytes).unwrap();
+            let wanted = elements.flat_map(|index| element(index / 30, index % 30).to_le_bytes());
+            assert_eq!(bytes, Vec::from_iter(wanted));
+        }
+    }
+}
+
+#[test]
 fn move_channels_last() {
     check("layout.txt", |program| passes::simplify(&passes::move_channels_last(program)?, &evaluate));
 }
@@ -84,9 +121,22 @@ fn fuse() {
 
 #[test]
 fn narrow_types() {
-    check("narrow_types.txt", |program| {
-        passes::simplify(&passes::widen_halves(&passes::multiply_integers(program)?)?, &|_, _| None)
-    });
+    check("narrow_types.txt", |program| passes::simplify(&passes::widen_halves(program)?, &|_, _| None));
+}
+
+#[test]
+fn multiply_integers() {
+    check("integers.txt", passes::multiply_integers);
+}
+
+#[test]
+fn quantize_in_products() {
+    check("dynamic.txt", passes::quantize_in_products);
+}
+
+#[test]
+fn requantize() {
+    check("requantize.txt", passes::requantize);
 }
 
 #[test]

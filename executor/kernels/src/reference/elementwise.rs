@@ -263,25 +263,53 @@ pub fn select(request: &Request<'_>) -> Prepared {
     })
 }
 
-/// Every term is rounded to `f32`, as it would be if it were an instruction of its own.
-pub fn formula(request: &Request<'_>, formula: &Formula) -> Prepared {
-    let layouts = std::array::from_fn(|input| request.operands[input % formula.inputs()].layout);
+/// Computes each element of the result from those of up to [`Formula::MAX_INPUTS`] operands, which are read as `f32`. A
+/// result in bytes saturates, and has its lowest level for NaN.
+fn map_numbers(
+    request: &Request<'_>,
+    function: impl Fn(&[f32]) -> Result<f32, Error> + Send + Sync + 'static,
+) -> Prepared {
+    let dtypes: Vec<DType> = request.operands.iter().map(|operand| operand.layout.dtype).collect();
+    let layouts = std::array::from_fn(|input| request.operands[input % dtypes.len()].layout);
     let walk = Walk::<{ Formula::MAX_INPUTS }>::broadcast(&request.results[0].shape, layouts);
-    let terms = formula.terms().to_vec();
+    let to = request.results[0].dtype;
     kernel(0, move |call| {
-        let mut values = [0.0_f32; Formula::MAX_TERMS];
-        for (element, offsets) in call.output::<f32>(0).iter_mut().zip(walk.elements()) {
-            for (position, term) in terms.iter().enumerate() {
-                values[position] = match *term {
-                    Term::Input(input) => call.input(input)[offsets[input]],
-                    Term::Number(number) => number,
-                    Term::Unary(op, x) => unary(op, values[x].into()) as f32,
-                    Term::Binary(op, a, b) => binary(op, values[a].into(), values[b].into()) as f32,
-                    _ => return Err(super::unknown("a formula's term")),
-                };
+        let mut target = Target::new(call, 0, to);
+        let mut inputs = [0.0; Formula::MAX_INPUTS];
+        for (index, offsets) in walk.elements().enumerate() {
+            for (input, &dtype) in dtypes.iter().enumerate() {
+                inputs[input] = Source::new(call, input, dtype).get::<f64>(offsets[input]) as f32;
             }
-            *element = values[terms.len() - 1];
+            let result = function(&inputs)?;
+            target.set(index, if to.is_byte() && result.is_nan() { f64::NEG_INFINITY } else { result.into() });
         }
         Ok(())
+    })
+}
+
+pub fn quantize(request: &Request<'_>) -> Prepared {
+    map_numbers(request, |inputs| Ok((inputs[0] / inputs[1]).round_ties_even() + inputs[2]))
+}
+
+pub fn dequantize(request: &Request<'_>) -> Prepared {
+    map_numbers(request, |inputs| Ok((inputs[0] - inputs[2]) * inputs[1]))
+}
+
+/// Every term is rounded to `f32`, as it would be if it were an instruction of its own.
+pub fn formula(request: &Request<'_>, formula: &Formula) -> Prepared {
+    let formula = formula.clone();
+    map_numbers(request, move |inputs| {
+        let mut values = [0.0_f32; Formula::MAX_TERMS];
+        for (position, term) in formula.terms().iter().enumerate() {
+            values[position] = match *term {
+                Term::Input(input) => inputs[input],
+                Term::Number(number) => number,
+                Term::Unary(op, x) => unary(op, values[x].into()) as f32,
+                Term::Binary(op, a, b) => binary(op, values[a].into(), values[b].into()) as f32,
+                _ => return Err(super::unknown("a formula's term")),
+            };
+        }
+        let result = values[formula.terms().len() - 1];
+        Ok(formula.zero_point().map_or(result, |zero| result.round_ties_even() + f32::from(zero.level())))
     })
 }

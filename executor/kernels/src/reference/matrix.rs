@@ -1,12 +1,13 @@
 //! Products of batches of matrices, and attention.
 
-use oarlock_ir::Attention;
+use oarlock_ir::{Attention, Op};
 
 use super::number::{Source, Target, Wide};
 use super::reduction::softmax_lane;
 use super::walk::Walk;
 use super::{Prepared, kernel};
-use crate::{Layout, Request, Sizes};
+use crate::sequence::{Port, Sequence};
+use crate::{Layout, Operand, Request, Sizes};
 
 /// A walk over a batch of four operands, and each one's strides between rows and between columns.
 fn batch_walk(batch: &[usize], layouts: [&Layout; 4]) -> (Walk<4>, [[usize; 2]; 4]) {
@@ -46,13 +47,30 @@ pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
     })
 }
 
+/// A `quantize`, and then a `matmul_integer`.
+pub fn multiply_quantizing(request: &Request<'_>) -> Prepared {
+    let [a, b, a_zero, b_zero, a_scale] = [0, 1, 2, 3, 4].map(|operand| request.operands[operand]);
+    let levels = Layout::dense(a_zero.layout.dtype, &a.layout.shape);
+    let numbers = [a_scale, a_zero].map(|operand| Layout::dense(operand.layout.dtype, &[]));
+    let operands = [a, Operand { layout: &numbers[0], ..a_scale }, Operand { layout: &numbers[1], ..a_zero }];
+    let quantize = Request { op: &Op::Quantize, operands: &operands, results: std::slice::from_ref(&levels) };
+    let operands = [Operand { layout: &levels, ..a }, b, a_zero, b_zero];
+    let product = Request { op: &Op::MatMulInteger { epilogue: None }, operands: &operands, ..*request };
+
+    let mut sequence = Sequence::default();
+    let port = sequence.temporary(&levels);
+    sequence.push(super::prepare(&quantize)?, [0, 4, 2].map(Port::Input), port);
+    sequence.push(super::prepare(&product)?, [port, Port::Input(1), Port::Input(2), Port::Input(3)], Port::Output);
+    Ok(Box::new(sequence))
+}
+
 /// `matmul`, or `matmul_integer` if there are zero points.
 pub fn multiply<W: Wide>(request: &Request<'_>) -> Prepared {
     let operand = |index: usize| request.operands[index].layout;
     let a = operand(0);
     let b = as_column(operand(1));
     let result = &request.results[0];
-    let has_zeros = matches!(request.op, oarlock_ir::Op::MatMulInteger { .. });
+    let has_zeros = matches!(request.op, Op::MatMulInteger { .. });
     let (a_zero, b_zero) = if has_zeros { (as_column(operand(2)), operand(3)) } else { (a.clone(), &b) };
     let rows = a.rank().checked_sub(2).map_or(1, |axis| a.shape[axis]);
     let depth = b.shape[b.rank() - 2];

@@ -194,6 +194,15 @@ pub fn dynamic_quantize() -> Prepared {
     })
 }
 
+pub fn quantization_range() -> Prepared {
+    kernel(0, |call| {
+        let Quantization { scale, zero } = Quantization::covering(call.input(0));
+        call.output(0)[0] = scale;
+        call.output(1)[0] = zero;
+        Ok(())
+    })
+}
+
 /// A level stands for `(level - zero) * scale`.
 #[derive(Clone, Copy)]
 pub struct Quantization {

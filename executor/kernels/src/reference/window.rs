@@ -89,6 +89,7 @@ fn each_tap(
     }
 }
 
+/// `conv`, or `conv_integer` if there are zero points. `f64` holds every sum of integers exactly.
 pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
     let x = request.operands[0].layout;
     let weights = request.operands[1].layout;
@@ -106,12 +107,22 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
     let output_stride = if transposed { taps } else { inputs * taps };
     let groups = conv.groups;
     let weight_type = weights.dtype;
+    let result_type = request.results[0].dtype;
+    let has_zeros = request.op.sums_integers();
     kernel(weight_count + from.channels + to.channels, move |call| {
         let source = Source::new(call, 0, dtype);
-        let mut target = Target::new(call, 0, dtype);
+        let mut target = Target::new(call, 0, result_type);
         let (weights, rest) = call.scratch::<f64>().split_at_mut(weight_count);
         let (values, sums) = rest[..from.channels + to.channels].split_at_mut(from.channels);
         Source::new(call, 1, weight_type).load(0, 1, weights);
+        let mut zero = 0.0;
+        if has_zeros {
+            zero = Source::new(call, 2, dtype).get(0);
+            let zeros = Source::new(call, 3, weight_type);
+            for (index, weight) in weights.iter_mut().enumerate() {
+                *weight -= zeros.get::<f64>(index / output_stride % zeros.count());
+            }
+        }
         to.each_pixel(call.halt, |image, offset, position| {
             sums.fill(0.0);
             let mut add_tap = |pixel, tap| {
@@ -120,13 +131,16 @@ pub fn conv(request: &Request<'_>, conv: &Conv) -> Prepared {
                     let weights = &weights[group * inputs * outputs * taps + tap..];
                     for (output, sum) in sums[group * outputs..][..outputs].iter_mut().enumerate() {
                         for (input, value) in values[group * inputs..][..inputs].iter().enumerate() {
-                            *sum += value * weights[output * output_stride + input * input_stride];
+                            *sum += (value - zero) * weights[output * output_stride + input * input_stride];
                         }
                     }
                 }
             };
             if weight_count > 0 {
                 each_tap(&sweeps, position, transposed, [0, 0], &mut add_tap);
+            }
+            if has_zeros {
+                sums.iter_mut().for_each(|sum| *sum = f64::from(*sum as i64 as i32));
             }
             target.store(offset, to.channel_stride, sums);
             Ok(())

@@ -200,34 +200,10 @@ impl Epilogue {
         let first_operand = request.own_operands().len();
         let mut epilogue = Self { tier, finish: Finish::NONE, rest: None, further_inputs, first_operand };
         if let Some(formula) = request.op.epilogue() {
-            epilogue.split(Chain::new(formula.terms()));
+            let absorb = |link: &Link, x| epilogue.finish.absorb(link, x, &epilogue.further_inputs);
+            epilogue.rest = Chain::new(formula.terms()).after(absorb);
         }
         Some(epilogue)
-    }
-
-    /// Gives the finish as many of the first links as it takes, and leaves the others as the rest.
-    fn split(&mut self, Chain(links): Chain) {
-        let mut taken = 0;
-        let mut so_far = Argument::Input(0);
-        while let Some(link) = links.get(taken) {
-            // The finish overwrites the result so far, so no later link may need that.
-            let is_read_later = links[taken + 1..].iter().any(|later| later.arguments.contains(&so_far));
-            if is_read_later || !self.finish.absorb(link, so_far, &self.further_inputs) {
-                break;
-            }
-            so_far = Argument::Link(taken as u8);
-            taken += 1;
-        }
-        if taken == links.len() {
-            return;
-        }
-        let mut rest = SmallVec::from_slice(&links[taken..]);
-        for argument in rest.iter_mut().flat_map(|link: &mut Link| &mut link.arguments) {
-            if let Argument::Link(link) = *argument {
-                *argument = link.checked_sub(taken as u8).map_or(Argument::Input(0), Argument::Link);
-            }
-        }
-        self.rest = Some(Chain::of_links(rest));
     }
 
     /// The epilogue for a kernel that finishes nothing in registers.

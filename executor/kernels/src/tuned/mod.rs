@@ -14,6 +14,7 @@ mod fourier;
 mod gather;
 mod grid_sample;
 mod image;
+mod levels;
 mod math;
 mod matrix;
 mod normalize;
@@ -79,9 +80,14 @@ fn maps_floats(op: &Op, mut dtypes: impl Iterator<Item = DType>) -> bool {
     let gives_floats = match op {
         Op::Unary(op) => *op != oarlock_ir::UnaryOp::IsNan,
         Op::Binary(op) => !op.is_comparison(),
-        other => matches!(other, Op::Formula(_)),
+        other => matches!(other, Op::Formula(formula) if formula.dtype() == DType::F32),
     };
     gives_floats && dtypes.all(|dtype| dtype == DType::F32)
+}
+
+/// Whether an operation is element-wise arithmetic on `f32` that may read or give bytes.
+fn is_formula(op: &Op) -> bool {
+    matches!(op, Op::Formula(_) | Op::Quantize | Op::Dequantize)
 }
 
 /// The strides that [`prepare`] takes for one of an operation's operands, which have these element types.
@@ -91,6 +97,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         _ if operand + op.epilogue_operands() >= dtypes.len() || maps_floats(op, dtypes.iter().copied()) => {
             Accepts::Repeats
         }
+        _ if is_formula(op) => Accepts::Repeats,
         (Op::Concat { .. }, _) | (Op::Attention(_), 1 | 2) => Accepts::Any,
         (Op::Attention(_), 3) => Accepts::Repeats,
         (Op::Attention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
@@ -143,7 +150,7 @@ fn prepare_apart(
     let operands = [&[Operand { layout: &floats, fact: &bare.fact }], request.epilogue_operands()].concat();
     let last = Request { op: &Op::Formula(formula.clone()), operands: &operands, ..*request };
     let ports = [port].into_iter().chain((own.len()..request.operands.len()).map(Port::Input));
-    sequence.push(elementwise::prepare(machine, &last), ports, Port::Output);
+    sequence.push(prepare(machine, &last, None)?, ports, Port::Output);
     Ok(Box::new(sequence))
 }
 
@@ -158,12 +165,12 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::Gather { .. }, Some(Form::Matrix(panels) | Form::Compact(compact::Weights { panels, .. }))) => {
             Some(Box::new(PackedGather::new(request, panels)))
         }
-        (Op::MatMulInteger { .. }, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
+        (_, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
         (Op::Conv(conv), Some(Form::HalfFilters(filters))) => conv::prepare_halves(machine, request, conv, filters),
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (&Op::Trees { reduction, .. }, None) => Some(trees::prepare(machine, request, reduction)),
-        (Op::MatMulInteger { .. }, None) => integer::prepare(machine, request, None),
+        (op, None) if op.sums_integers() => integer::prepare(machine, request, None),
         (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
         (&Op::GridSample(sampling), None) => grid_sample::prepare(machine, request, sampling),
         (Op::RoiAlign(align), None) => Some(roi_align::prepare(machine, request, align)),
@@ -172,10 +179,14 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::Suppress(rules), None) => suppress::prepare(machine, request, rules),
         (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),
         (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
-        _ if first.dtype != DType::F32 => None,
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))
         }
+        (op, None) if is_formula(op) => Some(elementwise::bytes::prepare(machine, request)),
+        (Op::Pool(pool), None) if first.dtype.is_byte() && pool.kind == oarlock_ir::PoolKind::Max => {
+            pool::bytes::prepare(machine, request, pool)
+        }
+        _ if first.dtype != DType::F32 => None,
         (Op::MatMul { .. }, None) if request.operands[1].layout.dtype == DType::F32 => {
             matmul::prepare(machine, request, None)
         }
@@ -189,7 +200,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         }
         (Op::Pool(pool), None) => pool::prepare(machine, request, pool),
         (Op::Resize(resize), None) => resize::prepare(machine, request, resize),
-        (Op::DynamicQuantize, None) => Some(quantize::prepare(machine, request)),
+        (Op::DynamicQuantize | Op::QuantizationRange, None) => Some(quantize::prepare(machine, request)),
         _ => None,
     }
 }

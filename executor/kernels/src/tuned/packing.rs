@@ -16,7 +16,7 @@ const PIECE_BYTES: usize = 256 << 10;
 pub(super) enum Form {
     Matrix(Panels),
     Compact(compact::Weights),
-    Integers(integer::Weights),
+    Integers(integer::Packed),
     Filters(Filters),
     /// Filters in 16-bit floats, which each run widens.
     HalfFilters(Filters),
@@ -67,7 +67,7 @@ impl Packing {
             (Op::MatMul { .. }, DType::F32, &[depth @ (1..), columns @ (1..)]) => {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
             }
-            (Op::MatMulInteger { .. }, dtype, shape) => Form::Integers(integer::Weights::new(machine, dtype, shape)?),
+            (_, dtype, shape) if op.sums_integers() => Form::Integers(integer::Packed::new(machine, op, dtype, shape)?),
             (Op::Conv(conv), DType::F32, shape) => Form::Filters(Filters::new(machine.tier, conv, shape)?),
             (Op::Conv(conv), DType::F16 | DType::BF16, shape) if first == DType::F32 => {
                 Form::HalfFilters(Filters::new(machine.tier, conv, shape)?)
@@ -79,17 +79,12 @@ impl Packing {
         }))
     }
 
-    /// A faster layout of the same size that these weights' values allow, or else this one. Unlike
+    /// A faster layout of the same size for weights with these values, or else this one. Unlike
     /// [`choose`](Self::choose), this may read them.
     #[must_use]
     pub fn narrowed(self, weights: &Constant) -> Self {
         let Form::Integers(layout) = self.0 else { return self };
-        Self(Form::Integers(layout.narrowed(|test| {
-            // A failure to read is reported when the weights are packed.
-            Reader::new(weights).is_ok_and(|mut reader| {
-                pieces(weights.element_count(), 1, 1).all(|piece| reader.read(piece).is_ok_and(test))
-            })
-        })))
+        Self(Form::Integers(layout.narrowed(weights)))
     }
 
     /// A layout for the same operation that is faster and larger, if there is one.
@@ -125,13 +120,7 @@ impl Packing {
         match self.0 {
             Form::Matrix(panels) => pack_matrix(panels, weights, bytemuck::cast_slice_mut(target))?,
             Form::Compact(layout) => layout.pack(weights, target)?,
-            Form::Integers(layout) => {
-                let Panels { depth, columns, .. } = layout.panels;
-                let mut reader = Reader::new(weights)?;
-                for rows in pieces(depth, columns, 1) {
-                    layout.pack(rows.start, reader.read(rows.start * columns..rows.end * columns)?, target);
-                }
-            }
+            Form::Integers(layout) => layout.pack(weights, target)?,
             Form::Filters(filters) => pack_filters(filters, weights, bytemuck::cast_slice_mut(target))?,
             Form::HalfFilters(filters) => {
                 let mut wide = vec![0.0; filters.size()];

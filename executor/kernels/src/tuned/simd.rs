@@ -6,6 +6,7 @@
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
+use super::math::ROUNDER;
 use crate::Tier;
 
 /// What is done to every lane of a vector of `f32` alike.
@@ -94,6 +95,33 @@ pub trait Simd: Arithmetic {
         self.map(x, |lane| lane.to_bits() as i32 as f32)
     }
 
+    /// Each lane, which holds a whole number that fits, as the bits of an `i32`.
+    #[inline(always)]
+    fn to_integers(self, x: Self::Vector) -> Self::Vector {
+        self.map(x, |lane| f32::from_bits((lane as i32).cast_unsigned()))
+    }
+
+    /// A byte in the low bits of each lane, and zeros in the others.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> Self::Vector {
+        // SAFETY: this reads the `LANES` bytes that the caller vouches for.
+        unsafe { load_each(self, from, |byte| f32::from_bits(byte.into())) }
+    }
+
+    /// Stores each lane of two vectors as the byte `(round(x) + zero) ^ flip`, where that sum is from 0 to 255. For NaN, it
+    /// counts as 0.
+    ///
+    /// # Safety
+    /// A byte must be writable for each lane.
+    #[inline(always)]
+    unsafe fn store_levels(self, to: *mut u8, pair: [Self::Vector; 2], zero: u8, flip: u8) {
+        // SAFETY: both demand the same.
+        unsafe { store_each_level(self, to, pair, zero, flip) }
+    }
+
     /// Moves the high 16 bits of each lane to the low ones.
     #[inline(always)]
     fn high_halves(self, x: Self::Vector) -> Self::Vector {
@@ -160,7 +188,7 @@ pub const LINE_FLOATS: usize = LINE_BYTES / size_of::<f32>();
 /// # Safety
 /// `LANES` elements must be readable.
 #[inline(always)]
-unsafe fn load_each<S: Simd>(s: S, from: *const u16, widen: impl Fn(u16) -> f32) -> S::Vector {
+unsafe fn load_each<S: Simd, T: Copy>(s: S, from: *const T, widen: impl Fn(T) -> f32) -> S::Vector {
     let mut lanes = [0.0; MOST_LANES];
     // SAFETY: the caller vouches for `from`, and no vector is longer than the array.
     unsafe {
@@ -168,6 +196,22 @@ unsafe fn load_each<S: Simd>(s: S, from: *const u16, widen: impl Fn(u16) -> f32)
             *lane = widen(*from.add(index));
         }
         s.load(lanes.as_ptr())
+    }
+}
+
+/// [`Simd::store_levels`] in plain loops, which the compiler turns into vector code.
+///
+/// # Safety
+/// A byte must be writable for each lane.
+#[inline(always)]
+unsafe fn store_each_level<S: Simd>(s: S, to: *mut u8, pair: [S::Vector; 2], zero: u8, flip: u8) {
+    for (half, x) in pair.into_iter().enumerate() {
+        let number = s.if_equal(x, x, x, s.splat(-f32::from(zero)));
+        let rounded = s.lanes(s.add(number, s.splat(ROUNDER)));
+        for (index, lane) in rounded[..S::LANES].iter().enumerate() {
+            // SAFETY: this is the lane's own byte.
+            unsafe { *to.add(half * S::LANES + index) = (lane.to_bits() as u8).wrapping_add(zero) ^ flip };
+        }
     }
 }
 
@@ -253,6 +297,46 @@ impl<I: Isa> Simd for Native<I> {
     #[inline(always)]
     fn convert_integers(self, x: I::F32) -> I::F32 {
         self.0.i32().to_float(x.reinterpret_cast())
+    }
+
+    #[inline(always)]
+    fn to_integers(self, x: I::F32) -> I::F32 {
+        self.0.f32().to_int_trunc(x).reinterpret_cast()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8) -> I::F32 {
+        use std::arch::x86_64::{_mm_loadl_epi64, _mm_loadu_si128, _mm256_cvtepu8_epi32, _mm512_cvtepu8_epi32};
+        // SAFETY: the caller vouches for `from`. Each of the two tiers has its instruction, and vectors of that size.
+        unsafe {
+            match Self::LANES {
+                8 => std::mem::transmute_copy(&_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))),
+                16 => std::mem::transmute_copy(&_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))),
+                _ => load_each(self, from, |byte| f32::from_bits(byte.into())),
+            }
+        }
+    }
+
+    /// AVX2 cannot cut lanes down to bytes, but its saturating packs do as well. NaN is converted to the least `i32`.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn store_levels(self, to: *mut u8, pair: [I::F32; 2], zero: u8, flip: u8) {
+        use std::arch::x86_64::*;
+        if Self::LANES != 8 {
+            // SAFETY: both demand the same.
+            return unsafe { store_each_level(self, to, pair, zero, flip) };
+        }
+        // SAFETY: eight lanes are AVX2's tier and its vectors, and the caller lets us write sixteen bytes.
+        unsafe {
+            let [first, second]: [__m256; 2] = std::mem::transmute_copy(&pair);
+            let steps = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+            let levels = _mm256_add_epi16(steps, _mm256_set1_epi16(zero.into()));
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(levels), _mm256_extracti128_si256::<1>(levels));
+            // The first pack worked on each half of the vectors by itself.
+            let ordered = _mm_shuffle_epi32::<0b11_01_10_00>(bytes);
+            _mm_storeu_si128(to.cast(), _mm_xor_si128(ordered, _mm_set1_epi8(flip.cast_signed())));
+        }
     }
 
     #[inline(always)]

@@ -137,7 +137,7 @@ impl Chain {
     }
 
     /// Gives each link a temporary that no result still to be read is in.
-    pub fn of_links(mut links: SmallVec<[Link; 1]>) -> Self {
+    fn of_links(mut links: SmallVec<[Link; 1]>) -> Self {
         for position in 0..links.len() {
             let is_live = |earlier: usize| {
                 links[position + 1..].iter().any(|later| later.arguments.contains(&Argument::Link(earlier as u8)))
@@ -148,6 +148,42 @@ impl Chain {
             links[position].temporary = (0..TEMPORARIES as u8).find(is_free).expect("a formula is short");
         }
         Self(links)
+    }
+
+    /// Offers the first links to `absorb`, each with the argument that is the result so far, until it declines one. Returns
+    /// the links that are left, if any are, with that result as their input 0.
+    pub fn after(self, mut absorb: impl FnMut(&Link, Argument) -> bool) -> Option<Self> {
+        let links = self.0;
+        let mut taken = 0;
+        let mut so_far = Argument::Input(0);
+        while let Some(link) = links.get(taken) {
+            // The result so far is overwritten, so no later link may need it.
+            let is_read_later = links[taken + 1..].iter().any(|later| later.arguments.contains(&so_far));
+            if is_read_later || !absorb(link, so_far) {
+                break;
+            }
+            so_far = Argument::Link(taken as u8);
+            taken += 1;
+        }
+        if taken == links.len() {
+            return None;
+        }
+        let mut rest = SmallVec::from_slice(&links[taken..]);
+        for argument in rest.iter_mut().flat_map(|link: &mut Link| &mut link.arguments) {
+            if let Argument::Link(link) = *argument {
+                *argument = link.checked_sub(taken as u8).map_or(Argument::Input(0), Argument::Link);
+            }
+        }
+        Some(Self::of_links(rest))
+    }
+
+    /// The two bounds, if all that it does is to keep input 0 between them.
+    pub fn as_clamp(&self) -> Option<[f32; 2]> {
+        use Argument::{Input, Number};
+        match self.0[..] {
+            [Link { action: Action::Clamp, arguments: [Input(0), Number(low), Number(high)], .. }] => Some([low, high]),
+            _ => None,
+        }
     }
 
     /// About how many picoseconds an element takes. It only decides how far work is split among threads.

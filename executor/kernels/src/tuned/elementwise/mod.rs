@@ -1,6 +1,8 @@
 //! Element-wise operations and formulas on `f32`, over broadcast and strided operands.
 
+pub mod bytes;
 pub mod chain;
+mod linear;
 mod loops;
 
 use oarlock_ir::{Formula, Op, Term, UnaryOp};

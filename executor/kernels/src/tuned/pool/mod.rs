@@ -1,5 +1,6 @@
 //! Maximum and average pools of `f32` over up to three spatial axes. Vectors hold channels, where there are enough.
 
+pub mod bytes;
 mod separable;
 
 use oarlock_ir::geometry::Sweep;

@@ -72,6 +72,37 @@ pub struct Blocking {
     pub group_panels: Option<usize>,
 }
 
+/// One thread's share of a product.
+pub struct Task {
+    /// Which product of the batch.
+    pub product: usize,
+    pub panels: Range<usize>,
+    rows: Range<usize>,
+    block_rows: usize,
+}
+
+impl Blocking {
+    /// The task of this number, for tiles of so many rows and a product of so many panels.
+    pub fn task(&self, number: usize, tile_rows: usize, panels: usize) -> Task {
+        let grid = self.grid;
+        let part = number % grid.count();
+        let rows = share_by(self.rows, tile_rows, part / grid.panel_parts, grid.row_parts);
+        Task {
+            product: number / grid.count(),
+            panels: share_by(panels, self.panel_unit, part % grid.panel_parts, grid.panel_parts),
+            block_rows: even_part(rows.len(), self.block_rows).next_multiple_of(tile_rows),
+            rows,
+        }
+    }
+}
+
+impl Task {
+    /// The rows of each of its blocks.
+    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        self.rows.clone().step_by(self.block_rows).map(|row| row..self.rows.end.min(row + self.block_rows))
+    }
+}
+
 struct Driver<P> {
     packer: P,
     blocking: Blocking,
@@ -98,28 +129,23 @@ impl<P: Packer> Driver<P> {
         epilogue: &BoundEpilogue<'_>,
         halt: Halt<'_>,
     ) {
-        let Blocking { grid, panel_unit, block_rows, group_panels, .. } = self.blocking;
         let kernel = self.packer.micro_kernel();
         let columns = kernel.panels().columns;
-        let tile_rows = P::Kernel::TILE_ROWS;
-
-        let product = task / grid.count();
-        let part = task % grid.count();
-        let rows = share_by(self.blocking.rows, tile_rows, part / grid.panel_parts, grid.row_parts);
-        let panels = share_by(kernel.panels().count(), panel_unit, part % grid.panel_parts, grid.panel_parts);
-        let row_step = even_part(rows.len(), block_rows).next_multiple_of(tile_rows);
-        let panel_step = group_panels.unwrap_or(panels.len()).max(1);
+        let task = self.blocking.task(task, P::Kernel::TILE_ROWS, kernel.panels().count());
+        let Task { product, ref panels, .. } = task;
+        let panel_step = self.blocking.group_panels.unwrap_or(panels.len()).max(1);
 
         for panel in halt.cut(panels.clone().step_by(panel_step)) {
             let group = panel..panels.end.min(panel + panel_step);
             // SAFETY: the caller vouches for the memory, and that the room is this thread's.
             unsafe { self.packer.pack_group(memory, group.clone()) };
-            for row in halt.cut(rows.clone().step_by(row_step)) {
+            for rows in halt.cut(task.blocks()) {
+                let row = rows.start;
                 let origin = Position { row: product * self.blocking.rows + row, column: 0 };
                 let start = output.pointer::<f32>().wrapping_add(origin.row * columns);
                 let block = Block {
                     panels: group.clone(),
-                    target: MatrixMut::dense(start, row_step.min(rows.end - row), columns),
+                    target: MatrixMut::dense(start, rows.len(), columns),
                     epilogue: Some(Placed { epilogue, origin }),
                 };
                 let operands = self.packer.operands(memory, BlockStart { product, row, panel });

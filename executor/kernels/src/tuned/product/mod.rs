@@ -13,7 +13,8 @@
 //!
 //! A [`MicroKernel`] knows the element types and the instructions, and computes one strip. All the rest is written once:
 //! [`Block::multiply`] walks the passes and panels and applies the epilogue, and [`driver`] cuts a whole matmul into
-//! tasks and blocks. Convolutions and attention cut their own blocks, and share the former.
+//! tasks and blocks. Convolutions and attention cut their own blocks, and share the former. Products of [`integer`]s share
+//! the latter's cuts, but walk their own blocks, because their result may be too narrow to hold the sums.
 //!
 //! A result's terms are summed in an order that no choice of blocks or threads changes, so its bits stay the same.
 

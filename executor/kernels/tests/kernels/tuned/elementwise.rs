@@ -119,6 +119,7 @@ fn dynamic_quantization_is_exact() {
             draw.floats(&[count]).numbers().into_iter().map(|value| (value as f32 + offset) * scale).collect();
         let mut x = Value::of(&[count], &values);
         draw.sprinkle(&mut x, &[f32::NAN]);
+        check(draw, &Op::QuantizationRange, std::slice::from_ref(&x), 0.0);
         check(draw, &Op::DynamicQuantize, &[x], 0.0);
     });
 }

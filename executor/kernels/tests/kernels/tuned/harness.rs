@@ -20,14 +20,14 @@ pub fn machines(op: &Op) -> Vec<Machine> {
 /// that is emulated.
 fn machines_with(op: &Op, threads: usize, caches: Caches) -> Vec<Machine> {
     let mut sets = vec![Features::empty(), Features::AVX2, Features::AVX2 | Features::AVX512];
-    if matches!(op, Op::MatMulInteger { .. }) {
-        sets.push(Features::all());
+    if op.sums_integers() {
+        sets.extend([Features::AVX2 | Features::AVX_VNNI, sets[2] | Features::AVX512_VNNI, Features::ARM_DOT]);
     }
     let present = sets.iter().filter(|&&set| Features::detect().contains(set));
     #[cfg_attr(not(feature = "emulated"), expect(unused_mut))]
     let mut machines: Vec<_> = present.map(|&set| Machine::new(set, threads, caches)).collect();
     #[cfg(feature = "emulated")]
-    if machines.len() < sets.len() {
+    if !Features::detect().contains(if op.sums_integers() { Features::AVX512_VNNI } else { Features::AVX512 }) {
         machines.push(machines[0].emulated());
     }
     machines

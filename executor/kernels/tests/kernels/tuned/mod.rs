@@ -3,6 +3,7 @@
 mod elementwise;
 mod fourier;
 mod harness;
+mod integers;
 mod products;
 mod ranking;
 mod reductions;

@@ -88,35 +88,6 @@ fn an_outlier_in_one_row_leaves_no_trace_where_its_4_bit_weight_is_zero() {
 }
 
 #[test]
-fn integer_matmul_is_exact() {
-    for_seeds(80, |draw| {
-        let [rows, depth, columns] = [draw.size(60), draw.size(200), draw.size(150)];
-        let [left, right] = [0; 2].map(|_| draw.pick(&[DType::U8, DType::I8]));
-        let batch = draw.pick(&[vec![], vec![2]]);
-        let zeros = [
-            draw.pick(&[vec![], vec![1], vec![rows], [&batch[..], &[rows, 1]].concat()]),
-            draw.pick(&[vec![], vec![columns], vec![1, columns]]),
-        ];
-        let mut values = vec![
-            draw.tensor(left, &[&batch[..], &[rows, depth]].concat()),
-            draw.tensor(right, &[depth, columns]),
-            draw.tensor(left, &zeros[0]),
-            draw.tensor(right, &zeros[1]),
-        ];
-        // Small weights take other instructions, up to the size at which those would saturate.
-        let most = draw.pick(&[64, 64, 65, 127]);
-        let flip = if right == DType::U8 { 0x80 } else { 0 };
-        if most < 127 {
-            values[1]
-                .bytes
-                .iter_mut()
-                .for_each(|byte| *byte = (*byte ^ flip).cast_signed().clamp(-most, most).cast_unsigned() ^ flip);
-        }
-        check_with_epilogue(draw, Op::MatMulInteger { epilogue: None }, values, 0.0);
-    });
-}
-
-#[test]
 fn attention() {
     for_seeds(100, |draw| {
         let [queries, depth, keys, width] = [60, 40, 70, 70].map(|most| draw.size(most));

@@ -2,7 +2,7 @@
 
 use oarlock_ir::{DType, Op, UnaryOp, ValueId};
 
-use super::window::{CONV, convolve};
+use super::window::{CONV, describe_conv};
 use crate::error::{Result, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
@@ -12,7 +12,7 @@ const QUANTIZE: &str =
     "axis@13.. saturate@19.. (only to floats of 8 bits or fewer) block_size@21.. output_dtype@21.. precision@23..";
 
 pub const OPERATORS: &[Operator] = &[
-    one("ConvInteger", 10, CONV, |node| node.cast(exact_conv(node, node.input(0)?, 2, [1, 3])?, DType::I32)),
+    one("ConvInteger", 10, CONV, |node| integer_conv(node, node.input(0)?, 2, [1, 3])),
     one("DequantizeLinear", 10, "axis@13.. block_size@21.. output_dtype@23..", dequantize),
     many("DynamicQuantizeLinear", 11, "", |node| node.push(Op::DynamicQuantize, &[node.input(0)?], &[])),
     one("MatMulInteger", 10, "", |node| integer_product(node, [0, 2], [1, 3])),
@@ -40,17 +40,24 @@ fn spread(node: &Node, parameter: ValueId, x: ValueId) -> Result<ValueId> {
 pub fn dequantize(node: &Node) -> Result<ValueId> {
     let x = node.input(0)?;
     let scale = node.input(1)?;
-    let float = |parameter| spread(node, node.cast(parameter, DType::F32)?, x);
+    let zero = node.optional(2).map(|zero| spread(node, zero, x)).transpose()?;
+    let real = from_levels(node, x, spread(node, node.cast(scale, DType::F32)?, x)?, zero)?;
+    let usual_type = if node.dtype(scale).is_float() { node.dtype(scale) } else { DType::F32 };
+    node.cast(real, chosen_type(node, "output_dtype")?.unwrap_or(usual_type))
+}
+
+/// `(x - zero) * scale`, where the scale and the result are `f32`.
+pub fn from_levels(node: &Node, x: ValueId, scale: ValueId, zero: Option<ValueId>) -> Result<ValueId> {
+    let dtype = node.dtype(x);
+    if dtype.is_byte() && zero.is_none_or(|zero| node.dtype(zero) == dtype) {
+        return node.apply(Op::Dequantize, &[x, scale, or_zero(node, zero, dtype)?]);
+    }
     let steps = node.cast(x, DType::F32)?;
-    let steps = node.optional(2).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
-    node.cast(
-        node.mul(steps, float(scale)?)?,
-        chosen_type(node, "output_dtype")?.unwrap_or(if node.dtype(scale).is_float() {
-            node.dtype(scale)
-        } else {
-            DType::F32
-        }),
-    )
+    node.mul(zero.map_or(Ok(steps), |zero| node.sub(steps, node.cast(zero, DType::F32)?))?, scale)
+}
+
+fn or_zero(node: &Node, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
+    zero.map_or_else(|| node.scalar(dtype, 0_i64), Ok)
 }
 
 pub fn quantize(node: &Node) -> Result<ValueId> {
@@ -60,12 +67,23 @@ pub fn quantize(node: &Node) -> Result<ValueId> {
     let dtype = zero.map(|zero| node.dtype(zero)).or(chosen_type(node, "output_dtype")?).unwrap_or(DType::U8);
     let precision = chosen_type(node, "precision")?.or(Some(node.dtype(scale)).filter(|dtype| dtype.is_float()));
     let precision = precision.unwrap_or(DType::F64);
-    let steps = node.div(node.cast(x, precision)?, spread(node, node.cast(scale, precision)?, x)?)?;
-    round_to(node, node.widen(steps)?, zero.map(|zero| spread(node, zero, x)).transpose()?, dtype)
+    let scale = spread(node, node.cast(scale, precision)?, x)?;
+    to_levels(node, node.cast(x, precision)?, scale, zero.map(|zero| spread(node, zero, x)).transpose()?, dtype)
 }
 
-/// Rounds, adds the zero point, and saturates, which the cast does.
+/// Quantises `x` by a scale of its own type.
+pub fn to_levels(node: &Node, x: ValueId, scale: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
+    if dtype.is_byte() && node.dtype(x) == DType::F32 {
+        return node.apply(Op::Quantize, &[x, scale, or_zero(node, zero, dtype)?]);
+    }
+    round_to(node, node.widen(node.div(x, scale)?)?, zero, dtype)
+}
+
+/// Rounds, adds the zero point, and saturates.
 pub fn round_to(node: &Node, steps: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
+    if dtype.is_byte() && node.dtype(steps) == DType::F32 {
+        return to_levels(node, steps, node.scalar(DType::F32, 1.0)?, zero, dtype);
+    }
     if dtype.is_compact() && dtype.has_fractions() {
         let moved = zero.map_or(Ok(steps), |zero| node.add(steps, node.cast(zero, node.dtype(steps))?))?;
         return super::elementwise::cast(node, moved, dtype);
@@ -77,13 +95,17 @@ pub fn round_to(node: &Node, steps: ValueId, zero: Option<ValueId>, dtype: DType
     node.cast(zero.map_or(Ok(rounded), |zero| node.add(rounded, node.cast(zero, node.dtype(rounded))?))?, dtype)
 }
 
+/// The zero point of a tensor, which is at this position among the inputs or is left out.
+fn zero_point(node: &Node, position: usize, tensor: ValueId) -> Result<ValueId> {
+    match node.optional(position) {
+        Some(zero) if node.ty(zero).element_count() == Some(1) => node.single(zero),
+        zero => or_zero(node, zero, node.dtype(tensor)),
+    }
+}
+
 /// The `i32` product of two matrices, each given by its position among the inputs and that of its zero point.
 fn integer_product(node: &Node, a: [usize; 2], b: [usize; 2]) -> Result<ValueId> {
-    let zero = |[matrix, zero]: [usize; 2]| match node.optional(zero) {
-        Some(zero) if node.ty(zero).element_count() == Some(1) => node.single(zero),
-        Some(zero) => Ok(zero),
-        None => node.scalar(node.dtype(node.input(matrix)?), 0_i64),
-    };
+    let zero = |[matrix, zero]: [usize; 2]| zero_point(node, zero, node.input(matrix)?);
     node.apply(Op::MatMulInteger { epilogue: None }, &[node.input(a[0])?, node.input(b[0])?, zero(a)?, zero(b)?])
 }
 
@@ -104,23 +126,20 @@ fn quantized_matmul(node: &Node) -> Result<ValueId> {
 }
 
 /// A convolution of integers less their zero points, given the position of the zero point of `x`, and those of the weights
-/// and theirs. It is done in `f64`, which holds every sum exactly.
-fn exact_conv(node: &Node, x: ValueId, x_zero: usize, [weights, weights_zero]: [usize; 2]) -> Result<ValueId> {
-    let centered = |tensor, zero| {
-        let tensor = node.cast(tensor, DType::F64)?;
-        let Some(zero) = node.optional(zero) else { return Ok(tensor) };
-        node.sub(tensor, node.along(node.cast(zero, DType::F64)?, tensor, 0)?)
-    };
-    convolve(node, centered(x, x_zero)?, centered(node.input(weights)?, weights_zero)?, None)
+/// and theirs.
+fn integer_conv(node: &Node, x: ValueId, x_zero: usize, [weights, weights_zero]: [usize; 2]) -> Result<ValueId> {
+    let weights = node.input(weights)?;
+    let operands = [x, weights, zero_point(node, x_zero, x)?, zero_point(node, weights_zero, weights)?];
+    node.apply(Op::ConvInteger(Box::new(describe_conv(node, x, weights)?)), &operands)
 }
 
 /// The node's convolution of `x`, which has its channels first.
 pub fn quantized_conv(node: &Node, x: ValueId) -> Result<ValueId> {
-    let mut sums = exact_conv(node, x, 2, [3, 5])?;
+    let mut sums = node.cast(integer_conv(node, x, 2, [3, 5])?, DType::F32)?;
     if let Some(bias) = node.optional(8) {
-        sums = node.add(sums, node.along(node.cast(bias, DType::F64)?, sums, 1)?)?;
+        sums = node.add(sums, node.along(node.cast(bias, DType::F32)?, sums, 1)?)?;
     }
     let factor = node.div(node.mul(node.input(1)?, node.input(4)?)?, node.input(6)?)?;
-    let steps = node.mul(node.cast(sums, DType::F32)?, node.along(factor, sums, 1)?)?;
-    round_to(node, steps, Some(node.input(7)?), node.dtype(node.input(7)?))
+    let steps = node.mul(sums, node.along(factor, sums, 1)?)?;
+    round_to(node, steps, Some(node.single(node.input(7)?)?), node.dtype(node.input(7)?))
 }

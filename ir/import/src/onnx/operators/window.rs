@@ -56,8 +56,8 @@ pub fn window(node: &Node, axes: usize) -> Result<Window> {
     Ok(window)
 }
 
-/// The node's convolution of `x`, without a bias.
-pub fn convolve(node: &Node, x: ValueId, weights: ValueId, transposition: Option<Transposition>) -> Result<ValueId> {
+/// The forward convolution that the node's attributes describe.
+pub fn describe_conv(node: &Node, x: ValueId, weights: ValueId) -> Result<Conv> {
     let taps = per_axis(node, "kernel_shape")?;
     let ty = node.ty(weights);
     let axes = match &taps {
@@ -71,6 +71,13 @@ pub fn convolve(node: &Node, x: ValueId, weights: ValueId, transposition: Option
     }
     let mut conv = Conv::new(window(node, axes)?);
     conv.groups = node.size("group")?.unwrap_or(1);
+    Ok(conv)
+}
+
+/// The node's convolution of `x`, without a bias.
+pub fn convolve(node: &Node, x: ValueId, weights: ValueId, transposition: Option<Transposition>) -> Result<ValueId> {
+    let mut conv = describe_conv(node, x, weights)?;
+    let axes = conv.window.strides.len();
     conv.transposition = transposition;
     if let Some(transposition) = &mut conv.transposition
         && transposition.output_sizes.len() == axes + 2

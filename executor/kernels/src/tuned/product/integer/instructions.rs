@@ -1,45 +1,66 @@
 //! Chooses the instructions that multiply bytes.
 //!
-//! Each of them adds a *group* of two or four products into every 32-bit lane. VNNI does that for four bytes at once.
-//! Without it, x86's 8-bit product saturates at 16 bits, so both sides are widened to 16 bits and taken in pairs, unless
-//! the weights are too small to saturate it.
+//! Each of them adds a *group* of two or four products into every 32-bit lane. VNNI and Arm's dot products do that for four
+//! bytes at once. Without VNNI, x86's product of bytes saturates at 16 bits. Then either both sides are *widened* to 16 bits
+//! and taken in pairs, or the weights are *sorted* by how safe they are for that product: see [`Safety`](super::weights::Safety).
 
-use super::tiles::{Plain, Tiles, multiply_strip};
+#[cfg(target_arch = "aarch64")]
+use super::arm;
+use super::tiles::{Plain, Strip, multiply_strip};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use crate::Machine;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 use crate::machine::Features;
 
-/// The most products in a group.
-pub const MOST_GROUP: usize = 4;
 /// A group of the left-hand side fills one lane: with four bytes, or with two that are widened.
 pub const GROUP_BYTES: usize = size_of::<i32>();
+/// The depths that a tile takes in one step, which are a whole number of groups of either size.
+pub const STEP: usize = 8;
 
 /// A way to multiply. It is made only from a machine's features, so the processor can run it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Instructions {
     Portable,
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Avx2Widened,
     #[cfg(target_arch = "x86_64")]
-    Avx2SmallWeights,
+    Avx2Sorted,
     #[cfg(target_arch = "x86_64")]
-    Avx512,
+    Avx2Vnni,
     #[cfg(target_arch = "x86_64")]
-    Avx512SmallWeights,
+    Avx512Widened,
+    #[cfg(target_arch = "x86_64")]
+    Avx512Sorted,
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni,
-    /// VNNI's layout and tiles in plain loops, so that any processor tests them.
+    #[cfg(target_arch = "aarch64")]
+    ArmDot,
+    /// The layout and tiles of AVX-512's VNNI in plain loops, so that any processor tests them.
     #[cfg(feature = "emulated")]
     EmulatedVnni,
 }
 
-impl Instructions {
-    /// Two products of 255 and this add up to 32,640, which still fits 16 bits.
-    pub const MOST_SMALL_WEIGHT: u8 = 64;
+/// The sizes that some instructions work in.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    /// The 32-bit lanes of a vector.
+    pub lanes: usize,
+    /// The vectors of a full panel: four where there are 32 registers, and else two.
+    pub vectors: usize,
+    /// The products that one instruction adds into a lane.
+    pub group: usize,
+}
 
-    /// The fastest that is exact for any weights.
+impl Geometry {
+    /// The columns of a full panel.
+    pub fn width(self) -> usize {
+        self.lanes * self.vectors
+    }
+}
+
+impl Instructions {
+    /// The fastest for weights of which nothing is known.
     pub fn best(machine: &Machine) -> Self {
         match machine.features {
             #[cfg(feature = "emulated")]
@@ -47,49 +68,43 @@ impl Instructions {
             #[cfg(target_arch = "x86_64")]
             features if features.contains(Features::AVX512 | Features::AVX512_VNNI) => Self::Avx512Vnni,
             #[cfg(target_arch = "x86_64")]
-            features if features.contains(Features::AVX512) => Self::Avx512,
+            features if features.contains(Features::AVX512) => Self::Avx512Widened,
             #[cfg(target_arch = "x86_64")]
-            features if features.contains(Features::AVX2) => Self::Avx2,
+            features if features.contains(Features::AVX2 | Features::AVX_VNNI) => Self::Avx2Vnni,
+            #[cfg(target_arch = "x86_64")]
+            features if features.contains(Features::AVX2) => Self::Avx2Widened,
+            #[cfg(target_arch = "aarch64")]
+            features if features.contains(Features::ARM_DOT) => Self::ArmDot,
             _ => Self::Portable,
         }
     }
 
-    /// Faster instructions for weights that are all within [`MOST_SMALL_WEIGHT`](Self::MOST_SMALL_WEIGHT), if any.
-    pub fn for_small_weights(self) -> Option<Self> {
+    /// The instructions of the same width that take sorted weights, if there are any. They may be these.
+    pub fn sorted(self) -> Option<Self> {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Some(Self::Avx2SmallWeights),
+            Self::Avx2Widened | Self::Avx2Sorted => Some(Self::Avx2Sorted),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Some(Self::Avx512SmallWeights),
+            Self::Avx512Widened | Self::Avx512Sorted => Some(Self::Avx512Sorted),
             _ => None,
         }
     }
 
-    /// The 32-bit lanes of a vector.
-    pub fn lanes(self) -> usize {
+    pub fn geometry(self) -> Geometry {
         match self {
-            Self::Portable => 4,
+            Self::Portable => Geometry { lanes: 4, vectors: 2, group: 2 },
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 | Self::Avx2SmallWeights => 8,
-            #[cfg(any(feature = "emulated", target_arch = "x86_64"))]
-            _ => 16,
-        }
-    }
-
-    /// The columns of a panel: four vectors where there are AVX-512's 32 registers, and else two.
-    pub fn panel_width(self) -> usize {
-        let vectors = if self.lanes() == 16 { 4 } else { 2 };
-        vectors * self.lanes()
-    }
-
-    /// The products that one instruction adds into a lane.
-    pub fn group(self) -> usize {
-        match self {
-            Self::Portable => 2,
+            Self::Avx2Widened => Geometry { lanes: 8, vectors: 2, group: 2 },
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 | Self::Avx512 => 2,
-            #[cfg(any(feature = "emulated", target_arch = "x86_64"))]
-            _ => 4,
+            Self::Avx2Sorted | Self::Avx2Vnni => Geometry { lanes: 8, vectors: 2, group: 4 },
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Widened => Geometry { lanes: 16, vectors: 4, group: 2 },
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Sorted | Self::Avx512Vnni => Geometry { lanes: 16, vectors: 4, group: 4 },
+            #[cfg(target_arch = "aarch64")]
+            Self::ArmDot => Geometry { lanes: 4, vectors: 4, group: 4 },
+            #[cfg(feature = "emulated")]
+            Self::EmulatedVnni => Geometry { lanes: 16, vectors: 4, group: 4 },
         }
     }
 
@@ -97,24 +112,28 @@ impl Instructions {
     ///
     /// # Safety
     /// As [`multiply_strip`] demands, with operands that were packed for these instructions.
-    pub unsafe fn multiply(self, tiles: &Tiles) {
+    pub unsafe fn multiply(self, strip: &Strip) {
         // SAFETY: the processor has these instructions, since they were chosen from its features, and each arm has the
-        // lanes, vectors and group by which the operands were packed.
+        // geometry by which the operands were packed.
         unsafe {
             match self {
-                Self::Portable => multiply_strip::<Plain<4, 2>, 4, 2>(tiles),
+                Self::Portable => multiply_strip::<Plain<4, 2>, 6, 2>(strip),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx2 => x86::avx2::<false>(tiles),
+                Self::Avx2Widened => x86::avx2::widened(strip),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx2SmallWeights => x86::avx2::<true>(tiles),
+                Self::Avx2Sorted => x86::avx2::sorted(strip),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx512 => x86::avx512::<false>(tiles),
+                Self::Avx2Vnni => x86::avx2::vnni(strip),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx512SmallWeights => x86::avx512::<true>(tiles),
+                Self::Avx512Widened => x86::avx512::widened(strip),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx512Vnni => x86::avx512_vnni(tiles),
+                Self::Avx512Sorted => x86::avx512::sorted(strip),
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512Vnni => x86::avx512::vnni(strip),
+                #[cfg(target_arch = "aarch64")]
+                Self::ArmDot => arm::dot(strip),
                 #[cfg(feature = "emulated")]
-                Self::EmulatedVnni => multiply_strip::<Plain<16, 4>, 16, 4>(tiles),
+                Self::EmulatedVnni => multiply_strip::<Plain<16, 4>, 6, 4>(strip),
             }
         }
     }

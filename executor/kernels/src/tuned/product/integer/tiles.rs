@@ -1,60 +1,30 @@
 //! Tiles of 8-bit products, written once over an instruction that adds a group of products into each 32-bit lane.
 
-use super::instructions::GROUP_BYTES;
-use crate::tuned::matrix::MatrixMut;
-use crate::tuned::simd::{LINE_BYTES, prefetch_far, prefetch_near, tiered};
+use std::marker::PhantomData;
 
-/// The rows of a full tile, whose sums take as many registers as those of `f32` do.
-pub const TILE_ROWS: usize = 6;
+use super::instructions::{GROUP_BYTES, STEP};
+use super::stage::{BAND, SPARE_ROWS};
+use super::weights::{Order, Panel};
+use crate::tuned::simd::{LINE_BYTES, prefetch_far};
 
-/// What a row multiplies each column's sum and zero point by, to take the zero points out of its raw products.
-#[derive(Clone, Copy)]
-pub struct RowFactors {
-    pub of_column_sum: i32,
-    pub of_column_zero: i32,
-}
+/// Every tile's height divides this, so blocks are cut at multiples of it.
+pub const ROW_UNIT: usize = 12;
 
-/// Where packed rows and packed columns start.
-#[derive(Clone, Copy)]
-pub struct IntegerOperands {
+/// Some rows by one panel.
+pub struct Strip {
+    /// The rows, with whole steps of depth, as [`Dot::add`] reads them.
     pub left: *const u8,
-    pub row_factors: *const RowFactors,
-    pub right: *const u8,
-    pub column_sums: *const i32,
-    pub column_zeros: *const i32,
-}
-
-/// What the tiles of one strip read and write.
-pub struct Tiles {
-    /// The operands, at the strip's first row and at its panel.
-    pub operands: IntegerOperands,
     pub row_bytes: usize,
-    /// The depth, in groups.
-    pub groups: usize,
-    /// Its elements are `i32`, unless `as_floats`.
-    pub target: MatrixMut,
-    pub as_floats: bool,
+    pub rows: usize,
+    pub panel: Panel,
+    /// Each sum starts as its column's sum of weights times this.
+    pub column_factor: i32,
+    /// The first row of a stage, at the panel's first column.
+    pub sums: *mut i32,
 }
 
-tiered!(
-    /// Copies a row, with `flip` XORed in, at the width that groups of this size want. Returns its sum.
-    pub unsafe fn pack_row(_s: S, group: usize, row: &[u8], flip: u8, to: &mut [u8]) -> i32 {
-        let width = GROUP_BYTES / group;
-        if width == 1 {
-            for (slot, &value) in to.iter_mut().zip(row) {
-                *slot = value ^ flip;
-            }
-        } else {
-            for (slot, &value) in to.as_chunks_mut::<2>().0.iter_mut().zip(row) {
-                *slot = u16::from(value ^ flip).to_ne_bytes();
-            }
-        }
-        to[width * row.len()..].fill(0);
-        row.iter().fold(0_i32, |sum, &value| sum.wrapping_add((value ^ flip).into()))
-    }
-);
-
-/// An instruction that multiplies groups of bytes. Every method needs the processor to have it.
+/// An instruction that multiplies groups of bytes. Every method needs the processor to have it, and each group of a row
+/// to be readable.
 pub trait Dot {
     /// A vector of `i32`.
     type Sums: Copy;
@@ -62,16 +32,30 @@ pub trait Dot {
     type Weights: Copy;
     /// The products in a group.
     const GROUP: usize;
-    /// The most rows whose sums fit the registers: [`TILE_ROWS`], or one less.
-    const ROWS: usize = TILE_ROWS;
-
-    unsafe fn zero() -> Self::Sums;
+    /// What the instruction takes from each element of a row before it multiplies.
+    const LEFT_SHIFT: i32 = 0;
+    /// Whether the panel's steps are taken in the order of their [`Safety`](super::weights::Safety).
+    const IS_SORTED: bool = false;
 
     /// A group must be readable for each lane.
     unsafe fn load(weights: *const u8) -> Self::Weights;
 
-    /// Adds the products of one group of a row, which must be readable and aligned, with each lane's group of weights.
+    /// Adds the products of one group of a row with each lane's group of weights.
     unsafe fn add(sums: Self::Sums, left: *const u8, weights: Self::Weights) -> Self::Sums;
+
+    /// Does an [`add`](Self::add) whose products fit 16 bits in pairs.
+    #[inline(always)]
+    unsafe fn add_pairs(sums: Self::Sums, left: *const u8, weights: Self::Weights) -> Self::Sums {
+        // SAFETY: both demand the same.
+        unsafe { Self::add(sums, left, weights) }
+    }
+
+    /// Adds two groups, whose products fit 16 bits in fours.
+    #[inline(always)]
+    unsafe fn add_fours(sums: Self::Sums, left: *const u8, weights: [Self::Weights; 2]) -> Self::Sums {
+        // SAFETY: the caller vouches for both groups.
+        unsafe { Self::add(Self::add(sums, left, weights[0]), left.add(GROUP_BYTES), weights[1]) }
+    }
 }
 
 /// Plain loops, for the compiler to vectorise.
@@ -82,17 +66,15 @@ impl<const LANES: usize, const GROUP: usize> Dot for Plain<LANES, GROUP> {
     type Weights = [[i8; GROUP]; LANES];
     const GROUP: usize = GROUP;
 
-    unsafe fn zero() -> Self::Sums {
-        [0; LANES]
-    }
-
     #[inline(always)]
     unsafe fn load(weights: *const u8) -> Self::Weights {
         // SAFETY: the caller gives a group for each lane, and bytes need no alignment.
         unsafe { weights.cast::<Self::Weights>().read() }
     }
 
-    #[inline(always)]
+    // The emulated tier only has to be right, and compiles much sooner this way.
+    #[cfg_attr(not(feature = "emulated"), inline(always))]
+    #[cfg_attr(feature = "emulated", inline(never))]
     unsafe fn add(sums: Self::Sums, left: *const u8, weights: Self::Weights) -> Self::Sums {
         // SAFETY: the index stays below `GROUP`, and a group is four bytes or two aligned 16-bit numbers.
         let value = |index| unsafe {
@@ -104,111 +86,175 @@ impl<const LANES: usize, const GROUP: usize> Dot for Plain<LANES, GROUP> {
     }
 }
 
-/// Computes all rows of a strip against its panel of `VECTORS` vectors.
+/// Computes all rows of a strip, in tiles of `ROWS` rows. A full panel has `VECTORS` vectors.
 ///
 /// # Safety
-/// The processor must have `D`. The target's rows must be readable in the operands, with a full panel and a sum and a
-/// zero point for each of its columns. No other thread may use the target meanwhile.
+/// The processor must have `D`, for which the rows and the panel must have been packed. The stage must be this thread's,
+/// and have the strip's rows and the panel's columns.
 #[inline(always)]
-pub unsafe fn multiply_strip<D: Dot, const LANES: usize, const VECTORS: usize>(tiles: &Tiles) {
-    let rows = tiles.target.rows;
-    let panel_bytes = tiles.groups * D::GROUP * LANES * VECTORS;
-    // Each tile fetches its share of the next panel.
-    let share = panel_bytes.div_ceil(rows.div_ceil(D::ROWS));
-    let step = share.div_ceil(tiles.groups).min(LINE_BYTES);
-    let mut ahead = tiles.operands.right.wrapping_add(panel_bytes);
-    let mut row = 0;
-    while row < rows {
-        // Seven or eight rows start with a tile of four, since a full one would leave a very low one.
-        // SAFETY: no tile has more rows than are left of the strip.
-        row += unsafe {
-            match rows - row {
-                5 | 9.. if const { D::ROWS == 5 } => tile::<D, LANES, VECTORS, 5>(tiles, row, ahead, step),
-                6 | 9.. if const { D::ROWS == 6 } => tile::<D, LANES, VECTORS, 6>(tiles, row, ahead, step),
-                4.. => tile::<D, LANES, VECTORS, 4>(tiles, row, ahead, step),
-                2.. => tile::<D, LANES, VECTORS, 2>(tiles, row, ahead, step),
-                _ => tile::<D, LANES, VECTORS, 1>(tiles, row, ahead, step),
-            }
-        };
-        ahead = ahead.wrapping_add(share);
+pub unsafe fn multiply_strip<D: Dot, const ROWS: usize, const VECTORS: usize>(strip: &Strip) {
+    const { assert!(ROW_UNIT.is_multiple_of(ROWS) && ROWS <= SPARE_ROWS) };
+    // SAFETY: each arm has the panel's own number of vectors.
+    unsafe {
+        match strip.panel.columns / lanes::<D>() {
+            1 => cover_rows::<D, ROWS, 1>(strip),
+            2 if const { VECTORS > 2 } => cover_rows::<D, ROWS, 2>(strip),
+            3 if const { VECTORS > 3 } => cover_rows::<D, ROWS, 3>(strip),
+            _ => cover_rows::<D, ROWS, VECTORS>(strip),
+        }
     }
 }
 
-/// Computes `ROWS` rows, and returns that number. It fetches `step` bytes from `ahead` on for every group.
-///
+const fn lanes<D: Dot>() -> usize {
+    size_of::<D::Sums>() / size_of::<i32>()
+}
+
 /// # Safety
-/// As [`multiply_strip`] demands, and the rows must lie within the strip.
+/// As [`multiply_strip`] demands, and the panel must have `VECTORS` vectors.
 #[inline(always)]
-unsafe fn tile<D: Dot, const LANES: usize, const VECTORS: usize, const ROWS: usize>(
-    tiles: &Tiles,
-    row: usize,
-    mut ahead: *const u8,
-    step: usize,
-) -> usize {
-    const { assert!(size_of::<D::Sums>() == size_of::<[i32; LANES]>()) };
-    let IntegerOperands { left, right, .. } = tiles.operands;
-    let mut starts = [left; ROWS];
-    for (index, start) in starts.iter_mut().enumerate() {
-        // Opaque, or the compiler works each row's address out again on every step.
-        *start = std::hint::black_box(start.wrapping_add((row + index) * tiles.row_bytes));
-        prefetch_near(tiles.target.element(row + index, 0));
+unsafe fn cover_rows<D: Dot, const ROWS: usize, const VECTORS: usize>(strip: &Strip) {
+    let Strip { rows, panel, .. } = *strip;
+    let factor = strip.column_factor.wrapping_add(D::LEFT_SHIFT);
+    // SAFETY: the panel has a sum for each lane of its vectors.
+    let mut initial = unsafe { panel.column_sums.cast::<[D::Sums; VECTORS]>().read_unaligned() };
+    // SAFETY: a vector of sums is that many `i32`.
+    for sum in unsafe { std::slice::from_raw_parts_mut(initial.as_mut_ptr().cast::<i32>(), VECTORS * lanes::<D>()) } {
+        *sum = sum.wrapping_mul(factor);
     }
-    // SAFETY: the processor has `D`.
-    let mut sums = [[unsafe { D::zero() }; VECTORS]; ROWS];
-    for group in 0..tiles.groups {
-        prefetch_far(ahead);
-        ahead = ahead.wrapping_add(step);
-        // SAFETY: the panel holds `VECTORS` vectors of weights for each group, and each packed row holds every group.
+
+    // Each tile fetches its share of the next panel. Dividing is quicker in 32 bits.
+    let share = (panel.bytes as u32 / rows.div_ceil(ROWS) as u32) as usize;
+    let mut ahead = Prefetch {
+        next: panel.column_sums.cast::<u8>().wrapping_add(panel.bytes),
+        step: (share as u32).div_ceil(panel.steps as u32).min(LINE_BYTES as u32) as usize,
+    };
+    let mut row = 0;
+    while row < rows {
+        // A full tile that repeats the last row takes as long as about half as many single rows.
+        if rows - row > ROWS / 2 {
+            // SAFETY: the tile starts within the strip.
+            unsafe { Tile::<D, ROWS, VECTORS>::new(strip, row, initial).compute(strip, row, ahead) };
+            row += ROWS;
+        } else {
+            // SAFETY: the tile starts within the strip.
+            unsafe { Tile::<D, 1, VECTORS>::new(strip, row, initial).compute(strip, row, ahead) };
+            row += 1;
+        }
+        ahead.next = ahead.next.wrapping_add(share);
+    }
+}
+
+/// Asks for a few more bytes with each step.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    next: *const u8,
+    step: usize,
+}
+
+impl Prefetch {
+    #[inline(always)]
+    fn advance(&mut self) {
+        prefetch_far(self.next);
+        self.next = self.next.wrapping_add(self.step);
+    }
+}
+
+struct Tile<D: Dot, const ROWS: usize, const VECTORS: usize> {
+    sums: [[D::Sums; VECTORS]; ROWS],
+    starts: [*const u8; ROWS],
+    weights: *const u8,
+    instruction: PhantomData<D>,
+}
+
+/// The methods that take a step demand what [`multiply_strip`] does, and that the panel has that step.
+impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
+    const GROUPS: usize = STEP / D::GROUP;
+
+    #[inline(always)]
+    fn new(strip: &Strip, row: usize, initial: [D::Sums; VECTORS]) -> Self {
+        let mut starts = [strip.left; ROWS];
+        for (index, start) in starts.iter_mut().enumerate() {
+            // Opaque, or the compiler works each row's address out again on every step.
+            *start = std::hint::black_box(start.wrapping_add((row + index).min(strip.rows - 1) * strip.row_bytes));
+        }
+        Self { sums: [initial; ROWS], starts, weights: strip.panel.weights, instruction: PhantomData }
+    }
+
+    #[inline(always)]
+    unsafe fn load(&self, group: usize, vector: usize) -> D::Weights {
+        // SAFETY: the panel holds `VECTORS` vectors of weights for each group.
+        unsafe { D::load(self.weights.add((group * VECTORS + vector) * lanes::<D>() * D::GROUP)) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_group<const FITS_IN_PAIRS: bool>(&mut self, group: usize) {
+        // SAFETY: the panel and each row have this group.
         unsafe {
-            let mut weights = [D::load(right); VECTORS];
+            let mut weights = [self.load(group, 0); VECTORS];
             for (vector, weight) in weights.iter_mut().enumerate() {
-                *weight = D::load(right.add((group * VECTORS + vector) * LANES * D::GROUP));
+                *weight = self.load(group, vector);
             }
-            for (vectors, start) in sums.iter_mut().zip(starts) {
+            for (vectors, start) in self.sums.iter_mut().zip(self.starts) {
+                let left = start.add(GROUP_BYTES * group);
                 for (sum, &weight) in vectors.iter_mut().zip(&weights) {
-                    *sum = D::add(*sum, start.add(GROUP_BYTES * group), weight);
+                    *sum = if FITS_IN_PAIRS { D::add_pairs(*sum, left, weight) } else { D::add(*sum, left, weight) };
                 }
             }
         }
     }
-    // SAFETY: a vector of sums is `LANES` integers, as asserted above, and the rows lie within the strip.
-    unsafe { store_tile::<LANES, VECTORS, ROWS>(tiles, row, std::mem::transmute_copy(&sums)) };
-    ROWS
-}
 
-/// Takes the zero points out of a tile's raw sums, and stores it.
-///
-/// # Safety
-/// As [`multiply_strip`] demands, and the rows must lie within the strip.
-#[inline(always)]
-unsafe fn store_tile<const LANES: usize, const VECTORS: usize, const ROWS: usize>(
-    tiles: &Tiles,
-    row: usize,
-    sums: [[[i32; LANES]; VECTORS]; ROWS],
-) {
-    // SAFETY: there is a sum for each column of a full panel.
-    let column_sums = unsafe { tiles.operands.column_sums.cast::<[[i32; LANES]; VECTORS]>().read() };
-    // SAFETY: there is a zero point for each column of a full panel.
-    let column_zeros = unsafe { tiles.operands.column_zeros.cast::<[[i32; LANES]; VECTORS]>().read() };
-    for (index, mut line) in sums.into_iter().enumerate() {
-        // SAFETY: each of the strip's rows has its factors.
-        let factors = unsafe { *tiles.operands.row_factors.add(row + index) };
-        let line = line.as_flattened_mut();
-        for ((value, sum), zero) in line.iter_mut().zip(column_sums.as_flattened()).zip(column_zeros.as_flattened()) {
-            let exact = value
-                .wrapping_add(sum.wrapping_mul(factors.of_column_sum))
-                .wrapping_add(zero.wrapping_mul(factors.of_column_zero));
-            *value = if tiles.as_floats { (exact as f32).to_bits().cast_signed() } else { exact };
-        }
-        let to = tiles.target.element(row + index, 0).cast::<i32>();
-        // SAFETY: either way this writes the target's columns, which are at most the line's.
+    #[inline(always)]
+    unsafe fn add_step_in_fours(&mut self, step: usize) {
+        let group = step * Self::GROUPS;
+        // SAFETY: the panel and each row have both groups of this step.
         unsafe {
-            if tiles.target.columns == line.len() {
-                // A length that is a constant becomes a few vector stores, and not a call.
-                to.copy_from_nonoverlapping(line.as_ptr(), LANES * VECTORS);
-            } else {
-                to.copy_from_nonoverlapping(line.as_ptr(), tiles.target.columns);
+            let mut weights = [[self.load(group, 0); 2]; VECTORS];
+            for (vector, weight) in weights.iter_mut().enumerate() {
+                *weight = [self.load(group, vector), self.load(group + 1, vector)];
             }
+            for (vectors, start) in self.sums.iter_mut().zip(self.starts) {
+                for (sum, &weight) in vectors.iter_mut().zip(&weights) {
+                    *sum = D::add_fours(*sum, start.add(GROUP_BYTES * group), weight);
+                }
+            }
+        }
+    }
+
+    /// Adds every step, and stores the tile from this row of the stage on.
+    #[inline(always)]
+    unsafe fn compute(mut self, strip: &Strip, row: usize, mut ahead: Prefetch) {
+        if D::IS_SORTED {
+            // SAFETY: the panel was packed for sorted instructions.
+            let Order { in_fours, in_pairs, singly } = unsafe { strip.panel.order() };
+            for &step in in_fours {
+                ahead.advance();
+                // SAFETY: the order lists only the panel's steps.
+                unsafe { self.add_step_in_fours(step as usize) };
+            }
+            for &step in in_pairs {
+                for group in 0..Self::GROUPS {
+                    // SAFETY: the order lists only the panel's steps.
+                    unsafe { self.add_group::<true>(step as usize * Self::GROUPS + group) };
+                }
+                ahead.advance();
+            }
+            for &step in singly {
+                for group in 0..Self::GROUPS {
+                    // SAFETY: the order lists only the panel's steps.
+                    unsafe { self.add_group::<false>(step as usize * Self::GROUPS + group) };
+                }
+            }
+        } else {
+            ahead.step = ahead.step.div_ceil(Self::GROUPS);
+            for group in 0..strip.panel.steps * Self::GROUPS {
+                ahead.advance();
+                // SAFETY: this is a group of one of the panel's steps.
+                unsafe { self.add_group::<false>(group) };
+            }
+        }
+        for (index, line) in self.sums.into_iter().enumerate() {
+            // SAFETY: the stage has the panel's columns, and spare rows for what hangs over the strip.
+            unsafe { strip.sums.add((row + index) * BAND).cast::<[D::Sums; VECTORS]>().write_unaligned(line) };
         }
     }
 }

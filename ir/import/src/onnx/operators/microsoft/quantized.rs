@@ -29,10 +29,8 @@ pub const OPERATORS: &[Operator] = &[
 
 /// `x` as `f32`, given the positions of its one scale and its zero point.
 pub fn dequantized(node: &Node, x: ValueId, [scale, zero]: [usize; 2]) -> Result<ValueId> {
-    let steps = node.cast(x, DType::F32)?;
-    let float = |parameter| node.cast(node.single(parameter)?, DType::F32);
-    let steps = node.optional(zero).map_or(Ok(steps), |zero| node.sub(steps, float(zero)?))?;
-    node.mul(steps, float(node.input(scale)?)?)
+    let scale = node.cast(node.single(node.input(scale)?)?, DType::F32)?;
+    quantization::from_levels(node, x, scale, node.optional(zero).map(|zero| node.single(zero)).transpose()?)
 }
 
 /// The product with the node's input 1, given the positions of that one's scale and zero point.

@@ -53,7 +53,7 @@ fn real(node: &Node, position: usize) -> Result<ValueId> {
 fn quantized(node: &Node, x: ValueId, scale: usize, like: usize) -> Result<ValueId> {
     let zero = node.optional(scale + 1).map(|zero| node.single(zero)).transpose()?;
     let dtype = node.dtype(zero.unwrap_or(node.input(like)?));
-    quantization::round_to(node, node.div(x, node.single(node.input(scale)?)?)?, zero, dtype)
+    quantization::to_levels(node, x, node.single(node.input(scale)?)?, zero, dtype)
 }
 
 /// The scale or zero point at this position, as one `f32`. One that is left out is 0.
@@ -118,9 +118,9 @@ fn gemm(node: &Node) -> Result<ValueId> {
         if node.flag(flag, false)? { node.transpose(node.input(position)?, &[1, 0]) } else { node.input(position) }
     };
     let operands = [oriented(0, "transA")?, oriented(3, "transB")?, node.input(2)?, node.input(5)?];
-    let sums = node.apply(Op::MatMulInteger { epilogue: None }, &operands)?;
-    let sums = node.optional(6).map_or(Ok(sums), |bias| node.add(sums, bias))?;
+    let sums = node.cast(node.apply(Op::MatMulInteger { epilogue: None }, &operands)?, DType::F32)?;
+    let sums = node.optional(6).map_or(Ok(sums), |bias| node.add(sums, node.cast(bias, DType::F32)?))?;
     let scale = node.mul(node.mul(node.single(node.input(1)?)?, node.input(4)?)?, node.float_or("alpha", 1.0)?)?;
-    let y = node.mul(node.cast(sums, DType::F32)?, scale)?;
+    let y = node.mul(sums, scale)?;
     if node.optional(7).is_some() { quantized(node, y, 7, 0) } else { Ok(y) }
 }

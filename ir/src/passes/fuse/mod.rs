@@ -5,19 +5,26 @@
 //! one of the remaining inputs comes from an operation that can have an epilogue, and only the group reads it, that operation is
 //! the group's *anchor*, and the formula becomes its epilogue. An editor then replaces each group's last member by
 //! the whole group, and erases the others unless something still asks for their shapes.
+//!
+//! A group may also begin with conversions from bytes, and end in a quantisation. Then only a sum of integers can be its anchor.
+//! Reading bytes again is cheaper than storing them as floats, so every group that reads a dequantised value repeats that.
 
-use indexmap::{IndexMap, IndexSet};
+mod terms;
+
+use indexmap::IndexMap;
 use slotmap::SecondaryMap;
 
-use super::matching::number;
+use self::terms::{most_terms, number};
 use super::rewrite::Result;
 use crate::program::Values;
-use crate::{DType, Editor, Error, Formula, Instruction, InstructionId, Op, Program, RegionId, Term, ValueId};
+use crate::{DType, Editor, Formula, Instruction, InstructionId, Op, Program, RegionId, ValueId};
 
 /// Instructions that become one. Each is named by its only result.
 struct Group {
     /// In program order, so the last is the one that others read.
     members: Vec<ValueId>,
+    /// The members that others read too, and that therefore stay.
+    shared: Vec<ValueId>,
     anchor: Option<Anchor>,
 }
 
@@ -60,6 +67,23 @@ impl Grouping<'_> {
         maps_floats && instruction.operands.iter().all(|&operand| self.program.ty(operand).dtype() == DType::F32)
     }
 
+    /// Whether a value is made from bytes in a way that a formula can hold.
+    fn widens_bytes(&self, value: ValueId) -> bool {
+        self.program.producer(value).is_some_and(|instruction| {
+            matches!(instruction.op, Op::Dequantize | Op::Cast(DType::F32))
+                && self.program.ty(instruction.operands[0]).dtype().is_byte()
+        })
+    }
+
+    fn is_made_by(&self, value: ValueId, op: &Op) -> bool {
+        self.program.producer(value).is_some_and(|instruction| instruction.op == *op)
+    }
+
+    /// Whether a value is quantised or dequantised. Even alone, that is quicker as a formula, whose numbers are fixed.
+    fn is_quantization(&self, value: ValueId) -> bool {
+        self.is_made_by(value, &Op::Quantize) || self.is_made_by(value, &Op::Dequantize)
+    }
+
     /// What the members read from outside the group, and how often.
     fn inputs(&self, members: &[ValueId]) -> IndexMap<ValueId, usize> {
         let mut inputs = IndexMap::new();
@@ -73,8 +97,13 @@ impl Grouping<'_> {
         inputs
     }
 
-    /// Whether only the group reads a value, and computing it there would not repeat it over a broadcast.
+    /// Whether only the group reads a value, and it may be computed there.
     fn is_private(&self, value: ValueId, reads: usize, root: ValueId) -> bool {
+        self.reads[value] == reads && self.can_move(value, root)
+    }
+
+    /// Whether computing a value in the group would not repeat it over a broadcast or the trips of a loop.
+    fn can_move(&self, value: ValueId, root: ValueId) -> bool {
         let repeated = match (self.program.ty(value).dims(), self.program.ty(root).dims()) {
             (Some(ours), Some(theirs)) => {
                 let padded = ours.iter().rev().chain(std::iter::repeat(&Some(1)));
@@ -82,15 +111,14 @@ impl Grouping<'_> {
             }
             _ => false,
         };
-        !repeated
-            && self.reads[value] == reads
-            && self.homes.get(value).is_some_and(|home| home.region == self.homes[root].region)
+        !repeated && self.homes.get(value).is_some_and(|home| home.region == self.homes[root].region)
     }
 
     fn fits(&self, members: &[ValueId]) -> bool {
         let inputs = self.inputs(members);
         let tensors = inputs.keys().filter(|&&input| number(self.program, input).is_none()).count();
-        (1..=Formula::MAX_INPUTS).contains(&tensors) && members.len() + inputs.len() <= Formula::MAX_TERMS
+        let terms: usize = members.iter().map(|&member| most_terms(self.program, member)).sum();
+        (1..=Formula::MAX_INPUTS).contains(&tensors) && terms + inputs.len() <= Formula::MAX_TERMS
     }
 
     /// The anchor behind an input of the group that ends in `root`, if there is one.
@@ -100,10 +128,24 @@ impl Grouping<'_> {
         let result = if is_cast { producer.operands[0] } else { input };
         let op = &self.program.producer(result)?.op;
         let has_room = op.epilogue().is_none() && op.with_epilogue(None).is_some();
-        (has_room && is_cast == matches!(op, Op::MatMulInteger { .. })).then_some(Anchor { result, input })
+        (has_room && is_cast == op.sums_integers()).then_some(Anchor { result, input })
     }
 
+    /// The group that ends in `root`. An anchor that cannot take bytes is worth more than the conversions would save.
     fn group(&self, root: ValueId) -> Group {
+        let group = self.grow(root, true);
+        let converts = |&member: &ValueId| !self.is_term(member);
+        let has_float_anchor = group.anchor.is_some_and(|anchor| anchor.result == anchor.input);
+        if !has_float_anchor || !group.members.iter().any(converts) {
+            group
+        } else if converts(&root) {
+            Group { members: vec![root], shared: Vec::new(), anchor: None }
+        } else {
+            self.grow(root, false)
+        }
+    }
+
+    fn grow(&self, root: ValueId, takes_bytes: bool) -> Group {
         let mut members = vec![root];
         let private = |members: &[ValueId]| {
             let mut found: Vec<_> = self
@@ -122,7 +164,7 @@ impl Grouping<'_> {
         loop {
             let anchored = private(&members).any(|input| self.anchor(input, root).is_some());
             let joins = |&input: &ValueId| {
-                self.is_term(input)
+                (self.is_term(input) || (takes_bytes && self.widens_bytes(input)))
                     && !(anchored && follows_anchor(input))
                     && self.fits(&[&members[..], &[input]].concat())
             };
@@ -130,8 +172,16 @@ impl Grouping<'_> {
             members.push(next);
         }
         let anchor = private(&members).find_map(|input| self.anchor(input, root));
+        let mut shared = Vec::new();
+        for input in self.inputs(&members).into_keys() {
+            let is_repeatable = takes_bytes && self.is_made_by(input, &Op::Dequantize) && self.can_move(input, root);
+            if is_repeatable && self.fits(&[&members[..], &[input]].concat()) {
+                members.push(input);
+                shared.push(input);
+            }
+        }
         members.sort_by_key(|&member| self.homes[member].position);
-        Group { members, anchor }
+        Group { members, shared, anchor }
     }
 }
 
@@ -150,12 +200,12 @@ fn find_groups(program: &Program) -> Vec<Group> {
         let Some(&root) = program.instruction(id).results.first() else { continue };
         if grouping.reads.get(root) > Some(&0)
             && !taken.contains_key(root)
-            && grouping.is_term(root)
+            && (grouping.is_term(root) || grouping.is_quantization(root))
             && grouping.fits(&[root])
         {
             let group = grouping.group(root);
-            taken.extend(group.members.iter().map(|&member| (member, ())));
-            if group.members.len() > 1 || group.anchor.is_some() {
+            taken.extend(group.own_members().map(|member| (member, ())));
+            if group.members.len() > 1 || group.anchor.is_some() || grouping.is_quantization(root) {
                 groups.push(group);
             }
         }
@@ -164,43 +214,20 @@ fn find_groups(program: &Program) -> Vec<Group> {
 }
 
 impl Group {
-    /// The formula, and its inputs with the anchor's first.
-    fn formula(&self, program: &Program) -> Result<(Formula, IndexSet<ValueId>)> {
-        let mut inputs: IndexSet<ValueId> = self.anchor.iter().map(|anchor| anchor.input).collect();
-        let mut terms = IndexMap::<ValueId, Term>::new();
-        for (&member, instruction) in
-            self.members.iter().filter_map(|member| Some((member, program.producer(*member)?)))
-        {
-            let mut arguments = instruction.operands.iter().map(|&operand| {
-                let entry = terms.entry(operand);
-                let position = entry.index();
-                entry.or_insert_with(|| match number(program, operand) {
-                    Some(number) => Term::Number(number as f32),
-                    None => Term::Input(inputs.insert_full(operand).0),
-                });
-                position
-            });
-            let term = match (&instruction.op, arguments.next(), arguments.next()) {
-                (&Op::Unary(op), Some(x), None) => Term::Unary(op, x),
-                (&Op::Binary(op), Some(a), Some(b)) => Term::Binary(op, a, b),
-                _ => unreachable!("members are unary or binary"),
-            };
-            terms.insert(member, term);
-        }
-        let formula =
-            Formula::new(terms.into_values().collect()).map_err(|cause| Error::Malformed(cause.to_string()))?;
-        Ok((formula, inputs))
+    /// The members that nothing else reads.
+    fn own_members(&self) -> impl Iterator<Item = ValueId> {
+        self.members.iter().copied().filter(|member| !self.shared.contains(member))
     }
 
     /// The one instruction that the group becomes.
     fn fused(&self, program: &Program) -> Result<Fused> {
-        let (formula, inputs) = self.formula(program)?;
+        let (formula, inputs) = terms::formula(program, self.anchor.map(|anchor| anchor.input), &self.members)?;
         let anchor = self.anchor.and_then(|anchor| program.producer(anchor.result));
         let with_epilogue = anchor.and_then(|anchor| anchor.op.with_epilogue(Some(formula.clone())));
         let own_operands = anchor.map_or(&[][..], Instruction::operands);
         let operands = own_operands.iter().chain(inputs.iter().skip(usize::from(anchor.is_some())));
         let anchors = self.anchor.iter().flat_map(|anchor| [anchor.result, anchor.input]);
-        let parts = anchors.chain(self.members.iter().copied()).filter_map(|value| program.producer_id(value));
+        let parts = anchors.chain(self.own_members()).filter_map(|value| program.producer_id(value));
         let mut parts: Vec<InstructionId> = parts.collect();
         parts.dedup();
         Ok(Fused { op: with_epilogue.unwrap_or(Op::Formula(formula)), operands: operands.copied().collect(), parts })
