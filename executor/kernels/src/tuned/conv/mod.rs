@@ -2,6 +2,8 @@
 
 mod depthwise;
 mod direct;
+mod narrow;
+mod regions;
 mod transposed;
 mod weights;
 mod windows;
@@ -10,6 +12,7 @@ mod winograd;
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Conv, DType, Op};
 
+use regions::Regions;
 pub use weights::Filters;
 use weights::Method;
 
@@ -96,16 +99,22 @@ pub fn prepare(
     let sweep = |axis, length| Sweep::of_conv(conv, axis, length, weights.shape[axis + 2]).ok();
     let image = Image::new(request.operands[0].layout, &request.results[0], sweep)?;
     let epilogue = Epilogue::new(machine.tier, request, 1)?;
+    let regions = if filters.method == Method::Direct { Regions::find(&image) } else { None };
+    let direct_taps = regions.as_ref().map(|regions| regions.cost(&image));
     if let Some(tiling) = filters.winograd
-        && (filters.method == Method::OnlyWinograd || tiling.wins(&image))
+        && (filters.method == Method::OnlyWinograd || tiling.wins(&image, direct_taps))
     {
         return Some(winograd::prepare(machine, image, &filters, tiling, epilogue));
+    }
+    if let Some(regions) = regions {
+        return Some(regions::prepare(machine, image, &filters, regions, epilogue.without_finish(request)));
     }
     Some(match filters.method {
         Method::Depthwise => depthwise::prepare(machine, image, epilogue),
         Method::Transposed(phases) => {
             transposed::prepare(machine, image, &filters, phases, epilogue.without_finish(request))
         }
+        Method::Direct if narrow::suits(&image, &filters) => narrow::prepare(machine, image, &filters, epilogue),
         Method::Direct | Method::OnlyWinograd => direct::prepare(machine, image, &filters, epilogue),
     })
 }

@@ -159,6 +159,8 @@ impl Filters {
         /// Beyond these, most of a tile would be padding.
         const MOST_DILATION: usize = 32;
         const MOST_PADDING: usize = 1024;
+        /// Beyond this, one tile spans a usual image at the depth of such layers, so the direct form must be at hand.
+        const MOST_SURE_DILATION: usize = 6;
         let window = &conv.window;
         let widest_padding = match &window.padding {
             Padding::Explicit(pads) => pads.as_flattened().iter().copied().max().unwrap_or(0),
@@ -177,8 +179,11 @@ impl Filters {
             return None;
         }
         let tiling = Tiling::new(tier, self.taps, self.inputs, self.outputs)?;
-        let method = if self.size() <= KEPT_TWICE { self.method } else { Method::OnlyWinograd };
-        Some(Self { winograd: Some(tiling), method, ..self })
+        if self.size() <= KEPT_TWICE {
+            return Some(Self { winograd: Some(tiling), ..self });
+        }
+        let is_atrous = self.taps.down > 1 && window.dilations.iter().any(|&dilation| dilation > MOST_SURE_DILATION);
+        (!is_atrous).then_some(Self { winograd: Some(tiling), method: Method::OnlyWinograd, ..self })
     }
 
     /// The elements before the Winograd form.

@@ -54,6 +54,35 @@ fn direct_and_transposed_convolution() {
 }
 
 #[test]
+fn windows_that_are_mostly_padding() {
+    for_seeds(30, |draw| {
+        let axes = 1 + draw.below(2);
+        let mut conv = Conv::new(draw.window(axes, 2));
+        conv.groups = draw.pick(&[1, 1, 2]);
+        conv.window.dilations = (0..axes).map(|_| draw.pick(&[5, 12, 40])).collect();
+        let pads =
+            conv.window.dilations.iter().map(|&dilation| [dilation + draw.below(2), draw.pick(&[1, 3]) * dilation]);
+        conv.window.padding = Padding::Explicit(pads.collect());
+        let channels = [draw.size(20), 4 + draw.size(40)];
+        check_conv(draw, conv, channels, vec![3; axes], 16, 2e-6);
+    });
+}
+
+#[test]
+fn three_taps_across_with_few_outputs() {
+    for_seeds(30, |draw| {
+        let axes = 1 + draw.below(3);
+        let mut conv = Conv::new(draw.window(axes, 2));
+        conv.window.strides[axes - 1] = 1;
+        conv.window.dilations[axes - 1] = 1;
+        let mut taps = Vec::from_iter((0..axes).map(|_| draw.size(3)));
+        taps[axes - 1] = 3;
+        let channels = [draw.size(10), draw.pick(&[4, 5, 8, 13, 16])];
+        check_conv(draw, conv, channels, taps, 20, 2e-6);
+    });
+}
+
+#[test]
 fn convolution_of_volumes() {
     for_seeds(90, |draw| {
         let mut conv = Conv::new(draw.window(3, 2));

@@ -85,10 +85,11 @@ impl Tiling {
 
     /// Whether it beats the direct form: by saving a fifth of the multiplications, which pays for the transforms. In
     /// either form, a product with very few rows takes as long as reading its weights does.
-    pub fn wins(&self, image: &Image) -> bool {
+    /// `direct_taps` is the direct method's count over all pixels, if it can leave some out.
+    pub fn wins(&self, image: &Image, direct_taps: Option<usize>) -> bool {
         let tiles = image.batch * self.tiles(image).area();
         let transformed = tiles.max(TILE_ROWS) * self.slots() * self.stretches;
-        let direct = image.output_pixels().max(TILE_ROWS) * self.taps.area();
+        let direct = direct_taps.unwrap_or(image.output_pixels().max(TILE_ROWS) * self.taps.area());
         5 * transformed < 4 * direct
     }
 

@@ -58,15 +58,33 @@ impl FloatOperands<'static> {
 impl Floats {
     /// For a product with about `rows` rows on each thread. The lengths of `parts` add up to the panels' depth.
     pub fn new(machine: &Machine, panels: Panels, rows: usize, parts: impl IntoIterator<Item = RowPart>) -> Self {
+        let mut depth = 0;
+        let in_order = parts.into_iter().map(|part| {
+            depth += part.length;
+            (depth - part.length, part)
+        });
+        Self::with_gaps(machine, panels, rows, in_order)
+    }
+
+    /// For a product that leaves some rows of the panels out. Each part comes with the row at which its weights start, and
+    /// each gap ends a pass.
+    pub fn with_gaps(
+        machine: &Machine,
+        panels: Panels,
+        rows: usize,
+        parts: impl IntoIterator<Item = (usize, RowPart)>,
+    ) -> Self {
         let sizes = BlockSizes::new(machine.caches, &panels, rows);
         let mut cut = SmallVec::<[RowPart; 3]>::new();
         let mut passes = SmallVec::new();
         let mut pass = Pass { parts: 0..0, first_depth: 0 };
         let mut filled = 0;
-        for RowPart { mut offset, mut length } in parts {
+        for (mut depth, RowPart { mut offset, mut length }) in parts {
             while length > 0 {
-                if filled == sizes.pass_depth {
-                    let next = Pass { parts: cut.len()..cut.len(), first_depth: pass.first_depth + filled };
+                if filled == 0 {
+                    pass.first_depth = depth;
+                } else if filled == sizes.pass_depth || depth != pass.first_depth + filled {
+                    let next = Pass { parts: cut.len()..cut.len(), first_depth: depth };
                     passes.push(std::mem::replace(&mut pass, next));
                     filled = 0;
                 }
@@ -77,6 +95,7 @@ impl Floats {
                 }
                 pass.parts.end = cut.len();
                 offset += taken;
+                depth += taken;
                 length -= taken;
                 filled += taken;
             }
