@@ -124,6 +124,31 @@ fn a_quantised_network_stays_in_bytes() {
 }
 
 #[test]
+fn a_quantised_activation_is_one_table() {
+    let text = "oarlock 2
+        input %x: i8[?]
+        %scale = constant f32[] 0.05
+        %zero = constant i8[] -20
+        %fine = constant f32[] 0.004
+        %none = constant u8[] 0
+        %real = dequantize %x, %scale, %zero
+        %root = log %real
+        %gate = sigmoid %root
+        %levels = quantize %gate, %fine, %none
+        %rounded = dequantize %levels, %fine, %none
+        %gated = mul %real, %rounded
+        %bytes = quantize %gated, %scale, %zero
+        %y = cast %bytes to=f32
+        output %y
+        end";
+    let program = Program::parse(text).unwrap();
+    let x = Tensor::new(&[256], &Vec::from_iter(i8::MIN..=i8::MAX)).unwrap();
+    let Outcome { y: got, operations, .. } = run(&program, &x, true);
+    assert_eq!(operations, ["gather", "cast"]);
+    assert_eq!(got, run(&program, &x, false).y);
+}
+
+#[test]
 fn quantisation_that_is_spelled_out_gives_the_same_values() {
     let (program, x) = quantized_block();
     let spelled = ir::passes::spell_quantization(&ir::passes::multiply_integers(&program).unwrap()).unwrap();

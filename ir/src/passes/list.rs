@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::rewrite::Result;
 use super::{
     Evaluator, fold_into_convolutions, fuse, halves, layout, move_channels_last, quantize_in_products, recognize,
-    remove_dead_code, requantize, rewrite_trusted, siblings, simplify, widen_halves,
+    remove_dead_code, requantize, rewrite_trusted, siblings, simplify, tabulate, widen_halves,
 };
 use crate::{DType, Editor, Error, Op, Program, ValueId};
 
@@ -109,7 +109,7 @@ impl Passes {
     /// | `recognize` | [`recognize`] |
     /// | `join_products` | [`join_products`](super::join_products) |
     /// | `move_channels_last` | If there are convolutions: [`fold_into_convolutions`], [`move_channels_last`] and `simplify` |
-    /// | `requantize` | If anything is quantised: [`requantize`] |
+    /// | `requantize` | If anything is quantised: [`tabulate`] and [`requantize`] |
     /// | `quantize_in_products` | If anything is quantised dynamically: [`quantize_in_products`] |
     /// | `fuse` | [`fuse()`]. After it, element-wise operations may be hidden in formulas and epilogues |
     /// | `remove_dead_code` | [`remove_dead_code`] |
@@ -139,11 +139,11 @@ impl Passes {
                 }
                 simplify(&move_channels_last(&fold_into_convolutions(&program)?)?, evaluator).map(Cow::Owned)
             }),
-            Pass::standard("requantize", |program, _| {
+            Pass::standard("requantize", |program, evaluator| {
                 if !program.instructions().any(|instruction| *instruction.op() == Op::Quantize) {
                     return Ok(program);
                 }
-                requantize(&program).map(Cow::Owned)
+                requantize(&tabulate(&program, evaluator)?).map(Cow::Owned)
             }),
             Pass::standard("quantize_in_products", |program, _| {
                 if !program.instructions().any(|instruction| *instruction.op() == Op::DynamicQuantize) {

@@ -64,6 +64,11 @@ pub fn spell_quantization(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut Each(quantized::spelling::rewrite))
 }
 
+/// Replaces each quantised function of one tensor of bytes by a gather from a table, which `evaluator` fills.
+pub fn tabulate(program: &Program, evaluator: &Evaluator<'_>) -> Result<Program> {
+    rewrite_trusted(program, &mut quantized::tables::Tables::new(evaluator))
+}
+
 /// Folds the scale by which a value is quantised into the constants that made it: those after a sum of integers, or those of
 /// two dequantised addends.
 pub fn requantize(program: &Program) -> Result<Program> {

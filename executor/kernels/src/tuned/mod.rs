@@ -1,6 +1,7 @@
 //! Chooses each operation's fastest kernel, and says which strides it takes.
 
 mod attention;
+mod byte_table;
 mod ceilings;
 mod conv;
 mod convert;
@@ -171,6 +172,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (&Op::Trees { reduction, .. }, None) => Some(trees::prepare(machine, request, reduction)),
         (op, None) if op.sums_integers() => integer::prepare(machine, request, None),
+        (Op::Gather { .. }, None) => byte_table::prepare(machine, request),
         (&Op::Cast(to), None) => convert::prepare(machine, first.count(), first.dtype, to),
         (&Op::GridSample(sampling), None) => grid_sample::prepare(machine, request, sampling),
         (Op::RoiAlign(align), None) => Some(roi_align::prepare(machine, request, align)),

@@ -2,7 +2,8 @@
 //!
 //! A model in QDQ form computes on floats between pairs of `quantize` and `dequantize`, and means by that what it could
 //! compute on the bytes. [`movement`] and [`products`] move the work to the bytes, [`scales`] merges the factors that are then
-//! left between one product and the next, and fusion makes those an epilogue. [`dynamic`] is for scales that are found
+//! left between one product and the next, and fusion makes those an epilogue. [`tables`] does the activations.
+//! [`dynamic`] is for scales that are found
 //! during the run, and [`spelling`] goes the other way.
 
 pub mod dynamic;
@@ -10,6 +11,7 @@ pub mod movement;
 pub mod products;
 pub mod scales;
 pub mod spelling;
+pub mod tables;
 
 use super::matching::number;
 use crate::{Op, Program, ValueId};

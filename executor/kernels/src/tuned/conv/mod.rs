@@ -101,10 +101,11 @@ pub fn prepare(
     let epilogue = Epilogue::new(machine.tier, request, 1)?;
     let regions = if filters.method == Method::Direct { Regions::find(&image) } else { None };
     let direct_taps = regions.as_ref().map(|regions| regions.cost(&image));
-    if let Some(tiling) = filters.winograd
-        && (filters.method == Method::OnlyWinograd || tiling.wins(&image, direct_taps))
-    {
-        return Some(winograd::prepare(machine, image, &filters, tiling, epilogue));
+    if let Some(tiling) = filters.winograd {
+        let image = if filters.taps.across == 1 { as_one_row(image) } else { image };
+        if filters.method == Method::OnlyWinograd || tiling.wins(&image, direct_taps) {
+            return Some(winograd::prepare(machine, image, &filters, tiling, epilogue));
+        }
     }
     if let Some(regions) = regions {
         return Some(regions::prepare(machine, image, &filters, regions, epilogue.without_finish(request)));
@@ -117,6 +118,20 @@ pub fn prepare(
         Method::Direct if narrow::suits(&image, &filters) => narrow::prepare(machine, image, &filters, epilogue),
         Method::Direct | Method::OnlyWinograd => direct::prepare(machine, image, &filters, epilogue),
     })
+}
+
+/// An image under a filter that only runs down, as one long row. The taps then lie a whole width apart in it.
+fn as_one_row(image: Image) -> Image {
+    let Image { rows, columns: Sweep { input: width, .. }, .. } = image;
+    let columns = Sweep {
+        input: rows.input * width,
+        output: rows.output * width,
+        dilation: rows.dilation * width,
+        before: rows.before * width,
+        after: rows.after * width,
+        ..rows
+    };
+    Image { rows: Sweep::UNIT, columns, ..image }
 }
 
 /// The convolution between two transposes. An epilogue would see the wrong layout there, so it has to run apart.

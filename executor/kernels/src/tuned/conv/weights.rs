@@ -178,7 +178,12 @@ impl Filters {
         if !suits {
             return None;
         }
-        let tiling = Tiling::new(tier, self.taps, self.inputs, self.outputs)?;
+        let is_padded_across = matches!(&window.padding, Padding::Explicit(pads) if pads.last() != Some(&[0, 0]));
+        let taps = match self.taps {
+            Planar { down, across: 1 } if !is_padded_across => Planar { down: 1, across: down },
+            taps => taps,
+        };
+        let tiling = Tiling::new(tier, taps, self.inputs, self.outputs)?;
         if self.size() <= KEPT_TWICE {
             return Some(Self { winograd: Some(tiling), ..self });
         }

@@ -14,23 +14,67 @@ use crate::tuned::levels::{ByteMatrix, Levels, write_levels};
 use crate::tuned::matrix::{Matrix, MatrixMut};
 use crate::tuned::quantize;
 use crate::tuned::simd::tiered;
-use crate::tuned::walk::{Axes, Axis, Rectangle, SHARED_ELEMENTS, share_by, share_matrix};
+use crate::tuned::walk::{Axes, Axis, Rectangle, share_matrix};
 use crate::{Bytes, Call, Error, Kernel, Layout, Machine, Request, Sizes, Tier};
 
 /// The elements of a slab. Two inputs and a result then take 12 KiB of the first-level cache.
 const SLAB: usize = 1024;
 const INPUTS: usize = Formula::MAX_INPUTS;
-/// A chain that takes longer than this for an element is slower than looking the element up.
-const LOOKUP_PICOSECONDS: usize = 300;
 
 #[repr(align(64))]
 struct Slab([MaybeUninit<f32>; SLAB]);
+
+/// What is done to an input's bytes as they are widened: `(x - zero) * scale`.
+#[derive(Clone, Copy)]
+struct Widening {
+    zero: f32,
+    scale: f32,
+}
+
+impl Widening {
+    const PLAIN: Self = Self { zero: 0.0, scale: 1.0 };
+
+    /// Takes the dequantisation of each input out of some terms, where nothing else reads that input's levels.
+    fn take_from(terms: &[Term], dtype: impl Fn(usize) -> DType) -> (Vec<Term>, [Self; INPUTS]) {
+        let mut terms = terms.to_vec();
+        let mut widenings = [Self::PLAIN; INPUTS];
+        for (input, widening) in widenings.iter_mut().enumerate() {
+            let mut places = (0..terms.len()).filter(|&place| terms[place] == Term::Input(input));
+            let (Some(mut place), None) = (places.next(), places.next()) else { continue };
+            if !dtype(input).is_byte() {
+                continue;
+            }
+            for (op, number) in [(BinaryOp::Sub, &mut widening.zero), (BinaryOp::Mul, &mut widening.scale)] {
+                if let Some(reader) = only_reader(&terms, place)
+                    && let Term::Binary(found, x, other) = terms[reader]
+                    && let (true, Term::Number(given)) = (found == op && x == place, terms[other])
+                {
+                    *number = given;
+                    terms[reader] = Term::Input(input);
+                    place = reader;
+                }
+            }
+        }
+        (terms, widenings)
+    }
+}
+
+/// The one term that reads another.
+fn only_reader(terms: &[Term], read: usize) -> Option<usize> {
+    let mut readers = (0..terms.len()).filter(|&reader| match terms[reader] {
+        Term::Unary(_, x) => x == read,
+        Term::Binary(_, a, b) => a == read || b == read,
+        _ => false,
+    });
+    readers.next().filter(|_| readers.next().is_none())
+}
 
 /// A formula over a dense result that is seen as a matrix.
 pub struct MixedFormula {
     tier: Tier,
     chain: Chain,
     dtypes: SmallVec<[DType; INPUTS]>,
+    widenings: [Widening; INPUTS],
     rows: Axes<INPUTS>,
     /// Each input's stride along it is 0 or 1.
     columns: Axis<INPUTS>,
@@ -42,7 +86,8 @@ tiered!(
     ///
     /// # Safety
     /// The matrix must be readable, and as many floats writable.
-    unsafe fn widen(_s: S, source: ByteMatrix, is_signed: bool, to: *mut f32) {
+    unsafe fn widen(_s: S, source: ByteMatrix, is_signed: bool, widening: Widening, to: *mut f32) {
+        let Widening { zero, scale } = widening;
         let mut source = source;
         if source.row_stride == source.columns {
             source.columns *= source.rows;
@@ -55,11 +100,11 @@ tiered!(
             let floats = unsafe { std::slice::from_raw_parts_mut(to.add(row * bytes.len()).cast(), bytes.len()) };
             if is_signed {
                 for (float, &byte) in floats.iter_mut().zip(bytes) {
-                    *float = MaybeUninit::new(f32::from(byte.cast_signed()));
+                    *float = MaybeUninit::new((f32::from(byte.cast_signed()) - zero) * scale);
                 }
             } else {
                 for (float, &byte) in floats.iter_mut().zip(bytes) {
-                    *float = MaybeUninit::new(f32::from(byte));
+                    *float = MaybeUninit::new((f32::from(byte) - zero) * scale);
                 }
             }
         }
@@ -75,7 +120,8 @@ impl MixedFormula {
         let last_strides: SmallVec<[&[usize]; 4]> = strides.iter().map(|strides| &strides[row_axes..]).collect();
         let rows = Axes::over(&shape[..row_axes], &strides);
         let columns = Axes::over(&shape[row_axes..], &last_strides).pop();
-        Self { tier, chain, dtypes: inputs.iter().map(|input| input.dtype).collect(), rows, columns, levels }
+        let dtypes = inputs.iter().map(|input| input.dtype).collect();
+        Self { tier, chain, dtypes, widenings: [Widening::PLAIN; INPUTS], rows, columns, levels }
     }
 
     /// This formula with the longest rows that all its inputs allow.
@@ -150,7 +196,7 @@ impl MixedFormula {
                 };
                 let start = next_slab();
                 // SAFETY: these are the input's elements under the part, which are no more than a slab holds.
-                unsafe { widen(self.tier, distinct, dtype == DType::I8, start) };
+                unsafe { widen(self.tier, distinct, dtype == DType::I8, self.widenings[input], start) };
                 Matrix { start, row_stride: if row_stride == 0 { 0 } else { distinct.columns }, repeats }
             };
         }
@@ -175,12 +221,6 @@ struct Mixed {
     formula: MixedFormula,
     /// Whether each input has the result's layout.
     is_like_result: SmallVec<[bool; INPUTS]>,
-    chunks: usize,
-}
-
-/// A function from bytes to bytes, as its result for each of them.
-struct Table {
-    results: [u8; 256],
     chunks: usize,
 }
 
@@ -215,34 +255,20 @@ pub fn prepare(machine: &Machine, request: &Request<'_>) -> Box<dyn Kernel> {
         Op::Formula(formula) => formula.clone(),
         op => spelled(op, result.dtype),
     };
-    let chain = Chain::new(formula.terms());
     let levels = formula.zero_point().map(Levels::new);
     let inputs: SmallVec<[&Layout; 4]> = request.operands.iter().map(|operand| operand.layout).collect();
-    if let Some(kernel) = linear::prepare(machine, &chain, levels, &inputs, result) {
+    if let Some(kernel) = linear::prepare(machine, &Chain::new(formula.terms()), levels, &inputs, result) {
         return kernel;
     }
-    let chunks = |picoseconds: usize| machine.chunks(result.count(), result.count() / 1000 * picoseconds);
-
-    if let [only] = inputs[..]
-        && only.dtype.is_byte()
-        && only.is_dense()
-        && levels.is_some()
-        && chain.picoseconds() > LOOKUP_PICOSECONDS
-    {
-        let every: [u8; 256] = std::array::from_fn(|byte| byte as u8);
-        let mut results = every;
-        let layout = Layout::dense(only.dtype, &[every.len()]);
-        let formula = MixedFormula::by_last_axis(machine.tier, chain, levels, &layout.shape, &[&layout]);
-        let whole = Rectangle { rows: 0..1, columns: 0..every.len() };
-        // SAFETY: both arrays have that layout, and are ours.
-        unsafe { formula.run(&[Bytes::of(&every)], None, Bytes::of_mut(&mut results), &whole) };
-        return Box::new(Table { results, chunks: chunks(LOOKUP_PICOSECONDS) });
-    }
-    let chunks = chunks(chain.picoseconds() + PICOSECONDS_A_TENSOR * (inputs.len() + 1));
+    let (terms, widenings) = Widening::take_from(formula.terms(), |input| inputs[input].dtype);
+    let chain = Chain::new(&terms);
+    let picoseconds = chain.picoseconds() + PICOSECONDS_A_TENSOR * (inputs.len() + 1);
+    let formula =
+        MixedFormula { widenings, ..MixedFormula::by_last_axis(machine.tier, chain, levels, &result.shape, &inputs) };
     Box::new(Mixed {
-        formula: MixedFormula::by_last_axis(machine.tier, chain, levels, &result.shape, &inputs).merged(),
+        formula: formula.merged(),
         is_like_result: inputs.iter().map(|&input| input == result).collect(),
-        chunks,
+        chunks: machine.chunks(result.count(), result.count() / 1000 * picoseconds),
     })
 }
 
@@ -261,26 +287,6 @@ impl Kernel for Mixed {
             let part = share_matrix(self.formula.rows.count(), self.formula.columns.length, chunk, self.chunks);
             // SAFETY: these are the call's ranges, and no other chunk has this part.
             unsafe { self.formula.run(inputs, None, outputs[0], &part) };
-        });
-        Ok(())
-    }
-}
-
-impl Kernel for Table {
-    fn chunks(&self) -> usize {
-        self.chunks
-    }
-
-    fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        let bytes = call.input::<u8>(0);
-        let result = call.outputs[0];
-        call.crew.parallel_for(self.chunks, |chunk, _| {
-            let part = share_by(bytes.len(), SHARED_ELEMENTS, chunk, self.chunks);
-            // SAFETY: each chunk has its own part of the result.
-            let target = unsafe { result.elements_mut::<u8>(part.clone()) };
-            for (slot, &byte) in target.iter_mut().zip(&bytes[part]) {
-                *slot = self.results[usize::from(byte)];
-            }
         });
         Ok(())
     }

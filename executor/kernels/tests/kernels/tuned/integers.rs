@@ -237,6 +237,16 @@ fn sums_and_dequantisations_with_fixed_numbers() {
 }
 
 #[test]
+fn a_table_of_bytes() {
+    for_seeds(10, |draw| {
+        let dtypes = [0; 2].map(|_| byte_type(draw));
+        let shape = draw.shape(2, 9000);
+        let values = [draw.tensor(dtypes[0], &[256]), draw.tensor(dtypes[1], &shape)];
+        check(draw, &Op::Gather { axis: 0 }, &values, 0.0);
+    });
+}
+
+#[test]
 fn formulas_on_bytes() {
     use Term::{Binary, Input, Number, Unary};
     for_seeds(60, |draw| {
@@ -248,9 +258,9 @@ fn formulas_on_bytes() {
         if draw.flag() {
             let other = if draw.flag() { shape } else { draw.within(&shape) };
             values.push(draw.tensor(dtypes[1], &other));
-            terms.extend([Input(1), Binary(BinaryOp::Sub, 2, 3)]);
+            terms.extend([Input(1), Number(3.0), Binary(BinaryOp::Sub, 3, 4), Binary(BinaryOp::Mul, 5, 1)]);
+            terms.push(Binary(BinaryOp::Sub, 2, draw.pick(&[3, 5, 6])));
         } else {
-            // This is slow enough to be looked up in a table, and is still exact.
             terms.extend([Unary(UnaryOp::Floor, 2), Binary(BinaryOp::Sub, 3, 0)]);
         }
         let formula = Formula::new(terms).unwrap();

@@ -69,6 +69,20 @@ fn windows_that_are_mostly_padding() {
 }
 
 #[test]
+fn wide_filters_that_only_run_down() {
+    for_seeds(12, |draw| {
+        let mut conv = Conv::new(draw.window(2, 1));
+        conv.window.dilations[0] = draw.size(2);
+        if let Padding::Explicit(pads) = &mut conv.window.padding {
+            pads[1] = [0, draw.pick(&[0, 0, 0, 1])];
+        }
+        let taps = vec![draw.pick(&[3, 5, 7]), 1];
+        let channels = [32 + draw.below(2), 32];
+        check_conv(draw, conv, channels, taps, 30, 1e-5);
+    });
+}
+
+#[test]
 fn three_taps_across_with_few_outputs() {
     for_seeds(30, |draw| {
         let axes = 1 + draw.below(3);

@@ -230,6 +230,8 @@ fn copy_short(from: &[u8], to: &mut [u8]) {
         4..8 => both_ends::<4>(from, to),
         8..16 => both_ends::<8>(from, to),
         16..=32 => both_ends::<16>(from, to),
+        33..=64 => both_ends::<32>(from, to),
+        65..=128 => both_ends::<64>(from, to),
         _ => to.copy_from_slice(from),
     }
 }
