@@ -112,7 +112,7 @@ fn test_against_onnx() -> Result<()> {
     };
     // Each script keeps only one core busy.
     std::thread::scope(|threads| {
-        let beside = threads.spawn(|| in_turn(&["models", "report_tests"]));
+        let beside = threads.spawn(|| in_turn(&["models", "report_tests", "quantized_tests"]));
         let own = in_turn(&["node_tests", "microsoft_tests", "runtime_tests", "ml_tests", "graph_tests"]);
         Ok(own.and(beside.join().expect("running a script does not panic"))?)
     })
