@@ -1,4 +1,4 @@
-"""Makes arrays of the values that cannot be read where they lie, and of strings. The native module calls this."""
+"""Makes arrays of the values that cannot be read where they lie. The native module calls this."""
 
 from typing import Any
 
@@ -43,8 +43,3 @@ def plain(what: str, value: Any, declared: str | None) -> Array:
         if "float" not in declared and (changed := given[array != given]).size:
             raise InputError(f"{what} holds {changed[0]}, which does not fit the {declared} that the model takes")
     return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
-
-
-def objects(items: list[str], shape: list[int]) -> Array:
-    """An array of `str` objects."""
-    return np.array(items, object).reshape(shape)

@@ -1,6 +1,6 @@
 //! Python's strings to packed tensors and back. Each costs its own bytes.
 
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use oarlock_executor::ir::strings::Strings;
 use oarlock_executor::{DType, Tensor};
 use pyo3::prelude::*;
@@ -42,7 +42,13 @@ fn text_of<'a>(what: &str, item: &'a Bound<'_, PyAny>) -> PyResult<&'a str> {
 /// An array of `str` objects, from a tensor of strings in either layout.
 pub fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
     let strings = Strings::new(tensor.dtype(), tensor.shape(), tensor.bytes()).iter();
-    let list = PyList::new(py, strings.map(String::from_utf8_lossy))?;
+    let mut objects = Vec::new();
+    for string in strings {
+        // Only a program that treats `char` as plain bytes can give what is not UTF-8.
+        let text =
+            PyString::from_bytes(py, string).unwrap_or_else(|_| PyString::new(py, &String::from_utf8_lossy(string)));
+        objects.push(text.into_any().unbind());
+    }
     let shape = &tensor.shape()[..tensor.shape().len().saturating_sub(1)];
-    py.import("oarlock._arrays")?.call_method1("objects", (list, shape))
+    PyArray1::from_slice(py, &objects).call_method1("reshape", (shape,))
 }

@@ -258,6 +258,21 @@ def test_strings_go_in_as_any_kind_and_come_out_as_objects():
             executor.run({"a": words, "b": b})
 
 
+def test_one_long_string_does_not_widen_the_others():
+    graph = 'lower (string[n] x) => (string[n] y) { y = StringNormalizer<case_change_action = "LOWER">(x) }'
+    texts = ["Long text " * 2000, *["Short"] * 999]
+    # At the room of the longest, they would take 20 MB.
+    y = oarlock.Executor(model(graph), memory_limit=1 << 20).run({"x": texts})["y"]
+    assert y.tolist() == [text.lower() for text in texts]
+    y[0] = "the caller's to change"
+
+
+def test_a_program_on_rows_of_char_takes_strings(tmp_path):
+    path = tmp_path / "rows.oar"
+    path.write_text("oarlock 1\ninput %x: char[?, ?]\n%y = concat %x, %x axis=0\noutput %y\n")
+    assert oarlock.Executor(path).run({"x": ["oar", "é"]})["y"].tolist() == ["oar", "é", "oar", "é"]
+
+
 def test_strings_may_be_in_sequences_optional_values_and_scopes():
     graph = """grow (seq(string[n]) items, string[n] x, optional(string[n]) maybe)
         => (seq(string[n]) more, optional(string[n]) again)

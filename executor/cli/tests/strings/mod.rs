@@ -8,6 +8,7 @@ use super::only;
 /// A shape and its strings.
 type Strings<'a> = (&'a [usize], &'a [&'a str]);
 
+const DOUBLE: i64 = 11;
 const WORDS: Strings = (&[2, 2], &["oar", "", "écluse", "a"]);
 
 fn strings(name: &str, shape: &[i64], all: &[&str]) -> Message {
@@ -153,6 +154,8 @@ fn splitting_keeps_empty_parts_only_between_delimiters() {
     let split = || node("StringSplit", "x", "y");
     check(only(split().text("delimiter", "::")), (&[2], &["::a:::é", ""]), (&[2, 3], &["", "a", ":é", "", "", ""]));
     check(only(split().int("maxsplit", 1)), (&[2], &[" a \t b  c\n", " "]), (&[2, 2], &["a", "b  c", "", ""]));
+    check(only(split()), (&[], &["é\u{1}a\u{2003}b"]), (&[2], &["é\u{1}a", "b"]));
+    check(only(split().text("delimiter", "<separator>")), (&[], &["a<<separator>b"]), (&[2], &["a<", "b"]));
     check(written(node("StringSplit", "x", "_ n")), (&[2], &["a b", " "]), (&[2], &["2", "0"]));
     check(only(split()), (&[0], &[]), (&[0, 0], &[]));
 }
@@ -175,6 +178,9 @@ fn numbers_are_read_and_written() {
         (&[7], &floats),
         (&[7], &["1e+08", "0.30000001", "-INF", "NaN", "100", "-1.5e-05", "9.9999997e-05"]),
     );
+    let doubles = ["0", "-0", "12345678", "99999999.5", "0.00012", "1.25e-300", "120.5", "0.99999999999"];
+    let texts = ["0", "-0", "12345678", "1e+08", "0.00012", "1.25e-300", "120.5", "1"];
+    check(through(DOUBLE), (&[8], &doubles), (&[8], &texts));
     let least = "-9223372036854775808";
     check(through(INT64), (&[3], &[least, "9007199254740993", "+100.5"]), (&[3], &[least, "9007199254740993", "100"]));
     fails(through(FLOAT), WORDS, r#"string 0, "oar", is not a number"#);

@@ -83,24 +83,37 @@ fn format(dtype: DType, width: usize) -> Prepared {
 
 /// Eight significant digits without trailing zeros, and an exponent only if it is below -4 or above 7.
 fn write_float(mut row: &mut [u8], value: f64) -> std::io::Result<()> {
-    fn written<'a>(buffer: &'a mut [u8; 24], text: std::fmt::Arguments<'_>) -> std::io::Result<&'a str> {
-        buffer.as_mut_slice().write_fmt(text)?;
-        Ok(str::from_utf8(strings::trimmed(buffer)).unwrap_or_default())
+    fn without_zeros(digits: &[u8]) -> &[u8] {
+        &digits[..digits.iter().rposition(|&digit| digit != b'0').map_or(0, |last| last + 1)]
     }
-    fn shortened(digits: &str) -> &str {
-        if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }
+    if value.is_nan() {
+        return row.write_all(b"NaN");
     }
-    let [scientific, plain] = &mut [[0; 24]; 2];
-    let parts = written(scientific, format_args!("{value:.7e}"))?.split_once('e');
-    match parts.and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        None if value.is_nan() => write!(row, "NaN"),
-        None => write!(row, "{}", if value < 0.0 { "-INF" } else { "INF" }),
-        Some((_, exponent @ -4..=7)) => {
-            let decimals = (7 - exponent) as usize;
-            write!(row, "{}", shortened(written(plain, format_args!("{value:.decimals$}"))?))
-        }
-        Some((digits, exponent)) => write!(row, "{}e{exponent:+03}", shortened(digits)),
+    if value.is_sign_negative() {
+        row.write_all(b"-")?;
     }
+    if value.is_infinite() {
+        return row.write_all(b"INF");
+    }
+    // Rounding is the slow part, so it is done once, as `D.DDDDDDDeN`, and the point is then moved.
+    let mut scientific = [0; 16];
+    write!(scientific.as_mut_slice(), "{:.7e}", value.abs())?;
+    let exponent = str::from_utf8(strings::trimmed(&scientific[10..])).ok().and_then(|text| text.parse::<i32>().ok());
+    let exponent = exponent.expect("a finite number has an exponent");
+    scientific[1] = scientific[0];
+    let digits = &scientific[1..9];
+    if let -4..=-1 = exponent {
+        row.write_all(&b"0.000"[..(1 - exponent) as usize])?;
+        return row.write_all(without_zeros(digits));
+    }
+    let is_plain = (0..=7).contains(&exponent);
+    let (whole, fraction) = digits.split_at(if is_plain { exponent as usize + 1 } else { 1 });
+    row.write_all(whole)?;
+    if let fraction @ [_, ..] = without_zeros(fraction) {
+        row.write_all(b".")?;
+        row.write_all(fraction)?;
+    }
+    if is_plain { Ok(()) } else { write!(row, "e{exponent:+03}") }
 }
 
 fn parse(x: Layout, dtype: DType) -> Prepared {
@@ -126,6 +139,25 @@ enum Origin {
     Tensor,
 }
 
+/// What stands before and after the first delimiter or, if that is empty, the first run of white space.
+fn split_once<'a>(text: &'a str, delimiter: &str) -> Option<(&'a str, &'a str)> {
+    /// Parts are short, and the standard search takes longer to set up than this many bytes take to compare at each place.
+    const SHORT_DELIMITER: usize = 8;
+    let bytes = text.as_bytes();
+    match delimiter.as_bytes() {
+        [] => {
+            let printable = bytes.iter().position(|byte| !byte.is_ascii_graphic())?;
+            let start = printable + text[printable..].find(char::is_whitespace)?;
+            Some((&text[..start], text[start..].trim_start()))
+        }
+        wanted @ [first, rest @ ..] if wanted.len() <= SHORT_DELIMITER => {
+            let start = bytes.windows(wanted.len()).position(|here| here[0] == *first && here[1..].iter().eq(rest))?;
+            Some((&text[..start], &text[start + wanted.len()..]))
+        }
+        _ => text.split_once(delimiter),
+    }
+}
+
 /// Counts each string's parts, and gives the spans of the first `width`.
 fn split(x: Layout, width: usize, delimiter: String, most_splits: Option<usize>, origin: Origin) -> Prepared {
     kernel(0, move |call| {
@@ -144,8 +176,7 @@ fn split(x: Layout, width: usize, delimiter: String, most_splits: Option<usize>,
             while let Some(all) = rest {
                 let halves = match most_splits {
                     Some(most) if found == most => None,
-                    _ if delimiter.is_empty() => all.split_once(char::is_whitespace).map(|(a, b)| (a, b.trim_start())),
-                    _ => all.split_once(&delimiter),
+                    _ => split_once(all, &delimiter),
                 };
                 if found < width {
                     starts[position * width + found] = (all.as_ptr().addr() - first_byte.addr()) as i64;
@@ -214,6 +245,9 @@ fn join(parts: usize, result: Layout) -> Prepared {
 
 /// Where the string at one position of a broadcast shape is among an operand's.
 fn broadcast_position(mut position: usize, shape: &[usize], operand: &Layout) -> usize {
+    if operand.shape[..operand.shape.len() - 1].iter().eq(shape) {
+        return position;
+    }
     let mut found = 0;
     let mut stride = 1;
     for (&size, &own) in shape.iter().rev().zip(operand.shape.iter().rev().skip(1)) {
