@@ -44,6 +44,22 @@ fn a_change_leaves_the_sequence_that_it_was_made_from_as_it_was() {
 }
 
 #[test]
+fn parts_of_any_width_along_an_inner_axis_are_cut_out_and_joined_again() {
+    let text = "input %x: u8[?, ?]\ninput %lengths: i64[?]\ninput %at: i64[]\n%s = sequence_split %x, %lengths axis=1\n\
+        %part = sequence_at %s, %at\n%y = sequence_concat %s axis=-1\noutput %part\noutput %y";
+    let executor = compile(text, Options::default());
+    let lengths = Tensor::new(&[6], &[1_i64, 2, 0, 4, 8, 3]).unwrap();
+    let elements = Vec::from_iter((0..70 * 18).map(|position| (position % 251) as u8));
+    let x = TensorView::new(&[70, 18], &elements).unwrap();
+    for (at, columns) in (0..).zip([0..1, 1..3, 3..3, 3..7, 7..15, 15..18]) {
+        let outputs = executor.run([("x", x.clone()), ("lengths", lengths.view()), ("at", count(at).view())]).unwrap();
+        assert_eq!(outputs["part"].shape(), [70, columns.len()]);
+        assert!(outputs["part"].bytes().iter().eq(elements.chunks(18).flat_map(|row| &row[columns.clone()])));
+        assert_eq!(outputs["y"].bytes(), elements);
+    }
+}
+
+#[test]
 fn trips_plan_once_and_hold_only_the_items_that_are_left() {
     // The input is borrowed. A queue of 16 KiB and two outputs fit, and a thousand rows would not.
     let executor = compile(QUEUE, Options::default().memory_limit(64 << 10));

@@ -147,6 +147,10 @@ fn split_once<'a>(text: &'a str, delimiter: &str) -> Option<(&'a str, &'a str)> 
     match delimiter.as_bytes() {
         [] => {
             let printable = bytes.iter().position(|byte| !byte.is_ascii_graphic())?;
+            // One space between words needs no decoding.
+            if matches!(bytes[printable..], [b' ', next, ..] if next.is_ascii_graphic()) {
+                return Some((&text[..printable], &text[printable + 1..]));
+            }
             let start = printable + text[printable..].find(char::is_whitespace)?;
             Some((&text[..start], text[start..].trim_start()))
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oarlock_ir::DType;
 use oarlock_kernels::Sizes;
 
-use super::runs::{copy_run, for_each_run};
+use super::runs::for_each_block;
 use super::{Item, Sequence, SequenceRun, own_shape};
 use crate::Error;
 use crate::front::tensor::Shaped;
@@ -99,17 +99,14 @@ impl SequenceRun<'_, '_> {
         let whole = if dtype == DType::PackedChar {
             let sources = parts.iter().map(|part| self.all_strings(part)).collect::<Result<Vec<_>, _>>()?;
             let mut all = sources.concat();
-            for_each_run(rows, &Vec::from_iter(widths), |run| {
-                all[run.in_whole..][..run.length].copy_from_slice(&sources[run.part][run.in_part..][..run.length]);
-            });
+            for_each_block(rows, &Vec::from_iter(widths), |block| block.copy_to_whole(&mut all, &sources[block.part]));
             self.strings(shape, &all)?
         } else {
             let sources: Vec<&[u8]> = parts.iter().map(FrameValue::host_bytes).collect();
             let mut whole = self.allocate(dtype, shape, Side::Host)?;
             let target = whole.host_bytes_mut();
-            for_each_run(rows, &Vec::from_iter(widths.map(|width| width * dtype.size())), |run| {
-                copy_run(&mut target[run.in_whole..], &sources[run.part][run.in_part..], run.length);
-            });
+            let widths = Vec::from_iter(widths.map(|width| width * dtype.size()));
+            for_each_block(rows, &widths, |block| block.copy_to_whole(target, sources[block.part]));
             whole
         };
         parts.into_iter().for_each(|part| self.run.release(Some(part)));

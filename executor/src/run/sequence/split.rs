@@ -4,7 +4,7 @@ use oarlock_ir::DType;
 use oarlock_ir::strings::Strings;
 use oarlock_kernels::Sizes;
 
-use super::runs::{copy_run, for_each_run, part_starts};
+use super::runs::{for_each_block, part_starts};
 use super::{Sequence, SequenceRun, own_shape};
 use crate::Error;
 use crate::front::tensor::Shaped;
@@ -47,10 +47,7 @@ impl SequenceRun<'_, '_> {
             let widths: Vec<usize> = lengths.iter().map(|length| length * slice).collect();
             let starts = part_starts(rows, &widths);
             let mut by_part = all.clone();
-            for_each_run(rows, &widths, |run| {
-                by_part[starts[run.part] + run.in_part..][..run.length]
-                    .copy_from_slice(&all[run.in_whole..][..run.length]);
-            });
+            for_each_block(rows, &widths, |block| block.copy_to_part(&mut by_part[starts[block.part]..], &all));
             return self.cut_strings(&by_part, shapes);
         }
         if rows <= 1 || lengths.len() <= 1 {
@@ -61,9 +58,7 @@ impl SequenceRun<'_, '_> {
         let starts = part_starts(rows, &widths);
         let mut by_part = self.allocate(dtype, shape.into(), Side::Host)?;
         let target = by_part.host_bytes_mut();
-        for_each_run(rows, &widths, |run| {
-            copy_run(&mut target[starts[run.part] + run.in_part..], &source[run.in_whole..], run.length);
-        });
+        for_each_block(rows, &widths, |block| block.copy_to_part(&mut target[starts[block.part]..], source));
         self.cut(by_part, shapes)
     }
 
