@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use oarlock_executor::pipeline::{Partition, Pipeline};
 use oarlock_executor::{
-    Declaration, Executor, Interface, Metadata, Place, Port, Report, RunOptions, Step, ValueKind, Weight,
+    DType, Declaration, Executor, Interface, Metadata, Place, Port, Report, RunOptions, Step, ValueKind, Weight,
 };
 use serde_json::{Value, json};
 
@@ -180,10 +180,17 @@ fn values_text<'a>(values: impl Iterator<Item = &'a Declaration>) -> String {
 /// `value` is the input or output that has the tensor's name, unless the tensor is a further part of one.
 fn port_json(port: &Port, value: Option<&Declaration>) -> Value {
     let axis_names = port.ty.rank().map(|rank| Vec::from_iter((0..rank).map(|axis| port.axis_name(axis))));
+    // Packed strings are shown as `char`, whose last axis would be as long as the longest.
+    let is_packed = port.ty.dtype() == DType::PackedChar;
+    let dtype = if is_packed { DType::Char } else { port.ty.dtype() };
+    let mut shape = port.ty.dims().map(Vec::from);
+    if is_packed && let Some([.., width]) = shape.as_deref_mut() {
+        *width = None;
+    }
     json!({
         "name": port.name,
-        "type": port.ty.dtype().name(),
-        "shape": port.ty.dims(),
+        "type": dtype.name(),
+        "shape": shape,
         "axis_names": axis_names,
         "is_sequence": value.is_some_and(|value| matches!(value.kind, ValueKind::Sequence | ValueKind::Maps)),
         "is_optional": value.is_some_and(|value| value.is_optional),
