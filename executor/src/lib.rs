@@ -45,6 +45,7 @@ pub use front::scope::Scope;
 pub use front::signature::Port;
 pub use front::tensor::{Outputs, Tensor, TensorView};
 pub use front::text;
+pub use front::thread_pool::ThreadPool;
 pub use front::trace::save_trace;
 pub use front::value::Value;
 pub use oarlock_device::{self as device, Place};

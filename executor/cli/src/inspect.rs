@@ -293,6 +293,7 @@ fn plan_json(plan: &Report, with_steps: bool) -> Value {
                 "result": result_text(step),
                 "nodes": node_names(step),
                 "is_reference": step.is_reference,
+                "chunks": step.chunks,
                 "place": step.place.to_string(),
                 "lane": step.lane,
                 "waits": step.waits,

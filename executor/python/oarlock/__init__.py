@@ -22,7 +22,7 @@ from oarlock._errors import (
 )
 from oarlock._executor import Executor
 from oarlock._model import Metadata, Options, Port, Statistics
-from oarlock._native import Cancellation, Profile, Scope, Span, Tensor
+from oarlock._native import Cancellation, Profile, Scope, Span, Tensor, ThreadPool
 from oarlock._pipeline import Pipeline, Stage
 
 __version__ = _native.VERSION
@@ -48,5 +48,6 @@ __all__ = [
     "Statistics",
     "TaskError",
     "Tensor",
+    "ThreadPool",
     "TimeLimitError",
 ]

@@ -17,8 +17,9 @@ NativeSource = str | bytes | _native.Files
 class Options(TypedDict, total=False):
     """The keyword arguments of `Executor` and `Pipeline`."""
 
-    threads: int | None
-    """The threads that one run may use, the caller's included. By default, all that the process may have."""
+    threads: int | _native.ThreadPool | None
+    """The threads that one run may use, the caller's included, or a pool that other executors may use too. By default,
+    all that the process may have."""
     device: str
     """`cpu`, which is the default; `sim`, a simulated device that checks for races; or `cuda:N`, which is unstable."""
     streams: int

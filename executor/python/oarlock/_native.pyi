@@ -20,6 +20,7 @@ __all__ = [
     "Span",
     "Staging",
     "Tensor",
+    "ThreadPool",
     "adopt",
     "borrow_memory",
     "can_open",
@@ -39,6 +40,15 @@ class Cancellation:
         """Makes every run that has this signal, now or later, raise `CancelledError`."""
     @property
     def cancelled(self) -> bool: ...
+
+@final
+class ThreadPool:
+    """Threads that several executors share. Give it to any number of them as `threads`."""
+
+    def __new__(cls, threads: int | None = None) -> Self: ...
+    @property
+    def threads(self) -> int:
+        """The threads that one run may use, the caller's included."""
 
 @final
 class Scope:

@@ -17,6 +17,7 @@ mod scope;
 mod signals;
 mod strings;
 mod tensor;
+mod thread_pool;
 mod whole;
 
 use pyo3::prelude::*;
@@ -39,6 +40,7 @@ mod native {
         scope::Scope,
         signals::Cancellation,
         tensor::{Tensor, copy_from_gpu, upload},
+        thread_pool::ThreadPool,
     };
 
     #[pymodule_export]

@@ -11,6 +11,7 @@ use crate::error::bad_input;
 use crate::profile::Profile;
 use crate::scope::Scope;
 use crate::signals::Cancellation;
+use crate::thread_pool::ThreadPool;
 
 /// How an executor is built. `oarlock.Options` describes the arguments.
 #[pyclass(frozen, module = "oarlock._native")]
@@ -28,7 +29,7 @@ fn seed_of(given: &Bound<'_, PyAny>) -> PyResult<u64> {
     given.extract().map_err(|_| bad_input(format!("seed is {given:?}, but must be a whole number from 0 to 2**64 - 1")))
 }
 
-fn count(option: &str, given: i64) -> PyResult<usize> {
+pub fn count(option: &str, given: i64) -> PyResult<usize> {
     given.try_into().map_err(|_| bad_input(format!("{option} is {given}, but may not be negative")))
 }
 
@@ -42,7 +43,7 @@ impl Options {
     ))]
     #[expect(clippy::too_many_arguments)]
     fn new(
-        threads: Option<i64>,
+        threads: Option<&Bound<'_, PyAny>>,
         device: &str,
         streams: i64,
         graphs: bool,
@@ -57,7 +58,6 @@ impl Options {
         overridable: Option<Vec<String>>,
     ) -> PyResult<Self> {
         let mut options = executor::Options::default()
-            .threads(count("threads", threads.unwrap_or(0))?)
             .device(device.parse().map_err(bad_input)?)
             .streams(count("streams", streams)?)
             .graphs(graphs)
@@ -67,6 +67,12 @@ impl Options {
             .mode(choose("mode", mode, &[("auto", Mode::Auto), ("trace", Mode::Trace), ("parallel", Mode::Parallel)])?)
             .seed(seed.map_or(Ok(0), seed_of)?)
             .overridable(overridable.unwrap_or_default());
+        if let Some(threads) = threads {
+            options = match threads.cast::<ThreadPool>() {
+                Ok(pool) => options.thread_pool(&pool.get().0),
+                Err(_) => options.threads(count("threads", threads.extract()?)?),
+            };
+        }
         if let Some(limit) = memory_limit {
             let refuse = |how| bad_input(format!("memory_limit is {limit:?}: {how}"));
             options = options.memory_limit(executor::text::parse_size(limit.str()?.to_str()?).map_err(refuse)?);

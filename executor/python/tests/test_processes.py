@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from helpers import DIGITS, digits, python, same
@@ -20,6 +21,23 @@ def test_threads_share_an_executor():
     with ThreadPoolExecutor(4) as pool:
         for turn, result in enumerate(list(pool.map(run, range(60)))):
             same(result, run(turn))
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="it counts threads as Linux shows them")
+def test_executors_that_share_a_pool_start_no_threads():
+    program = """
+        import os, oarlock
+        from helpers import DIGITS, digits, same
+        inputs = {"images": digits()["images"]}
+        wanted = oarlock.Executor(DIGITS, threads=1).run(inputs)["probabilities"]
+        before = len(os.listdir("/proc/self/task"))
+        pool = oarlock.ThreadPool(3)
+        executors = [oarlock.Executor(DIGITS, threads=pool) for _ in range(4)]
+        for executor in executors:
+            same(executor.run(inputs)["probabilities"], wanted)
+        print(pool.threads, len(os.listdir("/proc/self/task")) - before)
+    """
+    assert python(program).split() == ["3", "2"]
 
 
 def test_python_goes_on_during_a_run_and_can_cancel_it():
@@ -70,8 +88,11 @@ def test_a_forked_worker_and_its_own_child_run_and_drop_what_they_inherit():
         import multiprocessing, oarlock, oarlock.onnxruntime as ort
         from helpers import DIGITS, digits, same
         inputs = {"images": digits()["images"][:2]}
+        pool = oarlock.ThreadPool(2)
         models = [
             oarlock.Executor(DIGITS, threads=2),
+            oarlock.Executor(DIGITS, threads=pool),
+            oarlock.Executor(DIGITS, threads=pool),
             oarlock.Executor(DIGITS, device="sim"),
             oarlock.Pipeline(DIGITS, stages=2, micro_batches=2, sample=inputs),
         ]

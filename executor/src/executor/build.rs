@@ -20,7 +20,7 @@ impl Executor {
     pub(super) fn build(program: Program, options: Options) -> Result<Self, Error> {
         // What is quick to refuse comes before the passes and the weights.
         let machine = detect_machine(options.threads.unwrap_or_else(available_threads))?;
-        let contexts = Runtime::start_contexts(machine.threads())?;
+        let contexts = Runtime::start_contexts(machine.threads(), &options)?;
         let device = open_device(&options)?;
         let _caller = device.keep_callers_context();
         let hardware = Hardware::new(machine, device, &options)?;

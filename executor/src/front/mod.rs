@@ -16,5 +16,6 @@ pub(crate) mod scope;
 pub(crate) mod signature;
 pub(crate) mod tensor;
 pub mod text;
+pub(crate) mod thread_pool;
 pub(crate) mod trace;
 pub(crate) mod value;

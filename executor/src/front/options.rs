@@ -12,7 +12,7 @@ use oarlock_ir::passes::Passes;
 use oarlock_ir::{Definition, Definitions};
 
 use super::custom;
-use crate::{CustomKernel, Observer, Profile, Scope};
+use crate::{CustomKernel, Observer, Profile, Scope, ThreadPool};
 
 /// The order in which instructions run. Every mode gives the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +45,7 @@ pub enum Precision {
 #[must_use]
 pub struct Options {
     pub(crate) threads: Option<usize>,
+    pub(crate) thread_pool: Option<ThreadPool>,
     pub(crate) place: Place,
     pub(crate) shared_device: Option<Device>,
     pub(crate) streams: usize,
@@ -68,6 +69,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             threads: None,
+            thread_pool: None,
             place: Place::Cpu,
             shared_device: None,
             streams: 1,
@@ -92,7 +94,13 @@ impl Options {
     /// The threads that one run may use, the caller's included. With 0, or by default, it is as many as the process's
     /// affinity and container allow.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: (threads > 0).then_some(threads), ..self }
+        Self { threads: (threads > 0).then_some(threads), thread_pool: None, ..self }
+    }
+
+    /// Runs on the threads of a pool that other executors may use too, and starts none of its own. Of this and
+    /// [`threads`](Self::threads), the later one holds.
+    pub fn thread_pool(self, pool: &ThreadPool) -> Self {
+        Self { threads: Some(pool.threads()), thread_pool: Some(pool.clone()), ..self }
     }
 
     /// Where the model runs: on the CPU by default. The simulated device draws its order from the [seed](Self::seed).

@@ -24,6 +24,8 @@ pub struct Step {
     /// Whether it is a reference kernel: a plain one on one thread, for an operation or an element type that has no
     /// tuned kernel. It may be many times slower than one.
     pub is_reference: bool,
+    /// Into how many pieces its work is split for threads to share. That depends on the executor's number of threads.
+    pub chunks: usize,
     /// Where it runs.
     pub place: Place,
     /// The lane that it runs on. On a device, each is a stream.

@@ -33,6 +33,7 @@ fn event(span: &Span) -> Value {
             "result": step.result.as_ref().map(ToString::to_string).unwrap_or_default(),
             "operations": step.operations,
             "bytes": step.bytes,
+            "chunks": step.chunks,
         },
     })
 }

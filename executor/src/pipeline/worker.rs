@@ -47,8 +47,8 @@ impl Worker {
         let even_share = (available_threads() / local_stages).max(1);
         let threads_of = |stage| options.of_stage(stage).threads.unwrap_or(even_share);
         // The whole model has been optimised, and its defaults and carried values have been seen to.
-        let mut own =
-            options.of_stage(stage).clone().threads(threads_of(stage)).optimize(false).seed(options.common.seed);
+        let mut own = options.of_stage(stage).clone().optimize(false).seed(options.common.seed);
+        own.threads = Some(threads_of(stage));
         own.carried.clear();
         own.overridable.clear();
         let executor = Executor::new(program.program, own).map_err(|error| in_stage(stage, error))?;

@@ -3,8 +3,6 @@
 //! A run leases a *context*: a stream, a team of threads and a [`Workspace`]. There are as many contexts as there have
 //! ever been runs at once. Everything else is shared, and is behind a lock or never changes.
 
-use std::sync::Arc;
-
 use oarlock_device::{ContextPool, Stream};
 use oarlock_kernels::{Sizes, Team};
 
@@ -13,11 +11,11 @@ use super::arena::{self, Arena, RunCounter};
 use super::lanes::Cursors;
 use super::memory::SharedMemory;
 use super::queue::Queues;
-use crate::base::threads::start_pool;
+use crate::base::threads::start_workers;
 use crate::hardware::PerSide;
 use crate::memory::Lease;
 use crate::specialize::{Planner, Resolved};
-use crate::{Error, Statistics};
+use crate::{Error, Options, Statistics};
 
 /// What a context holds beside its stream.
 pub(crate) struct ContextState {
@@ -63,9 +61,12 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// Starts the workers of runs on `threads` threads, and gives the pool of contexts that use them.
-    pub fn start_contexts(threads: usize) -> Result<ContextPool<ContextState>, Error> {
-        let workers = start_pool(threads, "oarlock")?.map(Arc::new);
+    /// Gives the pool of contexts for runs on `threads` threads, and starts their workers unless the options have some.
+    pub fn start_contexts(threads: usize, options: &Options) -> Result<ContextPool<ContextState>, Error> {
+        let workers = match &options.thread_pool {
+            Some(pool) => pool.workers()?,
+            None => start_workers(threads)?,
+        };
         Ok(ContextPool::new(move |_| {
             Ok(ContextState { team: Team::new(workers.clone()), workspace: Workspace::default() })
         }))
@@ -86,7 +87,7 @@ impl Runtime {
     /// Starts new threads in a child process. The old ones are forgotten and not stopped, since stopping takes locks
     /// that they may have held.
     pub fn restart_after_fork(&mut self) -> Result<(), Error> {
-        let contexts = Self::start_contexts(self.planner.hardware.machine.threads())?;
+        let contexts = Self::start_contexts(self.planner.hardware.machine.threads(), &self.planner.options)?;
         self.contexts.for_each_idle(|state, _| state.workspace = Workspace::default());
         std::mem::forget(std::mem::replace(&mut self.contexts, contexts));
         Ok(())

@@ -134,6 +134,7 @@ impl Run<'_> {
             sources,
             result: Some(Type::fixed(value.shaped.dtype, &value.shaped.shape)),
             is_reference: false,
+            chunks: 1,
             place: self.stream.device().place(),
             lane: 0,
             waits: Vec::new(),

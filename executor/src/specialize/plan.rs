@@ -151,6 +151,7 @@ impl Plan {
             sources: instruction.sources().to_vec(),
             result: detail.result.clone(),
             is_reference: step.kernel.is_reference(),
+            chunks: step.kernel.chunks(),
             place: self.place,
             lane: detail.lane.index(),
             waits: waits.iter().map(|wait| wait.lane.index()).collect(),

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use oarlock_executor::ir::{Instruction, Program};
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
-use oarlock_executor::{Cancellation, DType, ErrorKind, Input, Options, Place, RunOptions, TensorView};
+use oarlock_executor::{Cancellation, DType, ErrorKind, Input, Options, Place, RunOptions, TensorView, ThreadPool};
 
-use crate::{COUNTING, compile, count, floats, y};
+use crate::{COUNTING, compile, count, floats, ramp, y};
 
 const DOUBLING: &str = "input %x: f32[?]\n%y = add %x, %x\noutput %y";
 
@@ -44,6 +44,23 @@ fn new_threads_leave_the_budget_whole() {
         executor.restart_after_fork().unwrap();
         assert_eq!(executor.statistics().live_bytes, 0);
     }
+}
+
+#[test]
+fn executors_that_share_a_pool_run_at_once_and_outlive_it() {
+    const SQUARING: &str = "input %x: f32[?, ?]\n%y = matmul %x, %x\noutput %y";
+    let x = ramp(&[200, 200]);
+    let wanted = y(&compile(SQUARING, Options::default().threads(1)).run([("x", x.view())]).unwrap());
+    let pool = ThreadPool::new(3).unwrap();
+    let executors = [(); 3].map(|()| compile(SQUARING, Options::default().threads(1).thread_pool(&pool)));
+    drop(pool);
+    std::thread::scope(|scope| {
+        for executor in &executors {
+            scope.spawn(|| (0..5).for_each(|_| assert_eq!(y(&executor.run([("x", x.view())]).unwrap()), wanted)));
+        }
+    });
+    assert!(executors[0].inspect([("x", x.view())]).unwrap().steps[0].chunks >= 3);
+    assert_eq!(ThreadPool::new(5000).unwrap_err().kind(), ErrorKind::Input);
 }
 
 #[test]

@@ -1,195 +1,226 @@
-//! How loops are opened, claimed and awaited. `tests/hand_off.rs` checks this file against the memory model.
+//! How a team's members come, find its loops, and leave. `tests/hand_off.rs` checks this folder against the memory model.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
-use super::threads::{AtomicBool, AtomicU64, AtomicUsize, Idle, ThreadPool, UnsafeCell};
+use super::job::{Body, Helpers, Job};
+use super::threads::{AtomicBool, AtomicUsize, Idle, fence};
+use super::workers::{Mailbox, Workers};
 
-type Body<'a> = dyn Fn(usize, Crew<'_>) + Sync + 'a;
+/// How long a worker spins for the next loop of a run, which is several times what it costs to wake one.
+const PATIENCE_IN_A_RUN: Duration = Duration::from_micros(500);
+/// How long it spins for the next run. That covers a caller's loop, and takes little from a caller that does other work.
+const PATIENCE_BETWEEN_RUNS: Duration = Duration::from_micros(100);
+/// How many sleeping workers one thread wakes. Each wakes as many more, so the caller pays for only these.
+const WOKEN_BY_EACH: usize = 3;
+/// The most threads that cooperate, and so may each own a loop. No plan has more lanes.
+const MOST_OWNERS: usize = 64;
 
-/// One loop that is open for others to help with.
-#[repr(align(128))]
-struct Job {
-    /// The chunks that are unclaimed: the first in the high half, and one past the last in the low half.
-    unclaimed: AtomicU64,
-    unfinished: AtomicUsize,
-    /// Written only while no chunk is unclaimed or unfinished, and read only by whoever holds a chunk.
-    body: UnsafeCell<Option<*const Body<'static>>>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+/// What a team's members share. Workers hold it while they are invited, which may be after the team has been dropped.
+pub(super) struct Shared {
+    /// A job for each thread that may own a loop. Outside [`Crew::cooperate`], only the first is used.
+    loops: Box<[Job]>,
+    /// The job whose chunks are the turns of [`Crew::cooperate`].
+    turns: Job,
+    /// How many of `loops` are in use.
+    owners: AtomicUsize,
+    /// How many members the latest loop has asked for.
+    wanted: AtomicUsize,
+    /// For each member, whether it has been invited and has not left. The caller is member 0, and needs no invitation.
+    invited: Box<[AtomicBool]>,
+    /// How often a run has started or ended, so it is odd during one.
+    phase: AtomicUsize,
 }
 
-// SAFETY: `body` is handed over through `unclaimed` and handed back through `unfinished`, and what it points to is
-// `Sync`.
-unsafe impl Sync for Job {}
-// SAFETY: `body` points to something `Sync`, so it may be called from whichever thread has the job.
-unsafe impl Send for Job {}
-
-impl Job {
-    /// The owner claims from the front and helpers from the back, so that each meets the same data kernel after kernel.
-    fn claim(&self, from_front: bool) -> Option<usize> {
-        let take = |range: u64| {
-            (range >> 32 < range & 0xffff_ffff).then(|| if from_front { range + (1 << 32) } else { range - 1 })
-        };
-        let range = self.unclaimed.fetch_update(Acquire, Relaxed, take).ok()?;
-        Some(if from_front { range >> 32 } else { (range & 0xffff_ffff) - 1 } as usize)
-    }
-
-    /// Runs chunks until none is unclaimed, and says whether there were any.
-    fn work(&self, from_front: bool, crew: Crew<'_>) -> bool {
-        let mut worked = false;
-        while let Some(chunk) = self.claim(from_front) {
-            // SAFETY: the owner set `body` before it opened this chunk, and neither changes it nor returns until the
-            // chunk is counted as finished.
-            let body = self.body.with(|body| unsafe { (*body).map(|body| &*body) });
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body.map(|body| body(chunk, crew)))) {
-                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-            }
-            self.unfinished.fetch_sub(1, Release);
-            worked = true;
+impl Shared {
+    /// Invites a few of the members that are wanted and missing.
+    fn invite(self: &Arc<Self>, mailboxes: &[Mailbox]) {
+        let wanted = self.invited[1..self.wanted.load(Relaxed)].iter().zip(mailboxes);
+        let missing = wanted.filter(|(invited, _)| !invited.load(Relaxed) && !invited.swap(true, Relaxed));
+        for (_, mailbox) in missing.take(WOKEN_BY_EACH) {
+            mailbox.invite(self.clone());
         }
-        worked
     }
-}
 
-struct Shared {
-    /// One for each member, then one for the lanes.
-    jobs: Box<[Job]>,
-    /// For each worker, whether it has been asked for and has not left. The caller is member 0.
-    recruited: Box<[AtomicBool]>,
-    running: AtomicBool,
+    /// Works as one member until the team has had nothing to do for a while. If another team is waiting for this
+    /// worker, it leaves as soon as the run that it came for is over.
+    pub fn serve(self: &Arc<Self>, member: usize, mailboxes: &[Mailbox]) {
+        let crew = Crew { seat: Some(Seat { team: self, mailboxes }), member, job: None, local: PhantomData };
+        let arrival = self.phase.load(Relaxed);
+        // A worker that comes too late wakes nobody, and counts the next run as the one that it came for.
+        let first_run = arrival | 1;
+        if arrival == first_run {
+            self.invite(mailboxes);
+        }
+        let mut idle = Idle::default();
+        loop {
+            let has_worked = self.find_work(crew);
+            let phase = self.phase.load(Relaxed);
+            if phase != first_run && mailboxes[member - 1].has_news() {
+                return self.invited[member].store(false, Relaxed);
+            }
+            if has_worked {
+                idle = Idle::default();
+            } else if !idle.has_lasted(if phase % 2 == 1 { PATIENCE_IN_A_RUN } else { PATIENCE_BETWEEN_RUNS }) {
+                idle.pause();
+            } else if self.leave(member, crew) {
+                return;
+            } else {
+                idle = Idle::default();
+            }
+        }
+    }
+
+    /// Takes a turn or helps with a loop, and says whether there was either.
+    fn find_work(&self, crew: Crew<'_>) -> bool {
+        self.turns.help(crew) || crew.help()
+    }
+
+    /// Says whether an idle worker has left. The owner of a loop that opened just now may have seen it as present, and
+    /// not invited it. With a fence on each side, the worker then sees that loop, and helps.
+    fn leave(&self, member: usize, crew: Crew<'_>) -> bool {
+        self.invited[member].store(false, Relaxed);
+        fence(SeqCst);
+        // If it has been invited again meanwhile, it comes back through its mailbox.
+        !self.find_work(crew) || self.invited[member].swap(true, Relaxed)
+    }
 }
 
 /// The threads that one run at a time may use. It is kept from run to run, and costs nothing while idle.
 pub struct Team {
+    helped: Option<Helped>,
+}
+
+struct Helped {
     shared: Arc<Shared>,
-    pool: Option<Arc<ThreadPool>>,
+    workers: Arc<Workers>,
 }
 
 impl Team {
-    /// The caller, and as many workers as the pool has threads.
-    pub fn new(pool: Option<Arc<ThreadPool>>) -> Self {
-        let size = 1 + pool.as_ref().map_or(0, |pool| pool.current_num_threads());
-        let job = |_| Job {
-            unclaimed: AtomicU64::new(0),
-            unfinished: AtomicUsize::new(0),
-            body: UnsafeCell::default(),
-            panic: Mutex::new(None),
-        };
-        let jobs = (0..=size).map(job).collect();
-        let recruited = (0..size).map(|_| AtomicBool::new(false)).collect();
-        Self { shared: Arc::new(Shared { jobs, recruited, running: AtomicBool::new(false) }), pool }
+    /// The caller, and all these workers. Any number of teams may have the same ones.
+    pub fn new(workers: Option<Arc<Workers>>) -> Self {
+        let helped = workers.map(|workers| {
+            let size = 1 + workers.mailboxes.len();
+            let shared = Shared {
+                loops: (0..size.min(MOST_OWNERS)).map(|_| Job::new(size)).collect(),
+                turns: Job::new(size.min(MOST_OWNERS)),
+                owners: AtomicUsize::new(1),
+                wanted: AtomicUsize::new(1),
+                invited: (0..size).map(|_| AtomicBool::new(false)).collect(),
+                phase: AtomicUsize::new(0),
+            };
+            Helped { shared: Arc::new(shared), workers }
+        });
+        Self { helped }
     }
 
-    /// Calls `run` as the team's first member. Workers leave when it ends.
+    /// Calls `run` as the team's first member.
     pub fn lead<R>(&mut self, run: impl FnOnce(Crew<'_>) -> R) -> R {
-        struct Dismiss<'a>(&'a Shared);
-        impl Drop for Dismiss<'_> {
-            fn drop(&mut self) {
-                self.0.running.store(false, Relaxed);
-            }
-        }
-        self.shared.running.store(true, Relaxed);
-        let _dismiss = Dismiss(&self.shared);
-        run(Crew { team: Some(self), member: 0, alone: self.pool.is_none(), local: std::marker::PhantomData })
+        let Some(Helped { shared, workers }) = &self.helped else { return run(Crew::ALONE) };
+        let phase = shared.phase.load(Relaxed);
+        shared.phase.store(phase.wrapping_add(1), Relaxed);
+        let _end = StoreOnDrop { place: &shared.phase, value: phase.wrapping_add(2) };
+        let seat = Seat { team: shared, mailboxes: &workers.mailboxes };
+        run(Crew { seat: Some(seat), member: 0, job: Some(0), local: PhantomData })
     }
+}
 
-    fn recruit(&self, wanted: usize) {
-        let Some(pool) = &self.pool else { return };
-        for (member, recruited) in self.shared.recruited.iter().enumerate().take(wanted).skip(1) {
-            if !recruited.load(Relaxed) && !recruited.swap(true, AcqRel) {
-                let team = Self { shared: self.shared.clone(), pool: Some(pool.clone()) };
-                pool.spawn(move || team.serve(member));
-            }
-        }
-    }
+struct StoreOnDrop<'a> {
+    place: &'a AtomicUsize,
+    value: usize,
+}
 
-    fn serve(&self, member: usize) {
-        let crew = Crew { team: Some(self), member, alone: false, local: std::marker::PhantomData };
-        let lanes = &self.shared.jobs[self.shared.recruited.len()];
-        let mut idle = Idle::default();
-        while self.shared.running.load(Relaxed) && !idle.is_long() {
-            if lanes.work(false, crew) || crew.help() { idle = Idle::default() } else { idle.pause() }
-        }
-        self.shared.recruited[member].store(false, Release);
+impl Drop for StoreOnDrop<'_> {
+    fn drop(&mut self) {
+        self.place.store(self.value, Relaxed);
     }
+}
+
+/// A team, and the way to its workers.
+#[derive(Clone, Copy)]
+struct Seat<'a> {
+    team: &'a Arc<Shared>,
+    mailboxes: &'a [Mailbox],
 }
 
 /// One thread's access to its team. It cannot be sent to another thread.
 #[derive(Clone, Copy)]
 pub struct Crew<'a> {
-    team: Option<&'a Team>,
+    seat: Option<Seat<'a>>,
     member: usize,
-    /// Set inside a loop's body, where a further loop runs on this thread.
-    alone: bool,
-    local: std::marker::PhantomData<*const ()>,
+    /// Which of the team's loops is this thread's to open. Inside a loop's body there is none, and a further loop runs
+    /// on this thread.
+    job: Option<usize>,
+    local: PhantomData<*const ()>,
 }
 
 impl Crew<'_> {
     /// No threads but the caller's.
-    pub const ALONE: Self = Self { team: None, member: 0, alone: true, local: std::marker::PhantomData };
+    pub const ALONE: Self = Self { seat: None, member: 0, job: None, local: PhantomData };
 
     /// Which member this thread is, from 0. It picks the thread's share of scratch space.
     pub fn member(self) -> usize {
         self.member
     }
 
-    /// Calls `body(chunk, member)` once for each chunk, on any of the team's threads.
+    /// Calls `body(chunk, member)` once for each chunk, on any of the team's threads. Unless some fall behind, each member
+    /// takes a contiguous share of the chunks, in the order of the members.
     #[inline]
     pub fn parallel_for(self, chunks: usize, body: impl Fn(usize, usize) + Sync) {
-        if self.alone || chunks < 2 {
-            return (0..chunks).for_each(|chunk| body(chunk, self.member));
+        match (self.seat, self.job) {
+            (Some(seat), Some(job)) if chunks > 1 => {
+                self.share(seat, &seat.team.loops[job], chunks, &|chunk, crew| body(chunk, crew.member));
+            }
+            _ => (0..chunks).for_each(|chunk| body(chunk, self.member)),
         }
-        self.share(self.member, chunks, &|chunk, crew| body(chunk, crew.member));
     }
 
-    /// Calls `step` again and again on up to `threads` threads, until it returns `None` on each. It returns
-    /// `Some(false)` when it has nothing to do for now, and the thread then helps with the others' loops.
+    /// Calls `step` again and again on up to `threads` threads, of which the leader is one, until it returns `None` on
+    /// each. It returns `Some(false)` when it has nothing to do for now, and the thread then helps with the others' loops.
     ///
     /// Only the team's leader may call this, and `step` must be able to finish on one thread.
     pub fn cooperate(self, threads: usize, step: impl Fn(Crew<'_>) -> Option<bool> + Sync) {
-        let serve = |_, crew: Crew<'_>| {
+        let take_turn = |crew: Crew<'_>| {
             let mut idle = Idle::default();
-            while let Some(progressed) = step(crew) {
-                if !progressed && !crew.help() {
+            while let Some(has_progressed) = step(crew) {
+                if !has_progressed && !crew.help() {
                     idle.pause();
                 }
             }
         };
         assert!(self.member == 0, "only the leader starts lanes");
-        match self.team {
-            Some(team) if !self.alone => self.share(team.shared.recruited.len(), threads, &serve),
-            _ => serve(0, self),
-        }
+        let (Some(seat), Some(_)) = (self.seat, self.job) else { return take_turn(self) };
+        let owners = threads.clamp(1, seat.team.loops.len());
+        seat.team.owners.store(owners, Relaxed);
+        let _end = StoreOnDrop { place: &seat.team.owners, value: 1 };
+        self.share(seat, &seat.team.turns, owners, &|turn, crew| take_turn(Crew { job: Some(turn), ..crew }));
     }
 
+    /// Helps with the open loops, and says whether any had a chunk left.
     fn help(self) -> bool {
-        let Some(team) = self.team else { return false };
-        let loops = &team.shared.jobs[..team.shared.recruited.len()];
-        loops.iter().any(|job| job.work(false, Self { alone: true, ..self }))
+        let Some(Seat { team, .. }) = self.seat else { return false };
+        team.loops[..team.owners.load(Relaxed)].iter().any(|job| job.help(Self { job: None, ..self }))
     }
 
-    fn share(self, slot: usize, chunks: usize, body: &Body<'_>) {
-        let Some(team) = self.team else { return };
-        let job = &team.shared.jobs[slot];
-        assert!(u32::try_from(chunks).is_ok() && job.unfinished.load(Acquire) == 0, "a loop cannot be shared");
-        // SAFETY: the slot is this thread's and is idle, so nobody reads `body`. The lifetime is erased only until
-        // every chunk has finished, which is awaited below; chunks catch their own panics.
-        job.body.with_mut(|slot| unsafe {
-            *slot = Some(std::mem::transmute::<*const Body<'_>, *const Body<'static>>(body))
-        });
-        job.unfinished.store(chunks, Relaxed);
-        job.unclaimed.store(chunks as u64, Release);
-        team.recruit(chunks);
-        job.work(true, Self { alone: slot == self.member, ..self });
-        let mut idle = Idle::default();
-        while job.unfinished.load(Acquire) != 0 {
-            idle.pause();
-        }
-        let panic = job.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(panic) = panic {
-            resume_unwind(panic);
-        }
+    fn share(self, Seat { team, mailboxes }: Seat<'_>, job: &Job, chunks: usize, body: &Body<'_>) {
+        let owners = team.owners.load(Relaxed);
+        let helpers = if owners > 1 { Helpers::Anyone } else { Helpers::Dealt };
+        // The other owners may have loops as large as this one.
+        let loops = if std::ptr::eq(job, &team.turns) { 1 } else { owners };
+        let wanted = chunks.saturating_mul(loops).min(team.invited.len());
+        let invite = || {
+            // Idle workers read the line that this is in, so it is written only when it changes.
+            if team.wanted.load(Relaxed) != wanted {
+                team.wanted.store(wanted, Relaxed);
+            }
+            // See `Shared::leave`.
+            fence(SeqCst);
+            team.invite(mailboxes);
+        };
+        // SAFETY: only the leader opens the turns. Each loop belongs to the one thread that has the turn of its number,
+        // or outside the turns to the leader, and a crew cannot be sent to another thread.
+        unsafe { job.run(chunks, body, helpers, Self { job: None, ..self }, invite) }
     }
 }

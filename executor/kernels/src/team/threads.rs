@@ -1,9 +1,9 @@
 //! What the hand-off is built from. Its model check has stand-ins for all of these.
 
-pub use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+pub use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+pub use std::sync::{Condvar, Mutex};
+pub use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
-
-pub use rayon::ThreadPool;
 
 /// A cell whose every access is a call, so that a model checker can see it.
 #[derive(Default)]
@@ -27,10 +27,9 @@ pub struct Idle {
 }
 
 impl Idle {
-    /// Whether a worker has had nothing to do for so long that it should go back to the pool.
-    pub fn is_long(&self) -> bool {
-        const PATIENCE: Duration = Duration::from_micros(500);
-        self.since.is_some_and(|since| self.spins.is_multiple_of(64) && since.elapsed() >= PATIENCE)
+    /// Whether it has waited for about this long.
+    pub fn has_lasted(&self, patience: Duration) -> bool {
+        self.since.is_some_and(|since| self.spins.is_multiple_of(64) && since.elapsed() >= patience)
     }
 
     pub fn pause(&mut self) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oarlock_ir::{BinaryOp, Formula, Op, Term, UnaryOp};
-use oarlock_kernels::{Caches, Features, Machine, Packing, Team, accepts};
+use oarlock_kernels::{Caches, Features, Machine, Packing, Team, Workers, accepts};
 
 use crate::support::{Draw, Fenced, Value, add_epilogue, execute, expected, prepared};
 
@@ -63,7 +63,7 @@ fn run(
 /// bits whatever the threads, the caches and the reuse of an input's memory.
 pub fn for_each_path(draw: &mut Draw, op: &Op, values: &[Value], judge: impl Fn(&[Value], &str)) {
     thread_local! {
-        static POOL: Arc<rayon::ThreadPool> = Arc::new(rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap());
+        static POOL: Arc<Workers> = Arc::new(Workers::start(2).unwrap());
     }
     let dtypes: Vec<_> = values.iter().map(|value| value.layout.dtype).collect();
     let strided: Vec<_> =
