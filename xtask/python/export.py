@@ -1,4 +1,4 @@
-"""export.py NAME.onnx: writes resnet50, vit or distilgpt2, pretrained, as PyTorch's exporter does."""
+"""export.py NAME.onnx: writes resnet50, vit, reranker or distilgpt2, pretrained, as PyTorch's exporter does."""
 
 import sys
 from pathlib import Path
@@ -18,6 +18,16 @@ class Vit(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, x: Any) -> Any:
         return self.model(pixel_values=x).logits
+
+
+class Reranker(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+        self.model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+
+    def forward(self, x: Any, mask: Any) -> Any:
+        return self.model(input_ids=x, attention_mask=mask).logits
 
 
 class Gpt2(torch.nn.Module):  # type: ignore[misc]
@@ -52,6 +62,9 @@ def main(path: Path) -> None:
             ["logits", *[f"present.{part}" for part in CACHE_PARTS]],
             ({1: "seq"}, {1: "seq"}, {1: "total"}, [{2: "past"} for _ in CACHE_PARTS]),
         )
+    elif path.stem == "reranker":
+        example = (torch.randint(1000, 20000, (2, 512)), torch.ones(2, 512, dtype=torch.long))
+        export(path, Reranker(), example, ["x", "mask"], ["y"], None)
     else:
         model = Vit() if path.stem == "vit" else timm.create_model(f"{path.stem}.a1_in1k", pretrained=True)
         export(path, model, (torch.randn(2, 3, 224, 224),), ["x"], ["logits"], ({0: "batch"},))

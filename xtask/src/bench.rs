@@ -3,7 +3,7 @@
 use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
 use crate::{mpi, planning, wheel};
 
-const PARTS: [&str; 8] = ["planning", "plans", "soak", "scale", "shapes", "pipelines", "peers", "python"];
+const PARTS: [&str; 9] = ["planning", "plans", "soak", "scale", "scaling", "shapes", "pipelines", "peers", "python"];
 
 /// Runs the named parts, or all of them.
 pub fn bench(parts: &[&str]) -> Result<()> {

@@ -154,3 +154,11 @@ EXPORTED = {
     "vit": Model(exported("vit"), PHOTOS),
     "gpt2-step": Model(exported("distilgpt2"), [tokens(1, 64), tokens(9, 0)]),
 }
+
+
+def passages(batch: int, length: int) -> Inputs:
+    shape = (batch, length)
+    return lambda random: {"x": random.integers(1000, 20000, shape), "mask": np.ones(shape, np.int64)}
+
+
+RERANKER = Model(exported("reranker"), [passages(2, 512)])

@@ -161,7 +161,7 @@ pub fn prepare(
         transformed_strides,
         product_strides,
         block_chunks,
-        step_chunks: if shares_blocks { 1 } else { chunks },
+        step_chunks: if shares_blocks { 1 } else { chunks.min(tiling.slots() * tiling.panels.count()) },
         threads: machine.threads,
         rooms: Rooms::new(machine, block_chunks, areas),
         epilogue,
@@ -261,19 +261,22 @@ impl Winograd {
             });
         };
         transform(self.transform_inputs);
-        let chunks = self.step_chunks.min(self.tiling.slots());
-        crew.parallel_for(chunks, |chunk, _| {
-            for slot in share(self.tiling.slots(), chunk, chunks) {
-                // SAFETY: the inputs have been transformed, and each slot is in one chunk.
-                unsafe { self.multiply_slot(block, slot) }
+        // There are too few slots to go round many threads, so a chunk may have only some panels of one.
+        let panels = self.tiling.panels.count();
+        crew.parallel_for(self.step_chunks, |chunk, _| {
+            let own = share(self.tiling.slots() * panels, chunk, self.step_chunks);
+            for slot in own.start / panels..own.end.div_ceil(panels) {
+                let first = slot * panels;
+                // SAFETY: the inputs have been transformed, and each panel of each slot is in one chunk.
+                unsafe { self.multiply_slot(block, slot, own.start.saturating_sub(first)..panels.min(own.end - first)) }
             }
         });
         transform(self.transform_outputs);
     }
 
     /// # Safety
-    /// The block's inputs must have been transformed, and no other thread may use this slot's products.
-    unsafe fn multiply_slot(&self, block: &TileBlock<'_>, slot: usize) {
+    /// The block's inputs must have been transformed, and no other thread may use these panels of this slot's products.
+    unsafe fn multiply_slot(&self, block: &TileBlock<'_>, slot: usize, own_panels: Range<usize>) {
         let panels = &self.tiling.panels;
         let operands = FloatOperands::strided(
             block.transformed.wrapping_add(slot * self.transformed_strides.slot),
@@ -287,7 +290,7 @@ impl Winograd {
             columns: panels.columns,
         };
         // SAFETY: both areas have a row for each of the block's tiles in this slot, and the weights have its panels.
-        unsafe { Block { panels: 0..panels.count(), target, epilogue: None }.multiply(&self.floats, &operands) }
+        unsafe { Block { panels: own_panels, target, epilogue: None }.multiply(&self.floats, &operands) }
     }
 }
 
