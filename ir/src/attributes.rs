@@ -94,6 +94,114 @@ impl Attention {
     }
 }
 
+/// Attention in which each query sees one *span* of the keys. Spans say what is causal, a window or a cache's length.
+///
+/// A score is `query · key * scale`, capped, plus the mask. A query's weights are the softmax of the scores in its span,
+/// and of its sink, which takes a share and has no value. If all of those are minus infinity, or there are none, it gives
+/// zeros.
+///
+/// Keys outside a query's span have no effect on it. Values that lie before or after the spans of all queries of their
+/// matrix are never read, so the unused part of a cache may hold anything. Any other value that is not finite may also
+/// spoil the results of queries that do not see it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SpanAttention {
+    /// Multiplies the products of queries and keys.
+    pub scale: f32,
+    /// A soft cap, which turns a scaled product `x` into `cap * tanh(x / cap)`.
+    pub cap: Option<f32>,
+}
+
+impl SpanAttention {
+    /// Attention with this scale, and no cap.
+    pub fn new(scale: f32) -> Self {
+        Self { scale, cap: None }
+    }
+}
+
+named! {
+    /// What one step of a [`Recurrent`] layer computes. The gates are listed in the order of their columns, which is ONNX's.
+    ///
+    /// A gate's *sum* is its part of the step's inputs plus its *recalled* part, which is that of `state · weightsᵀ + bias`.
+    Cell {
+        /// One gate. The next state is the `tanh` of its sum.
+        Tanh = "tanh",
+        /// One gate. The next state is its sum, or 0 if that is negative.
+        Relu = "relu",
+        /// The update gate and the reset gate are the sigmoids of their sums. The candidate is the `tanh` of its input plus
+        /// `reset` times its recalled part. The next state is `(1 - update) * candidate + update * state`.
+        Gru = "gru",
+        /// Like `Gru`, but the candidate is the `tanh` of a sum whose recalled part is taken of `reset * state`.
+        GruResetBefore = "gru_reset_before",
+        /// The input, output and forget gates are the sigmoids of their sums, and the candidate is the `tanh` of its own. The
+        /// next memory is `forget * memory + input * candidate`, and the next state is `output` times the `tanh` of that.
+        Lstm = "lstm",
+    }
+}
+
+impl Cell {
+    /// How many gates it has, the candidate included.
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Tanh | Self::Relu => 1,
+            Self::Gru | Self::GruResetBefore => 3,
+            Self::Lstm => 4,
+        }
+    }
+
+    /// How many tensors it carries from step to step: the state, and an LSTM's memory.
+    pub fn states(self) -> usize {
+        if self == Self::Lstm { 2 } else { 1 }
+    }
+}
+
+named! {
+    /// The order in which a [`Recurrent`] layer takes its steps.
+    Direction {
+        Forward = "forward",
+        Backward = "backward",
+        /// Forward and backward, each with weights and states of its own.
+        Both = "both",
+    }
+}
+
+impl Direction {
+    /// How many directions that is.
+    pub fn count(self) -> usize {
+        if self == Self::Both { 2 } else { 1 }
+    }
+
+    /// Whether the direction of this number goes from the last step to the first.
+    pub fn is_backward(self, number: usize) -> bool {
+        self == Self::Backward || number == 1
+    }
+}
+
+/// The steps of a recurrent layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Recurrent {
+    /// What a step computes.
+    pub cell: Cell,
+    /// The order of the steps.
+    pub direction: Direction,
+}
+
+impl Recurrent {
+    /// The position of the first state among the operands.
+    pub const FIRST_STATE: usize = 3;
+
+    /// A layer of these cells.
+    pub fn new(cell: Cell, direction: Direction) -> Self {
+        Self { cell, direction }
+    }
+
+    /// The position of the lengths among the operands, if they are given.
+    pub fn lengths_operand(self) -> usize {
+        Self::FIRST_STATE + self.cell.states()
+    }
+}
+
 /// How far a window may hang over each end of each spatial axis.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

@@ -1,11 +1,13 @@
 // Attention in one pass over the keys, with a running softmax, so that the scores never reach memory.
 //
 // A block of WARPS warps takes ROWS queries and TILE columns of the values. Each warp has OWN of the queries. Each of
-// its threads has two keys of a tile while scoring, and two columns while mixing the values.
+// its threads has two keys of a tile while scoring, and two columns while mixing the values. It visits only the keys from
+// the first that any of its queries sees to the last.
 
 constexpr int WARPS = 4, OWN = 4, ROWS = WARPS * OWN, TILE = 2 * WARP;
 
 struct Strides { i64 down, across; };
+struct Span { i64 first, end; };
 
 // Copies the corner of a matrix to the LINES lines of a tile, with zeros beyond its `lines` and their `length`.
 // Neighbouring threads follow a line, and all loads are issued before the first store.
@@ -47,6 +49,14 @@ DEVICE void multiply_tiles(f32 (&sums)[OWN][2], const f32 (&left)[ROWS][TILE], c
     }
 }
 
+// The keys that a query sees. `offset` is that of its matrix in the spans.
+template <class A> DEVICE Span span_of(const A& a, i64 offset, i64 query) {
+    if (query >= a.rows) return {0, 0};
+    if (!a.has_spans) return {0, a.positions};
+    auto bounds = a.spans + offset + query * a.strides[4].down;
+    return {greatest(i64(bounds[0]), i64(0)), least(i64(bounds[a.strides[4].across]), a.positions)};
+}
+
 KERNEL attention(const A& a) {
     __shared__ __align__(16) f32 queries[ROWS][TILE];
     __shared__ __align__(16) f32 weights[ROWS][TILE];
@@ -59,9 +69,22 @@ KERNEL attention(const A& a) {
     const Strides q = a.strides[0], k = a.strides[1], v = a.strides[2], m = a.strides[3];
     int first = threadIdx.x / WARP * OWN, lane = threadIdx.x % WARP;
 
+    Span visited = {a.positions, 0};
+    for (int row = 0; row < ROWS; row++) {
+        Span span = span_of(a, at[4], top + row);
+        if (span.first < span.end) visited = {least(visited.first, span.first), greatest(visited.end, span.end)};
+    }
+
+    Span spans[OWN];
     f32 largest[OWN], totals[OWN] = {}, mixed[OWN][2] = {};
-    UNROLL for (int row = 0; row < OWN; row++) largest[row] = lowest<f32>();
-    for (i64 key = 0; key < a.positions; key += TILE) {
+    UNROLL for (int row = 0; row < OWN; row++) {
+        i64 query = top + first + row;
+        spans[row] = span_of(a, at[4], query);
+        largest[row] = a.has_sinks && query < a.rows ? a.sinks[at[5] + query * a.strides[5].down] : lowest<f32>();
+        // A sink is the first score, which one thread of the warp counts.
+        if (lane == 0 && largest[row] != lowest<f32>()) totals[row] = exp(largest[row] - largest[row]);
+    }
+    for (i64 key = visited.first; key < visited.end; key += TILE) {
         f32 scores[OWN][2] = {};
         for (i64 step = 0; step == 0 || step < a.depth; step += TILE) {
             i64 depth = a.depth - step;
@@ -69,10 +92,10 @@ KERNEL attention(const A& a) {
             if (key == 0 || a.depth > TILE) {
                 load_tile(queries, a.queries + at[0] + top * q.down + step * q.across, q, a.rows - top, depth);
             }
-            load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, a.positions - key);
+            load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, visited.end - key);
             if (step == 0) {
                 const f32* corner = a.values + at[2] + key * v.down + left * v.across;
-                load_tile(values, corner, v, a.positions - key, a.width - left);
+                load_tile(values, corner, v, visited.end - key, a.width - left);
             }
             __syncthreads();
             multiply_tiles(scores, queries, keys, depth);
@@ -82,9 +105,11 @@ KERNEL attention(const A& a) {
             f32 peak = largest[row];
             UNROLL for (int half = 0; half < 2; half++) {
                 i64 query = top + first + row, position = key + lane + half * WARP;
-                bool is_inside = query < a.rows && position < a.positions;
+                bool is_inside = spans[row].first <= position && position < spans[row].end;
                 f32 mask = a.has_mask && is_inside ? a.mask[at[3] + query * m.down + position * m.across] : 0;
-                scores[row][half] = is_inside ? fma(scores[row][half], a.scale, mask) : lowest<f32>();
+                f32 product = scores[row][half];
+                f32 score = a.has_cap ? fma(tanh(product * a.scale / a.cap), a.cap, mask) : fma(product, a.scale, mask);
+                scores[row][half] = is_inside ? score : lowest<f32>();
                 peak = fmax(peak, scores[row][half]);
             }
             UNROLL for (int bit = 1; bit < WARP; bit *= 2) peak = fmax(peak, __shfl_xor_sync(0xffffffffu, peak, bit));
@@ -98,13 +123,13 @@ KERNEL attention(const A& a) {
             }
         }
         __syncthreads();
-        multiply_tiles(mixed, weights, values, a.positions - key);
+        multiply_tiles(mixed, weights, values, visited.end - key);
     }
 
     UNROLL for (int row = 0; row < OWN; row++) {
         f32 total = totals[row];
         UNROLL for (int bit = 1; bit < WARP; bit *= 2) total += __shfl_xor_sync(0xffffffffu, total, bit);
-        bool is_zero = a.positions == 0 || (a.zero_nan && !(total > 0));
+        bool is_zero = a.positions == 0 || (a.zero_nan && !(total > 0)) || (a.has_spans && total == 0);
         UNROLL for (int half = 0; half < 2; half++) {
             i64 query = top + first + row, column = left + lane + half * WARP;
             if (query < a.rows && column < a.width) {

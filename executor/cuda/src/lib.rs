@@ -16,6 +16,7 @@ mod library;
 mod map;
 mod matmul;
 mod plan;
+mod recurrent;
 mod sampling;
 mod source;
 #[cfg(test)]
@@ -169,6 +170,8 @@ impl Gpu {
             }),
             Op::Pool(pool) => window::pool(p, pool, x, &y),
             Op::Attention(attention) => attention::prepare(p, *attention, &inputs, &y),
+            Op::SpanAttention(attention) => attention::prepare_spans(p, *attention, &inputs, &y),
+            Op::Recurrent(layer) => recurrent::prepare(p, request, *layer, &inputs),
             _ => Err(missing()),
         }?;
         Ok(plan.finish())
@@ -211,6 +214,7 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
         }
         Op::MatMul { .. } | Op::Attention(_) | Op::Conv(_) | Op::Pool(_) => computes(),
         Op::GridSample(_) | Op::RoiAlign(_) | Op::Fold(_) => computes(),
+        Op::SpanAttention(_) | Op::Recurrent(_) => computes(),
         _ => false,
     }
 }
@@ -220,7 +224,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
     match (op, operand) {
         _ if operand + op.epilogue_operands() >= dtypes.len() || op.is_elementwise() => Accepts::Any,
         (Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Resize(_) | Op::Reduce(_), _) => Accepts::Any,
-        (Op::MatMul { .. } | Op::Attention(_), _) => Accepts::Any,
+        (Op::MatMul { .. } | Op::Attention(_) | Op::SpanAttention(_), _) => Accepts::Any,
         (Op::Conv(_) | Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }, 0) => Accepts::Any,
         _ => Accepts::Dense,
     }

@@ -17,6 +17,7 @@ pub enum File {
     Lanes,
     Map,
     Matmul,
+    Recurrent,
     Sampling,
     Window,
 }
@@ -45,6 +46,7 @@ impl fmt::Display for Text {
             File::Lanes => include_str!("lanes.cu"),
             File::Map => include_str!("map.cu"),
             File::Matmul => include_str!("matmul.cu"),
+            File::Recurrent => include_str!("recurrent.cu"),
             File::Sampling => include_str!("sampling.cu"),
             File::Window => include_str!("window.cu"),
         };

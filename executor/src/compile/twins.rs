@@ -80,7 +80,13 @@ fn key<'a>(program: &'a Program, instruction: &Instruction, role: Role) -> Optio
 fn is_identical(first: &Op, second: &Op) -> bool {
     let has_floats = matches!(
         first,
-        Op::Formula(_) | Op::Attention(_) | Op::Normalize(_) | Op::Resize(_) | Op::RoiAlign(_) | Op::Suppress(_)
+        Op::Formula(_)
+            | Op::Attention(_)
+            | Op::SpanAttention(_)
+            | Op::Normalize(_)
+            | Op::Resize(_)
+            | Op::RoiAlign(_)
+            | Op::Suppress(_)
     ) || first.epilogue().is_some();
     first == second && (!has_floats || format!("{first:?}") == format!("{second:?}"))
 }

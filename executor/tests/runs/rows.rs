@@ -22,6 +22,12 @@ const START: &str = "oarlock 2
     %count = squeeze %rows
 ";
 
+/// The operands of an LSTM of one unit, which takes 3 steps for each row of `x`.
+const LSTM: &str = "%sines = sin %x; %steps = transpose %sines permutation=[1, 0, 2]; %inputs = unsqueeze %steps, %2
+    %w = constant f32[1, 4, 1] [1, 2, 3, 4]; %b = constant f32[1, 4] [1, 0, 1, 0]
+    %half = constant f32[] 0.5; %state_shape = concat %1, %rows, %1 axis=0; %h = expand %half, %state_shape
+    %first = gather %x, %zero axis=1; %lengths = arg_reduce %first axis=1";
+
 /// Statements are joined by `;`, and one that ends in `!` comes from the node "culprit".
 fn split(body: &str, micro_batches: usize) -> Result<(), Error> {
     let text = format!("{START}{}\noutput %y\nend", body.replace(';', "\n").replace('!', r#" @"culprit"(Node)"#));
@@ -58,6 +64,9 @@ fn rows_are_followed_through_reshapes_sizes_and_control_flow() {
         "%f = flatten %x axis=1; %s = unsqueeze %f, %all; %y = short_time_fourier %s, %2, %4",
         "%f = flatten %x axis=1; %s = sin %f; %g = unsqueeze %s, %all; %y = grid_sample %x, %g interpolation=linear",
         "%y = fold %x, %4, %1 strides=[1]",
+        "%k = transpose %x permutation=[0, 2, 1]; %s = constant i64[3, 2] [0, 1, 0, 2, 1, 3]; %y = span_attention %x, %k, %x, %s",
+        &format!("{LSTM}; %y, %state, %memory = recurrent %inputs, %w, %b, %h, %h cell=lstm direction=backward"),
+        &format!("{LSTM}; %all_states, %state, %y = recurrent %inputs, %w, %b, %h, %h, %lengths cell=lstm"),
         "%y = slice %shape, %1, %4",
         "%m = softmax %x axis=0; %s = shape %m; %y = reshape %x, %s",
         "%w = gather %shape, %one axis=0; %c = less %one, %w; %y = if %c {; %a = neg %x; yield %a; } else {; %b = softmax %x axis=0; yield %b; }",
@@ -89,6 +98,11 @@ fn what_mixes_rows_or_has_no_rule_is_refused_by_its_name() {
             "one row with another",
         ),
         ("%y, %scale, %point = dynamic_quantize %x!", "scale from the whole batch"),
+        (
+            "%inputs = unsqueeze %x, %2; %w = constant f32[1, 4, 1] [1, 2, 3, 4]; %b = constant f32[1, 4] [1, 0, 1, 0];
+          %h = constant f32[1, 3, 1] [0, 0, 0]; %y, %state, %memory = recurrent %inputs, %w, %b, %h, %h cell=lstm!",
+            "along the batch axis",
+        ),
         ("%n = cast %count to=f32; %y = div %x, %n!", "number of rows"),
         ("%r = range %zero, %count, %one; %f = cast %r to=f32; %t = transpose %x; %y = add %t, %f!", "number of rows"),
         ("%f = flatten %x axis=1; %e = add %rows, %1; %y = slice %f, %rows, %e, %1!", "number of rows"),

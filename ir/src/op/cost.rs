@@ -13,8 +13,11 @@ pub(crate) enum Cost<'a> {
     Product,
     /// For each row and each tree, the comparisons down a balanced tree of the mean size, and a leaf's weights.
     Trees,
-    /// Two products for each query: with the keys, and with the values.
+    /// Two products for each query: with the keys, and with the values. Keys that spans hide count too, as shapes do not
+    /// show them.
     Attention,
+    /// A product of the state and the weights, for each step, batch entry and direction.
+    Recurrent,
     /// A multiplication and an addition for each weight that meets an element.
     Conv { transposed: bool },
     /// One step for each tap of each window.
@@ -54,6 +57,7 @@ impl Op {
                 let scores = queries.saturating_mul(last_size(1));
                 scores.saturating_mul(2 * (last_size(0) + last_size(2)))
             }
+            Cost::Recurrent => results.saturating_mul(2 * last_size(0)),
             Cost::Conv { transposed } => {
                 let visited = if transposed { product(operands[0]) } else { results };
                 visited.saturating_mul(2 * product(&operands[1][1..]))

@@ -9,8 +9,8 @@ pub mod rows;
 
 pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
-    Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Reduce, Reduction,
-    Resize, RoiAlign, Sampling, SequenceOp, Suppress, Text, Type, Window,
+    Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Recurrent, Reduce,
+    Reduction, Resize, RoiAlign, Sampling, SequenceOp, SpanAttention, Suppress, Text, Type, Window,
 };
 
 bitflags::bitflags! {
@@ -173,6 +173,17 @@ pub enum Op {
     QuantizationRange,
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], [mask]`, in `f32`.
     Attention(Attention),
+    /// `queries [.., m, d], keys [.., d, n], values [.., n, e], spans [.., m, 2], [mask [.., m, n], [sinks [.., m, 1]]]`, in
+    /// `f32` but for the `i64` spans. A span is the first key that a query sees and one past the last, and is clamped to the
+    /// keys. All broadcast, which is how heads share their keys and values. [`SpanAttention`] has the rules.
+    SpanAttention(SpanAttention),
+    /// `inputs [steps, batch, directions, gates * hidden], weights [directions, gates * hidden, hidden], bias [directions,
+    /// gates * hidden], state [directions, batch, hidden], memory, [lengths [batch]]`, in `f32` but for the `i64` lengths.
+    /// Only an LSTM has a `memory`, of the state's shape. The inputs have been multiplied by their own weights already.
+    ///
+    /// The results are the state after each step, as `[steps, batch, directions, hidden]`, the last state, and an LSTM's last
+    /// memory. At the steps from its length on, a batch entry keeps its states and gives zeros.
+    Recurrent(Recurrent),
     /// `x, weights`, then the epilogue's. A bias is a separate addition. If `x` is `f32`, weights may be 16-bit floats.
     Conv(Box<Conv>),
     /// `x, weights, x_zero, weights_zero`, then the epilogue's: the `i32` convolution of 8-bit tensors less their zero points.

@@ -81,6 +81,7 @@ pub(crate) enum RowRule<'a> {
     Range,
     Reduce(&'a Reduce),
     Attention,
+    Recurrent,
     Resize(&'a Resize),
     GridSample,
     Fold,
@@ -264,8 +265,10 @@ impl Case<'_> {
                 aligned(if other_is_vector && from_back > summed { from_back - 1 } else { from_back })
             }
             (RowRule::ProductWithWeights, 0) => require(from_back > 1, SUMMED).and(aligned(from_back)),
-            (RowRule::Attention, 0 | 3) => require(from_back > 1, ALONG).and(aligned(from_back)),
+            (RowRule::Attention, 0 | 3..) => require(from_back > 1, ALONG).and(aligned(from_back)),
             (RowRule::Attention, 1 | 2) => require(from_back > 2, ALONG).and(aligned(from_back)),
+            // The batch is axis 1 of the inputs, the states and all results, and the only axis of the lengths.
+            (RowRule::Recurrent, 0 | 3..) => require(axis == 1 || rank == 1, ALONG).and(Ok(1)),
             (RowRule::Images, 0) => require(axis == 0, ALONG).and(aligned(from_back)),
             (RowRule::GridSample, 0 | 1) | (RowRule::Fold, 0) => require(axis == 0, ALONG).and(Ok(0)),
             // Rows in any other operand, such as weights, are refused.

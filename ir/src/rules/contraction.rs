@@ -106,14 +106,45 @@ pub fn matmul_quantizing(operands: &[&Fact]) -> Result<Type> {
     matmul_integer(&[&a.ty().with_dtype(a_zero.dtype()).into(), b, a_zero, b_zero])
 }
 
-pub fn attention(operands: &[&Fact]) -> Result<Type> {
-    operands.iter().try_for_each(|operand| require_dtype(operand, DType::F32))?;
+/// The shape of the products of attention's queries and keys.
+fn score_dims(operands: &[&Fact]) -> Result<Option<Dims>> {
     if let Some(flat) = operands[..3].iter().find(|operand| operand.ty().rank().is_some_and(|rank| rank < 2)) {
         return Err(size_error!("attention takes matrices, not {}", flat.ty()));
     }
-    let mut scores = product_dims(operands[0].dims(), operands[1].dims())?;
+    product_dims(operands[0].dims(), operands[1].dims())
+}
+
+pub fn attention(operands: &[&Fact]) -> Result<Type> {
+    operands.iter().try_for_each(|operand| require_dtype(operand, DType::F32))?;
+    let mut scores = score_dims(operands)?;
     if let Some(mask) = operands.get(3) {
         scores = broadcast(scores.as_deref(), mask.dims())?;
+    }
+    Ok(typed(DType::F32, product_dims(scores.as_deref(), operands[2].dims())?))
+}
+
+/// The shape of an operand that has `count` numbers for each query, with 1 in place of that count.
+fn per_query(operand: &Fact, count: usize) -> Result<Option<Dims>> {
+    match operand.dims() {
+        None => Ok(None),
+        Some([queries @ .., last]) if unify(*last, Some(count)).is_some() => {
+            Ok(Some(queries.iter().copied().chain([Some(1)]).collect()))
+        }
+        Some(_) => Err(size_error!("an operand is {}, where a last axis of {count} is needed", operand.ty())),
+    }
+}
+
+pub fn span_attention(operands: &[&Fact]) -> Result<Type> {
+    const SPANS: usize = 3;
+    for (position, operand) in operands.iter().enumerate() {
+        require_dtype(operand, if position == SPANS { DType::I64 } else { DType::F32 })?;
+    }
+    let mut scores = broadcast(score_dims(operands)?.as_deref(), per_query(operands[SPANS], 2)?.as_deref())?;
+    if let Some(mask) = operands.get(4) {
+        scores = broadcast(scores.as_deref(), mask.dims())?;
+    }
+    if let Some(sinks) = operands.get(5) {
+        scores = broadcast(scores.as_deref(), per_query(sinks, 1)?.as_deref())?;
     }
     Ok(typed(DType::F32, product_dims(scores.as_deref(), operands[2].dims())?))
 }

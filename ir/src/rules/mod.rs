@@ -11,6 +11,7 @@ mod detection;
 mod elementwise;
 mod fourier;
 mod indexing;
+mod recurrent;
 mod reduction;
 mod sampling;
 mod sequence;
@@ -145,6 +146,8 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::MatMulQuantizing { .. } => contraction::matmul_quantizing(x)?,
         Op::MatMul4Bit { .. } => contraction::matmul_4bit(x)?,
         Op::Attention(_) => contraction::attention(x)?,
+        Op::SpanAttention(_) => contraction::span_attention(x)?,
+        Op::Recurrent(layer) => return recurrent::layer(*layer, x),
         Op::Conv(conv) => contraction::conv(conv, x[0], x[1])?,
         Op::ConvInteger(conv) => contraction::conv_integer(conv, x)?,
         Op::Pool(pool) => contraction::pool(pool, x[0])?,

@@ -10,9 +10,9 @@ use indexmap::IndexMap;
 use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
-    Aspect, Attention, BinaryOp, BoxForm, Conv, Coordinates, Custom, DType, Distribution, Effects, Interpolation,
-    Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Reduce, Reduction, Resize, RoiAlign, Rounding,
-    Sampling, SequenceOp, Suppress, Text, Transposition, UnaryOp, Window,
+    Aspect, Attention, BinaryOp, BoxForm, Cell, Conv, Coordinates, Custom, DType, Direction, Distribution, Effects,
+    Interpolation, Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Recurrent, Reduce, Reduction,
+    Resize, RoiAlign, Rounding, Sampling, SequenceOp, SpanAttention, Suppress, Text, Transposition, UnaryOp, Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -100,6 +100,14 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         Op::Attention(Attention { scale, zero_nan }) => {
             visitor.optional("scale", scale, 1.0)?;
             visitor.optional("zero_nan", zero_nan, false)
+        }
+        Op::SpanAttention(SpanAttention { scale, cap }) => {
+            visitor.optional("scale", scale, 1.0)?;
+            visitor.optional("cap", cap, None)
+        }
+        Op::Recurrent(Recurrent { cell, direction }) => {
+            visitor.required("cell", cell)?;
+            visitor.optional("direction", direction, Direction::Forward)
         }
         Op::Conv(conv) | Op::ConvInteger(conv) => visit_conv(conv, visitor),
         Op::Pool(pool) => {
@@ -266,6 +274,8 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::DynamicQuantize,
         Op::QuantizationRange,
         Op::Attention(Attention::new(1.0)),
+        Op::SpanAttention(SpanAttention::new(1.0)),
+        Op::Recurrent(Recurrent::new(Cell::Tanh, Direction::Forward)),
         Op::Conv(Box::new(Conv::new(Window::new(0)))),
         Op::ConvInteger(Box::new(Conv::new(Window::new(0)))),
         Op::Pool(Box::new(Pool::new(PoolKind::Max, Vec::new()))),

@@ -8,8 +8,8 @@ use half::{bf16, f16};
 use super::scanner::{Result, Scanner};
 use crate::strings::Strings;
 use crate::{
-    Aspect, Attribute, BoxForm, Constant, Coordinates, DType, Decay, Distribution, Effects, Interpolation, Outside,
-    Overhang, PadMode, Padding, PoolKind, Reduction, Rounding, Type, strings,
+    Aspect, Attribute, BoxForm, Cell, Constant, Coordinates, DType, Decay, Direction, Distribution, Effects,
+    Interpolation, Outside, Overhang, PadMode, Padding, PoolKind, Reduction, Rounding, Type, strings,
 };
 
 /// A value that reads back exactly as it was written.
@@ -95,7 +95,7 @@ macro_rules! by_name {
     )*};
 }
 by_name!(Aspect, Coordinates, DType, Distribution, Interpolation, Overhang, PadMode, PoolKind, Reduction, Rounding);
-by_name!(BoxForm, Decay, Outside);
+by_name!(BoxForm, Cell, Decay, Direction, Outside);
 
 impl Literal for String {
     fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {

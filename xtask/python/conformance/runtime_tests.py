@@ -145,8 +145,24 @@ def samples() -> Iterator[Case]:
     )
 
 
+def sequences() -> Iterator[Case]:
+    cells: list[tuple[str, int, dict[str, Any]]] = [("LSTM", 4, {}), ("RNN", 1, {}), ("GRU", 3, {})]
+    cells.append(("GRU", 3, {"linear_before_reset": 1}))
+    for (name, gates, more), direction in itertools.product(cells, ("forward", "reverse", "bidirectional")):
+        ways = 2 if direction == "bidirectional" else 1
+        weights = [Weight(floats(ways, gates * 20, *rest) / 5) for rest in ([6], [20])]
+        states = [floats(ways, 3, 20) for _ in range(2 if name == "LSTM" else 1)]
+        inputs = [floats(5, 3, 6), *weights, weight(ways, 2 * gates * 20), ints([5, 2, 4]), *states]
+        outputs = "y,state,memory" if name == "LSTM" else "y,state"
+        yield case(name, *inputs, outputs=outputs, hidden_size=20, direction=direction, **more)
+    heads = [floats(2, 4, 300, 8), floats(2, 2, 300, 8), floats(2, 2, 300, 6)]
+    yield case("Attention", *heads, opset=23, is_causal=1)
+    yield case("Attention", *heads, floats(4, 300, 300), opset=23, is_causal=1, softcap=2.0)
+
+
 def cases() -> list[Case]:
-    return [*experimental(), *empty(), *windows(), *resizes(), *ranked(), *suppressions(), *transforms(), *samples()]
+    families = (experimental, empty, windows, resizes, ranked, suppressions, transforms, samples, sequences)
+    return [each for family in families for each in family()]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 //! Models that ONNX Runtime runs, where the specification is silent or refuses them, or where only a run can tell a rank.
 
+use oarlock_executor::{Executor, Options, TensorView};
+
 use super::models::*;
 use super::{Array, SQUARE, check, only};
 
@@ -82,6 +84,27 @@ fn attention_never_reads_the_unused_part_of_a_cache() {
         .initializer(floats("zeros", &[2, 1, 1, 1], &[0.0; 2]))
         .initializer(ints("lengths", &[2], &[2, 1]));
     check(24, standard, cache, (&[2, 1, 1, 1], &[2.0, 4.0]));
+}
+
+/// A mask or the scores of this prompt would take 16 MiB. Queries of zero make each result the mean of the values so far.
+#[test]
+fn causal_attention_takes_memory_that_is_linear_in_the_length() {
+    const LENGTH: usize = 2048;
+    let standard = node("Attention", "zeros x x", "y").int("is_causal", 1).int("q_num_heads", 1).int("kv_num_heads", 1);
+    let multi_head = node("com.microsoft.MultiHeadAttention", "zeros x x", "y").int("unidirectional", 1);
+    let grouped = node("com.microsoft.GroupQueryAttention", "zeros x x _ _ last total", "y").int("kv_num_heads", 1);
+    let x = Vec::from_iter((0..LENGTH).map(|position| position as f32));
+    for attention in [standard, multi_head.int("num_heads", 1), grouped.int("num_heads", 1)] {
+        let graph = graph([node("Sub", "x x", "zeros"), attention], "y")
+            .input("x", FLOAT, &[1, -1, 1])
+            .initializer(small_ints("last", &[1], &[LENGTH as i64 - 1]))
+            .initializer(small_ints("total", &[], &[LENGTH as i64]));
+        let program = oarlock_import::load_bytes(&graph.model(23).0, &Default::default()).unwrap();
+        let executor = Executor::new(program, Options::default().threads(2).memory_limit(1 << 20)).unwrap();
+        let outputs = executor.run([("x", TensorView::new(&[1, LENGTH, 1], &x).unwrap())]).unwrap();
+        let means = outputs["y"].as_slice::<f32>().unwrap();
+        assert!(means.len() == LENGTH && means.iter().zip(&x).all(|(mean, last)| (mean - last / 2.0).abs() < 1e-3));
+    }
 }
 
 #[test]

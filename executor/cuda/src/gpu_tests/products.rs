@@ -5,7 +5,7 @@ use oarlock_ir::Term::{Binary, Input, Number, Unary};
 use oarlock_ir::{Attention, Conv, DType, Formula, Op, Padding, Transposition, UnaryOp, Window};
 
 use super::harness::{EXACT, Rig, TF32, WITHOUT_CUDNN, Way, check, check_on, distance, execute, prepare, tensor};
-use crate::support::{Draw, Value, add_epilogue, expected, for_seeds};
+use crate::support::{Draw, Value, add_epilogue, expected, for_seeds, sequences};
 
 /// A bias, a bias and a residual, a sum that counts an input twice, or one with activations.
 pub fn formula(number: usize) -> Formula {
@@ -187,5 +187,23 @@ fn attention() {
         let mut attention = Attention::new(0.25);
         attention.zero_nan = draw.flag();
         assert!(check(draw, &Op::Attention(attention), &values, 4e-6));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn span_attention() {
+    for_seeds(30, |draw| {
+        let (op, values) = sequences::span_attention(draw, 150);
+        assert!(check(draw, &op, &values, 4e-6));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn recurrent() {
+    for_seeds(20, |draw| {
+        let (op, values) = sequences::recurrent(draw, 40);
+        assert!(check(draw, &op, &values, 4e-6));
     });
 }

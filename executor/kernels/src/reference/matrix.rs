@@ -1,6 +1,6 @@
 //! Products of batches of matrices, and attention.
 
-use oarlock_ir::{Attention, Op};
+use oarlock_ir::{Attention, Op, SpanAttention};
 
 use super::number::{Source, Target, Wide};
 use super::reduction::softmax_lane;
@@ -9,8 +9,8 @@ use super::{Prepared, kernel};
 use crate::sequence::{Port, Sequence};
 use crate::{Layout, Operand, Request, Sizes};
 
-/// A walk over a batch of four operands, and each one's strides between rows and between columns.
-fn batch_walk(batch: &[usize], layouts: [&Layout; 4]) -> (Walk<4>, [[usize; 2]; 4]) {
+/// A walk over a batch of operands, and each one's strides between rows and between columns.
+fn batch_walk<const N: usize>(batch: &[usize], layouts: [&Layout; N]) -> (Walk<N>, [[usize; 2]; N]) {
     let strides = layouts.map(|layout| layout.broadcast_strides(batch.len() + 2));
     let axes = batch.iter().enumerate().map(|(axis, &size)| (size, strides.each_ref().map(|strides| strides[axis])));
     (Walk::new(axes), strides.each_ref().map(|strides| [strides[batch.len()], strides[batch.len() + 1]]))
@@ -139,6 +139,57 @@ pub fn attention(request: &Request<'_>, attention: Attention) -> Prepared {
                 }
                 for (column, element) in (0..width).zip(&mut target) {
                     *element = (0..positions).fold(0.0, |sum, key| sum + weights[key] * at(2, key, column)) as f32;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn span_attention(request: &Request<'_>, attention: SpanAttention) -> Prepared {
+    const SPANS: usize = 3;
+    const MASK: usize = 4;
+    const SINKS: usize = 5;
+    let given = request.operands.len();
+    let layouts: [_; 6] = std::array::from_fn(|operand| request.operands[operand.min(given - 1)].layout);
+    let from_back = |shape: &Sizes, axis: usize| shape[shape.len() - axis];
+    let shape = &request.results[0].shape;
+    let rows = from_back(shape, 2);
+    let width = from_back(shape, 1);
+    let depth = from_back(&layouts[0].shape, 1);
+    let positions = from_back(&layouts[2].shape, 2);
+    let (walk, strides) = batch_walk(&shape[..shape.len() - 2], layouts);
+    kernel(positions + 1, move |call| {
+        let scratch = call.scratch::<f64>();
+        let mut target = call.output::<f32>(0).iter_mut();
+        for offsets in call.halt.cut(walk.elements()) {
+            let place = |operand: usize, row: usize, column: usize| {
+                offsets[operand] + row * strides[operand][0] + column * strides[operand][1]
+            };
+            let at = |operand, row, column| f64::from(call.input::<f32>(operand)[place(operand, row, column)]);
+            for row in call.halt.cut(0..rows) {
+                let bound = |end| call.input::<i64>(SPANS)[place(SPANS, row, end)].clamp(0, positions as i64) as usize;
+                let mut span = bound(0)..bound(1);
+                // The sink comes after the keys.
+                let weights = &mut scratch[..=span.len()];
+                weights[span.len()] = if given > SINKS { at(SINKS, row, 0) } else { f64::NEG_INFINITY };
+                for (key, weight) in span.clone().zip(weights.iter_mut()) {
+                    let product = (0..depth).fold(0.0, |sum, step| sum + at(0, row, step) * at(1, step, key));
+                    let mut score = product * f64::from(attention.scale);
+                    if let Some(cap) = attention.cap.map(f64::from) {
+                        score = cap * (score / cap).tanh();
+                    }
+                    // Rounded, since a very negative mask swallows the score in `f32`.
+                    *weight = f64::from((score + if given > MASK { at(MASK, row, key) } else { 0.0 }) as f32);
+                }
+                if weights.iter().all(|&score| score == f64::NEG_INFINITY) {
+                    span = 0..0;
+                } else {
+                    softmax_lane(weights, false);
+                }
+                for (column, element) in (0..width).zip(&mut target) {
+                    let terms = span.clone().zip(&*weights).map(|(key, weight)| weight * at(2, key, column));
+                    *element = terms.fold(0.0, |sum, term| sum + term) as f32;
                 }
             }
         }

@@ -9,6 +9,7 @@ mod generate;
 mod indexing;
 mod matrix;
 mod number;
+mod recurrent;
 mod reduction;
 pub(crate) mod resize;
 pub(crate) mod sampling;
@@ -80,6 +81,8 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::DynamicQuantize => reduction::dynamic_quantize(),
         Op::QuantizationRange => reduction::quantization_range(),
         Op::Attention(attention) => matrix::attention(request, *attention),
+        Op::SpanAttention(attention) => matrix::span_attention(request, *attention),
+        Op::Recurrent(layer) => recurrent::prepare(request, *layer),
         Op::Conv(conv) | Op::ConvInteger(conv) => window::conv(request, conv),
         Op::Pool(pool) => widest!(first.dtype, W => window::pool::<W>(request, pool)),
         Op::Resize(resize) => resize::prepare(request, resize),

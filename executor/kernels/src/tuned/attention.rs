@@ -21,11 +21,11 @@ use crate::halt::Halt;
 use crate::{Bytes, Call, Error, Kernel, Machine, Request, Tier};
 
 /// The most queries that read keys and values in place.
-const MOST_UNPACKED_QUERIES: usize = 2;
+pub const MOST_UNPACKED_QUERIES: usize = 2;
 /// Each part of a head packs all its keys and values, which fewer queries would not repay.
 const LEAST_PART_QUERIES: usize = 4 * TILE_ROWS;
 /// The softmax of one score takes about as long as this many multiply-adds.
-const SOFTMAX_COST: usize = 16;
+pub const SOFTMAX_COST: usize = 16;
 
 /// Something for each operand.
 #[derive(Clone, Copy)]
@@ -69,19 +69,24 @@ fn block_rows(machine: &Machine, keys: usize) -> usize {
     fitting.clamp(2 * TILE_ROWS, 8 * TILE_ROWS) / TILE_ROWS * TILE_ROWS
 }
 
+/// An operand's strides within one head. They are 0 along an axis that is broadcast, and for an operand that is not given.
+pub fn broadcast_strides(operand: Option<&Matrices>) -> Strides {
+    match operand {
+        Some(Matrices { rows, columns, strides, .. }) => Strides {
+            row: if *rows == 1 { 0 } else { strides.row },
+            column: if *columns == 1 { 0 } else { strides.column },
+        },
+        None => Strides { row: 0, column: 0 },
+    }
+}
+
 pub fn prepare(machine: &Machine, request: &Request<'_>, attention: Attention) -> Box<dyn Kernel> {
     let result = Matrices::new(&request.results[0]);
     let operands: SmallVec<[_; 4]> = request.operands.iter().map(|operand| Matrices::new(operand.layout)).collect();
     let batch_strides: SmallVec<[_; 4]> =
         operands.iter().map(|operand| operand.batch.broadcast_strides(result.batch.rank())).collect();
     let heads = Axes::over(&result.batch.shape, &batch_strides);
-    let strides = Operands::from_fn(|index| match operands.get(index) {
-        Some(Matrices { rows, columns, strides, .. }) => Strides {
-            row: if *rows == 1 { 0 } else { strides.row },
-            column: if *columns == 1 { 0 } else { strides.column },
-        },
-        None => Strides { row: 0, column: 0 },
-    });
+    let strides = Operands::from_fn(|index| broadcast_strides(operands.get(index)));
     let queries = result.rows;
     let key_panels = Panels::new(machine.tier, operands[0].columns, operands[2].rows);
     let value_panels = Panels::new(machine.tier, operands[2].rows, operands[2].columns);
@@ -93,7 +98,8 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, attention: Attention) -
     let has_enough_heads = heads.count() >= 2 * machine.threads;
     let parts =
         if has_enough_heads { 1 } else { wanted.div_ceil(heads.count()).min(queries.div_ceil(LEAST_PART_QUERIES)) };
-    let chunks = wanted.min(heads.count() * parts);
+    // Parts are few, so gathering them into fewer chunks would make some twice as long as the others.
+    let chunks = if parts > 1 { heads.count() * parts } else { wanted.min(heads.count()) };
 
     let is_packed = queries > MOST_UNPACKED_QUERIES || strides.keys.row != 1 || strides.values.column != 1;
     let packed_size = |panels: Panels| if is_packed { panels.size() } else { 0 };
@@ -120,7 +126,7 @@ tiered!(
     ///
     /// # Safety
     /// There must be a readable query for each row of the scores, and a readable key for each column.
-    unsafe fn score_keys(s: S, queries: Matrix, keys: Matrix, depth: usize, scores: MatrixMut) {
+    pub unsafe fn score_keys(s: S, queries: Matrix, keys: Matrix, depth: usize, scores: MatrixMut) {
         for row in 0..scores.rows {
             let query = queries.at(row, 0).start;
             for column in 0..scores.columns {
@@ -147,7 +153,7 @@ tiered!(
     ///
     /// # Safety
     /// There must be a row of weights for each of the result's, and a value as wide as the result for each of their columns.
-    unsafe fn mix_values(s: S, weights: MatrixMut, values: Matrix, result: MatrixMut) {
+    pub unsafe fn mix_values(s: S, weights: MatrixMut, values: Matrix, result: MatrixMut) {
         let wide = result.columns / (4 * S::LANES) * (4 * S::LANES);
         for row in 0..result.rows {
             // SAFETY: this is one row of the weights, which nothing writes meanwhile.
@@ -193,7 +199,7 @@ unsafe fn mix_vectors<S: Simd, const VECTORS: usize>(
 ///
 /// # Safety
 /// The matrix must be readable, and `to` must be this thread's and have room for all panels.
-unsafe fn pack(panels: &Panels, from: *const f32, strides: Strides, to: Bytes) {
+pub unsafe fn pack(panels: &Panels, from: *const f32, strides: Strides, to: Bytes) {
     // SAFETY: these are all rows and panels, for which the caller vouches.
     unsafe { panels.pack(from, strides, 0..panels.depth, 0..panels.count(), to.pointer()) }
 }

@@ -23,6 +23,7 @@ mod packing;
 mod pool;
 mod product;
 mod quantize;
+mod recurrent;
 mod reduce;
 mod resize;
 mod roi_align;
@@ -30,6 +31,7 @@ mod rooms;
 mod rows;
 mod simd;
 mod softmax;
+mod span_attention;
 mod strided;
 mod suppress;
 mod top_k;
@@ -99,9 +101,9 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
             Accepts::Repeats
         }
         _ if is_formula(op) => Accepts::Repeats,
-        (Op::Concat { .. }, _) | (Op::Attention(_), 1 | 2) => Accepts::Any,
-        (Op::Attention(_), 3) => Accepts::Repeats,
-        (Op::Attention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
+        (Op::Concat { .. }, _) | (Op::Attention(_) | Op::SpanAttention(_), 1 | 2) => Accepts::Any,
+        (Op::Attention(_), 3) | (Op::SpanAttention(_), 4) => Accepts::Repeats,
+        (Op::Attention(_) | Op::SpanAttention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
         (Op::MatMul { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
         _ => Accepts::Dense,
     }
@@ -169,6 +171,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (_, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
         (Op::Conv(conv), Some(Form::HalfFilters(filters))) => conv::prepare_halves(machine, request, conv, filters),
+        (&Op::Recurrent(layer), Some(Form::Recurrent(_))) => Some(recurrent::prepare(machine, request, layer, true)),
         (op, Some(_)) => unreachable!("the packing was not chosen for {}", op.name()),
         (&Op::Trees { reduction, .. }, None) => Some(trees::prepare(machine, request, reduction)),
         (op, None) if op.sums_integers() => integer::prepare(machine, request, None),
@@ -196,6 +199,8 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
             conv::prepare(machine, request, conv, None)
         }
         (Op::Attention(attention), None) => Some(attention::prepare(machine, request, *attention)),
+        (&Op::SpanAttention(attention), None) => Some(span_attention::prepare(machine, request, attention)),
+        (&Op::Recurrent(layer), None) => Some(recurrent::prepare(machine, request, layer, false)),
         (Op::Normalize(normalize), None) => normalize::prepare(machine, request, normalize),
         (&Op::Softmax { axis, log }, None) => {
             softmax::prepare(machine, first, geometry::axis(axis, first.rank()).ok()?, log)

@@ -5,8 +5,8 @@ use std::ops::Range;
 use oarlock_ir::{Constant, DType, Op};
 
 use super::conv::Filters;
-use super::convert;
 use super::product::{Panels, Strides, compact, integer};
+use super::{convert, recurrent};
 use crate::Machine;
 
 /// About how many bytes of the original weights are in memory at once.
@@ -20,9 +20,10 @@ pub(super) enum Form {
     Filters(Filters),
     /// Filters in 16-bit floats, which each run widens.
     HalfFilters(Filters),
+    Recurrent(recurrent::Weights),
 }
 
-/// A layout for operand 1 of a matmul or a convolution. It depends on the weights, the attributes and the tier alone.
+/// A layout for operand 1 of a matmul, a convolution or a recurrent layer. It depends on the weights, the attributes and the tier alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing(pub(super) Form);
 
@@ -72,6 +73,9 @@ impl Packing {
             (Op::Conv(conv), DType::F16 | DType::BF16, shape) if first == DType::F32 => {
                 Form::HalfFilters(Filters::new(machine.tier, conv, shape)?)
             }
+            (Op::Recurrent(layer), DType::F32, &[_, _, hidden @ (1..)]) => {
+                Form::Recurrent(recurrent::Weights::new(machine.tier, *layer, hidden))
+            }
             (_, dtype, shape) if first == DType::F32 => {
                 Form::Compact(compact::Weights::new(machine.tier, op, dtype, shape)?)
             }
@@ -102,6 +106,7 @@ impl Packing {
             Form::Integers(weights) => weights.bytes(),
             Form::Filters(filters) => size_of::<f32>() * filters.size(),
             Form::HalfFilters(filters) => size_of::<u16>() * filters.size(),
+            Form::Recurrent(weights) => weights.bytes(),
         }
     }
 
@@ -121,6 +126,7 @@ impl Packing {
             Form::Matrix(panels) => pack_matrix(panels, weights, bytemuck::cast_slice_mut(target))?,
             Form::Compact(layout) => layout.pack(weights, target)?,
             Form::Integers(layout) => layout.pack(weights, target)?,
+            Form::Recurrent(layout) => layout.pack(weights, bytemuck::cast_slice_mut(target))?,
             Form::Filters(filters) => pack_filters(filters, weights, bytemuck::cast_slice_mut(target))?,
             Form::HalfFilters(filters) => {
                 let mut wide = vec![0.0; filters.size()];

@@ -26,7 +26,7 @@ pub struct Softmax {
 /// # Safety
 /// `x` and the mask must be readable at this row, for as many columns as `to` can take, which is `length`.
 #[inline(always)]
-unsafe fn score<S: Simd>(s: S, x: Matrix, softmax: &Softmax, row: usize, to: *mut f32, length: usize) -> f32 {
+pub unsafe fn score<S: Simd>(s: S, x: Matrix, softmax: &Softmax, row: usize, to: *mut f32, length: usize) -> f32 {
     let Softmax { scale, mask, .. } = *softmax;
     let lanes = fold_row(
         s,
@@ -50,7 +50,7 @@ unsafe fn score<S: Simd>(s: S, x: Matrix, softmax: &Softmax, row: usize, to: *mu
 /// With `log`, it stores the distances, and leaves the terms that are exactly 1 out of the sum, so that a logarithm near 0
 /// keeps its digits.
 #[inline(always)]
-fn exponentiate<S: Simd>(s: S, scores: &mut [f32], largest: f32, log: bool) -> f32 {
+pub fn exponentiate<S: Simd>(s: S, scores: &mut [f32], largest: f32, log: bool) -> f32 {
     let largest = s.splat(largest);
     let wide = if log { 0 } else { scores.len() / (4 * S::LANES) * (4 * S::LANES) };
     let (body, tail) = scores.split_at_mut(wide);

@@ -1,9 +1,55 @@
-//! One direction of a recurrent layer, as a loop. The input's share of the gates is computed before it, in one product.
+//! Recurrent layers. The input's share of the gates is computed first, in one product. The steps are then one instruction
+//! if the cells are of a usual kind ([`Layer`]), and else a loop for each direction ([`Cell`]).
 
-use oarlock_ir::{DType, Op, ValueId};
+use oarlock_ir::{DType, Op, Recurrent, ValueId};
 
 use super::Emitter;
 use crate::error::Result;
+
+/// A layer in `f32` with the usual activations. Its tensors have the directions first, and the gates in ONNX's order.
+pub struct Layer {
+    pub recurrent: Recurrent,
+    pub hidden: i64,
+    /// What the input is multiplied by.
+    pub input: Projection,
+    /// What the state is multiplied by.
+    pub recurrence: Projection,
+}
+
+impl Layer {
+    /// The results of [`Op::Recurrent`] for `x`, which is `[steps, batch, features]`. A state that is not given starts at zero.
+    pub fn run(
+        &self,
+        emit: &Emitter,
+        x: ValueId,
+        initial: &[Option<ValueId>],
+        lengths: Option<ValueId>,
+    ) -> Result<Vec<ValueId>> {
+        let directions = self.recurrent.direction.count() as i64;
+        let columns = self.recurrent.cell.gates() as i64 * self.hidden;
+        let all_columns = emit.list(&[directions * columns]);
+        let gate_shape = emit.list(&[directions, columns]);
+        let zeros = |shape| emit.expand(emit.scalar(DType::F32, 0.0)?, shape);
+
+        let x = emit.with_rank(x, 3)?;
+        let weights = emit.reshape_to(self.input.weights, &[all_columns, emit.dim(self.input.weights, 2)?])?;
+        let mut inputs = emit.matmul(x, emit.transpose(weights, &[1, 0])?)?;
+        if let Some(bias) = self.input.bias {
+            inputs = emit.add(inputs, emit.reshape(bias, all_columns)?)?;
+        }
+        let mut operands = vec![
+            emit.reshape_to(inputs, &[emit.dims(x, 0, 2)?, gate_shape])?,
+            self.recurrence.weights,
+            self.recurrence.bias.map_or_else(|| zeros(gate_shape), Ok)?,
+        ];
+        let state_shape = emit.concat(&[emit.list(&[directions]), emit.dim(x, 1)?, emit.list(&[self.hidden])], 0)?;
+        for given in initial {
+            operands.push(given.map_or_else(|| zeros(state_shape), Ok)?);
+        }
+        operands.extend(lengths.map(|lengths| emit.flat(lengths)).transpose()?);
+        emit.push(Op::Recurrent(self.recurrent), &operands, &[])
+    }
+}
 
 pub type Activation = Box<dyn Fn(&Emitter, ValueId) -> Result<ValueId>>;
 
@@ -38,7 +84,7 @@ impl Kind {
 /// The weights that take the input or the state to the gates.
 #[derive(Clone, Copy)]
 pub struct Projection {
-    /// A matrix of `gates * hidden` rows.
+    /// A matrix of `gates * hidden` rows. A [`Layer`] has one for each direction.
     pub weights: ValueId,
     pub bias: Option<ValueId>,
     /// Given if the weights are bytes. What they multiply is then quantised too.

@@ -29,7 +29,7 @@ mod panels;
 use std::ops::Range;
 
 pub use block::{Block, Placed};
-pub use grid::Grid;
+pub use grid::{Grid, SINGLE_ROW_PANELS};
 pub use panels::{Panels, Strides};
 
 use super::epilogue::Finish;

@@ -5,6 +5,7 @@ mod draw;
 mod fenced;
 mod run;
 pub mod sampling;
+pub mod sequences;
 mod value;
 
 pub use draw::{Draw, SPECIALS, for_seeds};

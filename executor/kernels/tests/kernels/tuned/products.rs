@@ -1,9 +1,9 @@
-//! Matmuls in every element type, and attention.
+//! Matmuls in every element type, attention, and recurrent layers.
 
 use oarlock_ir::{Attention, DType, Op};
 
 use super::harness::{check, check_with_epilogue, for_each_path, is_same};
-use crate::support::{Value, expected, for_seeds};
+use crate::support::{Value, expected, for_seeds, sequences};
 
 #[test]
 fn matmul() {
@@ -109,5 +109,24 @@ fn attention() {
         let mut attention = Attention::new(0.25);
         attention.zero_nan = draw.flag();
         check(draw, &Op::Attention(attention), &values, 4e-6);
+    });
+}
+
+#[test]
+fn span_attention() {
+    for_seeds(60, |draw| {
+        let most_keys = draw.pick(&[40, 600]);
+        let (op, values) = sequences::span_attention(draw, most_keys);
+        assert!(expected(&op, &values).is_some());
+        check(draw, &op, &values, 4e-6);
+    });
+}
+
+#[test]
+fn recurrent() {
+    for_seeds(60, |draw| {
+        let (op, values) = sequences::recurrent(draw, 100);
+        assert!(expected(&op, &values).is_some());
+        check(draw, &op, &values, 4e-6);
     });
 }

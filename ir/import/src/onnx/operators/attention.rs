@@ -1,7 +1,8 @@
 //! Attention, and the operators that go with it in sequence models.
 
-use oarlock_ir::{Attention, Conv, DType, Op, Padding, Reduction, UnaryOp, ValueId, Window};
+use oarlock_ir::{Attention, Conv, DType, Op, Padding, Reduction, SpanAttention, UnaryOp, ValueId, Window};
 
+use super::spans::{Sight, in_groups, is_seen};
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many, one};
@@ -44,49 +45,74 @@ pub fn merge_heads(node: &Node, x: ValueId, original: ValueId) -> Result<ValueId
     node.reshape_to(node.transpose(x, &[0, 2, 1, 3])?, &shape)
 }
 
+/// Whether keys or values are known to have a head for each of the queries'.
+fn has_all_heads(node: &Node, x: ValueId, queries: ValueId) -> bool {
+    node.known_dim(x, 1).is_some_and(|heads| Some(heads) == node.known_dim(queries, 1))
+}
+
 /// Keys or values with a head for each of the queries'.
 fn repeat_heads(node: &Node, x: ValueId, queries: ValueId) -> Result<ValueId> {
-    if node.known_dim(x, 1).is_some_and(|heads| Some(heads) == node.known_dim(queries, 1)) {
+    if has_all_heads(node, x, queries) {
         return Ok(x);
     }
     let wanted = node.dim(queries, 1)?;
     node.gather(x, node.div(node.iota(wanted)?, node.div(wanted, node.dim(x, 1)?)?)?, 1)
 }
 
-/// What is added to the scores: the mask, and minus infinity wherever a query may not see a key.
-fn score_bias(node: &Node, queries: ValueId, keys: ValueId) -> Result<Option<ValueId>> {
-    let dtype = node.dtype(queries);
-    let key_count = node.dim(keys, 2)?;
-    let zero = node.scalar(dtype, 0.0)?;
+/// The node's mask, as numbers to add to the scores of all the keys.
+fn given_bias(node: &Node, dtype: DType, keys: ValueId) -> Result<Option<ValueId>> {
+    let Some(mask) = node.optional(3) else { return Ok(None) };
     let never = node.scalar(dtype, f64::NEG_INFINITY)?;
-    let mut bias = None;
-    if let Some(mask) = node.optional(3) {
-        let mask =
-            if node.dtype(mask) == DType::Bool { node.select(mask, zero, never)? } else { node.cast(mask, dtype)? };
-        let missing = node.max(node.sub(key_count, node.dim(mask, -1)?)?, 0_i64)?;
-        bias = Some(node.pad_end(mask, -1, missing, never)?);
-    }
+    let mask = if node.dtype(mask) == DType::Bool { node.select(mask, 0.0, never)? } else { node.cast(mask, dtype)? };
+    let missing = node.max(node.sub(node.dim(keys, 2)?, node.dim(mask, -1)?)?, 0_i64)?;
+    node.pad_end(mask, -1, missing, never).map(Some)
+}
+
+fn sight(node: &Node, queries: ValueId) -> Result<Sight> {
+    let count = node.dim(queries, 2)?;
     let lengths = node.optional(6).map(|lengths| node.with_unit_axes(lengths, 3)).transpose()?;
     let earlier_keys = match (node.optional(4), lengths) {
         (Some(past), _) => node.dim(past, 2)?,
-        (None, Some(lengths)) => node.sub(lengths, node.dim(queries, 2)?)?,
+        (None, Some(lengths)) => node.sub(lengths, count)?,
         (None, None) => node.list(&[0]),
     };
-    let positions = node.iota(key_count)?;
-    let ahead =
-        node.sub(positions, node.add(node.with_unit_axes(node.iota(node.dim(queries, 2)?)?, 1)?, earlier_keys)?)?;
     let window = |name| node.int(name).map(|size| size.filter(|&size| size >= 0));
     let right = window("right_window_size")?;
-    let right = if node.flag("is_causal", false)? { Some(0) } else { right };
-    let conditions = [
-        right.map(|right| node.less_or_equal(ahead, right)),
-        window("left_window_size")?.map(|left| node.less_or_equal(-left, ahead)),
-        lengths.map(|lengths| node.less(positions, lengths)),
+    Ok(Sight {
+        positions: node.add(node.with_unit_axes(node.iota(count)?, 1)?, earlier_keys)?,
+        before: window("left_window_size")?,
+        after: if node.flag("is_causal", false)? { Some(0) } else { right },
+        lengths,
+    })
+}
+
+/// What broadcasts against the scores, with its heads [in groups](in_groups).
+fn grouped_like_scores(node: &Node, x: ValueId, shared: ValueId) -> Result<ValueId> {
+    let missing_axes = Vec::from_iter(0..4 - node.known_rank(x)? as i64);
+    in_groups(node, if missing_axes.is_empty() { x } else { node.unsqueeze(x, &missing_axes)? }, shared)
+}
+
+/// Attention in `f32` that repeats no head, and builds no mask beside the `bias` that it is given.
+fn attend_within_sight(
+    node: &Node,
+    attention: SpanAttention,
+    [queries, keys, values]: [ValueId; 3],
+    sight: &Sight,
+    bias: Option<ValueId>,
+) -> Result<ValueId> {
+    let shared = node.dim(keys, 1)?;
+    let for_groups = |x| node.unsqueeze(node.cast(x, DType::F32)?, &[2]);
+    let mut operands = vec![
+        in_groups(node, queries, shared)?,
+        node.transpose_matrices(for_groups(keys)?)?,
+        for_groups(values)?,
+        grouped_like_scores(node, sight.spans(node)?, shared)?,
     ];
-    for seen in conditions.into_iter().flatten() {
-        bias = Some(node.select(seen?, bias.unwrap_or(zero), never)?);
+    if let Some(bias) = bias {
+        operands.push(grouped_like_scores(node, bias, shared)?);
     }
-    Ok(bias)
+    let grouped = node.apply(Op::SpanAttention(attention), &operands)?;
+    node.reshape_to(grouped, &[node.dims(queries, 0, 3)?, node.dim(values, 3)?])
 }
 
 /// Keys or values with zeros past each batch entry's length, if lengths are given. That part of a cache may hold
@@ -109,31 +135,43 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
         queries = node.cast(queries, DType::F64)?;
     }
     let dtype = node.dtype(queries);
+    let scale = match node.float("scale")? {
+        Some(scale) => Some(f64::from(scale)),
+        None => node.known_dim(queries, 3).map(|size| (size as f64).sqrt().recip()),
+    };
+    let over_root = |x| node.div(x, node.unary(UnaryOp::Sqrt, node.cast(node.dim(queries, 3)?, dtype)?)?);
+    let cap = node.float("softcap")?.filter(|&cap| cap > 0.0);
+    let sight = sight(node, queries)?;
+    let mut bias = given_bias(node, dtype, present_keys)?;
+    let finish = |y| merge_heads(node, node.cast(y, node.dtype(input))?, input);
+
+    let has_kernel = dtype == DType::F32 && !node.wants(3);
+    let is_plain = !sight.is_limited() && cap.is_none() && has_all_heads(node, present_keys, queries);
+    if has_kernel && (!is_plain || scale.is_none()) {
+        let mut attention = SpanAttention::new(scale.unwrap_or(1.0) as f32);
+        attention.cap = cap;
+        let scaled = if scale.is_some() { queries } else { over_root(queries)? };
+        let y = attend_within_sight(node, attention, [scaled, present_keys, present_values], &sight, bias)?;
+        return Ok(vec![finish(y)?, present_keys, present_values]);
+    }
+
     // The fourth output can show the scores of keys that are masked.
     let keys = if node.wants(3) && node.int_or("qk_matmul_output_mode", 0)? < 2 {
         present_keys
     } else {
         in_use(node, present_keys)?
     };
-    let keys = node.cast(repeat_heads(node, keys, queries)?, dtype)?;
+    let keys = node.transpose(node.cast(repeat_heads(node, keys, queries)?, dtype)?, &[0, 1, 3, 2])?;
     let values = node.cast(repeat_heads(node, in_use(node, present_values)?, queries)?, dtype)?;
-    let bias = score_bias(node, queries, keys)?;
-    let keys = node.transpose(keys, &[0, 1, 3, 2])?;
+    if sight.is_limited() {
+        let seen = is_seen(node, sight.spans(node)?, node.dim(present_keys, 2)?)?;
+        bias = Some(node.select(seen, bias.map_or_else(|| node.scalar(dtype, 0.0), Ok)?, f64::NEG_INFINITY)?);
+    }
     // A query that may see no key gives zeros, not NaN.
     let is_blind = |bias| node.equal(node.reduce(Reduction::Max, bias, node.list(&[-1]), true)?, f64::NEG_INFINITY);
     let blind = bias.map(is_blind).transpose()?;
     let zero_blind = |x| blind.map_or(Ok(x), |blind| node.select(blind, 0.0, x));
-    let scale = match node.float("scale")? {
-        Some(scale) => Some(f64::from(scale)),
-        None => node.known_dim(queries, 3).map(|size| (size as f64).sqrt().recip()),
-    };
-    let cap = node.float("softcap")?.filter(|&cap| cap > 0.0);
-    let finish = |y| merge_heads(node, node.cast(y, node.dtype(input))?, input);
-    if let Some(scale) = scale
-        && cap.is_none()
-        && dtype == DType::F32
-        && !node.wants(3)
-    {
+    if has_kernel && let Some(scale) = scale {
         let operands = Vec::from_iter([queries, keys, values].into_iter().chain(bias));
         let y = node.apply(Op::Attention(Attention::new(scale as f32)), &operands)?;
         return Ok(vec![finish(zero_blind(y)?)?, present_keys, present_values]);
@@ -141,7 +179,7 @@ fn attention(node: &Node) -> Result<Vec<ValueId>> {
     let product = node.matmul(queries, keys)?;
     let scores = match scale {
         Some(scale) => node.mul(product, scale)?,
-        None => node.div(product, node.unary(UnaryOp::Sqrt, node.cast(node.dim(queries, 3)?, dtype)?)?)?,
+        None => over_root(product)?,
     };
     let capped = cap.map_or(Ok(scores), |cap| node.mul(node.unary(UnaryOp::Tanh, node.div(scores, cap)?)?, cap))?;
     let biased = bias.map_or(Ok(capped), |bias| node.add(capped, bias))?;

@@ -28,6 +28,7 @@ mod regions;
 mod resize;
 mod sampling;
 mod sequence;
+mod spans;
 pub mod strings;
 mod unique;
 mod window;

@@ -1,9 +1,9 @@
 //! Recurrent layers.
 
-use oarlock_ir::{DType, UnaryOp, ValueId};
+use oarlock_ir::{self as ir, DType, Direction, Recurrent, UnaryOp, ValueId};
 
 use crate::emit::Emitter;
-use crate::emit::recurrent::{Activation, Cell, Kind, Projection, Quantization};
+use crate::emit::recurrent::{Activation, Cell, Kind, Layer, Projection, Quantization};
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, many};
@@ -83,12 +83,59 @@ fn lstm(node: &Node, quantized: bool) -> Result<Vec<ValueId>> {
     layer(node, &["Sigmoid", "Tanh", "Tanh"], kind, quantized)
 }
 
+/// The IR's cell that computes the node's steps in all its directions, if there is one.
+fn usual_cell(node: &Node, defaults: &[&str], kind: Kind, directions: usize) -> Result<Option<ir::Cell>> {
+    let names = node.texts("activations")?.unwrap_or_else(|| defaults.repeat(directions));
+    let are = |wanted: &[&str]| {
+        names.iter().zip(wanted.repeat(directions)).all(|(name, wanted)| name.eq_ignore_ascii_case(wanted))
+    };
+    if node.float("clip")?.is_some() {
+        return Ok(None);
+    }
+    Ok(match kind {
+        Kind::Plain if are(&["Relu"]) => Some(ir::Cell::Relu),
+        _ if !are(defaults) => None,
+        Kind::Plain => Some(ir::Cell::Tanh),
+        Kind::Gru { linear_before_reset: true, .. } => Some(ir::Cell::Gru),
+        Kind::Gru { .. } => Some(ir::Cell::GruResetBefore),
+        Kind::Lstm { input_forget: false, .. } if node.optional(7).is_none() => Some(ir::Cell::Lstm),
+        Kind::Lstm { .. } => None,
+    })
+}
+
+/// The node's results in `f32`, with its steps as one instruction. `x` has its steps first.
+fn usual_layer(
+    node: &Node,
+    recurrent: Recurrent,
+    hidden: i64,
+    x: ValueId,
+    lengths: Option<ValueId>,
+) -> Result<Vec<ValueId>> {
+    let batch_first = node.flag("layout", false)?;
+    let swap_layout = |state| if batch_first { node.transpose(state, &[1, 0, 2]) } else { Ok(state) };
+    let biases: Option<[ValueId; 2]> = node.optional(3).map(|both| node.split(node.widen(both)?, 1)).transpose()?;
+    let projection = |number: usize| -> Result<Projection> {
+        let weights = node.widen(node.input(1 + number)?)?;
+        Ok(Projection { weights, bias: biases.map(|both| both[number]), quantization: None })
+    };
+    let layer = Layer { recurrent, hidden, input: projection(0)?, recurrence: projection(1)? };
+    let given = |state| node.optional(5 + state).map(|given| swap_layout(node.widen(given)?)).transpose();
+    let initial = (0..recurrent.cell.states()).map(given).collect::<Result<Vec<_>>>()?;
+
+    let mut results = layer.run(node, x, &initial, lengths)?;
+    results[0] = node.transpose(results[0], if batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] })?;
+    for state in &mut results[1..] {
+        *state = swap_layout(zero_without_steps(node, *state, x, lengths)?)?;
+    }
+    Ok(results)
+}
+
 /// Quantised weights come transposed, and their scales and zero points follow the other inputs.
 fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool) -> Result<Vec<ValueId>> {
-    let backwards: &[bool] = match node.text("direction")? {
-        Some("reverse") => &[true],
-        Some("bidirectional") => &[false, true],
-        _ => &[false],
+    let direction = match node.text("direction")? {
+        Some("reverse") => Direction::Backward,
+        Some("bidirectional") => Direction::Both,
+        _ => Direction::Forward,
     };
     let input = node.input(0)?;
     let recurrence = node.input(2)?;
@@ -97,15 +144,23 @@ fn layer(node: &Node, default_activations: &[&str], kind: Kind, quantized: bool)
         node.size("hidden_size")?.or_else(|| *node.ty(recurrence).dims()?.get(if quantized { 1 } else { 2 })?);
     let hidden =
         hidden.and_then(|size| i32::try_from(size).ok()).ok_or_else(|| invalid!("it has no valid hidden_size"))?;
-    let activations = activations(node, default_activations, backwards.len())?;
+    let activations = activations(node, default_activations, direction.count())?;
     let x = node.widen(if batch_first { node.transpose(input, &[1, 0, 2])? } else { input })?;
     let lengths = node.optional(4).map(|lengths| node.cast(lengths, DType::I64)).transpose()?;
+    if !quantized
+        && node.dtype(x) == DType::F32
+        && let Some(cell) = usual_cell(node, default_activations, kind, direction.count())?
+    {
+        let results = usual_layer(node, Recurrent::new(cell, direction), hidden.into(), x, lengths)?;
+        return results.into_iter().map(|result| node.cast(result, node.dtype(input))).collect();
+    }
+
     let state_axis = i64::from(batch_first);
     // For the outputs and then each state, the results of every direction.
     let mut results = vec![Vec::new(); 1 + kind.states()];
-    for ((direction, &backwards), activations) in
-        (0..).zip(backwards).zip(activations.chunks(default_activations.len()))
-    {
+    for (number, activations) in activations.chunks(default_activations.len()).take(direction.count()).enumerate() {
+        let backwards = direction.is_backward(number);
+        let direction = number as i64;
         let own = |position, axis| node.optional(position).map(|x| part(node, x, direction, axis)).transpose();
         let needed = |position| part(node, node.input(position)?, direction, 0);
         let biases: Option<[ValueId; 2]> = own(3, 0)?.map(|both| node.split(both, 0)).transpose()?;

@@ -9,7 +9,7 @@ mod tiles;
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use blocking::BlockSizes;
 pub use tiles::{RowPart, RowStarts, TILE_ROWS, finish_tile};
@@ -107,6 +107,15 @@ impl Floats {
     /// For a product whose left-hand rows are contiguous.
     pub fn contiguous(machine: &Machine, panels: Panels, rows: usize) -> Self {
         Self::new(machine, panels, rows, [RowPart { offset: 0, length: panels.depth }])
+    }
+
+    /// For a product with only some of the panels' rows, and the same columns of the left-hand side. It is one pass over
+    /// operands that are in a cache. Making it allocates nothing, so a kernel may do that while it runs.
+    #[inline]
+    pub fn over_depth(tier: Tier, panels: Panels, depth: Range<usize>) -> Self {
+        let parts = smallvec![RowPart { offset: depth.start, length: depth.len() }];
+        let passes = smallvec![Pass { parts: 0..1, first_depth: depth.start }];
+        Self { tier, panels, parts, passes, block_rows: TILE_ROWS, is_uncached: false }
     }
 
     /// Says whether the panels are likely to be out of the caches, whatever their size.

@@ -1,12 +1,13 @@
 //! Attention with its projection or its cache. Within, heads are `[batch, heads, length, size]`, in `f32`.
 
-use oarlock_ir::{Attention, DType, Op, UnaryOp, ValueId};
+use oarlock_ir::{Attention, DType, Op, SpanAttention, UnaryOp, ValueId};
 
 use super::fused::plus;
 use super::quantized::integer_product;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::operators::attention::merge_heads;
+use crate::onnx::operators::spans::{Sight, is_seen};
 use crate::onnx::table::{Operator, many};
 
 const PROJECTED: &str = "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes \
@@ -44,15 +45,38 @@ impl Heads {
         node.mul(node.matmul(queries, node.transpose_matrices(self.keys)?)?, scale)
     }
 
-    /// Attention over the last two axes. With `zero_nan`, a query that may see no key gives zeros.
-    pub fn attend(self, node: &Node, bias: Option<ValueId>, zero_nan: bool) -> Result<ValueId> {
+    /// Attention to all keys, over the last two axes.
+    fn attend(self, node: &Node, bias: Option<ValueId>) -> Result<ValueId> {
         let (scale, queries) = self.scaled(node)?;
-        let mut attention = Attention::new(scale);
-        attention.zero_nan = zero_nan;
         let mut operands = vec![queries, node.transpose_matrices(self.keys)?, self.values];
         operands.extend(bias);
-        node.apply(Op::Attention(attention), &operands)
+        node.apply(Op::Attention(Attention::new(scale)), &operands)
     }
+
+    /// Attention to the keys in each query's span, over the last two axes.
+    pub fn attend_within(self, node: &Node, spans: ValueId, scoring: Scoring) -> Result<ValueId> {
+        let (scale, queries) = self.scaled(node)?;
+        let mut attention = SpanAttention::new(scale);
+        attention.cap = scoring.cap;
+        let mut operands = vec![queries, node.transpose_matrices(self.keys)?, self.values, spans];
+        operands.extend(scoring.bias);
+        if let Some(sinks) = scoring.sinks {
+            if scoring.bias.is_none() {
+                operands.push(node.scalar(DType::F32, 0.0)?);
+            }
+            operands.push(sinks);
+        }
+        node.apply(Op::SpanAttention(attention), &operands)
+    }
+}
+
+/// What changes the scores, after their scale.
+#[derive(Clone, Copy, Default)]
+pub struct Scoring {
+    pub cap: Option<f32>,
+    pub bias: Option<ValueId>,
+    /// A score for each head that takes its share of the softmax, and has no value.
+    pub sinks: Option<ValueId>,
 }
 
 /// The keys and the values of earlier tokens.
@@ -78,6 +102,8 @@ struct Attended {
     heads: Heads,
     /// All that was added to the scores.
     bias: Option<ValueId>,
+    /// The keys that each query saw, if not all.
+    spans: Option<ValueId>,
 }
 
 pub fn head_count(node: &Node, name: &str) -> Result<i64> {
@@ -125,6 +151,7 @@ fn attend_with(node: &Node, mut heads: Heads, extras: &Extras) -> Result<Attende
         let penalty = node.select(unmasked(node, mask, heads.keys)?, zero, masked_score)?;
         bias = Some(bias.map_or(Ok(penalty), |bias| node.add(bias, penalty))?);
     }
+    let mut spans = None;
     if node.flag("unidirectional", false)? {
         let total = node.dim(heads.keys, 2)?;
         let earlier = match extras.past {
@@ -133,12 +160,14 @@ fn attend_with(node: &Node, mut heads: Heads, extras: &Extras) -> Result<Attende
         };
         // A lone query sees every key.
         let is_alone = node.equal(node.dim(heads.queries, 2)?, 1_i64)?;
-        let last_seen = node.add(node.positions(heads.queries, 2)?, node.select(is_alone, total, earlier)?)?;
-        let is_seen = node.less_or_equal(node.iota(total)?, last_seen)?;
-        bias = Some(node.select(is_seen, bias.unwrap_or(zero), f64::NEG_INFINITY)?);
+        let positions = node.add(node.positions(heads.queries, 2)?, node.select(is_alone, total, earlier)?)?;
+        spans = Some(Sight { positions, before: None, after: Some(0), lengths: None }.spans(node)?);
     }
-    let output = merge_heads(node, heads.attend(node, bias, false)?, node.input(0)?)?;
-    Ok(Attended { output, heads, bias })
+    let output = match spans {
+        Some(spans) => heads.attend_within(node, spans, Scoring { bias, ..Scoring::default() })?,
+        None => heads.attend(node, bias)?,
+    };
+    Ok(Attended { output: merge_heads(node, output, node.input(0)?)?, heads, bias, spans })
 }
 
 /// Each part of the weights gets a product of its own, whose result is then dense.
@@ -224,8 +253,15 @@ fn multi_head(node: &Node) -> Result<Vec<ValueId>> {
     let mut results =
         vec![node.cast(attended.output, dtype)?, present(attended.heads.keys, 6)?, present(attended.heads.values, 7)?];
     if node.wants(3) {
-        let scores = attended.heads.scores(node)?;
-        results.push(node.cast(attended.bias.map_or(Ok(scores), |bias| node.add(scores, bias))?, dtype)?);
+        let mut scores = attended.heads.scores(node)?;
+        if let Some(bias) = attended.bias {
+            scores = node.add(scores, bias)?;
+        }
+        if let Some(spans) = attended.spans {
+            let seen = is_seen(node, spans, node.dim(attended.heads.keys, 2)?)?;
+            scores = node.select(seen, scores, f64::NEG_INFINITY)?;
+        }
+        results.push(node.cast(scores, dtype)?);
     }
     Ok(results)
 }

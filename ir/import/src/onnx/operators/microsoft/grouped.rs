@@ -2,12 +2,12 @@
 
 use oarlock_ir::{DType, Op, UnaryOp, ValueId};
 
-use super::attention::{Heads, head_count, split_heads};
-use super::fused::plus;
+use super::attention::{Heads, Scoring, head_count, split_heads};
 use super::rotary::Rotation;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::operators::attention::merge_heads;
+use crate::onnx::operators::spans::{Sight, in_groups, is_seen};
 use crate::onnx::table::{Operator, many};
 
 const ATTRIBUTES: &str = "causal=0|1 do_rotary k_norm_epsilon (only with a norm's weights, which are refused) \
@@ -66,18 +66,21 @@ impl Places {
         node.expand(node.unsqueeze(sources, &[1, 3])?, node.concat(&[node.dims(past, 0, 2)?, node.list(&[1, 1])], 0)?)
     }
 
-    /// Which keys each query sees, as `[batch, 1, new or 1, longest]`.
-    fn seen(&self, node: &Node, window: Option<i64>) -> Result<ValueId> {
-        let keys = node.iota(self.longest)?;
-        let mut last = node.sub(self.totals, 1_i64)?;
-        if node.flag("causal", true)? {
-            last = node.min(self.positions, last)?;
-        } else if window.is_some() {
+    /// Which keys each query sees, as `[batch, 1, 1, new, 2]`. The span of a query in the padding may be empty.
+    fn spans(&self, node: &Node) -> Result<ValueId> {
+        // How many keys a query sees at most, its own included.
+        let window = node.int("local_window_size")?.filter(|&window| window >= 0);
+        let is_causal = node.flag("causal", true)?;
+        if window.is_some() && !is_causal {
             return Err(unsupported!("a window on attention that is not causal"));
         }
-        let seen = node.less_or_equal(keys, node.unsqueeze(last, &[1, 3])?)?;
-        let Some(window) = window else { return Ok(seen) };
-        node.and(seen, node.less(node.sub(node.unsqueeze(self.positions, &[1, 3])?, window)?, keys)?)
+        let sight = Sight {
+            positions: node.unsqueeze(self.positions, &[1, 2, 4])?,
+            before: window.map(|window| window - 1),
+            after: is_causal.then_some(0),
+            lengths: Some(node.with_unit_axes(self.totals, 4)?),
+        };
+        sight.spans(node)
     }
 }
 
@@ -121,19 +124,12 @@ fn rotated(node: &Node, heads: Heads, places: &Places) -> Result<Heads> {
     Ok(Heads { queries, keys: rotation.apply(node, heads.keys, positions)?, ..heads })
 }
 
-/// `x` with its axis of heads split in two, so that the heads which share keys broadcast against those.
-fn in_groups(node: &Node, x: ValueId, shared: i64) -> Result<ValueId> {
-    let heads = node.dim(x, 1)?;
-    let groups = node.min(heads, shared)?;
-    node.reshape_to(x, &[node.dim(x, 0)?, groups, node.div(heads, groups)?, node.dims(x, 2, i64::MAX)?])
-}
-
 /// A score for each head that takes its share of the softmax, and has no value.
 fn sinks(node: &Node, shared: i64) -> Result<Option<ValueId>> {
     let is_smooth = node.int("smooth_softmax")? == Some(1);
     match node.optional(SINKS) {
         Some(sinks) => node.reshape(node.cast(sinks, DType::F32)?, node.list(&[shared, -1, 1, 1])).map(Some),
-        None if is_smooth => node.scalar(DType::F32, 0.0).map(Some),
+        None if is_smooth => node.with_unit_axes(node.scalar(DType::F32, 0.0)?, 0).map(Some),
         None => Ok(None),
     }
 }
@@ -143,6 +139,30 @@ fn softmax_with_sinks(node: &Node, scores: ValueId, sinks: Option<ValueId>) -> R
     let Some(sinks) = sinks else { return softmax(scores) };
     let column = node.expand(sinks, node.concat(&[node.dims(scores, 0, -1)?, node.list(&[1])], 0)?)?;
     node.slice(softmax(node.concat(&[scores, column], -1)?)?, -1, 0_i64, -1_i64)
+}
+
+/// What a node that shows its scores or its weights computes.
+struct Shown {
+    output: ValueId,
+    /// Zero for keys that are not seen.
+    scores: ValueId,
+    weights: ValueId,
+}
+
+/// Attention with all its scores stored.
+fn attend_and_show(node: &Node, heads: Heads, spans: ValueId, scoring: Scoring) -> Result<Shown> {
+    let mut scores = heads.scores(node)?;
+    if let Some(cap) = scoring.cap {
+        scores = node.mul(node.unary(UnaryOp::Tanh, node.div(scores, cap)?)?, cap)?;
+    }
+    if let Some(bias) = scoring.bias {
+        scores = node.add(scores, bias)?;
+    }
+    let seen = is_seen(node, spans, node.dim(heads.keys, -2)?)?;
+    let weights = softmax_with_sinks(node, node.select(seen, scores, f64::NEG_INFINITY)?, scoring.sinks)?;
+    // The softmax of a query that sees no key is NaN.
+    let weights = node.select(seen, weights, 0.0)?;
+    Ok(Shown { output: node.matmul(weights, heads.values)?, scores: node.select(seen, scores, 0.0)?, weights })
 }
 
 fn grouped(node: &Node) -> Result<Vec<ValueId>> {
@@ -161,39 +181,29 @@ fn grouped(node: &Node) -> Result<Vec<ValueId>> {
         values = next_cache(node, node.with_rank(node.input(PAST_VALUES)?, 4)?, values, sources)?;
     }
 
-    // How many keys a query sees at most, its own included. That of a query in the padding may hold no key.
-    let window = node.int("local_window_size")?.filter(|&window| window >= 0);
-    let seen = places.seen(node, window)?;
-    let mut given_bias = plus(node, node.scalar(DType::F32, 0.0)?, BIAS)?;
-    if node.optional(BIAS).is_some() {
-        given_bias = node.slice(given_bias, -1, 0_i64, places.longest)?;
+    let groups = node.list(&[shared]);
+    let mut bias = None;
+    if let Some(given) = node.optional(BIAS) {
+        let given = node.with_rank(node.cast(given, DType::F32)?, 4)?;
+        bias = Some(in_groups(node, node.slice(given, -1, 0_i64, places.longest)?, groups)?);
     }
-    let bias = in_groups(node, node.select(seen, given_bias, f64::NEG_INFINITY)?, shared)?;
-    let used = |cache| node.unsqueeze(node.slice(cache, 2, 0_i64, places.longest)?, &[2]);
-    let heads = Heads { queries: in_groups(node, queries, shared)?, keys: used(keys)?, values: used(values)? };
+    // The reshape refuses a cache that is shorter than the longest entry.
+    let used = |cache| {
+        let shape = [node.dims(cache, 0, 2)?, node.list(&[1]), places.longest, node.dim(cache, 3)?];
+        node.with_rank(node.reshape_to(node.slice(cache, 2, 0_i64, places.longest)?, &shape)?, 5)
+    };
+    let heads = Heads { queries: in_groups(node, queries, groups)?, keys: used(keys)?, values: used(values)? };
+    let spans = places.spans(node)?;
+    let scoring = Scoring { cap: node.float("softcap")?.filter(|&cap| cap > 0.0), bias, sinks: sinks(node, shared)? };
 
-    let cap = node.float("softcap")?.filter(|&cap| cap > 0.0);
-    let sinks = sinks(node, shared)?;
-    let shows = node.int_or("qk_output", 0)?;
     let mut shown = None;
-    let output = if cap.is_none() && sinks.is_none() && shows == 0 {
-        heads.attend(node, Some(bias), window.is_some())?
-    } else {
-        let mut scores = heads.scores(node)?;
-        if let Some(cap) = cap {
-            scores = node.mul(node.unary(UnaryOp::Tanh, node.div(scores, cap)?)?, cap)?;
+    let output = match node.int_or("qk_output", 0)? {
+        0 => heads.attend_within(node, spans, scoring)?,
+        shows => {
+            let Shown { output, scores, weights } = attend_and_show(node, heads, spans, scoring)?;
+            shown = Some(if shows == 1 { scores } else { weights });
+            output
         }
-        scores = node.add(scores, bias)?;
-        let mut weights = softmax_with_sinks(node, scores, sinks)?;
-        if window.is_some() {
-            weights = node.select(node.unary(UnaryOp::IsNan, weights)?, 0.0, weights)?;
-        }
-        shown = match shows {
-            1 => Some(node.select(node.unsqueeze(seen, &[1])?, scores, 0.0)?),
-            2 => Some(weights),
-            _ => None,
-        };
-        node.matmul(weights, heads.values)?
     };
     let mut results = vec![merge_heads(node, node.reshape_like(output, queries)?, input)?, keys, values];
     if let Some(shown) = shown {
