@@ -102,7 +102,7 @@ fn a_helper_that_saw_an_earlier_loop_may_claim_from_a_later_one() {
         let job = Arc::new(Job::new(2));
         let helper = loom::thread::spawn({
             let job = job.clone();
-            move || (0..2).for_each(|_| _ = job.help(Crew::ALONE))
+            move || _ = job.help(Crew::ALONE)
         });
         let cells = fresh_cells();
         for number in 0..2 {
