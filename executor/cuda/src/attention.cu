@@ -89,7 +89,7 @@ KERNEL attention(const A& a) {
         for (i64 step = 0; step == 0 || step < a.depth; step += TILE) {
             i64 depth = a.depth - step;
             __syncthreads();
-            if (key == 0 || a.depth > TILE) {
+            if (key == visited.first || a.depth > TILE) {
                 load_tile(queries, a.queries + at[0] + top * q.down + step * q.across, q, a.rows - top, depth);
             }
             load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, visited.end - key);
