@@ -29,6 +29,13 @@ impl Work {
         Self { bytes: 2 * bytes_of(layout), ..Self::default() }
     }
 
+    /// So many element-wise operations in one kernel, which reads these inputs.
+    pub fn of_blend(operations: usize, inputs: &[&Layout], result: &Layout) -> Self {
+        let operations = (operations as u64).saturating_mul(result.count() as u64);
+        let bytes = inputs.iter().copied().map(bytes_of).fold(bytes_of(result), u64::saturating_add);
+        Self { operations, bytes, is_long: operations >= LONG_OPERATIONS }
+    }
+
     /// An operation.
     pub fn of(request: &Request<'_>) -> Self {
         let Request { op, operands, results } = *request;

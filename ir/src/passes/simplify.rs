@@ -260,7 +260,7 @@ impl Rule for Simplify<'_> {
             return Ok(Some(smallvec![same]));
         }
         if op == Op::Binary(BinaryOp::Pow)
-            && program.ty(operands[0]).dtype().is_float()
+            && (program.ty(operands[0]).dtype().is_float() || !program.ty(operands[1]).dtype().is_float())
             && program.ty(operands[1]).rank() == Some(0)
         {
             let x = operands[0];

@@ -80,18 +80,18 @@ fn the_log_says_what_was_read_only_when_it_is_asked_to() {
 #[test]
 fn the_log_and_inspect_name_new_plans_and_slow_kernels() {
     let folder = Folder::new();
-    // Each trip meets a new shape. Floats have a tuned sum, and integers have no tuned remainder.
+    // Each trip meets a new shape. Floats have a tuned sum, and `u16` has no tuned running sum.
     let text = "oarlock 1
         input %x: f32[2]
-        input %n: i64[2]
+        input %n: u16[2]
         %yes = constant bool[] true
         %trips = constant i64[] 2
-        %seven = constant i64[] 7
-        %y, %m = loop %trips, %yes, %x, %n (%trip: i64[], %going: bool[], %floats: f32[?], %integers: i64[?]) {
+        %axis = constant i64[] 0
+        %y, %m = loop %trips, %yes, %x, %n (%trip: i64[], %going: bool[], %floats: f32[?], %integers: u16[?]) {
           %sum = add %floats, %floats
           %longer = concat %sum, %floats axis=0
-          %rest = rem %integers, %seven
-          yield %going, %longer, %rest
+          %totals = cum_sum %integers, %axis
+          yield %going, %longer, %totals
         }
         output %y
         output %m";
@@ -101,19 +101,19 @@ fn the_log_and_inspect_name_new_plans_and_slow_kernels() {
     assert!(log.contains("made a plan, because the segment had none"), "{log}");
     assert!(log.contains("made a plan, because a loop's parameter has shape [4], not [2]"), "{log}");
     let slow: Vec<&str> = log.lines().filter(|line| line.contains("runs a reference kernel")).collect();
-    assert!(slow.len() == 1 && slow[0].contains("operation=\"rem\""), "{log}");
+    assert!(slow.len() == 1 && slow[0].contains("operation=\"cum_sum\""), "{log}");
 
     let plan = folder.json("inspect growing.oar --steps");
     assert_eq!(plan["reference_kernels"], 1);
     for step in plan["steps"].as_array().unwrap() {
-        assert_eq!(step["is_reference"], step["operation"] == "rem");
+        assert_eq!(step["is_reference"], step["operation"] == "cum_sum");
     }
     assert!(folder.succeeds("inspect growing.oar").out.contains("Reference kernels"));
 
     let bench = "bench growing.oar --seconds 0 --by-operation";
     assert!(folder.succeeds(bench).out.contains("Reference kernels"));
     for row in folder.json(bench)["by_operation"]["operations"].as_array().unwrap() {
-        assert_eq!(row["reference_calls"], if row["operation"] == "rem" { 2 } else { 0 });
+        assert_eq!(row["reference_calls"], if row["operation"] == "cum_sum" { 2 } else { 0 });
     }
 }
 

@@ -57,6 +57,18 @@ impl Axis {
         }
     }
 
+    /// The element of the input that a nearest resize picks for each position of the result.
+    pub fn nearest(self, rounding: Rounding) -> Result<impl Iterator<Item = usize>, Error> {
+        let round: fn(f64) -> f64 = match rounding {
+            Rounding::PreferFloor => |position| (position - 0.5).ceil(),
+            Rounding::PreferCeil => |position| (position + 0.5 + TIE_TOLERANCE).floor(),
+            Rounding::Floor => f64::floor,
+            Rounding::Ceil => f64::ceil,
+            _ => return Err(unknown(rounding.name())),
+        };
+        Ok((0..self.stretch.output).map(move |index| self.clamp(round(self.source(index)))))
+    }
+
     /// The element of the input that is closest to a whole position.
     fn clamp(&self, position: f64) -> usize {
         (position as usize).min(self.stretch.input - 1)
@@ -98,13 +110,7 @@ fn extrapolate(target: &mut [u8], result: &Layout, axes: &[Axis], value: f32) {
 }
 
 fn nearest(request: &Request<'_>, resize: &Resize, axes: Vec<Axis>) -> Prepared {
-    let round: fn(f64) -> f64 = match resize.rounding {
-        Rounding::PreferFloor => |position| (position - 0.5).ceil(),
-        Rounding::PreferCeil => |position| (position + 0.5 + TIE_TOLERANCE).floor(),
-        Rounding::Floor => f64::floor,
-        Rounding::Ceil => f64::ceil,
-        _ => return Err(unknown(resize.rounding.name())),
-    };
+    let rounding = resize.rounding;
     let x = request.operands[0].layout;
     let result = request.results[0].clone();
     let value = resize.extrapolation;
@@ -117,9 +123,10 @@ fn nearest(request: &Request<'_>, resize: &Resize, axes: Vec<Axis>) -> Prepared 
     kernel(levels.iter().map(|level| level.output).sum(), move |call| {
         let tables = call.scratch::<usize>();
         let target = call.output::<u8>(0);
-        let picks = (axes.iter())
-            .flat_map(|axis| (0..axis.stretch.output).map(move |index| axis.clamp(round(axis.source(index)))));
-        tables.iter_mut().zip(picks).for_each(|(entry, pick)| *entry = pick);
+        let mut entries = tables.iter_mut();
+        for axis in &axes {
+            axis.nearest(rounding)?.zip(&mut entries).for_each(|(pick, entry)| *entry = pick);
+        }
         pick_levels(target, call.input(0), &levels, tables);
         extrapolate(target, &result, &axes, value);
         Ok(())

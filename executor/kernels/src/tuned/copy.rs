@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use super::typed::Width;
 use super::walk::{Axes, Axis, share_matrix};
 use crate::{Call, Error, Kernel, Layout, Machine};
 
 /// About how many bytes a nanosecond copies, where rows are contiguous and where they are not.
 const CONTIGUOUS_SPEED: usize = 20;
 const STRIDED_SPEED: usize = 6;
+/// A transpose goes in bands of this many rows, so that each cache line of the source is used whole.
+const BAND: usize = 16;
 /// The index of each side among an axis's strides.
 const SOURCE: usize = 0;
 const TARGET: usize = 1;
@@ -127,8 +130,8 @@ impl Kernel for Copier {
 /// # Safety
 /// Every element that the strides reach must be readable at `from` and writable at `to`, and the two must not overlap.
 pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, columns: Axis<2>) {
-    /// A transpose goes in bands of this many rows, so that each cache line of the source is used whole.
-    const BAND: usize = 16;
+    /// Rows of `f32` that lie a multiple of this apart fall in one or two sets of the cache, too few for a band.
+    const ALIASING_STRIDE: isize = 512;
     /// Shorter rows are quicker to copy element by element than with a call.
     const LEAST_ROW: usize = 4;
     let offset = |side: usize, row: usize, column: usize| {
@@ -147,6 +150,10 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
         }
     };
 
+    // SAFETY: this copies the same matrix, if it copies anything.
+    if const { matches!(size_of::<T>(), 1 | 4) } && unsafe { copy_interleaved(from, to, rows, columns) } {
+        return;
+    }
     let writes_rows = columns.strides[TARGET] == 1 && columns.length >= LEAST_ROW;
     if writes_rows && columns.strides[SOURCE] == 1 {
         for row in 0..rows.length {
@@ -164,7 +171,16 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
         let width = columns.length / side * side;
         for top in (0..height).step_by(BAND) {
             let band = top..height.min(top + BAND);
-            for column in (0..width).step_by(side) {
+            let mut done = 0;
+            if const { size_of::<T>() == 4 } && band.len() == BAND && rows.strides[TARGET] % ALIASING_STRIDE == 0 {
+                done = width / BAND * BAND;
+                for column in (0..done).step_by(BAND) {
+                    let from = source(top, column);
+                    // SAFETY: the tile is within the matrix.
+                    unsafe { transpose_tile(from, columns.strides[SOURCE], target(top, column), rows.strides[TARGET]) }
+                }
+            }
+            for column in (done..width).step_by(side) {
                 for row in band.clone().step_by(side) {
                     let from = source(row, column);
                     // SAFETY: the square is within the matrix.
@@ -185,9 +201,145 @@ pub unsafe fn copy_matrix<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, co
     }
 }
 
+/// Copies a matrix in which two to four rows are interleaved on one side, as a photo's colours are, or that takes every
+/// other element. With the count as a constant, the compiler does these in shuffles. It returns whether the matrix is such.
+///
+/// # Safety
+/// As for [`copy_matrix`].
+#[inline(always)]
+unsafe fn copy_interleaved<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, columns: Axis<2>) -> bool {
+    /// Shorter loops would be mostly their tails.
+    const LEAST_LENGTH: usize = 16;
+    if columns.strides[TARGET] != 1 {
+        return false;
+    }
+    let separates = rows.strides[SOURCE] == 1 && columns.strides[SOURCE] == rows.length as isize;
+    let joins = rows.strides == [1, columns.length as isize];
+    // SAFETY: each arm copies the caller's matrix, whose strides have been seen to be the ones that it assumes.
+    unsafe {
+        match (rows.length, columns.length) {
+            (2, LEAST_LENGTH..) if separates => separate::<T, 2>(from, to, rows.strides[TARGET], columns.length),
+            (3, LEAST_LENGTH..) if separates => separate::<T, 3>(from, to, rows.strides[TARGET], columns.length),
+            (4, LEAST_LENGTH..) if separates => separate::<T, 4>(from, to, rows.strides[TARGET], columns.length),
+            (LEAST_LENGTH.., 2) if joins => join::<T, 2>(from, columns.strides[SOURCE], to, rows.length),
+            (LEAST_LENGTH.., 3) if joins => join::<T, 3>(from, columns.strides[SOURCE], to, rows.length),
+            (LEAST_LENGTH.., 4) if joins => join::<T, 4>(from, columns.strides[SOURCE], to, rows.length),
+            (_, LEAST_LENGTH..) if columns.strides[SOURCE] == 2 => take_every_other(from, to, rows, columns.length),
+            _ => return false,
+        }
+    }
+    true
+}
+
+/// Copying gives the same whatever the instructions, so it takes the widest that there are.
+fn widest() -> Width {
+    Width::new(usize::MAX)
+}
+
+/// # Safety
+/// `length` groups of `N` must be readable at `from`, and `N` rows of `length` that lie `stride` apart writable at `to`.
+unsafe fn separate<T: Copy, const N: usize>(from: *const T, to: *mut T, stride: isize, length: usize) {
+    widest().run(
+        #[inline(always)]
+        move || {
+            for index in 0..length {
+                for row in 0..N {
+                    // SAFETY: this is an element of one of the groups, and its place in one of the rows.
+                    unsafe { *to.offset(row as isize * stride).add(index) = *from.add(index * N + row) };
+                }
+            }
+        },
+    );
+}
+
+/// # Safety
+/// `N` rows of `length` that lie `stride` apart must be readable at `from`, and `length` groups of `N` writable at `to`.
+unsafe fn join<T: Copy, const N: usize>(from: *const T, stride: isize, to: *mut T, length: usize) {
+    widest().run(
+        #[inline(always)]
+        move || {
+            for index in 0..length {
+                for row in 0..N {
+                    // SAFETY: this is an element of one of the rows, and its place in one of the groups.
+                    unsafe { *to.add(index * N + row) = *from.offset(row as isize * stride).add(index) };
+                }
+            }
+        },
+    );
+}
+
+/// # Safety
+/// In each row, every other element must be readable at `from`, and `length` contiguous ones writable at `to`.
+unsafe fn take_every_other<T: Copy>(from: *const T, to: *mut T, rows: Axis<2>, length: usize) {
+    /// The elements of one step. The last step of a row may overlap the one before it.
+    const STEP: usize = 8;
+    widest().run(
+        #[inline(always)]
+        move || {
+            for row in 0..rows.length as isize {
+                let from = from.wrapping_offset(row * rows.strides[SOURCE]);
+                let to = to.wrapping_offset(row * rows.strides[TARGET]);
+                for step in 0..length.div_ceil(STEP) {
+                    let first = (step * STEP).min(length - STEP);
+                    // SAFETY: these are elements of the row.
+                    let taken: [T; STEP] = std::array::from_fn(|index| unsafe { *from.add(2 * (first + index)) });
+                    // SAFETY: the row has a whole step from there on.
+                    unsafe { to.add(first).cast::<[T; STEP]>().write(taken) };
+                }
+            }
+        },
+    );
+}
+
+/// Fills `target` with slices of so many bytes, taking from `source` the slice of each number in turn.
+pub fn pick(target: &mut [u8], source: &[u8], slice_bytes: usize, numbers: &[usize]) {
+    fn fixed<const N: usize>(target: &mut [u8], source: &[u8], numbers: &[usize]) {
+        let source = source.as_chunks::<N>().0;
+        for (slice, &number) in target.as_chunks_mut::<N>().0.iter_mut().zip(numbers) {
+            *slice = source[number];
+        }
+    }
+    // With a constant length, a copy is a move or two rather than a call.
+    match slice_bytes {
+        1 => fixed::<1>(target, source, numbers),
+        2 => fixed::<2>(target, source, numbers),
+        3 => fixed::<3>(target, source, numbers),
+        4 => fixed::<4>(target, source, numbers),
+        8 => fixed::<8>(target, source, numbers),
+        12 => fixed::<12>(target, source, numbers),
+        16 => fixed::<16>(target, source, numbers),
+        _ => {
+            for (slice, &number) in target.chunks_exact_mut(slice_bytes).zip(numbers) {
+                slice.copy_from_slice(&source[number * slice_bytes..][..slice_bytes]);
+            }
+        }
+    }
+}
+
 /// The rows and columns of the square that a transpose turns over at once, in registers.
 const fn square_side<T>() -> usize {
     if size_of::<T>() == 1 { 8 } else { 4 }
+}
+
+/// Transposes [`BAND`] rows of as many elements by way of the stack, so that each row of the target is written at once.
+///
+/// # Safety
+/// Such a tile must be readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn transpose_tile<T: Copy>(from: *const T, from_stride: isize, to: *mut T, to_stride: isize) {
+    let mut tile = std::mem::MaybeUninit::<[[T; BAND]; BAND]>::uninit();
+    let rows = tile.as_mut_ptr().cast::<[T; BAND]>();
+    for column in (0..BAND).step_by(square_side::<T>()) {
+        for row in (0..BAND).step_by(square_side::<T>()) {
+            let source = from.wrapping_offset(column as isize * from_stride).wrapping_add(row);
+            // SAFETY: the square is within the caller's tile, and within the one on the stack.
+            unsafe { transpose_square(source, from_stride, rows.add(row).cast::<T>().add(column), BAND as isize) };
+        }
+    }
+    for row in 0..BAND {
+        // SAFETY: the squares have filled every row, and this is that row of the target.
+        unsafe { to.offset(row as isize * to_stride).cast::<[T; BAND]>().write(rows.add(row).read()) };
+    }
 }
 
 /// # Safety

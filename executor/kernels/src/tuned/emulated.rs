@@ -29,6 +29,7 @@ impl Arithmetic for Emulated {
         sub(a, b) => a - b;
         mul(a, b) => a * b;
         div(a, b) => a / b;
+        sqrt(x) => x.sqrt();
         mul_add(a, b, c) => (f64::from(a) * f64::from(b) + f64::from(c)) as f32;
         and(a, b) => f32::from_bits(a.to_bits() & b.to_bits());
         xor(a, b) => f32::from_bits(a.to_bits() ^ b.to_bits());

@@ -156,6 +156,12 @@ pub fn taps_inside(sweep: &Sweep, output: usize) -> Range<usize> {
     taps_before(sweep.before)..taps_before(sweep.before + sweep.input)
 }
 
+/// How many taps of an output fall inside the input or its padding.
+#[inline]
+pub fn padded_taps(sweep: Sweep, output: usize) -> usize {
+    taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, output).len()
+}
+
 /// Wraps a kernel for channels last, which `prepare` makes from the input's and the result's layouts there.
 pub fn channels_first(
     machine: &Machine,

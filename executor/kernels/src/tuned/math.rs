@@ -1,7 +1,7 @@
 //! Vector versions of the transcendental functions. The polynomials are weighted minimax fits, and the tests hold
 //! each function to its stated error.
 
-use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, PI};
 
 use super::simd::Arithmetic;
 
@@ -120,25 +120,80 @@ pub fn gelu_tanh<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
     gated(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * slope), s.splat(slope))))
 }
 
-/// From this magnitude on, [`sine`] is not accurate.
+/// From this magnitude on, [`sine`] and [`tangent`] are not accurate.
 pub const MOST_ANGLE: f32 = 4096.0;
+/// Pi in parts. The first three have 12 bits, so their products with a number of quarter turns are exact.
+const PI_PARTS: [f32; 4] = [3.140_625, 0.000_967_502_6, 1.509_906_7e-7, 5.126_688e-12];
 
 /// The sine or the cosine, as that of what is left beyond the nearest zero.
 #[inline(always)]
 pub fn sine<S: Arithmetic>(s: S, x: S::Vector, cosine: bool) -> S::Vector {
-    // Pi in parts. The first three have 12 bits, so their products with the half turns are exact.
-    const PARTS: [f32; 4] = [3.140_625, 0.000_967_502_6, 1.509_906_7e-7, 5.126_688e-12];
     const RATIO: [f32; 6] = [1.0, -0.166_666_67, 0.008_333_331, -0.000_198_408_6, 2.752_499_5e-6, -2.388_237_2e-8];
     let offset = s.splat(if cosine { -0.5 } else { 0.0 });
     let whole = round_small(s, s.mul_add(x, s.splat(FRAC_1_PI), neg(s, offset)));
     let half_turns = s.add(whole, offset);
     let mut rest = x;
-    for part in PARTS {
+    for part in PI_PARTS {
         rest = s.mul_add(half_turns, s.splat(-part), rest);
     }
     let parity = abs(s, s.mul_add(round_small(s, s.mul(whole, s.splat(0.5))), s.splat(-2.0), whole));
     let rest = s.mul(rest, s.mul_add(parity, s.splat(-2.0), s.splat(1.0)));
     s.at_most(s.splat(1.0), s.at_least(s.splat(-1.0), s.mul(rest, polynomial(s, s.mul(rest, rest), RATIO))))
+}
+
+/// `x + x³ p(x²)`, where `square` is `x²`.
+#[inline(always)]
+fn odd_series<S: Arithmetic, const N: usize>(s: S, x: S::Vector, square: S::Vector, p: [f32; N]) -> S::Vector {
+    s.mul_add(s.mul(x, square), polynomial(s, square, p), x)
+}
+
+/// The tangent, from that of what is left beyond the nearest quarter turn.
+#[inline(always)]
+pub fn tangent<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
+    const HIGHER: [f32; 6] = [0.333_331_5, 0.133_389_73, 0.053_396_7, 0.024_483_09, 0.003_033_588_2, 0.009_437_286];
+    let half_turns = s.mul(round_small(s, s.mul(x, s.splat(FRAC_2_PI))), s.splat(0.5));
+    let mut rest = x;
+    for part in PI_PARTS {
+        rest = s.mul_add(half_turns, s.splat(-part), rest);
+    }
+    let near = odd_series(s, rest, s.mul(rest, rest), HIGHER);
+    s.if_equal(half_turns, round_small(s, half_turns), near, s.div(s.splat(-1.0), near))
+}
+
+/// The arcsine or the arccosine. Beyond a half, both follow from `acos(x) = 2 asin(sqrt((1 - x) / 2))`.
+#[inline(always)]
+pub fn arcsine<S: Arithmetic>(s: S, x: S::Vector, cosine: bool) -> S::Vector {
+    const HIGHER: [f32; 5] = [0.166_667_54, 0.074_952_416, 0.045_477_107, 0.024_147_557, 0.042_218_644];
+    let size = abs(s, x);
+    let half = s.splat(0.5);
+    let square = s.if_less(size, half, s.mul(size, size), s.mul_add(size, s.splat(-0.5), half));
+    let angle = signed(s, odd_series(s, s.if_less(size, half, size, s.sqrt(square)), square, HIGHER), x);
+    if cosine {
+        let end = s.if_less(x, s.splat(0.0), s.splat(PI), s.splat(0.0));
+        s.if_less(size, half, s.sub(s.splat(FRAC_PI_2), angle), s.mul_add(angle, s.splat(2.0), end))
+    } else {
+        s.if_less(size, half, angle, s.mul_add(angle, s.splat(-2.0), signed(s, s.splat(FRAC_PI_2), x)))
+    }
+}
+
+/// The arctangent. Beyond 1, it is what that of the reciprocal leaves of a quarter turn.
+#[inline(always)]
+pub fn arctangent<S: Arithmetic>(s: S, x: S::Vector) -> S::Vector {
+    const HIGHER: [f32; 8] = [
+        -0.333_331_53,
+        0.199_937_73,
+        -0.142_110_51,
+        0.106_659_904,
+        -0.075_521_83,
+        0.043_211_48,
+        -0.016_367_689,
+        0.002_920_631,
+    ];
+    let size = abs(s, x);
+    let one = s.splat(1.0);
+    let ratio = s.div(s.at_most(one, size), s.at_least(one, size));
+    let angle = odd_series(s, ratio, s.mul(ratio, ratio), HIGHER);
+    signed(s, s.if_less(one, size, s.sub(s.splat(FRAC_PI_2), angle), angle), x)
 }
 
 /// The nearest integer, to a magnitude below 2^22.

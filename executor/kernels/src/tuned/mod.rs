@@ -18,8 +18,10 @@ mod image;
 mod levels;
 mod math;
 mod matrix;
+mod nearest;
 mod normalize;
 mod packing;
+mod pad;
 mod pool;
 mod product;
 mod quantize;
@@ -38,8 +40,9 @@ mod top_k;
 mod trees;
 mod typed;
 mod walk;
+mod widened;
 
-use oarlock_ir::{DType, Formula, Op, geometry};
+use oarlock_ir::{DType, Formula, Interpolation, Op, geometry};
 
 pub use ceilings::{Ceilings, measure_ceilings};
 pub use copy::{Part, Window, copy};
@@ -48,6 +51,7 @@ use packing::Form;
 pub use packing::Packing;
 use product::floats::matmul;
 use product::{compact, integer};
+pub use typed::{Recipe, Source};
 
 use crate::sequence::{Port, Sequence};
 use crate::{Bare, Error, Kernel, Layout, Machine, Operand, Request, reference};
@@ -105,7 +109,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         (Op::Attention(_), 3) | (Op::SpanAttention(_), 4) => Accepts::Repeats,
         (Op::Attention(_) | Op::SpanAttention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
         (Op::MatMul { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
-        _ => Accepts::Dense,
+        _ => typed::accepts(op, operand, dtypes),
     }
 }
 
@@ -114,7 +118,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
 /// With a `packing`, the operand that it was chosen for comes in that layout.
 pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, Error> {
     let Some(formula) = request.op.epilogue() else {
-        let tuned = prepare_tuned(machine, request, packing).or_else(|| typed::prepare(machine, request));
+        let tuned = prepare_direct(machine, request, packing).or_else(|| widened::prepare(machine, request));
         return tuned.map_or_else(|| reference::prepare(request), Ok);
     };
     let bare = request.without_epilogue()?;
@@ -124,6 +128,11 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing
         return Ok(fused);
     }
     prepare_apart(machine, request, packing, &bare, formula)
+}
+
+/// The kernel of an operation with no epilogue, if there is one for its own element types.
+fn prepare_direct(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Option<Box<dyn Kernel>> {
+    prepare_tuned(machine, request, packing).or_else(|| typed::prepare(machine, request))
 }
 
 /// An operation followed by its epilogue, as two kernels. This is for an epilogue that enlarges the result, or reads an
@@ -184,6 +193,12 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (Op::Suppress(rules), None) => suppress::prepare(machine, request, rules),
         (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),
         (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
+        (&Op::Pad(mode), None) => pad::pad(machine, request, mode),
+        (Op::Tile, None) => Some(pad::tile(machine, request)),
+        (Op::BitCast(_), None) => Some(copy::densify(machine, first)),
+        (Op::Resize(resize), None) if resize.interpolation == Interpolation::Nearest => {
+            nearest::prepare(machine, request, resize)
+        }
         (op, None) if maps_floats(op, request.operands.iter().map(|operand| operand.layout.dtype)) => {
             Some(elementwise::prepare(machine, request))
         }
@@ -192,6 +207,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
             pool::bytes::prepare(machine, request, pool)
         }
         _ if first.dtype != DType::F32 => None,
+        (Op::MatMul { .. }, None) if typed::product::suits_floats(request) => None,
         (Op::MatMul { .. }, None) if request.operands[1].layout.dtype == DType::F32 => {
             matmul::prepare(machine, request, None)
         }

@@ -145,7 +145,7 @@ tiered!(
     /// # Safety
     /// `x` and the finish's inputs must be readable at the target's rows and columns, which must be this thread's. `x` may
     /// be the target.
-    unsafe fn normalize_rows(s: S, x: Matrix, center: bool, epsilon: f32, finish: Finish, target: MatrixMut) {
+    pub unsafe fn normalize_rows(s: S, x: Matrix, center: bool, epsilon: f32, finish: Finish, target: MatrixMut) {
         let length = target.columns;
         let wide = length / (4 * S::LANES) * (4 * S::LANES);
         for row in 0..target.rows {

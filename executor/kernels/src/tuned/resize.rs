@@ -118,6 +118,8 @@ tiered!(
         for (results, taps) in target.chunks_exact_mut(stage.inner).zip(taps) {
             let column = mix_columns::<32>(source, taps, 0, results);
             let column = mix_columns::<4>(source, taps, column, results);
+            // A photo has three colours.
+            let column = mix_columns::<3>(source, taps, column, results);
             mix_columns::<1>(source, taps, column, results);
         }
     }

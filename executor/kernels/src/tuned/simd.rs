@@ -18,6 +18,7 @@ pub trait Arithmetic: Copy {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sqrt(self, x: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once where the tier can.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -239,6 +240,11 @@ impl<I: Isa> Arithmetic for Native<I> {
     }
 
     #[inline(always)]
+    fn sqrt(self, x: I::F32) -> I::F32 {
+        self.map(x, f32::sqrt)
+    }
+
+    #[inline(always)]
     fn mul_add(self, a: I::F32, b: I::F32, c: I::F32) -> I::F32 {
         self.0.f32().mul_add(a, b, c)
     }
@@ -419,6 +425,7 @@ impl<S: Arithmetic> Arithmetic for Four<S> {
         sub(a, b);
         mul(a, b);
         div(a, b);
+        sqrt(x);
         mul_add(a, b, c);
         and(a, b);
         xor(a, b);

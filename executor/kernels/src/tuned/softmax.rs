@@ -52,7 +52,7 @@ pub unsafe fn score<S: Simd>(s: S, x: Matrix, softmax: &Softmax, row: usize, to:
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, scores: &mut [f32], largest: f32, log: bool) -> f32 {
     let largest = s.splat(largest);
-    let wide = if log { 0 } else { scores.len() / (4 * S::LANES) * (4 * S::LANES) };
+    let wide = scores.len() / (4 * S::LANES) * (4 * S::LANES);
     let (body, tail) = scores.split_at_mut(wide);
     let mut totals = [s.splat(0.0); 4];
     for four in body.chunks_exact_mut(4 * S::LANES) {
@@ -61,10 +61,13 @@ pub fn exponentiate<S: Simd>(s: S, scores: &mut [f32], largest: f32, log: bool) 
             // SAFETY: the chunk is four whole vectors.
             *distance = s.sub(unsafe { s.load(four.as_ptr().add(vector * S::LANES)) }, largest);
         }
-        let weights = math::exp_flushed(Four(s), distances);
-        for (vector, &weight) in weights.iter().enumerate() {
+        let mut weights = math::exp_flushed(Four(s), distances);
+        for (vector, &stored) in if log { &distances } else { &weights }.iter().enumerate() {
             // SAFETY: the chunk is four whole vectors.
-            unsafe { s.store(four.as_mut_ptr().add(vector * S::LANES), weight) };
+            unsafe { s.store(four.as_mut_ptr().add(vector * S::LANES), stored) };
+        }
+        if log {
+            weights = Four(s).if_equal(distances, Four(s).splat(0.0), distances, weights);
         }
         totals = Four(s).add(totals, weights);
     }
@@ -94,7 +97,8 @@ fn divide<S: Simd>(s: S, row: &mut [f32], total: f32, log: bool) {
     let mut factor = total.recip();
     let mut offset = 0.0;
     if log {
-        let ones = row.iter().filter(|&&distance| distance == 0.0).count();
+        // Counting in 32 bits keeps the vectors full.
+        let ones = row.iter().fold(0_u32, |ones, &distance| ones.wrapping_add((distance == 0.0).into()));
         factor = 1.0;
         offset = -(total + (ones as f32 - 1.0)).ln_1p();
     }

@@ -2,8 +2,15 @@
 
 use oarlock_ir::{DType, Op, Reduction, ValueId};
 
-use super::Emitter;
+use super::{Emitter, Question};
 use crate::error::Result;
+
+/// Numbers of columns, which broadcast to a matrix.
+pub struct Diagonal {
+    /// For each row, the column in which it meets a diagonal, or the nearest just outside the matrix.
+    pub on_diagonal: ValueId,
+    pub columns: ValueId,
+}
 
 impl Emitter {
     pub fn non_zero(&self, x: ValueId) -> Result<ValueId> {
@@ -44,8 +51,20 @@ impl Emitter {
 
     /// Matrices with zeros on one side of the diagonal whose number is `edge`.
     pub fn triangle(&self, x: ValueId, edge: ValueId, upper: bool) -> Result<ValueId> {
-        let diagonals = self.sub(self.positions(x, -1)?, self.positions(x, -2)?)?;
-        let (low, high) = if upper { (edge, diagonals) } else { (diagonals, edge) };
+        let Diagonal { on_diagonal, columns } = self.diagonal(x, edge)?;
+        let (low, high) = if upper { (on_diagonal, columns) } else { (columns, on_diagonal) };
         self.select(self.less_or_equal(low, high)?, x, 0_i64)
+    }
+
+    /// Where the diagonal whose number is `edge` lies in the matrices of `x`.
+    pub fn diagonal(&self, x: ValueId, edge: ValueId) -> Result<Diagonal> {
+        // Beyond the matrix, one diagonal is like the next.
+        let count = self.single(self.dim(x, -1)?)?;
+        let edge = self.clamp(self.cast(edge, DType::I64)?, -i64::MAX / 2, count)?;
+        let on_diagonal = self.clamp(self.add(self.positions(x, -2)?, edge)?, -1_i64, count)?;
+        // The two are compared for every element of a matrix, so they are narrow if that is known to do.
+        let is_narrow = Question::LastSize.answer(&self.ty(x)).is_some_and(|count| i32::try_from(count).is_ok());
+        let dtype = if is_narrow { DType::I32 } else { DType::I64 };
+        Ok(Diagonal { on_diagonal: self.cast(on_diagonal, dtype)?, columns: self.cast(self.positions(x, -1)?, dtype)? })
     }
 }

@@ -37,7 +37,7 @@ pub fn prepare(machine: &Machine, image: Image, epilogue: Epilogue) -> Box<dyn K
         (7, 1, 1) => convolve_span::<7, 1>,
         _ => convolve_span::<ANY, ANY>,
     };
-    let taps = image.rows.taps * image.columns.taps + TAPS_OF_OVERHEAD;
+    let taps = image.taps() + TAPS_OF_OVERHEAD;
     let nanoseconds = (image.output_pixels() * image.outputs).saturating_mul(taps) / TAPS_A_NANOSECOND;
     let chunks = machine.chunks(image.output_pixels(), nanoseconds);
     Box::new(Depthwise { tier: machine.tier, image, convolve_span, epilogue, chunks })
@@ -52,6 +52,10 @@ struct Run<'a> {
     weights: *const f32,
     /// The rows of taps that are inside the input.
     rows: usize,
+    /// The taps along a volume's slices that are inside the input. Each has that many rows.
+    slices: usize,
+    /// The pixels from one of those to the next.
+    slice_step: usize,
     /// The columns that are inside the input, counted from the run's first.
     inside: Range<usize>,
     output: *mut f32,
@@ -74,9 +78,17 @@ unsafe fn convolve_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const
     let tap_stride = channels.next_multiple_of(CHANNEL_BLOCK);
     let is_inside = |column: usize| !EDGE || run.inside.contains(&column);
     let mut sums = [[s.splat(0.0)]; RUN];
-    for row in 0..run.rows {
-        let line = run.input.wrapping_add(row * rows.dilation * columns.input * channels + channel);
-        let weights = run.weights.wrapping_add(row * columns.taps * tap_stride + channel);
+    let mut slice = 0;
+    let mut row = 0;
+    for _ in 0..run.slices * run.rows {
+        let pixel = slice * run.slice_step + row * rows.dilation * columns.input;
+        let line = run.input.wrapping_add(pixel * channels + channel);
+        let weights = run.weights.wrapping_add((slice * rows.taps + row) * columns.taps * tap_stride + channel);
+        row += 1;
+        if row == run.rows {
+            row = 0;
+            slice += 1;
+        }
         if TAPS == ANY {
             for tap in 0..columns.taps {
                 // SAFETY: each tap's weights are padded to whole vectors.
@@ -142,9 +154,11 @@ tiered!(
         let whole_channels = channels / S::LANES * S::LANES;
         let down = taps_inside(&rows, span.row);
         let first_row = rows.source(span.row, down.start).unwrap_or(0);
-        let line = tensors.input.wrapping_add(image.input_offset(span.number, first_row, 0));
-        let weights =
-            tensors.weights.wrapping_add(down.start * columns.taps * channels.next_multiple_of(CHANNEL_BLOCK));
+        let deep = taps_inside(&image.slices, span.number % image.slices.output);
+        let first_image = image.source_image(span.number, deep.start).unwrap_or(0);
+        let line = tensors.input.wrapping_add(image.input_offset(first_image, first_row, 0));
+        let first_tap = (deep.start * rows.taps + down.start) * columns.taps;
+        let weights = tensors.weights.wrapping_add(first_tap * channels.next_multiple_of(CHANNEL_BLOCK));
         for column in span.columns.clone().step_by(RUN) {
             let first = column * columns.stride;
             let pixel = image.output_pixel(span.number, span.row, column);
@@ -153,6 +167,8 @@ tiered!(
                 input: line.wrapping_add(first.wrapping_sub(columns.before).wrapping_mul(channels)),
                 weights,
                 rows: down.len(),
+                slices: deep.len(),
+                slice_step: image.slice_step(),
                 inside: columns.before.saturating_sub(first)..(columns.before + columns.input).saturating_sub(first),
                 output: tensors.output.wrapping_add(pixel * channels),
                 pixels: RUN.min(span.columns.end - column),

@@ -3,6 +3,7 @@
 mod depthwise;
 mod direct;
 mod narrow;
+mod planar;
 mod regions;
 mod transposed;
 mod weights;
@@ -112,6 +113,9 @@ pub fn prepare(
     }
     Some(match filters.method {
         Method::Depthwise => depthwise::prepare(machine, image, epilogue),
+        Method::Planar => {
+            planar::prepare(machine, image, &filters, conv.transposition.is_some(), epilogue.without_finish(request))
+        }
         Method::Transposed(phases) => {
             transposed::prepare(machine, image, &filters, phases, epilogue.without_finish(request))
         }

@@ -21,6 +21,8 @@ pub enum Method {
     Direct,
     /// `[tap, channel]`.
     Depthwise,
+    /// As they are given, for the [planar](super::planar) kernel.
+    Planar,
     /// For each group, each phase along the slices and each phase down, a matrix of `[forward tap, input]` by `[phase across, output]`.
     Transposed(Phases),
     /// Nothing is stored but the Winograd form.
@@ -116,7 +118,7 @@ impl Filters {
         if !fits || shape.contains(&0) || taps.area() > MOST_TAPS {
             return None;
         }
-        let filters = if conv.transposition.is_some() {
+        let mut filters = if conv.transposition.is_some() {
             let window = &conv.window;
             let mut axes = [AxisPhases { taps: 1, stride: 1, dilation: 1 }; 3];
             for (phases, axis) in axes.iter_mut().rev().zip((0..window.strides.len()).rev()) {
@@ -137,11 +139,34 @@ impl Filters {
             let inputs = shape[1];
             let outputs = shape[0] / groups;
             let panels = Panels::new(tier, taps.area() * inputs, outputs);
-            let is_depthwise = groups > 1 && inputs == 1 && outputs == 1 && slice_taps.is_none();
+            let is_depthwise = groups > 1 && inputs == 1 && outputs == 1;
             let method = if is_depthwise { Method::Depthwise } else { Method::Direct };
             Self { method, winograd: None, groups, inputs, outputs, taps, slice_taps, panels }
         };
+        if filters.suits_planes(conv) {
+            filters.method = Method::Planar;
+        }
         filters.is_in_proportion(shape.iter().product()).then_some(filters)
+    }
+
+    /// Whether vectors along the image are quicker than vectors of channels. The numbers are estimates.
+    fn suits_planes(&self, conv: &Conv) -> bool {
+        /// Up to this many channels fill at most half a vector of AVX2.
+        const FEW_CHANNELS: usize = 4;
+        /// Copying an input to its plane pays once this many taps read it.
+        const LEAST_USES: usize = 4;
+        /// Beyond these, a task's planes would be mostly halo, or outgrow the cache.
+        const MOST_STEP: usize = 4;
+        const MOST_TERMS: usize = 4096;
+        let window = &conv.window;
+        if window.strides.iter().chain(&window.dilations).any(|&step| step > MOST_STEP) {
+            return false;
+        }
+        let phases: usize = window.strides.iter().product();
+        let is_worth_copying = self.inputs <= FEW_CHANNELS || self.taps.area() >= LEAST_USES * phases;
+        let fills_vectors =
+            self.outputs > FEW_CHANNELS || (self.method == Method::Depthwise && self.groups > FEW_CHANNELS);
+        !fills_vectors && is_worth_copying && self.taps.area().saturating_mul(self.inputs) <= MOST_TERMS
     }
 
     /// Strides and dilations far beyond the taps would fill the transposed form with little but zeros.
@@ -197,6 +222,7 @@ impl Filters {
         match self.method {
             Method::Direct => matrices,
             Method::Depthwise => self.taps.area() * self.groups.next_multiple_of(CHANNEL_BLOCK),
+            Method::Planar => self.groups * self.outputs * self.inputs * self.taps.area(),
             Method::Transposed(phases) => matrices.saturating_mul(phases.matrices()),
             Method::OnlyWinograd => 0,
         }
@@ -211,7 +237,7 @@ impl Filters {
     pub fn pieces(&self) -> usize {
         match self.method {
             Method::Direct | Method::OnlyWinograd => self.groups * self.panels.count(),
-            Method::Depthwise => 1,
+            Method::Depthwise | Method::Planar => 1,
             Method::Transposed(_) => self.groups,
         }
     }
@@ -226,7 +252,7 @@ impl Filters {
                 let span = self.panels.span(panel..panel + 1);
                 first + span.start..first + span.end
             }
-            Method::Depthwise => 0..self.groups,
+            Method::Depthwise | Method::Planar => 0..self.groups * self.outputs,
             Method::Transposed(_) => piece * self.outputs..(piece + 1) * self.outputs,
         };
         outputs.start * filter..outputs.end * filter
@@ -243,6 +269,7 @@ impl Filters {
         match self.method {
             Method::Direct => self.pack_direct(piece, weights, compact),
             Method::Depthwise => self.pack_depthwise(weights, compact),
+            Method::Planar => compact.copy_from_slice(weights),
             Method::Transposed(phases) => {
                 let size = phases.matrices() * self.panels.size();
                 self.pack_transposed(phases, weights, &mut compact[piece * size..][..size]);

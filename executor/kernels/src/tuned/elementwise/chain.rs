@@ -10,7 +10,9 @@ use smallvec::SmallVec;
 
 use super::loops::{is_vectorized, run_link};
 use crate::Tier;
+use crate::tuned::copy::copy_matrix;
 use crate::tuned::matrix::{Matrix, MatrixMut, Position};
+use crate::tuned::walk::Axis;
 
 /// The elements of a slab. All temporaries together then take 24 KiB at most, and most formulas need one or two.
 const SLAB: usize = 512;
@@ -209,13 +211,54 @@ impl Chain {
     /// itself, but must not overlap it otherwise.
     #[inline]
     pub unsafe fn run(&self, tier: Tier, inputs: &[Matrix], target: MatrixMut) {
-        if let [only] = &self.0[..] {
+        /// Shorter rows would leave most of a vector empty.
+        const LEAST_COLUMNS: usize = 8;
+        /// For fewer rows, copying an input out costs more than it saves.
+        const LEAST_ROWS: usize = 32;
+        if (1..LEAST_COLUMNS).contains(&target.columns)
+            && target.rows >= LEAST_ROWS
+            && target.row_stride == target.columns
+        {
+            // SAFETY: this demands what `run` does, and the target has no gaps.
+            unsafe { self.run_on_short_rows(tier, inputs, target) }
+        } else if let [only] = &self.0[..] {
             let arguments = self.arguments(only, inputs, Position::default(), Matrix::ZEROS);
             // SAFETY: a single link reads only numbers and the caller's inputs.
             unsafe { run_link(tier, only.action, &arguments, &target) }
         } else {
             // SAFETY: this demands what `run` does.
             unsafe { self.run_in_slabs(tier, inputs, target) }
+        }
+    }
+
+    /// Computes a slab of short rows at a time as one long row. An input that is broadcast or has gaps is copied out first.
+    ///
+    /// # Safety
+    /// As [`run`](Self::run) demands, and the target must have no gaps between its rows.
+    #[inline(never)]
+    unsafe fn run_on_short_rows(&self, tier: Tier, inputs: &[Matrix], target: MatrixMut) {
+        let mut copies = [[MaybeUninit::<f32>::uninit(); SLAB]; Formula::MAX_INPUTS];
+        let columns = target.columns;
+        for top in (0..target.rows).step_by(SLAB / columns) {
+            let rows = (SLAB / columns).min(target.rows - top);
+            let mut flat = [Matrix::ZEROS; Formula::MAX_INPUTS];
+            for ((flat, input), copy) in flat.iter_mut().zip(inputs).zip(&mut copies) {
+                *flat = input.at(top, 0);
+                if input.row_stride == if input.repeats { 0 } else { columns } {
+                    continue;
+                }
+                let copy = copy.as_mut_ptr().cast::<f32>();
+                // An input whose rows are all the same needs copying only once.
+                if top == 0 || input.row_stride > 0 {
+                    let down = Axis { length: rows, strides: [input.row_stride as isize, columns as isize] };
+                    let across = Axis { length: columns, strides: [isize::from(!input.repeats), 1] };
+                    // SAFETY: the input is readable at these rows, and the copy has room for a slab.
+                    unsafe { copy_matrix(flat.start, copy, down, across) };
+                }
+                *flat = Matrix::new(copy, 0);
+            }
+            // SAFETY: each input now has the slab's elements in one row, as the target has.
+            unsafe { self.run(tier, &flat, MatrixMut::dense(target.element(top, 0), 1, rows * columns)) };
         }
     }
 

@@ -12,7 +12,7 @@ use crate::tuned::typed::{Width, series};
 /// Whether [`run_link`] has a vector version of a function.
 pub fn is_vectorized(op: UnaryOp) -> bool {
     use UnaryOp::*;
-    series::in_place::<f32>(op).is_some()
+    series::on_floats(op).is_some()
         || matches!(
             op,
             Neg | Abs
@@ -24,6 +24,10 @@ pub fn is_vectorized(op: UnaryOp) -> bool {
                 | Exp
                 | Sin
                 | Cos
+                | Tan
+                | Asin
+                | Acos
+                | Atan
                 | Tanh
                 | Erf
                 | Sigmoid
@@ -40,6 +44,7 @@ pub fn scalar(op: UnaryOp, x: f32) -> f32 {
     match op {
         UnaryOp::Sin => x.sin(),
         UnaryOp::Cos => x.cos(),
+        UnaryOp::Tan => x.tan(),
         _ => reference::unary(op, x.into()) as f32,
     }
 }
@@ -96,12 +101,12 @@ unsafe fn each<S: Simd, const N: usize>(
 
 /// The few angles that are too large for the vector version go one at a time.
 #[inline(always)]
-fn sines<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp) -> [S::Vector; N] {
+fn of_angles<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp) -> [S::Vector; N] {
     let limit = s.splat(math::MOST_ANGLE);
     let mut results = angles;
     let mut large = s.splat(0.0);
     for (result, &x) in results.iter_mut().zip(&angles) {
-        *result = math::sine(s, x, op == UnaryOp::Cos);
+        *result = if op == UnaryOp::Tan { math::tangent(s, x) } else { math::sine(s, x, op == UnaryOp::Cos) };
         large = s.if_less(math::abs(s, x), limit, large, limit);
     }
     if s.sum(large) > 0.0 {
@@ -150,7 +155,7 @@ unsafe fn each_by_series(width: Width, in_place: fn(Width, &mut [f32]), source: 
 #[inline(never)]
 unsafe fn each_plain(width: Width, action: Action, [a, b, _]: &[Matrix; 3], target: &MatrixMut) {
     if let Action::Unary(op) = action
-        && let Some(in_place) = series::in_place(op)
+        && let Some(in_place) = series::on_floats(op)
     {
         // SAFETY: this demands what the caller vouches for.
         return unsafe { each_by_series(width, in_place, a, target) };
@@ -219,18 +224,22 @@ tiered!(
                 Action::Unary(UnaryOp::Floor) => lane_wise!(f32::floor),
                 Action::Unary(UnaryOp::Ceil) => lane_wise!(f32::ceil),
                 Action::Unary(UnaryOp::Round) => lane_wise!(f32::round_ties_even),
-                Action::Unary(UnaryOp::Sqrt) => lane_wise!(f32::sqrt),
+                Action::Unary(UnaryOp::Sqrt) => each!(|s, x| s.sqrt(x)),
                 Action::Unary(UnaryOp::Reciprocal) => each!(|s, x| s.div(s.splat(1.0), x)),
                 Action::Unary(UnaryOp::Exp) => each!(|s, x| math::exp(s, x)),
-                Action::Unary(op @ (UnaryOp::Sin | UnaryOp::Cos)) => each(
+                Action::Unary(op @ (UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Tan)) => each(
                     s,
                     sources,
                     target,
                     #[inline(always)]
-                    |[x]| sines(s, [x], op)[0],
+                    |[x]| of_angles(s, [x], op)[0],
                     #[inline(always)]
-                    |[four]| sines(s, four, op),
+                    |[four]| of_angles(s, four, op),
                 ),
+                Action::Unary(op @ (UnaryOp::Asin | UnaryOp::Acos)) => {
+                    each!(|s, x| math::arcsine(s, x, op == UnaryOp::Acos))
+                }
+                Action::Unary(UnaryOp::Atan) => each!(|s, x| math::arctangent(s, x)),
                 Action::Unary(UnaryOp::Tanh) => each!(|s, x| math::tanh(s, x)),
                 Action::Unary(UnaryOp::Erf) => each!(|s, x| math::erf(s, x)),
                 Action::Unary(UnaryOp::Sigmoid) => each!(|s, x| math::sigmoid(s, x)),

@@ -1,14 +1,13 @@
 //! Maximum and average pools of `f32` over up to three spatial axes. Vectors hold channels, where there are enough.
 
 pub mod bytes;
-mod separable;
 
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Pool, PoolKind};
 
-use super::image::{Image, Planar, Span, channels_first, taps_inside};
-use super::math;
+use super::image::{Image, Planar, Span, channels_first, padded_taps, taps_inside};
 use super::simd::{Simd, tiered};
+use super::{math, typed};
 use crate::{Call, Error, Kernel, Layout, Machine, Request, Tier};
 
 struct Pooling {
@@ -18,7 +17,7 @@ struct Pooling {
     chunks: usize,
 }
 
-/// The pool, unless only the reference kernel can do it.
+/// The pool, unless only the reference kernel can do it or a [`typed`] one is quicker.
 pub fn prepare(machine: &Machine, request: &Request<'_>, pool: &Pool) -> Option<Box<dyn Kernel>> {
     /// Finding and storing a result take about as long as this many taps.
     const TAPS_OF_OVERHEAD: usize = 4;
@@ -34,8 +33,8 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, pool: &Pool) -> Option<
     };
     let input = request.operands[0].layout;
     let result = &request.results[0];
-    if separable::suits(pool, input) {
-        separable::prepare(machine, pool, input)
+    if typed::pool::suits_floats(pool, input) {
+        None
     } else if pool.window.channels_last {
         channels_last(input, result)
     } else {
@@ -87,12 +86,6 @@ unsafe fn pool_vectors<S: Simd, const VECTORS: usize>(
         // SAFETY: the caller vouches for these channels of the pixel.
         unsafe { s.store_some(to.add(channel + vector * S::LANES), lanes, result) };
     }
-}
-
-/// How many taps of an output fall inside the input or its padding.
-#[inline]
-fn padded_taps(sweep: Sweep, output: usize) -> usize {
-    taps_inside(&Sweep { input: sweep.before + sweep.input + sweep.after, before: 0, ..sweep }, output).len()
 }
 
 tiered!(

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use oarlock_ir::{DType, Reduce, Reduction, geometry};
 
+use super::copy::densify;
 use super::typed;
 use super::walk::share;
 use crate::sequence::{Port, Sequence};
@@ -61,7 +62,8 @@ impl Groups {
 
 /// The reduction, unless only the reference kernel can do it.
 ///
-/// Axes that are not adjacent are reduced a run at a time, from the last. A mean of means of equal counts is the mean.
+/// Axes that are not adjacent are reduced a run at a time, from the last. A mean of means of equal counts is the mean,
+/// unless they are integers, which are rounded.
 pub fn prepare(machine: &Machine, request: &Request<'_>, reduce: &Reduce) -> Option<Box<dyn Kernel>> {
     let mut x = request.operands[0].layout.clone();
     if x.count() == 0 {
@@ -83,6 +85,9 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, reduce: &Reduce) -> Opt
             sequence.push(kernel, [port], Port::Output);
             return Some(Box::new(sequence));
         };
+        if reduce.reduction == Reduction::Mean && !x.dtype.is_float() {
+            return None;
+        }
         let partial = sequence.temporary(&x);
         sequence.push(kernel, [port], partial);
         port = partial;
@@ -98,15 +103,38 @@ fn last_run(shape: &[usize], reduced: &[usize]) -> Option<Range<usize>> {
 }
 
 fn prepare_run(machine: &Machine, x: &Layout, run: Range<usize>, reduction: Reduction) -> Option<Box<dyn Kernel>> {
+    /// Up to this length, starting on a row takes longer than transposing it.
+    const SHORT_ROW: usize = 8;
+    const MANY_ROWS: usize = 256;
+    let count = |sizes: &[usize]| sizes.iter().product();
+    let outer = count(&x.shape[..run.start]);
+    let length = count(&x.shape[run.clone()]);
+    let inner = count(&x.shape[run.end..]);
+    if inner == 1 && length <= SHORT_ROW && outer >= MANY_ROWS {
+        return prepare_transposed(machine, &Layout::dense(x.dtype, &[outer, length]), reduction);
+    }
     if x.dtype != DType::F32 {
         return typed::reduce_lines(machine, x, run, reduction);
     }
-    let count = |sizes: &[usize]| sizes.iter().product();
-    let groups =
-        Groups::new(machine, count(&x.shape[..run.start]), count(&x.shape[run.clone()]), count(&x.shape[run.end..]));
+    let groups = Groups::new(machine, outer, length, inner);
     match reduction {
         Reduction::Sum | Reduction::Min | Reduction::Max => Some(combine::prepare(machine, groups, reduction)),
         Reduction::Mean => Some(mean::prepare(machine, groups)),
         _ => None,
     }
+}
+
+/// Reduces the rows of a matrix as the columns of its transpose, so that a vector holds many. That is cut into blocks, which
+/// threads can share, if its size allows.
+fn prepare_transposed(machine: &Machine, x: &Layout, reduction: Reduction) -> Option<Box<dyn Kernel>> {
+    const BLOCK_ROWS: Range<usize> = 64..1024;
+    let [rows, length] = x.shape[..] else { unreachable!("it is a matrix") };
+    let block = BLOCK_ROWS.rev().find(|&block| rows.is_multiple_of(block)).unwrap_or(rows);
+    let transposed = Layout::dense(x.dtype, &[rows / block, length, block]);
+    let view = Layout { strides: [block * length, 1, length][..].into(), ..transposed.clone() };
+    let mut sequence = Sequence::default();
+    let columns = sequence.temporary(&transposed);
+    sequence.push(densify(machine, &view), [Port::Input(0)], columns);
+    sequence.push(prepare_run(machine, &transposed, 1..2, reduction)?, [columns], Port::Output);
+    Some(Box::new(sequence))
 }

@@ -5,16 +5,18 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::Pod;
-use oarlock_ir::{DType, Reduction};
+use oarlock_ir::{DType, Reduction, geometry};
 
 use super::number::{Number, with_bits, with_number};
+use super::slices::starting_from;
 use crate::reference::out_of_range;
 use crate::tuned::walk::{Axes, SHARED_ELEMENTS, share_by};
-use crate::{Call, Error, Kernel, Machine, Request};
+use crate::{Call, Error, Kernel, Layout, Machine, Request};
 
-/// The positions of the two strides of a walk.
+/// The positions of the strides of a walk. `NUMBERS` counts the indices, as the result or the updates lie.
 const INDICES: usize = 0;
 const DATA: usize = 1;
+const NUMBERS: usize = 2;
 
 /// An integer type of indices.
 trait Index: Pod + Into<i64> + Send + Sync {}
@@ -24,13 +26,82 @@ impl Index for i64 {}
 /// How indices of type `I` select elements of the data.
 struct Selection<I> {
     /// The indices' axes. The data has the stride 0 along the axis that they index.
-    walk: Axes<2>,
+    walk: Axes<3>,
+    count: usize,
     axis: usize,
     /// The data's length and stride along that axis.
     length: usize,
     stride: usize,
     chunks: usize,
     index: PhantomData<I>,
+}
+
+/// Indices that follow one another along their last axis.
+struct Run<'a, I> {
+    numbers: Range<usize>,
+    indices: &'a [I],
+    index_step: usize,
+    /// The element of the data that the first index would select if it were 0, and the distance to that of the next.
+    start: usize,
+    step: usize,
+    /// The data's length and stride along the indexed axis.
+    length: usize,
+    stride: usize,
+}
+
+impl<I: Index> Run<'_, I> {
+    /// The position along the axis that an index names, if it is in range.
+    #[inline(always)]
+    fn position(&self, index: I) -> Option<usize> {
+        let index: i64 = index.into();
+        // Most indices are in range as they are, and take one comparison.
+        if (index as u64) < self.length as u64 { Some(index as usize) } else { from_the_end(index, self.length) }
+    }
+
+    /// The elements that the run selects, if they are contiguous because it repeats one index that is in range.
+    #[inline(always)]
+    fn contiguous(&self) -> Option<Range<usize>> {
+        if self.index_step != 0 || self.step != 1 {
+            return None;
+        }
+        let first = self.start + self.position(self.indices[0])? * self.stride;
+        Some(first..first + self.numbers.len())
+    }
+
+    /// Calls `visit` with the place of each index in the run, and the element that it selects. It stops at the first
+    /// index that is out of range, and gives its place.
+    #[inline(always)]
+    fn for_each(&self, mut visit: impl FnMut(usize, usize)) -> Option<usize> {
+        for along in 0..self.numbers.len() {
+            let Some(position) = self.position(self.indices[along * self.index_step]) else { return Some(along) };
+            visit(along, self.start + along * self.step + position * self.stride);
+        }
+        None
+    }
+
+    /// Writes the selected elements, or gives the place of the first index that is out of range.
+    #[inline(always)]
+    fn gather<T: Pod>(&self, data: &[T], results: &mut [T]) -> Option<usize> {
+        if let Some(elements) = self.contiguous() {
+            results.copy_from_slice(&data[elements]);
+            return None;
+        }
+        if (self.index_step, self.step, self.stride) != (1, 0, 1) {
+            return self.for_each(|along, element| results[along] = data[element]);
+        }
+        // Along the last axis, a run picks from one row, and a check of its bounds is all that an index needs.
+        let row = &data[self.start..][..self.length];
+        for (along, (result, &index)) in results.iter_mut().zip(self.indices).enumerate() {
+            let Some(position) = self.position(index) else { return Some(along) };
+            *result = row[position];
+        }
+        None
+    }
+}
+
+#[cold]
+fn from_the_end(index: i64, length: usize) -> Option<usize> {
+    geometry::index(index, length)
 }
 
 impl<I: Index> Selection<I> {
@@ -40,8 +111,10 @@ impl<I: Index> Selection<I> {
         let indices = request.operands[1].layout;
         let mut data_strides = data.strides.clone();
         data_strides[axis] = 0;
+        let dense = Layout::dense(indices.dtype, &indices.shape);
         Self {
-            walk: Axes::over(&indices.shape, &[&indices.strides, &data_strides]),
+            walk: Axes::over(&indices.shape, &[&indices.strides, &data_strides, &dense.strides]),
+            count: indices.count(),
             axis,
             length: data.shape[axis],
             stride: data.strides[axis],
@@ -51,25 +124,30 @@ impl<I: Index> Selection<I> {
         }
     }
 
-    /// Calls `visit` with the number of each index in a range, and that of the element which it selects. It stops at the
-    /// first index that is out of range, and gives that one's number.
+    /// Calls `visit` with each run of the indices in a range. It stops once that gives the place in its run of an index
+    /// that is out of range, and gives that one's number.
     #[inline(always)]
-    fn for_each(&self, indices: &[I], numbers: Range<usize>, mut visit: impl FnMut(usize, usize)) -> Option<usize> {
-        let step = self.walk.inner_strides()[DATA] as usize;
+    fn for_each_run(
+        &self,
+        indices: &[I],
+        numbers: Range<usize>,
+        mut visit: impl FnMut(Run<'_, I>) -> Option<usize>,
+    ) -> Option<usize> {
+        let steps = self.walk.inner_strides();
         let mut first_bad = None;
         self.walk.for_each_run(numbers, |offsets, count| {
-            if first_bad.is_some() {
-                return;
-            }
-            let first = offsets[INDICES] as usize;
-            for (along, &index) in indices[first..][..count].iter().enumerate() {
-                let index: i64 = index.into();
-                let position = (if index < 0 { index + self.length as i64 } else { index }) as u64;
-                if position >= self.length as u64 {
-                    first_bad = Some(first + along);
-                    return;
-                }
-                visit(first + along, offsets[DATA] as usize + along * step + position as usize * self.stride);
+            if first_bad.is_none() {
+                let first = offsets[NUMBERS] as usize;
+                let run = Run {
+                    numbers: first..first + count,
+                    indices: &indices[offsets[INDICES] as usize..],
+                    index_step: steps[INDICES] as usize,
+                    start: offsets[DATA] as usize,
+                    step: steps[DATA] as usize,
+                    length: self.length,
+                    stride: self.stride,
+                };
+                first_bad = visit(run).map(|along| first + along);
             }
         });
         first_bad
@@ -83,15 +161,18 @@ impl<I: Index> Selection<I> {
         work: impl Fn(&[I], Range<usize>) -> Option<usize> + Sync,
     ) -> Result<(), Error> {
         let indices = call.input::<I>(1);
-        let first_bad = AtomicUsize::new(indices.len());
+        let first_bad = AtomicUsize::new(self.count);
         call.crew.parallel_for(self.chunks, |chunk, _| {
-            if let Some(number) = work(indices, share_by(indices.len(), unit, chunk, self.chunks)) {
+            if let Some(number) = work(indices, share_by(self.count, unit, chunk, self.chunks)) {
                 first_bad.fetch_min(number, Ordering::Relaxed);
             }
         });
-        match indices.get(first_bad.into_inner()) {
-            Some(&index) => Err(out_of_range(DType::I64, index.into(), self.axis, self.length)),
-            None => Ok(()),
+        match first_bad.into_inner() {
+            number if number == self.count => Ok(()),
+            number => {
+                let index = indices[self.walk.offsets(number)[INDICES] as usize];
+                Err(out_of_range(DType::I64, index.into(), self.axis, self.length))
+            }
         }
     }
 }
@@ -118,10 +199,10 @@ impl<I: Index, T: Pod + Send + Sync> Kernel for Gather<I, T> {
         let data = call.input::<T>(0);
         let output = call.outputs[0];
         self.selection.share(call, SHARED_ELEMENTS, |indices, numbers| {
-            // SAFETY: the result has an element for each index, and no other chunk has these indices.
-            let results = unsafe { output.elements_mut::<T>(numbers.clone()) };
-            let first = numbers.start;
-            self.selection.for_each(indices, numbers, |number, element| results[number - first] = data[element])
+            self.selection.for_each_run(indices, numbers, |run| {
+                // SAFETY: the result has an element for each index, and no other chunk has these indices.
+                run.gather(data, unsafe { output.elements_mut(run.numbers.clone()) })
+            })
         })
     }
 }
@@ -155,7 +236,7 @@ pub fn scatter(
         }, I32 i32, I64 i64)
     }
     let indices = request.operands[1].layout;
-    if indices.count() == 0 || indices.shape != request.operands[2].layout.shape {
+    if indices.count() == 0 {
         return None;
     }
     let dtype = request.results[0].dtype;
@@ -172,19 +253,35 @@ pub fn scatter(
 }
 
 impl<I: Index, T: Pod + Send + Sync, F: Fn(T, T) -> T + Send + Sync> Kernel for Scatter<I, T, F> {
+    fn works_in_place(&self, input: usize) -> bool {
+        input == 0
+    }
+
     fn chunks(&self) -> usize {
         self.selection.chunks
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
-        call.output::<T>(0).copy_from_slice(call.input(0));
         let updates = call.input::<T>(2);
         let output = call.outputs[0];
+        // SAFETY: these are the call's data and result, and no other thread has started.
+        unsafe { starting_from(call.inputs[0], output, 0..output.length) };
+        // SAFETY: another chunk's indices differ from these in a coordinate before the axis, and so do its elements.
+        let targets = |elements: Range<usize>| unsafe { output.elements_mut::<T>(elements) };
         self.selection.share(call, self.unit, |indices, numbers| {
-            self.selection.for_each(indices, numbers, |number, element| {
-                // SAFETY: another chunk's indices differ from these in a coordinate before the axis, and so do its elements.
-                let target = unsafe { &mut output.elements_mut::<T>(element..element + 1)[0] };
-                *target = (self.combine)(*target, updates[number]);
+            self.selection.for_each_run(indices, numbers, move |run| {
+                let updates = &updates[run.numbers.clone()];
+                let Some(elements) = run.contiguous() else {
+                    return run.for_each(|along, element| {
+                        // SAFETY: the position was in range, so the element is in the result. No other chunk selects it.
+                        let target = unsafe { &mut *output.pointer::<T>().add(element) };
+                        *target = (self.combine)(*target, updates[along]);
+                    });
+                };
+                for (target, &update) in targets(elements).iter_mut().zip(updates) {
+                    *target = (self.combine)(*target, update);
+                }
+                None
             })
         })
     }

@@ -1,4 +1,4 @@
-//! Applies a function to each position of operands that broadcast together.
+//! Applies functions to each position of operands that broadcast together.
 //!
 //! The result is cut into *slabs* of contiguous elements. An operand that is not contiguous over a slab, because it is
 //! broadcast, is first copied out in full. So a function is one loop over slices, whatever the shapes are, and short rows
@@ -6,17 +6,19 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use oarlock_ir::{DType, Formula};
 use smallvec::SmallVec;
 
 use super::number::with_bits;
 use crate::tuned::copy::copy_matrix;
 use crate::tuned::rooms::Rooms;
+use crate::tuned::simd::LINE_BYTES;
 use crate::tuned::walk::{Axes, Axis, share_matrix};
-use crate::{Bytes, Call, Error, Kernel, Machine, Request, Sizes};
+use crate::{Bytes, Call, Error, Kernel, Layout, Machine, Sizes};
 
-/// The most elements of a slab. The copies of two operands of `f64` then take half of a first-level cache.
-pub const SLAB: usize = 1024;
-const MOST_OPERANDS: usize = 3;
+/// A slab of the widest type has at most this many bytes, so that a few of them fit the first-level cache.
+const SLAB_BYTES: usize = 4096;
+pub const MOST_OPERANDS: usize = Formula::MAX_INPUTS;
 /// The position of the result's stride, after the operands'.
 const RESULT: usize = MOST_OPERANDS;
 
@@ -25,7 +27,7 @@ pub struct DividedByZero;
 
 /// A slab of each operand. Those that a function does not take are empty.
 pub type Operands<'a> = [&'a [u8]; MOST_OPERANDS];
-type Loop = dyn Fn(Operands<'_>, &mut [u8]) -> Result<(), DividedByZero> + Send + Sync;
+type Loop = dyn Fn(&Operands<'_>, &mut [u8]) -> Result<(), DividedByZero> + Send + Sync;
 
 /// A loop that computes one slab.
 pub struct Function {
@@ -34,14 +36,40 @@ pub struct Function {
     pub picoseconds: usize,
 }
 
+/// What an operation of a [`Recipe`](super::Recipe) reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The input with this number.
+    Input(usize),
+    /// What an earlier function gave.
+    Stage(usize),
+}
+
+/// A function, with what it reads and the type that it gives.
+pub struct Stage {
+    pub function: Function,
+    pub arguments: SmallVec<[Source; 3]>,
+    pub dtype: DType,
+    /// Whether it gives the result, or a later stage reads it.
+    pub is_needed: bool,
+}
+
 struct Map {
-    function: Box<Loop>,
+    /// The last gives the result.
+    stages: SmallVec<[Stage; 1]>,
     /// The bytes of an element of each operand, and of the result.
     operand_sizes: SmallVec<[usize; MOST_OPERANDS]>,
     result_size: usize,
+    /// The most elements of a slab.
+    slab: usize,
+    /// A slab is a multiple of this many.
+    unit: usize,
+    /// The bytes of the room for one stage's slab.
+    stage_bytes: usize,
     rows: Axes<{ RESULT + 1 }>,
     columns: Axis<{ RESULT + 1 }>,
-    rooms: Rooms<MOST_OPERANDS>,
+    /// Each thread's copy of each operand, and then a slab for each stage but the last.
+    rooms: Rooms<{ MOST_OPERANDS + 1 }>,
     chunks: usize,
 }
 
@@ -53,26 +81,50 @@ struct Patch {
     columns: usize,
 }
 
-pub fn prepare(machine: &Machine, request: &Request<'_>, function: Function) -> Box<dyn Kernel> {
+/// The kernel that runs stages on slabs which are multiples of `unit` elements. That is 1, or the result's last size.
+pub fn prepare(
+    machine: &Machine,
+    inputs: &[&Layout],
+    stages: SmallVec<[Stage; 1]>,
+    unit: usize,
+    result: &Layout,
+) -> Box<dyn Kernel> {
     /// About how long a byte takes to come from the second-level cache, or to go there.
     const PICOSECONDS_A_BYTE: usize = 12;
-    let result = &request.results[0];
-    let mut strides: [Sizes; RESULT + 1] = std::array::from_fn(|_| Sizes::from_elem(0, result.rank()));
-    let mut copy_floats = [0; MOST_OPERANDS];
-    for (index, operand) in request.operands.iter().enumerate() {
-        strides[index] = operand.layout.broadcast_strides(result.rank());
-        if operand.layout.count() != result.count() {
-            copy_floats[index] = (result.count().min(SLAB) * operand.layout.dtype.size()).div_ceil(size_of::<f32>());
+    let operand_sizes: SmallVec<_> = inputs.iter().map(|input| input.dtype.size()).collect();
+    let widest = stages.iter().map(|stage| stage.dtype.size()).chain(operand_sizes.iter().copied()).fold(1, usize::max);
+    let slab = (SLAB_BYTES / widest / unit).max(1) * unit;
+    let stage_bytes = (slab * widest).next_multiple_of(LINE_BYTES);
+
+    let mut strides: SmallVec<[Sizes; RESULT + 1]> = SmallVec::from_elem(Sizes::from_elem(0, result.rank()), RESULT);
+    let mut area_bytes = [0; MOST_OPERANDS + 1];
+    for (index, input) in inputs.iter().enumerate() {
+        strides[index] = input.broadcast_strides(result.rank());
+        if input.count() != result.count() || !input.is_dense() {
+            area_bytes[index] = result.count().min(slab) * input.dtype.size();
         }
     }
-    strides[RESULT] = result.strides.clone();
+    strides.push(result.strides.clone());
+    area_bytes[MOST_OPERANDS] = (stages.len() - 1) * stage_bytes;
     let mut rows = Axes::over(&result.shape, &strides);
-    let operand_sizes: SmallVec<_> = request.operands.iter().map(|operand| operand.layout.dtype.size()).collect();
+
     let result_size = result.dtype.size();
-    let picoseconds = function.picoseconds + PICOSECONDS_A_BYTE * (operand_sizes.iter().sum::<usize>() + result_size);
+    let arithmetic: usize = stages.iter().map(|stage| stage.function.picoseconds).sum();
+    let picoseconds = arithmetic + PICOSECONDS_A_BYTE * (operand_sizes.iter().sum::<usize>() + result_size);
     let chunks = machine.chunks(result.count(), (result.count() / 1000).saturating_mul(picoseconds));
-    let rooms = Rooms::new(machine, chunks, copy_floats);
-    Box::new(Map { function: function.run, operand_sizes, result_size, columns: rows.pop(), rows, rooms, chunks })
+    let rooms = Rooms::new(machine, chunks, area_bytes.map(|bytes: usize| bytes.div_ceil(size_of::<f32>())));
+    Box::new(Map {
+        stages,
+        operand_sizes,
+        result_size,
+        slab,
+        unit,
+        stage_bytes,
+        columns: rows.pop(),
+        rows,
+        rooms,
+        chunks,
+    })
 }
 
 impl Map {
@@ -97,18 +149,43 @@ impl Map {
         copy
     }
 
-    fn run_chunk(&self, inputs: &[Bytes], output: Bytes, copies: [Bytes; MOST_OPERANDS], chunk: usize) -> bool {
-        let part = share_matrix(self.rows.count(), self.columns.length, chunk, self.chunks);
+    /// Runs the stages on one slab. Each but the last leaves its results in `between`.
+    fn run_stages(&self, inputs: &Operands<'_>, between: &mut [u8], results: &mut [u8]) -> Result<(), DividedByZero> {
+        let count = results.len() / self.result_size;
+        for (number, stage) in self.stages.iter().enumerate().filter(|(_, stage)| stage.is_needed) {
+            let (earlier, own) = between.split_at_mut(number * self.stage_bytes);
+            let mut operands: Operands<'_> = [&[]; MOST_OPERANDS];
+            for (operand, &source) in operands.iter_mut().zip(&stage.arguments) {
+                *operand = match source {
+                    Source::Input(input) => inputs[input],
+                    Source::Stage(from) => {
+                        &earlier[from * self.stage_bytes..][..count * self.stages[from].dtype.size()]
+                    }
+                };
+            }
+            let is_last = number + 1 == self.stages.len();
+            (stage.function.run)(&operands, if is_last { results } else { &mut own[..count * stage.dtype.size()] })?;
+        }
+        Ok(())
+    }
+
+    fn run_chunk(&self, inputs: &[Bytes], output: Bytes, areas: [Bytes; MOST_OPERANDS + 1], chunk: usize) -> bool {
+        let [copies @ .., between] = areas;
+        // SAFETY: this is an area of this thread's own room.
+        let between = unsafe { between.as_slice_mut() };
+        let mut part = share_matrix(self.rows.count(), self.columns.length, chunk, self.chunks);
+        part.columns = part.columns.start.next_multiple_of(self.unit)..part.columns.end.next_multiple_of(self.unit);
         // A slab has several rows only if they are whole, so that it is contiguous in the result.
-        let height = if part.columns.len() == self.columns.length { (SLAB / self.columns.length).max(1) } else { 1 };
+        let height =
+            if part.columns.len() == self.columns.length { (self.slab / self.columns.length).max(1) } else { 1 };
         let row_strides = self.rows.inner_strides();
         let mut copied = [None; MOST_OPERANDS];
         let mut has_failed = false;
         self.rows.for_each_run(part.rows, |offsets, run| {
             for top in (0..run).step_by(height) {
-                for left in part.columns.clone().step_by(SLAB) {
+                for left in part.columns.clone().step_by(self.slab) {
                     let rows = height.min(run - top);
-                    let columns = SLAB.min(part.columns.end - left);
+                    let columns = self.slab.min(part.columns.end - left);
                     let first = |tensor: usize| {
                         let row = offsets[tensor] + top as isize * row_strides[tensor];
                         (row + left as isize * self.columns.strides[tensor]) as usize
@@ -122,7 +199,7 @@ impl Map {
                     }
                     let slab = output.part(first(RESULT) * self.result_size, rows * columns * self.result_size);
                     // SAFETY: no other chunk writes this slab, and the kernel does not work in place.
-                    has_failed |= (self.function)(operands, unsafe { slab.as_slice_mut() }).is_err();
+                    has_failed |= self.run_stages(&operands, between, unsafe { slab.as_slice_mut() }).is_err();
                 }
             }
         });

@@ -1,55 +1,88 @@
-//! Element-wise work, casts, reductions, scans, gathers and scatters in every ordinary type.
+//! Element-wise work, casts, reductions, scans, gathers, scatters, pools and products in every ordinary type.
 //!
 //! Arithmetic on `f32` has kernels that are written in vectors by hand. There are too many other pairs of an operation
 //! and a type for that. So these are plain loops over slices, generic in the type and free of branches, which the compiler
 //! turns into vector code. Rust never fuses or reorders arithmetic, so their bits are the same on every processor.
+//! Only products ask for fused multiply-adds, where there are any.
 
 mod cast;
+mod doubles;
 mod functions;
 mod indexing;
 mod lines;
+mod lookup;
 mod map;
 mod non_zero;
 mod number;
+pub mod pool;
+mod pool_positions;
+pub mod product;
+mod range;
+mod recipe;
 mod reduce;
 mod scan;
 pub mod series;
+mod slices;
 
-use oarlock_ir::{Op, geometry};
+use oarlock_ir::{DType, Op, geometry};
+use smallvec::SmallVec;
 
+pub use map::Source;
+pub use recipe::Recipe;
 pub use reduce::reduce_lines;
 
-use crate::{Kernel, Machine, Request};
+use super::Accepts;
+use crate::{Kernel, Layout, Machine, Request};
+
+/// The strides that [`prepare`] takes for an operand. Where it takes more than dense ones, it never leaves the operation to
+/// the reference kernel.
+pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
+    match (op, operand) {
+        (Op::MatMul { .. }, 1) if product::takes(dtypes[1]) => Accepts::Any,
+        (Op::GatherElements { .. } | Op::ScatterElements { reduction: None, .. }, 1)
+            if matches!(dtypes[1], DType::I32 | DType::I64) =>
+        {
+            Accepts::Any
+        }
+        _ => Accepts::Dense,
+    }
+}
 
 /// The kernel of an operation, unless only the reference kernel can do it.
 pub fn prepare(machine: &Machine, request: &Request<'_>) -> Option<Box<dyn Kernel>> {
-    let width = Width::new(machine.tier.lanes());
-    let dtype = |operand: usize| request.operands[operand].layout.dtype;
     let first = request.operands.first()?.layout;
-    if first.count() == 0 {
-        return None;
-    }
     let axis = |axis: i64| geometry::axis(axis, first.rank()).ok();
-    let function = match *request.op {
-        Op::Unary(op) => functions::unary(width, op, dtype(0)),
-        Op::Binary(op) if dtype(0) == dtype(1) => functions::binary(width, op, dtype(0)),
-        Op::Select => Some(functions::select(width, dtype(1))),
-        Op::Cast(to) => cast::function(width, dtype(0), to),
+    match *request.op {
+        Op::GatherElements { axis: given } => indexing::gather(machine, request, axis(given)?),
+        Op::ScatterElements { axis: given, reduction } => indexing::scatter(machine, request, axis(given)?, reduction),
+        _ if first.count() == 0 => None,
+        Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => {
+            let inputs: SmallVec<[&Layout; 3]> = request.operands.iter().map(|operand| operand.layout).collect();
+            let mut recipe = Recipe::new(machine, &inputs);
+            recipe.add(request.op, &[0, 1, 2].map(Source::Input)[..inputs.len()], &request.results[0])?;
+            Some(recipe.prepare(&request.results[0]))
+        }
         Op::ArgReduce { axis: given, largest, last, .. } => {
-            return reduce::find_extremes(machine, first, axis(given)?, largest, last);
+            reduce::find_extremes(machine, first, axis(given)?, largest, last)
         }
         Op::CumSum { exclusive, reverse } => {
             let given = request.operands[1].fact.scalar()?.to_i64();
-            return scan::prepare(machine, first, axis(given)?, scan::Direction { exclusive, reverse });
+            scan::prepare(machine, first, axis(given)?, scan::Direction { exclusive, reverse })
         }
-        Op::GatherElements { axis: given } => return indexing::gather(machine, request, axis(given)?),
-        Op::ScatterElements { axis: given, reduction } => {
-            return indexing::scatter(machine, request, axis(given)?, reduction);
-        }
-        Op::NonZero => return non_zero::prepare(request),
+        Op::Gather { axis: given } => slices::gather(machine, request, axis(given)?),
+        Op::GatherNd { batch_axes } => slices::gather_nd(machine, request, batch_axes),
+        Op::ScatterNd { reduction } => slices::scatter(machine, request, reduction),
+        Op::Lookup => lookup::prepare(machine, request),
+        Op::Range => range::prepare(machine, request),
+        Op::NonZero => non_zero::prepare(request),
+        Op::MatMul { .. } => product::prepare(machine, request),
+        Op::Pool(ref pool) if pool.kind.gives_positions() => pool_positions::prepare(machine, pool, first),
+        Op::Pool(ref pool) => pool::prepare(machine, pool, first),
+        _ if first.dtype != DType::F64 => None,
+        Op::Softmax { axis: given, log } => doubles::softmax(machine, first, axis(given)?, log),
+        Op::Normalize(ref normalize) => doubles::normalize(machine, first, normalize),
         _ => None,
-    };
-    Some(map::prepare(machine, request, function?))
+    }
 }
 
 /// Which of its two compilations a loop runs: for the vectors that every processor has, or for AVX2's. A third, for
@@ -66,22 +99,33 @@ impl Width {
     pub fn new(lanes: usize) -> Self {
         Self {
             #[cfg(target_arch = "x86_64")]
-            has_avx2: lanes >= crate::Tier::Avx2.lanes() && std::arch::is_x86_feature_detected!("avx2"),
+            has_avx2: lanes >= crate::Tier::Avx2.lanes()
+                && std::arch::is_x86_feature_detected!("avx2")
+                && std::arch::is_x86_feature_detected!("fma"),
         }
     }
 
     /// Calls `body`. It gets the wider vectors only if it is `#[inline(always)]`, as is all that it calls.
     #[inline(always)]
-    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+    pub fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        self.run_fusing(
+            #[inline(always)]
+            |_| body(),
+        )
+    }
+
+    /// Calls `body` as [`run`](Self::run) does, and tells it whether a fused multiply-add is one instruction there.
+    #[inline(always)]
+    fn run_fusing<R>(self, body: impl FnOnce(bool) -> R) -> R {
         #[cfg(target_arch = "x86_64")]
         if self.has_avx2 {
-            #[target_feature(enable = "avx2")]
-            fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
-                body()
+            #[target_feature(enable = "avx2,fma")]
+            fn with_avx2<R>(body: impl FnOnce(bool) -> R) -> R {
+                body(true)
             }
-            // SAFETY: `new` found that the processor has AVX2.
+            // SAFETY: `new` found that the processor has AVX2 and FMA.
             return unsafe { with_avx2(body) };
         }
-        body()
+        body(cfg!(target_arch = "aarch64"))
     }
 }

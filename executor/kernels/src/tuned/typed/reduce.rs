@@ -1,4 +1,4 @@
-//! Sums, extremes, and the positions of extremes.
+//! Sums, means, products, extremes, and the positions of extremes.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use oarlock_ir::{DType, Reduction};
 
 use super::Width;
 use super::lines::{Bundle, Lines, MOST_ABREAST};
-use super::number::{Number, with_number};
+use super::number::{Number, signed, with_number};
 use crate::{Call, Error, Kernel, Layout, Machine};
 
 /// A contiguous line is spread over so many running values, which fill several vectors of any type but bytes.
@@ -15,7 +15,7 @@ const SPREAD: usize = 32;
 
 /// Combines the elements of a contiguous line, in an order that its length fixes.
 #[inline(always)]
-fn fold_line<T: Number>(line: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+pub fn fold_line<T: Number>(line: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (body, tail) = line.as_chunks::<SPREAD>();
     let mut total = identity;
     if !body.is_empty() {
@@ -35,6 +35,8 @@ struct Fold<T, F> {
     lines: Lines,
     identity: T,
     combine: F,
+    /// Whether each total is then divided by the length of its line.
+    is_mean: bool,
 }
 
 /// The reduction of a tensor that is not empty over some adjacent axes, unless only the reference kernel can do it.
@@ -50,13 +52,23 @@ pub fn reduce_lines(
         identity: T,
         combine: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Option<Box<dyn Kernel>> {
-        Some(Box::new(Fold { width: Width::new(machine.tier.lanes()), lines, identity, combine }))
+        Some(Box::new(Fold { width: Width::new(machine.tier.lanes()), lines, identity, combine, is_mean: false }))
+    }
+    fn sum<T: Number>(machine: &Machine, lines: Lines, is_mean: bool) -> Option<Box<dyn Kernel>> {
+        let width = Width::new(machine.tier.lanes());
+        Some(Box::new(Fold { width, lines, identity: T::ZERO, combine: T::plus, is_mean }))
     }
     let lines = Lines::new(machine, &x.shape, axes);
     match (reduction, x.dtype) {
         (Reduction::Max, DType::Bool) => fold(machine, lines, 0, |any: u8, x| any | u8::from(x != 0)),
         (Reduction::Min, DType::Bool) => fold(machine, lines, 1, |all: u8, x| all & u8::from(x != 0)),
-        (Reduction::Sum, dtype) => with_number!(dtype, T => fold(machine, lines, T::ZERO, T::plus)),
+        (Reduction::Sum, dtype) => {
+            with_number!(signed(dtype), T => sum::<T>(machine, lines, false), F64 f64, I8 i8, I16 i16, I32 i32, I64 i64)
+        }
+        (Reduction::Mean, dtype) => with_number!(dtype, T => sum::<T>(machine, lines, true), F64 f64, I64 i64),
+        (Reduction::Product, dtype) => {
+            with_number!(signed(dtype), T => fold(machine, lines, T::of_count(1), T::times), F64 f64, I64 i64)
+        }
         (Reduction::Min, dtype) => with_number!(dtype, T => fold(machine, lines, T::GREATEST, T::least)),
         (Reduction::Max, dtype) => with_number!(dtype, T => fold(machine, lines, T::LEAST, T::greatest)),
         _ => None,
@@ -94,6 +106,9 @@ impl<T: Number, F: Fn(T, T) -> T + Send + Sync> Kernel for Fold<T, F> {
                 #[inline(always)]
                 || self.fold(x, &bundle, totals),
             );
+            if self.is_mean {
+                totals.iter_mut().for_each(|total| *total = total.over(T::of_count(self.lines.length)));
+            }
         });
         Ok(())
     }
@@ -114,7 +129,7 @@ pub fn find_extremes(machine: &Machine, x: &Layout, axis: usize, largest: bool, 
         Box::new(Extremes::<T, true> { width, lines, last, element: PhantomData }) as Box<dyn Kernel>
     } else {
         Box::new(Extremes::<T, false> { width, lines, last, element: PhantomData })
-    }))
+    }), F32 f32, F64 f64, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16)
 }
 
 impl<T: Number, const LARGEST: bool> Extremes<T, LARGEST> {

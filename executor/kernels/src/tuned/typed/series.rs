@@ -11,8 +11,8 @@ use oarlock_ir::UnaryOp;
 use super::Width;
 use super::number::Number;
 
-/// About how long one of these functions takes, for each byte of an element.
-pub const PICOSECONDS_A_BYTE: usize = 250;
+/// About how long one of these functions takes for an `f64`.
+pub const PICOSECONDS: usize = 2000;
 
 /// `ln(2)` in two parts. The first has few bits, so its product with an exponent is exact.
 const LN_2_PARTS: [f64; 2] = [0.693_145_751_953_125, 1.428_606_820_309_417_3e-6];
@@ -30,9 +30,6 @@ pub trait Real:
     const MIN_POSITIVE: Self;
 
     fn of(value: f64) -> Self;
-    fn floor(self) -> Self;
-    fn ceil(self) -> Self;
-    fn round_ties_even(self) -> Self;
     fn sqrt(self) -> Self;
     fn copysign(self, sign: Self) -> Self;
     /// The nearest integer to a number of a few thousands at most.
@@ -67,21 +64,6 @@ macro_rules! real {
                 #[inline(always)]
                 fn of(value: f64) -> Self {
                     value as Self
-                }
-
-                #[inline(always)]
-                fn floor(self) -> Self {
-                    self.floor()
-                }
-
-                #[inline(always)]
-                fn ceil(self) -> Self {
-                    self.ceil()
-                }
-
-                #[inline(always)]
-                fn round_ties_even(self) -> Self {
-                    self.round_ties_even()
                 }
 
                 #[inline(always)]
@@ -143,6 +125,17 @@ const INVERSE_ODDS: [f64; MOST_TERMS] = {
     terms
 };
 
+/// `1 / (2k + 3)!` for each `k`.
+const INVERSE_ODD_FACTORIALS: [f64; MOST_TERMS / 2] = {
+    let mut terms = [0.0; MOST_TERMS / 2];
+    let mut k = 0;
+    while k < terms.len() {
+        terms[k] = INVERSE_FACTORIALS[2 * k + 1];
+        k += 1;
+    }
+    terms
+};
+
 /// The even and the odd powers are summed apart, so that neither sum waits for the other.
 #[inline(always)]
 fn polynomial<T: Real>(x: T, coefficients: &[f64]) -> T {
@@ -172,13 +165,19 @@ fn exponential<T: Real>(x: T) -> Exponential<T> {
 
 #[inline(always)]
 fn exp<T: Real>(x: T) -> T {
+    exp_shifted(x, T::ZERO)
+}
+
+/// `exp(x) * 2^shift`, for a small whole shift.
+#[inline(always)]
+fn exp_shifted<T: Real>(x: T, shift: T) -> T {
     // A mask's minus infinity is spared the subnormal steps, which slow some processors down a hundredfold.
     let vanishes = x < -T::EXP_LIMIT;
     let bounded = if x > T::EXP_LIMIT { T::EXP_LIMIT } else { x };
     let Exponential { exponent, excess } = exponential(if vanishes { T::ZERO } else { bounded });
     // The scale comes in two factors, since it may itself be subnormal or too large.
     let half = (exponent * T::of(0.5)).round_small();
-    let result = (T::of(1.0) + excess) * half.power_of_two() * (exponent - half).power_of_two();
+    let result = (T::of(1.0) + excess) * half.power_of_two() * (exponent - half + shift).power_of_two();
     if vanishes { T::ZERO } else { result }
 }
 
@@ -222,13 +221,60 @@ fn log<T: Real>(x: T) -> T {
     if x > T::ZERO { if_positive } else { otherwise }
 }
 
+/// `log(1 + x)`, plus `shift` times that of 2. `x` is finite and not negative.
+#[inline(always)]
+fn log_of_one_plus<T: Real>(x: T, shift: T) -> T {
+    let sum = T::of(1.0) + x;
+    // What the sum has rounded away still counts, by the logarithm's slope.
+    log_shifted(sum, shift) + (x - (sum - T::of(1.0))) / sum
+}
+
 #[inline(always)]
 fn softplus<T: Real>(x: T) -> T {
-    let small = exp(-x.magnitude());
-    let sum = T::of(1.0) + small;
-    // What the sum has rounded away still counts, by the logarithm's slope.
-    let lost = (small - (sum - T::of(1.0))) / sum;
-    (if x > T::ZERO { x } else { T::ZERO }) + (log_shifted(sum, T::ZERO) + lost)
+    (if x > T::ZERO { x } else { T::ZERO }) + log_of_one_plus(exp(-x.magnitude()), T::ZERO)
+}
+
+#[inline(always)]
+fn cosh<T: Real>(x: T) -> T {
+    let half = exp_shifted(x.magnitude(), T::of(-1.0));
+    half + T::of(0.25) / half
+}
+
+#[inline(always)]
+fn sinh<T: Real>(x: T) -> T {
+    let half = exp_shifted(x.magnitude(), T::of(-1.0));
+    // Below 1 the two exponentials would cancel.
+    let near = x + x * (x * x) * polynomial(x * x, &INVERSE_ODD_FACTORIALS[..T::LOG_TERMS]);
+    if x.magnitude() < T::of(1.0) { near } else { (half - T::of(0.25) / half).copysign(x) }
+}
+
+/// `log(1 + excess)`, where `1 + excess` is `size` plus a root that tends to `size`.
+#[inline(always)]
+fn area<T: Real>(size: T, excess: T) -> T {
+    // From here on the root is `size` to the last bit, and its square would soon overflow.
+    let is_huge = size > T::of(1e17);
+    let ordinary = log_of_one_plus(if is_huge { size } else { excess }, if is_huge { T::of(1.0) } else { T::ZERO });
+    if size == T::GREATEST { size } else { ordinary }
+}
+
+#[inline(always)]
+fn asinh<T: Real>(x: T) -> T {
+    area(x.magnitude(), x.magnitude() + x * x / (T::of(1.0) + (T::of(1.0) + x * x).sqrt())).copysign(x)
+}
+
+#[inline(always)]
+fn acosh<T: Real>(x: T) -> T {
+    let above = x - T::of(1.0);
+    let ordinary = area(x, above + (above * (x + T::of(1.0))).sqrt());
+    if above < T::ZERO { T::of(f64::NAN) } else { ordinary }
+}
+
+#[inline(always)]
+fn atanh<T: Real>(x: T) -> T {
+    let size = x.magnitude();
+    let inside = T::of(0.5) * log_of_one_plus((size + size) / (T::of(1.0) - size), T::ZERO);
+    let otherwise = if size == T::of(1.0) { T::GREATEST } else { T::of(f64::NAN) };
+    (if size < T::of(1.0) { inside } else { otherwise }).copysign(x)
 }
 
 /// The angle whose tangent is `rise / run`. Neither is negative.
@@ -269,32 +315,50 @@ fn acos<T: Real>(x: T) -> T {
     if x < T::ZERO { T::of(2.0 * FRAC_PI_2) - acute } else { acute }
 }
 
-/// The loop that replaces each element by its value under a function, if that is one of these.
-pub fn in_place<T: Real>(op: UnaryOp) -> Option<fn(Width, &mut [T])> {
-    macro_rules! each {
-        ($function:expr) => {
-            |width, elements| {
-                width.run(
-                    #[inline(always)]
-                    || {
-                        for x in elements {
-                            *x = $function(*x);
-                        }
-                    },
-                )
-            }
-        };
-    }
+/// A loop that replaces each element by its value under a function.
+pub type InPlace<T> = fn(Width, &mut [T]);
+
+macro_rules! in_place {
+    ($function:expr) => {
+        |width, elements| {
+            width.run(
+                #[inline(always)]
+                || {
+                    for x in elements {
+                        *x = $function(*x);
+                    }
+                },
+            )
+        }
+    };
+}
+
+/// The loop of a function of `f32` that is not written in vectors by hand, if it is one of these.
+pub fn on_floats(op: UnaryOp) -> Option<InPlace<f32>> {
     Some(match op {
-        UnaryOp::Sign => each!(T::sign),
-        UnaryOp::Exp => each!(exp),
-        UnaryOp::Log => each!(log),
-        UnaryOp::Tanh => each!(tanh),
-        UnaryOp::Sigmoid => each!(sigmoid),
-        UnaryOp::Softplus => each!(softplus),
-        UnaryOp::Asin => each!(asin),
-        UnaryOp::Acos => each!(acos),
-        UnaryOp::Atan => each!(atan),
+        UnaryOp::Sign => in_place!(f32::sign),
+        UnaryOp::Log => in_place!(log),
+        UnaryOp::Softplus => in_place!(softplus),
+        UnaryOp::Sinh => in_place!(sinh),
+        UnaryOp::Cosh => in_place!(cosh),
+        UnaryOp::Asinh => in_place!(asinh),
+        UnaryOp::Acosh => in_place!(acosh),
+        UnaryOp::Atanh => in_place!(atanh),
+        _ => return None,
+    })
+}
+
+/// The loop of a function of `f64`, if it is one of these.
+pub fn on_doubles(op: UnaryOp) -> Option<InPlace<f64>> {
+    Some(match op {
+        UnaryOp::Exp => in_place!(exp),
+        UnaryOp::Log => in_place!(log),
+        UnaryOp::Tanh => in_place!(tanh),
+        UnaryOp::Sigmoid => in_place!(sigmoid),
+        UnaryOp::Softplus => in_place!(softplus),
+        UnaryOp::Asin => in_place!(asin),
+        UnaryOp::Acos => in_place!(acos),
+        UnaryOp::Atan => in_place!(atan),
         _ => return None,
     })
 }

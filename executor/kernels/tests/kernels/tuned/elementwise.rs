@@ -66,6 +66,12 @@ fn vector_functions_keep_their_error_bounds() {
         (UnaryOp::Asin, 4e-7, 0.0),
         (UnaryOp::Acos, 4e-7, 0.0),
         (UnaryOp::Atan, 4e-7, 0.0),
+        (UnaryOp::Tan, 4e-7, 0.0),
+        (UnaryOp::Sinh, 4e-7, 0.0),
+        (UnaryOp::Cosh, 4e-7, 0.0),
+        (UnaryOp::Asinh, 4e-7, 0.0),
+        (UnaryOp::Acosh, 4e-7, 0.0),
+        (UnaryOp::Atanh, 4e-7, 0.0),
         (UnaryOp::Gelu, 4e-7, 3e-7),
         (UnaryOp::GeluTanh, 4e-7, 1e-7),
     ] {
@@ -129,7 +135,14 @@ fn copies() {
     for_seeds(150, |draw| {
         let dtype = draw.pick(&[DType::U8, DType::U16, DType::U32, DType::U32, DType::U64]);
         let rank = 1 + draw.below(4);
-        let sizes = if rank == 2 { vec![draw.size(200), draw.size(200)] } else { draw.shape(rank, 300) };
+        let mut sizes = if rank == 2 { vec![draw.size(200), draw.size(200)] } else { draw.shape(rank, 300) };
+        if rank == 2 && draw.flag() {
+            // The rows of its transpose then share the sets of a cache.
+            sizes[0] = 512;
+        } else if draw.flag() {
+            // As many as a photo has colours.
+            sizes[draw.below(rank)] = 2 + draw.below(3);
+        }
         let source = draw.tensor(dtype, &sizes);
         let mut window = oarlock_kernels::Window::from(&source.layout);
         for (length, stride) in &mut window.axes {

@@ -153,6 +153,34 @@ fn depthwise_convolution() {
 }
 
 #[test]
+fn depthwise_convolution_of_volumes() {
+    for_seeds(20, |draw| {
+        let mut conv = Conv::new(draw.window(3, 2));
+        conv.groups = 4 + draw.size(20);
+        let taps = (0..3).map(|_| draw.pick(&[1, 2, 3, 3])).collect();
+        check_conv(draw, conv, [1, 1], taps, 12, 1e-6);
+    });
+}
+
+/// Some images are large enough for several tiles, and some have several sets of groups.
+#[test]
+fn convolution_with_few_channels_in_a_group() {
+    for_seeds(70, |draw| {
+        let axes = 1 + draw.below(3);
+        let mut conv = Conv::new(draw.window(axes, 3));
+        conv.groups = draw.pick(&[1, 1, 3, 18]);
+        if draw.flag() {
+            conv.transposition = Some(Transposition::default());
+        }
+        let taps = (0..axes).map(|_| draw.size(if axes == 3 { 3 } else { 5 })).collect();
+        let is_large = conv.groups == 1 && draw.below(3) == 0;
+        let most_channels = if is_large || conv.groups > 3 { 2 } else { 4 };
+        let channels = [draw.size(most_channels), draw.size(most_channels)];
+        check_conv(draw, conv, channels, taps, if is_large { [900, 130, 20] } else { [30, 20, 6] }[axes - 1], 2e-6);
+    });
+}
+
+#[test]
 fn winograd_convolution() {
     for_seeds(30, |draw| {
         let taps = if draw.flag() {

@@ -59,8 +59,8 @@ fn constant_of_shape(node: &Node) -> Result<ValueId> {
 
 fn eye_like(node: &Node) -> Result<ValueId> {
     let x = node.input(0)?;
-    let diagonals = node.sub(node.positions(x, -1)?, node.positions(x, -2)?)?;
-    node.cast(node.equal(diagonals, node.int_or("k", 0)?)?, node.element_type("dtype")?.unwrap_or(node.dtype(x)))
+    let diagonal = node.diagonal(x, node.scalar(DType::I64, node.int_or("k", 0)?)?)?;
+    node.cast(node.equal(diagonal.on_diagonal, diagonal.columns)?, node.element_type("dtype")?.unwrap_or(node.dtype(x)))
 }
 
 fn range(node: &Node) -> Result<ValueId> {

@@ -3,13 +3,12 @@
 use oarlock_ir::DType;
 
 use super::{FloatOperands, Floats};
-use crate::sequence::{Port, Sequence};
 use crate::tuned::epilogue::Epilogue;
 use crate::tuned::product::driver::{self, BlockStart, Blocking, Memory, Packer};
 use crate::tuned::product::grid::SINGLE_ROW_PANELS;
 use crate::tuned::product::{Grid, MicroKernel, Panels, Strides};
 use crate::tuned::walk::{Axes, Axis, share};
-use crate::{Call, Kernel, Layout, Machine, Operand, Request};
+use crate::{Call, Kernel, Layout, Machine, Request};
 
 /// A tensor as a batch of matrices.
 pub struct Matrices {
@@ -66,9 +65,6 @@ struct MatMul {
 pub fn prepare(machine: &Machine, request: &Request<'_>, packed: Option<Panels>) -> Option<Box<dyn Kernel>> {
     /// Packing is a strided copy, at about two elements a nanosecond.
     const PACKED_A_NANOSECOND: usize = 2;
-    if packed.is_none() && is_row_by_transpose(request) {
-        return prepare_swapped(machine, request);
-    }
     let has_columns = request.operands[1].layout.rank() > 1;
     let epilogue = Epilogue::new(machine.tier, request, usize::from(has_columns))?;
     let left = Matrices::new(request.operands[0].layout);
@@ -108,32 +104,6 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, packed: Option<Panels>)
     };
     let matmul = MatMul { floats, batch, row_stride: rows.strides[0] as usize, unpacked };
     Some(driver::prepare(machine, matmul, blocking, epilogue))
-}
-
-/// Whether one row is multiplied by a matrix that is stored column by column, as a query is by a table of embeddings.
-fn is_row_by_transpose(request: &Request<'_>) -> bool {
-    let [left, right] = [0, 1].map(|operand| request.operands[operand].layout);
-    let (&[depth, columns], &[1, _]) = (&right.shape[..], &right.strides[..]) else { return false };
-    left.count() == depth && depth > 1 && columns > 1
-}
-
-/// Such a product as the matrix's transpose times a column, which has the same elements. Packing the matrix would take
-/// several times as long as its one use, and this way only the row is packed. An epilogue runs apart.
-fn prepare_swapped(machine: &Machine, request: &Request<'_>) -> Option<Box<dyn Kernel>> {
-    if request.op.epilogue().is_some() {
-        return None;
-    }
-    let mut transpose = request.operands[1].layout.clone();
-    transpose.shape.reverse();
-    transpose.strides.reverse();
-    let column = Layout::dense(DType::F32, &[transpose.shape[1], 1]);
-    let results = [Layout::dense(DType::F32, &[transpose.shape[0], 1])];
-    let facts = [transpose.ty().into(), column.ty().into()];
-    let operands = [Operand { layout: &transpose, fact: &facts[0] }, Operand { layout: &column, fact: &facts[1] }];
-    let product = prepare(machine, &Request { op: request.op, operands: &operands, results: &results }, None)?;
-    let mut swapped = Sequence::default();
-    swapped.push(product, [Port::Input(1), Port::Input(0)], Port::Output);
-    Some(Box::new(swapped))
 }
 
 /// The axes of the batch and then the rows, with the strides of the left-hand side and of the packed right-hand side.

@@ -73,11 +73,9 @@ fn one_hot(node: &Node) -> Result<ValueId> {
         let message = "a category is not among those of the OneHotEncoder, whose `zeros` is 0".into();
         node.push(Op::Assert { message }, &[node.less_or_equal(0_i64, places)?], &[])?;
     }
-    // The flag is 1 less the distance from the place, or else 0. That is one formula of floats, which hold any place exactly.
-    let dtype = if categories.count() <= 1 << f32::MANTISSA_DIGITS { DType::F32 } else { DType::F64 };
+    let dtype = if i32::try_from(categories.count()).is_ok() { DType::I32 } else { DType::I64 };
     let columns = node.cast(node.list(&Vec::from_iter(0..categories.count() as i64)), dtype)?;
-    let distances = node.unary(UnaryOp::Abs, node.sub(node.unsqueeze(node.cast(places, dtype)?, &[-1])?, columns)?)?;
-    node.cast(node.max(node.sub(1.0, distances)?, 0.0)?, DType::F32)
+    node.cast(node.equal(node.unsqueeze(node.cast(places, dtype)?, &[-1])?, columns)?, DType::F32)
 }
 
 fn count_of(constant: &Constant) -> usize {
