@@ -4,7 +4,7 @@
 
 use index_vec::{IndexVec, define_index_type, index_vec};
 use indexmap::{IndexMap, IndexSet};
-use oarlock_ir::{Instruction, InstructionId, Program, ValueId};
+use oarlock_ir::{DType, Instruction, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
@@ -37,6 +37,8 @@ pub(crate) struct Node {
     /// An earlier node that does the same to operands of the same types, as the layers of a network do. If their layouts
     /// and sizes turn out the same too, its results' types and its kernel serve both.
     pub twin: Option<NodeId>,
+    /// Whether only one node reads its result, and the two might share a kernel that the passes could not make.
+    pub may_blend: bool,
 }
 
 /// A value that a segment takes from its frame.
@@ -142,7 +144,8 @@ impl<'a> SegmentBuilder<'a> {
         }
         let constants = self.constants.iter();
         let constants = constants.map(|(&value, readers)| UsedConstant { value, is_read_early: readers.specializing });
-        let nodes = self.nodes();
+        let mut nodes = self.nodes();
+        self.mark_single_readers(&mut nodes, &leaving);
         let may_fail = |node: &Node| {
             node.role == Role::Kernel && can_fail(self.program, self.program.instruction(node.instruction))
         };
@@ -177,9 +180,37 @@ impl<'a> SegmentBuilder<'a> {
             let role = self.roles[id];
             let operands = instruction.operands().iter().map(|&operand| self.local(operand)).collect();
             let twin = twins.find_or_add(self.program, instruction, role, nodes.next_idx());
-            nodes.push(Node { instruction: id, role, operands, twin });
+            nodes.push(Node { instruction: id, role, operands, twin, may_blend: false });
         }
         nodes
+    }
+
+    /// Sets each node's [`may_blend`](Node::may_blend).
+    fn mark_single_readers(&self, nodes: &mut IndexVec<NodeId, Node>, leaving: &[Leaving]) {
+        #[derive(Clone, Copy, PartialEq)]
+        enum ReadBy {
+            Nothing,
+            One(InstructionId),
+            Others,
+        }
+        let mut read_by: IndexVec<LocalId, _> =
+            index_vec![ReadBy::Nothing; self.entering.len() + self.constants.len() + self.results.len()];
+        for value in leaving.iter().filter(|value| value.with_elements) {
+            read_by[value.local] = ReadBy::Others;
+        }
+        for node in nodes.iter_mut().rev().filter(|node| node.role == Role::Kernel) {
+            let id = node.instruction;
+            let instruction = self.program.instruction(id);
+            if let &[result] = instruction.results()
+                && let ReadBy::One(reader) = read_by[self.local(result)]
+            {
+                node.may_blend = may_blend(self.program, instruction, self.program.instruction(reader));
+            }
+            for &operand in &node.operands {
+                let is_only = [ReadBy::Nothing, ReadBy::One(id)].contains(&read_by[operand]);
+                read_by[operand] = if is_only { ReadBy::One(id) } else { ReadBy::Others };
+            }
+        }
     }
 
     /// A view can stay as strides over its operand only if the strictest of its readers takes them.
@@ -197,6 +228,30 @@ impl<'a> SegmentBuilder<'a> {
             }
         }
         accepts
+    }
+}
+
+/// Whether an instruction and the only one that reads its result are of kinds that gain by sharing a kernel.
+fn may_blend(program: &Program, first: &Instruction, reader: &Instruction) -> bool {
+    let has_type = |instruction: &Instruction, wanted: fn(DType) -> bool| {
+        instruction.operands().iter().chain(instruction.results()).any(|&value| wanted(program.ty(value).dtype()))
+    };
+    let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
+    let is_not_f32 = |dtype| dtype != DType::F32;
+    let is_elementwise = |instruction: &Instruction| match instruction.op() {
+        Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => true,
+        // One that reads or gives bytes has a kernel of its own.
+        Op::Formula(_) => !has_type(instruction, is_not_f32),
+        _ => false,
+    };
+    match (first.op(), reader.op()) {
+        (Op::Cast(_), Op::Softmax { .. } | Op::Normalize(_)) => has_type(first, is_half),
+        (Op::Softmax { .. } | Op::Normalize(_), Op::Cast(_)) => has_type(reader, is_half),
+        _ => {
+            is_elementwise(first)
+                && is_elementwise(reader)
+                && (has_type(first, is_not_f32) || has_type(reader, is_not_f32))
+        }
     }
 }
 

@@ -36,6 +36,11 @@ pub(crate) trait KernelSet: Send + Sync {
     /// The processor that weights are packed for, or `None` if these kernels take them in row-major order.
     fn packs_for(&self) -> Option<&Machine>;
 
+    /// The processor for which several element-wise operations can become one [recipe](kernels::Recipe), if there is one.
+    fn blends_for(&self) -> Option<&Machine> {
+        None
+    }
+
     /// Prepares the kernel of an operation that is [supported](Self::supports).
     fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error>;
 

@@ -2,20 +2,24 @@
 //!
 //! Three things save copies. A view is only other strides over its operand's bytes, if all its readers take those. The
 //! parts of a [concatenation](concat) are offered to the collector as lying inside its result, so that their producers write them
-//! there. And a kernel that can work in place offers its operand's buffer for its result.
+//! there. And a kernel that can work in place offers its operand's buffer for its result. Large element-wise nodes may also
+//! [share one kernel](blend).
 
+mod blend;
 mod concat;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use index_vec::IndexVec;
+use indexmap::IndexMap;
 use oarlock_gc::BufferId;
 use oarlock_ir::{DType, Effects, Fact, InstructionId, Op, Type};
 use oarlock_kernels::{self as kernels, Call, Kernel, Layout, Operand, Part, Request, Sizes, Window, Work};
 use oarlock_scheduler::TaskId;
 use smallvec::SmallVec;
 
+use self::blend::Blend;
 use super::lowered::{Holder, Lowered, NewStep, Site};
 use super::plan::{BaseId, Detail, LaneId, Output};
 use super::{Argument, Planner, views};
@@ -75,6 +79,8 @@ struct Lowering<'a> {
     kernels: &'a dyn KernelSet,
     locals: IndexVec<LocalId, Local>,
     nodes: IndexVec<NodeId, LoweredNode>,
+    /// The nodes that wait for their reader to take them in, by the value that it reads.
+    put_off: IndexMap<LocalId, Blend<'a>>,
     lowered: Lowered,
 }
 
@@ -91,6 +97,7 @@ pub(super) fn lower(
         kernels: planner.hardware.kernels(segment.side),
         locals: IndexVec::with_capacity(segment.accepts.len()),
         nodes: IndexVec::with_capacity(segment.nodes.len()),
+        put_off: IndexMap::new(),
         lowered: Lowered::new(segment.side, is_observed, planner.hardware.machine.threads(), segment.kernels().count()),
     };
     let failure = |id, cause| Error::in_instruction(planner.program.instruction(id), cause);
@@ -107,7 +114,7 @@ pub(super) fn lower(
     Ok(lowering.lowered)
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
     fn add_arguments(&mut self, arguments: &[Argument<'_>]) {
         for (position, (entering, argument)) in self.segment.entering.iter().zip(arguments).enumerate() {
             let layout = Layout::dense(argument.shaped.dtype, &argument.shaped.shape);
@@ -131,7 +138,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn lower_node(&mut self, node: &Node) -> Result<(), String> {
+    fn lower_node(&mut self, node: &'a Node) -> Result<(), String> {
         let instruction = self.planner.program.instruction(node.instruction);
         let op = instruction.op();
         let first_result = self.locals.next_idx();
@@ -150,7 +157,7 @@ impl Lowering<'_> {
                 self.lower_view(node, op, first_result)?;
             } else if let Op::Concat { axis } = *op {
                 self.lower_concat(node, axis, first_result)?;
-            } else {
+            } else if !self.blend(node, op, first_result)? {
                 task = Some(self.lower_kernel(node, op, first_result, twin.and_then(|twin| twin.task))?);
             }
         }
@@ -265,7 +272,7 @@ impl Lowering<'_> {
             kernel,
             inputs,
             outputs,
-            detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None },
+            detail: Detail { instruction: id, work, result, lane: LaneId::MAIN, shown: None, blended: Box::default() },
             is_ordered: instruction.effects().contains(Effects::ORDERED),
             call: instruction.op().custom(),
         })

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use index_vec::{IndexVec, define_index_type};
+use indexmap::IndexSet;
 use oarlock_device::Place;
 use oarlock_ir::{InstructionId, Program, Type};
 use oarlock_kernels::{Bytes, Kernel, Work};
@@ -90,6 +91,8 @@ impl Step {
 /// What only errors, observers, reports and the simulator ask about a step.
 pub(crate) struct Detail {
     pub instruction: InstructionId,
+    /// The earlier instructions that its kernel computes too.
+    pub blended: Box<[InstructionId]>,
     pub work: Work,
     /// The type of its first result.
     pub result: Option<Type>,
@@ -145,10 +148,12 @@ impl Plan {
         };
         let awaited_steps = waits.iter().map(|wait| self.lanes[wait.lane][wait.ended - 1].steps.end - 1);
         let memory = step.memory(&self.addresses);
+        let computed = detail.blended.iter().chain([&detail.instruction]);
+        let sources: IndexSet<_> = computed.flat_map(|&id| program.instruction(id).sources()).collect();
         crate::Step {
             operation: instruction.op().name(),
             instruction: Some(detail.instruction),
-            sources: instruction.sources().to_vec(),
+            sources: sources.into_iter().cloned().collect(),
             result: detail.result.clone(),
             is_reference: step.kernel.is_reference(),
             chunks: step.kernel.chunks(),

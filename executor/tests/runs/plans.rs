@@ -20,6 +20,44 @@ fn views_cost_no_step_and_a_chain_reuses_one_buffer() {
 }
 
 #[test]
+fn large_elementwise_nodes_share_a_kernel_in_any_type() {
+    // `%wide` has two readers, and `%bound` would be repeated for each half of the result.
+    let text = "input %x: f32[?]\n%half = constant f64[] 0.5\n%signs = constant f64[2, 1] [1.0, -1.0]
+                %wide = cast %x to=f64\n%is_small = less %wide, %half\n%doubled = add %wide, %wide
+                %bound = select %is_small, %doubled, %half\n%both = mul %bound, %signs\n%y = cast %both to=f32\noutput %y";
+    let blended = compile(text, Options::default().threads(2));
+    let apart = compile(text, Options::default().optimize(false));
+    let large = ramp(&[50_001]);
+    let operations = |executor: &Executor, x: &Tensor| {
+        Vec::from_iter(executor.inspect([("x", x.view())]).unwrap().steps.iter().map(|step| step.operation))
+    };
+    assert_eq!(operations(&blended, &large), ["cast", "select", "cast"]);
+    assert_eq!(operations(&blended, &ramp(&[100])), operations(&apart, &large));
+    let [got, wanted] = [blended, apart].map(|executor| y(&executor.run([("x", large.view())]).unwrap()));
+    assert!(got == wanted);
+}
+
+#[test]
+fn rows_of_halves_are_normalized_between_their_casts() {
+    let text = "input %x: f32[?, ?]\ninput %half: f16[?, ?]\n%wide = cast %half to=f32\n%normal = normalize %wide axis=-1 epsilon=0.001
+                %scaled = mul %normal, %x\n%z = cast %scaled to=f16\n%y = softmax %z axis=1\n%back = cast %y to=f64\noutput %back";
+    let narrow = compile("input %x: f32[?, ?]\n%y = cast %x to=f16\noutput %y", Options::default());
+    let executor = compile(text, Options::default().threads(3));
+    for columns in [7, 300, 5000] {
+        // Only the tall one is large enough to blend. Its rows repeat those of the other.
+        let [short, tall] = [7, 7 * (1 + 10_000 / columns)].map(|rows| {
+            let x = ramp(&[rows, columns]);
+            let half = narrow.run([("x", x.view())]).unwrap();
+            let inputs = [("x", x.view()), ("half", half["y"].view())];
+            let steps = executor.inspect(inputs.clone()).unwrap().steps.len();
+            (steps, executor.run(inputs).unwrap()["back"].as_slice::<f64>().unwrap().to_vec())
+        });
+        assert!(tall.0 < short.0 || columns == 5000, "{columns} columns take {} steps", tall.0);
+        assert!(tall.1.chunks(7 * columns).all(|rows| rows == short.1), "{columns} columns");
+    }
+}
+
+#[test]
 fn a_step_names_its_bytes_and_the_instructions_that_it_waits_for() {
     let text = "input %x: f32[4000]\n%a = exp %x\n%b = tanh %x\n%y = matmul %a, %b\noutput %y";
     let report = plan(text, Options::default().threads(2).mode(Mode::Parallel), &ramp(&[4000]));
