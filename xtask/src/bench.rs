@@ -3,10 +3,13 @@
 use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
 use crate::{mpi, planning, wheel};
 
-const PARTS: [&str; 9] = ["planning", "plans", "soak", "scale", "scaling", "shapes", "pipelines", "peers", "python"];
+const PARTS: [&str; 10] =
+    ["planning", "plans", "soak", "scale", "scaling", "shapes", "pipelines", "peers", "python", "operators"];
 
-/// Runs the named parts, or all of them.
-pub fn bench(parts: &[&str]) -> Result<()> {
+/// Runs the named parts, or all of them. What follows `operators` picks its rows.
+pub fn bench(arguments: &[&str]) -> Result<()> {
+    let end = arguments.iter().position(|&part| part == "operators").map_or(arguments.len(), |last| last + 1);
+    let (parts, patterns) = arguments.split_at(end);
     if let Some(unknown) = parts.iter().find(|part| !PARTS.contains(part)) {
         return Err(format!("bench has no part {unknown:?}; there are {}", PARTS.join(", ")).into());
     }
@@ -24,6 +27,10 @@ pub fn bench(parts: &[&str]) -> Result<()> {
                     .env("OARLOCK", release_command_with(features)?))?,
             },
             "python" => run(wheel::python_with_release()?.arg("xtask/python/benchmarks/calls.py"))?,
+            "operators" => run(python()?
+                .arg("xtask/python/benchmarks/operators.py")
+                .args(patterns)
+                .env("OARLOCK", release_command()?))?,
             script => {
                 run(python()?.arg(format!("xtask/python/benchmarks/{script}.py")).env("OARLOCK", release_command()?))?
             }

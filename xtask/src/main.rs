@@ -54,7 +54,8 @@ Commands:
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
                  pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
                  peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)
-                 python    the same from Python, and the cost of a call (Python and downloads)";
+                 python    the same from Python, and the cost of a call (Python and downloads)
+                 operators every operator beside ONNX Runtime. Patterns after it pick rows by name (Python)";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
