@@ -136,6 +136,7 @@ def activations() -> Iterator[Case]:
 
 
 def generators() -> Iterator[Case]:
+    yield call(paddle._C_ops.full_batch_size_like, [2, -1, 3], paddle.int64, 7, 0, 1, paddle.CPUPlace())(floats(-4, 5))
     x = floats(-2, -3)
     yield case("full", lambda x: [x + paddle.full([2, 3], 1.5), paddle.full([], -7, "int64"), paddle.ones([0, 2])], x)
     yield case(
@@ -499,7 +500,7 @@ def control() -> Iterator[Case]:
     yield layer(Lists)(floats(-2, 3), given(3))
 
 
-def multiclass_nms(boxes: Any, scores: Any, **options: Any) -> Any:
+def multiclass_nms(boxes: Any, scores: Any, counts: Any = None, **options: Any) -> Any:
     """Paddle has no public function for it. PaddleDetection calls the operation in this way."""
     limits = {
         "floor": 0.3,
@@ -510,14 +511,20 @@ def multiclass_nms(boxes: Any, scores: Any, **options: Any) -> Any:
         "eta": 1.0,
         "background": -1,
     }
-    return paddle._C_ops.multiclass_nms3(boxes, scores, None, *(limits | options).values())
+    return paddle._C_ops.multiclass_nms3(boxes, scores, counts, *(limits | options).values())
+
+
+def boxes(made: Input, least: float = -0.5) -> Input:
+    """Makes the last two of each four numbers a greatest corner. `least` is added to each size."""
+    made.array[..., 2:] = made.array[..., :2] + made.array[..., 2:] / 2 + least
+    return made
+
+
+def counts(*values: int) -> Input:
+    return Input(np.array(values, "int32"), [None])
 
 
 def detection() -> Iterator[Case]:
-    def boxes(made: Input) -> Input:
-        made.array[..., 2:] = made.array[..., :2] + made.array[..., 2:] / 2 - 0.5
-        return made
-
     smooth = boxes(floats(-2, -90, 4, low=0, high=12)), floats(-2, 4, -90, low=0, high=1)
     # On a coarse grid, scores tie, and boxes touch, repeat and lack area.
     coarse = boxes(ints(2, 90, 4, low=0, high=6, dtype="float32")), ints(2, 4, 90, low=0, high=9, dtype="float32")
@@ -536,6 +543,91 @@ def detection() -> Iterator[Case]:
         yield call(paddle.vision.ops.yolo_box, [10, 13, 33, 23], 3, 0.3, 32, **options, iou_aware_factor=0.4)(
             head, sizes
         )
+
+
+def priors() -> Iterator[Case]:
+    ops = paddle.vision.ops
+    maps = floats(-2, 1, -3, -5), floats(-2, 3, -30, -40)
+    for options in each(flip=[False, True], min_max_aspect_ratios_order=[False, True]):
+        yield call(ops.prior_box, [4.0, 9.0], [8.0, 20.0], [2.0, 1.0, 0.5, 3.0], **options)(*maps)
+    yield call(ops.prior_box, [12.0], clip=True, steps=[7.0, 9.0], offset=0.25)(*maps)
+    yield call(ops.prior_box, [12.0], steps=[7.0, 0.0])(floats(1, 1, 3, 5), floats(1, 3, 30, 40))
+
+    def box_coder(prior: Any, target: Any, variances: Any = (0.1, 0.2, 0.3, 0.4), **options: Any) -> Any:
+        return ops.box_coder(prior, variances, target, **options)
+
+    prior = boxes(floats(-5, 4, low=0, high=9), 1)
+    for variances, options in itertools.product([(), (floats(-5, 4, low=0.1),)], each(box_normalized=[False, True])):
+        yield call(box_coder, **options)(prior, boxes(floats(-3, 4, low=0, high=9)), *variances)
+        decode = partial(call, box_coder, code_type="decode_center_size", **options)
+        yield decode(axis=0)(prior, floats(-3, -5, 4), *variances)
+        yield decode(axis=1)(prior, floats(-5, -3, 4), *variances)
+
+
+def proposals(scores: Any, codes: Any, anchors: Any, **options: Any) -> Any:
+    """For three images, of which the second is too small to hold a region."""
+    sizes = paddle.to_tensor([[40.0, 30.0], [0.5, 0.5], [20.0, 50.0]])
+    variances = anchors / 100 + 0.2
+    return paddle.vision.ops.generate_proposals(
+        scores, codes, sizes, anchors, variances, **options, return_rois_num=True
+    )
+
+
+class ProposalsInLoop(nn.Layer):  # type: ignore[misc]
+    """The loop carries the counts, for which Paddle declares the wrong element type."""
+
+    def forward(self, scores: Any, codes: Any, anchors: Any) -> Any:
+        total = paddle.zeros([4])
+        for trip in range(paddle.shape(scores)[2]):
+            regions, _, _counts = proposals(scores, codes + trip.astype("float32"), anchors)
+            total += regions.sum(0)
+        return total
+
+
+def distribute(regions: Any, counts: Any, **options: Any) -> Any:
+    return paddle.vision.ops.distribute_fpn_proposals(regions, 2, 5, 4, 16, rois_num=counts, **options)
+
+
+def regions() -> Iterator[Case]:
+    ops = paddle.vision.ops
+    heads = floats(3, 3, -4, -5), floats(3, 12, -4, -5), boxes(floats(-4, -5, 3, 4, low=0, high=40), 1)
+    heads[1].array[0, 2] = 30
+    for options in each(pixel_offset=[False, True], pre_nms_top_n=[-1, 25], post_nms_top_n=[0, 6]):
+        yield call(proposals, **options, min_size=3.0, nms_thresh=0.3)(*heads)
+    yield call(proposals, nms_thresh=0.8, eta=0.9)(*heads)
+    yield call(proposals, nms_thresh=0.0, post_nms_top_n=6)(*heads)
+    yield layer(ProposalsInLoop)(*heads)
+
+    spread = boxes(floats(-40, 4, low=0, high=90), -3)
+    spread.array[:4] = [[0, 0, side, side] for side in (4, 8, 16, 32)]
+    for pixel_offset in (False, True):
+        yield call(distribute, pixel_offset=pixel_offset)(spread, counts(25, 15))
+    yield call(distribute)(boxes(floats(-3, 4, low=0, high=4)), counts(1, 2))
+
+    features, nine = floats(-4, 3, -9, -11), boxes(floats(-9, 4, low=-4, high=20), 3)
+    for options in each(aligned=[False, True], sampling_ratio=[-1, 2], spatial_scale=[1.0, 0.4]):
+        yield call(ops.roi_align, (2, 3), **options)(features, nine, counts(0, 5, 0, 4))
+    yield call(ops.roi_align, 2)(features, Input(np.zeros((0, 4), "float32"), [None, 4]), counts(0, 0, 0, 0))
+    yield call(ops.roi_align, 2)(features, nine, counts(1, 2, 3, 2), refusal="do not add up")
+
+    smooth = boxes(floats(-70, 4, 4, low=0, high=12)), floats(-70, 4, low=0, high=1), counts(45, 0, 25)
+    coarse = boxes(ints(70, 4, 4, low=0, high=6, dtype="float32")), ints(70, 4, low=0, high=9, dtype="float32")
+    for options in each(normalized=[False, True], most=[-1, 0, 25], candidates=[-1, 20]):
+        yield call(multiclass_nms, **options, background=1)(*smooth)
+        yield call(multiclass_nms, **options, overlap=0.7, eta=0.9)(*coarse, counts(30, 40))
+    yield call(multiclass_nms, floor=2.0)(*smooth)
+
+    for threshold in (0.0, 0.3):
+        yield call(ops.nms, threshold)(boxes(floats(-70, 4, low=0, high=12)))
+        yield call(ops.nms, threshold)(boxes(ints(70, 4, low=0, high=6, dtype="float32")))
+    yield case("nms-by-score", lambda x, scores: ops.nms(x, 0.3, scores), boxes(floats(-70, 4, low=0)), floats(-70))
+
+    for options in each(groups=[1, 2], deformable_groups=[1, 2]):
+        taps = 6 * options["deformable_groups"]
+        conv = layer(ops.DeformConv2D, 4, 6, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2), **options)
+        inputs = floats(-2, 4, -7, -6), floats(-2, 2 * taps, -4, -6)
+        yield conv(*inputs)
+        yield conv(*inputs, floats(-2, taps, -4, -6))
 
 
 def refusals() -> Iterator[Case]:
@@ -588,6 +680,8 @@ FAMILIES = [
     sequences,
     control,
     detection,
+    priors,
+    regions,
     refusals,
     vision,
 ]

@@ -203,3 +203,109 @@ fn a_yolo_head_gives_clipped_boxes_in_pixels_where_it_is_sure() {
     check(&decode(99, 3), &[], x, (&[1, 2, 4], &[0.0, 0.0, 0.0, 0.0, 40.0, 0.0, 56.0, 63.0]));
     check(&decode(3, 99), &[], x, (&[1, 2, 1], &[0.0, 0.25]));
 }
+
+#[test]
+fn each_class_suppresses_its_own_boxes_and_lists_them_by_region() {
+    // The two regions have one box in class 0, and lie apart in class 1.
+    let near = [0.0, 0.0, 2.0, 2.0];
+    let far = [5.0, 5.0, 6.0, 6.0];
+    let boxes = [record(&[2, 2, 4], [near, near, near, far].as_flattened())];
+    let limits = json!({"score_threshold": 0.1, "nms_top_k": -1, "keep_top_k": 5, "background_label": -1});
+    let overlap = json!({"nms_threshold": 0.5, "nms_eta": 1.0, "normalized": true});
+    let suppress = op("multiclass_nms3", &[2, 1, 3]).with(limits).with(overlap).floats(99, 2);
+    let operations = [parameter(2, "boxes", &[2, 2, 4]), full(3, "i32", &[1], 2), suppress];
+    let rows = [[0.0, 0.6, 0.0, 0.0, 2.0, 2.0], [1.0, 0.3, 0.0, 0.0, 2.0, 2.0], [1.0, 0.9, 5.0, 5.0, 6.0, 6.0]];
+    check(&operations, &boxes, (&[2, 2], &[0.5, 0.3, 0.6, 0.9]), (&[3, 6], rows.as_flattened()));
+    check(&operations, &boxes, (&[2, 2], &[0.0; 4]), (&[0, 6], &[]));
+}
+
+#[test]
+fn plain_suppression_prefers_the_earlier_box() {
+    let nms = op("nms", &[1]).with(json!({"threshold": 0.4})).gives(2, "i64", &[-1]);
+    let boxes = [0.0, 0.0, 2.0, 1.0, 0.0, 0.0, 2.0, 2.0, 5.0, 5.0, 6.0, 6.0];
+    check(&[nms, op("cast", &[2]).floats(99, 1)], &[], (&[3, 4], &boxes), (&[2], &[0.0, 2.0]));
+}
+
+#[test]
+fn priors_are_centred_on_their_cells() {
+    let sizes = json!({"min_sizes": [2.0], "aspect_ratios": [4.0], "variances": [0.1, 0.1, 0.2, 0.2]});
+    let grid = json!({"step_w": 0.0, "step_h": 0.0, "offset": 0.5});
+    let operations =
+        [full(2, "f32", &[1, 1, 4, 8], 0.0), op("prior_box", &[1, 2]).with(sizes).with(grid).floats(99, 4)];
+    let boxes =
+        [[0.125, 0.25, 0.375, 0.75], [0.0, 0.375, 0.5, 0.625], [0.625, 0.25, 0.875, 0.75], [0.5, 0.375, 1.0, 0.625]];
+    check(&operations, &[], (&[1, 1, 1, 2], &[0.0; 2]), (&[1, 2, 2, 4], boxes.as_flattened()));
+}
+
+#[test]
+fn a_code_moves_and_grows_its_prior() {
+    let prior = [record(&[1, 4], &[0.0, 0.0, 2.0, 4.0])];
+    let coder = |kind| {
+        let attributes =
+            json!({"code_type": kind, "box_normalized": true, "axis": 0, "variance": [0.5, 0.5, 1.0, 1.0]});
+        [parameter(2, "prior", &[1, 4]), op("box_coder", &[2, 0, 1]).with(attributes).floats(99, 3)]
+    };
+    let code = [2.0, 0.0, 0.0, 2_f32.ln()];
+    let corners = [2.0, -2.0, 4.0, 6.0];
+    check(&coder("decode_center_size"), &prior, (&[1, 1, 4], &code), (&[1, 1, 4], &corners));
+    check(&coder("encode_center_size"), &prior, (&[1, 4], &corners), (&[1, 1, 4], &code));
+}
+
+#[test]
+fn proposals_are_clipped_and_suppressed_and_never_none() {
+    // The second anchor is half of the first, and the third reaches beyond the image.
+    let anchors = [record(&[3, 4], &[0.0, 0.0, 2.0, 2.0, 0.0, 0.0, 2.0, 1.0, 5.0, 5.0, 9.0, 9.0])];
+    let propose = |min_size| {
+        let limits =
+            json!({"pre_nms_top_n": 0, "post_nms_top_n": 0, "nms_thresh": 0.4, "min_size": min_size, "eta": 1.0});
+        [
+            full(2, "f32", &[1, 12, 1, 1], 0.0),
+            full(3, "f32", &[1, 2], 8.0),
+            parameter(4, "anchors", &[3, 4]),
+            op("generate_proposals", &[1, 2, 3, 4, 4]).with(limits).floats(99, 2),
+        ]
+    };
+    let scores: Array = (&[1, 3, 1, 1], &[0.2, 0.3, 0.9]);
+    check(&propose(0.0), &anchors, scores, (&[2, 4], &[5.0, 5.0, 8.0, 8.0, 0.0, 0.0, 2.0, 1.0]));
+    check(&propose(4.0), &anchors, scores, (&[1, 4], &[0.0; 4]));
+}
+
+#[test]
+fn a_region_goes_to_the_level_of_its_size() {
+    let levels = json!({"min_level": 2, "max_level": 4, "refer_level": 3, "refer_scale": 8});
+    let operations = [
+        full(2, "i32", &[2], 2),
+        op("distribute_fpn_proposals", &[1, 2]).with(levels).list(3, 3).list(4, 3).gives(5, "i32", &[-1, 1]),
+        op("cast", &[5]).floats(99, 2),
+    ];
+    let regions = [99.0, 8.0, 7.9, 16.0].map(|side| [0.0, 0.0, side, side]);
+    check(&operations, &[], (&[4, 4], regions.as_flattened()), (&[4, 1], &[2.0, 1.0, 0.0, 3.0]));
+}
+
+#[test]
+fn regions_are_pooled_from_their_own_images() {
+    let bins =
+        json!({"pooled_height": 1, "pooled_width": 1, "spatial_scale": 0.5, "sampling_ratio": 1, "aligned": true});
+    let align = op("roi_align", &[1, 2, 3]).with(bins).floats(99, 4);
+    let operations = [parameter(2, "regions", &[2, 4]), full(3, "i32", &[2], 1), align];
+    let regions = [record(&[2, 4], &[0.0, 0.0, 4.0, 2.0, 2.0, 0.0, 4.0, 2.0])];
+    check(&operations, &regions, (&[2, 1, 1, 2], SQUARE.1), (&[2, 1, 1, 1], &[1.5, 4.0]));
+}
+
+#[test]
+fn a_deformable_convolution_reads_between_elements() {
+    let window = json!({"strides": [1, 1], "paddings": [0, 0], "groups": 1, "deformable_groups": 1});
+    let operations = [
+        full(2, "f32", &[1, 2, 2, 2], 0.5),
+        full(3, "f32", &[1, 1, 1, 1], 8.0),
+        full(4, "f32", &[1, 1, 2, 2], 0.5),
+        op("deformable_conv", &[1, 2, 3, 4]).with(window).floats(99, 4),
+    ];
+    check(&operations, &[], (&[1, 1, 2, 2], SQUARE.1), (&[1, 1, 2, 2], &[10.0, 6.0, 7.0, 4.0]));
+}
+
+#[test]
+fn a_constant_may_take_one_size_from_an_operand() {
+    let attributes = json!({"shape": [1, -1], "value": 7.0, "input_dim_idx": 0, "output_dim_idx": 1});
+    check(&[op("full_batch_size_like", &[1]).with(attributes).floats(99, 2)], &[], SQUARE, (&[1, 2], &[7.0; 2]));
+}

@@ -13,6 +13,7 @@ pub mod sampling;
 pub mod sequence;
 mod shapes;
 pub mod strings;
+pub mod windows;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

@@ -194,6 +194,11 @@ impl Emitter {
         self.apply(Op::Expand, &[x, shape])
     }
 
+    /// A tensor that holds one number throughout.
+    pub fn filled(&self, dtype: DType, number: impl Into<Operand>, shape: ValueId) -> Result<ValueId> {
+        self.expand(self.scalar(dtype, number)?, shape)
+    }
+
     pub fn concat(&self, parts: &[ValueId], axis: i64) -> Result<ValueId> {
         self.apply(Op::Concat { axis }, parts)
     }

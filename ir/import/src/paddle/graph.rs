@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use oarlock_ir::{Builder, Source, ValueId};
+use oarlock_ir::{Builder, DType, Source, ValueId};
 
 use super::node::Node;
 use super::schema::{Block, Declared, Definition, Id, Operation};
@@ -28,6 +28,8 @@ pub struct Binding {
     pub item: Item,
     /// The rank that the graph declares.
     pub rank: Option<usize>,
+    /// The element type that the graph declares.
+    pub dtype: Option<DType>,
 }
 
 /// One of a graph's outputs.
@@ -93,8 +95,18 @@ impl Importer<'_> {
     }
 
     fn define(&self, definition: &Definition, item: Item) {
-        let rank = if let Declared::Tensor(ty) = &definition.declared { ty.rank() } else { None };
-        self.variables.borrow_mut().insert(definition.id, Binding { item, rank });
+        let binding = match &definition.declared {
+            Declared::Tensor(ty) => Binding { item, rank: ty.rank(), dtype: Some(ty.dtype()) },
+            _ => Binding { item, rank: None, dtype: None },
+        };
+        self.variables.borrow_mut().insert(definition.id, binding);
+    }
+
+    /// A variable's tensor as a region yields it. That is in its declared element type even if it was
+    /// [misdeclared](Row::misdeclared), because the other branch, or the loop's first value, has that type.
+    fn yielded(&self, id: Id) -> Result<ValueId> {
+        let x = self.tensor(id)?;
+        self.binding(id)?.dtype.map_or(Ok(x), |dtype| self.emitter.cast(x, dtype))
     }
 
     /// Adds the instructions of one of a node's regions. Returns what it yields, and then the last values of the
@@ -114,7 +126,7 @@ impl Importer<'_> {
         self.assign(changes, &arguments[block.arguments.len()..]);
         self.operations(body)?;
         self.emitter.builder.borrow_mut().set_sources([node.source.clone()]);
-        let yielded = last.operands.iter().map(|id| self.tensor(id.ok_or_else(|| invalid!("it yields nothing"))?));
+        let yielded = last.operands.iter().map(|id| self.yielded(id.ok_or_else(|| invalid!("it yields nothing"))?));
         yielded.chain(changes.iter().map(|&id| self.tensor(id))).collect()
     }
 
@@ -145,10 +157,11 @@ impl Importer<'_> {
             }
         }
         let mut items = items.into_iter();
-        for result in &operation.results {
+        for (position, result) in operation.results.iter().enumerate() {
             let item = items.next().unwrap_or(Item::Absent);
             match (&item, &result.declared) {
                 _ if !result.is_read => {}
+                _ if row.misdeclared == Some(position) => self.define(result, item),
                 (&Item::Tensor(value), Declared::Tensor(ty)) if node.dtype(value) != ty.dtype() => {
                     return Err(unsupported!("a result of {} from these operands", ty.dtype()));
                 }

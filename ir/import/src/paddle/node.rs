@@ -45,7 +45,7 @@ impl<'a> Node<'a> {
     pub fn optional(&self, position: usize) -> Result<Option<ValueId>> {
         match self.operand(position)? {
             None => Ok(None),
-            Some(Binding { item: Item::Tensor(x), rank: Some(rank) }) if self.ty(x).rank().is_none() => {
+            Some(Binding { item: Item::Tensor(x), rank: Some(rank), .. }) if self.ty(x).rank().is_none() => {
                 self.with_rank(x, rank).map(Some)
             }
             Some(Binding { item: Item::Tensor(x), .. }) => Ok(Some(x)),

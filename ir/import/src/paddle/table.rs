@@ -34,6 +34,8 @@ pub struct Row {
     pub lowering: Lowering,
     /// The operand that its first result replaces.
     changes: Option<usize>,
+    /// A result for which Paddle declares another element type than its kernel gives.
+    pub misdeclared: Option<usize>,
 }
 
 /// Adds an operation's instructions, and returns its first results. Any others must not be read.
@@ -45,23 +47,28 @@ pub enum Lowering {
 
 /// An operation whose result is a tensor.
 pub const fn one(name: &'static str, attributes: &'static str, lower: fn(&Node) -> Result<ValueId>) -> Row {
-    Row { name, attributes, lowering: Lowering::One(lower), changes: None }
+    Row { name, attributes, lowering: Lowering::One(lower), changes: None, misdeclared: None }
 }
 
 /// An operation whose result is a list of tensors.
 pub const fn list(name: &'static str, attributes: &'static str, lower: fn(&Node) -> Result<Vec<ValueId>>) -> Row {
-    Row { name, attributes, lowering: Lowering::List(lower), changes: None }
+    Row { name, attributes, lowering: Lowering::List(lower), changes: None, misdeclared: None }
 }
 
 /// An operation with any number of results.
 pub const fn many(name: &'static str, attributes: &'static str, lower: fn(&Node) -> Result<Vec<Item>>) -> Row {
-    Row { name, attributes, lowering: Lowering::Many(lower), changes: None }
+    Row { name, attributes, lowering: Lowering::Many(lower), changes: None, misdeclared: None }
 }
 
 impl Row {
     /// Marks the operation as one whose first result replaces this operand.
     pub const fn changing(self, operand: usize) -> Self {
         Self { changes: Some(operand), ..self }
+    }
+
+    /// Marks a result as one whose declared element type is not to be believed.
+    pub const fn misdeclaring(self, result: usize) -> Self {
+        Self { misdeclared: Some(result), ..self }
     }
 
     pub fn all() -> impl Iterator<Item = &'static Self> {

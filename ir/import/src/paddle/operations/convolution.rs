@@ -2,11 +2,13 @@
 
 use oarlock_ir::{Conv, Op, Overhang, Padding, Transposition, ValueId, Window};
 
+use crate::emit::windows::Deformation;
 use crate::error::{Result, invalid};
 use crate::paddle::node::{Node, sizes};
 use crate::paddle::table::{Row, one};
 
 const CONV: &str = "strides paddings padding_algorithm=EXPLICIT|SAME|VALID dilations groups data_format";
+const DEFORMABLE: &str = "strides paddings dilations deformable_groups groups im2col_step (a hint for speed)";
 const TRANSPOSED: &str = "strides paddings padding_algorithm=EXPLICIT|SAME|VALID dilations groups data_format \
     output_padding output_size (an operand overrides it)";
 
@@ -15,6 +17,7 @@ pub const ROWS: &[Row] = &[
     one("conv2d_transpose", TRANSPOSED, |node| transposed(node, 2)),
     one("conv3d", CONV, |node| forward(node, 3)),
     one("conv3d_transpose", TRANSPOSED, |node| transposed(node, 3)),
+    one("deformable_conv", DEFORMABLE, deformable),
     one("depthwise_conv2d", CONV, |node| forward(node, 2)),
     one("depthwise_conv2d_transpose", TRANSPOSED, |node| transposed(node, 2)),
 ];
@@ -97,4 +100,12 @@ fn transposed(node: &Node, axes: usize) -> Result<ValueId> {
             node.slice(y, number, start, node.add(start, size)?)
         })
     })
+}
+
+fn deformable(node: &Node) -> Result<ValueId> {
+    let deformation =
+        Deformation { offsets: node.input(1)?, mask: node.optional(3)?, groups: node.int("deformable_groups")? };
+    let weights = node.input(2)?;
+    let window = window(node, 2)?;
+    node.widened(node.input(0)?, |x| node.deformable_conv(x, weights, &window, node.int("groups")?, deformation))
 }

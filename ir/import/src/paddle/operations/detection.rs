@@ -1,11 +1,12 @@
 //! The ends of detectors: decoding a YOLO head's boxes, and suppressing those that overlap.
 
-use oarlock_ir::{BoxForm, DType, Decay, Op, Suppress, UnaryOp, ValueId};
+use oarlock_ir::{BoxForm, DType, Decay, Op, SequenceOp, Suppress, UnaryOp, ValueId};
 
+use super::regions::Batch;
 use crate::error::{Result, invalid, unsupported};
 use crate::paddle::graph::Item;
 use crate::paddle::node::{Node, sizes};
-use crate::paddle::table::{Row, many};
+use crate::paddle::table::{Row, many, one};
 
 const MATRIX: &str =
     "score_threshold nms_top_k keep_top_k post_threshold use_gaussian gaussian_sigma background_label normalized";
@@ -15,11 +16,15 @@ const YOLO: &str = "anchors class_num conf_thresh downsample_ratio clip_bbox sca
 pub const ROWS: &[Row] = &[
     many("matrix_nms", MATRIX, matrix),
     many("multiclass_nms3", MULTICLASS, multiclass),
+    one("nms", "threshold", in_order),
     many("yolo_box", YOLO, yolo),
 ];
 
 /// The rules that both kinds of suppression have. A negative attribute means none.
 fn common_rules(node: &Node) -> Result<Suppress> {
+    if node.known_dim(node.input(0)?, 2).is_some_and(|numbers| numbers > 4) {
+        return Err(unsupported!("polygons in place of boxes"));
+    }
     let optional = |name| node.int(name).map(|number| usize::try_from(number).ok());
     let mut rules = Suppress::new(if node.flag("normalized")? { BoxForm::Bounds } else { BoxForm::Pixels });
     rules.background = optional("background_label")?;
@@ -29,16 +34,95 @@ fn common_rules(node: &Node) -> Result<Suppress> {
 }
 
 fn multiclass(node: &Node) -> Result<Vec<Item>> {
-    if node.known_rank(node.input(1)?)? == 2 {
-        return Err(unsupported!("a box for each class, with scores of two axes"));
-    }
-    // The number of boxes in each image only matters for scores of two axes.
-    node.ignore(2);
     let mut rules = common_rules(node)?;
     rules.tightening = node.float("nms_eta")? as f32;
     // A class keeps its best boxes first, so any after the image's limit could not stay.
     let most = rules.most_per_image.map_or(i64::MAX, |most| most as i64);
+    if node.known_rank(node.input(1)?)? == 2 {
+        return with_own_boxes(node, &rules, most);
+    }
+    // The number of boxes in each image only matters for scores of two axes.
+    node.ignore(2);
     detections(node, rules, most, node.float("nms_threshold")?)
+}
+
+/// The [`detections`] of a two-stage detector, in which each class has its own box for each region. The boxes are
+/// `[regions, classes, 4]`, and the scores `[regions, classes]`. Images differ in their number of regions, so a loop takes
+/// one at a time.
+fn with_own_boxes(node: &Node, rules: &Suppress, most: i64) -> Result<Vec<Item>> {
+    let boxes = node.input(0)?;
+    let scores = node.input(1)?;
+    let batch = Batch::new(node, 2, scores)?;
+    let class_count = node.max(node.dim(scores, 1)?, 1_i64)?;
+    let images = node.dim(batch.counts, 0)?;
+    // An empty item lets the sequence be joined even if there is no image.
+    let none = node.on_sequence(SequenceOp::New(DType::I64), &[node.list(&[])])?;
+    let results = node.counted_loop(images, &[none], |image, so_far| {
+        let image = node.unsqueeze(image, &[0])?;
+        let end = node.gather(batch.ends, image, 0)?;
+        let start = node.sub(end, node.gather(batch.counts, image, 0)?)?;
+        let kept =
+            kept_in_image(node, rules, most, node.slice(boxes, 0, start, end)?, node.slice(scores, 0, start, end)?)?;
+        let kept = node.add(kept, node.mul(start, class_count)?)?;
+        Ok(vec![node.on_sequence(SequenceOp::Insert, &[so_far[0], kept])?, node.dim(kept, 0)?])
+    })?;
+    let joined = node.on_sequence(SequenceOp::Concat { axis: 0, new_axis: false }, &[results[0]])?;
+    let positions = node.unsqueeze(node.with_rank(joined, 1)?, &[1])?;
+
+    let classes = node.cast(node.modulo(positions, class_count)?, DType::F32)?;
+    let kept_scores = node.gather(node.flat(scores)?, positions, 0)?;
+    let kept_boxes =
+        node.apply(Op::GatherNd { batch_axes: 0 }, &[node.apply(Op::Flatten { axis: 2 }, &[boxes])?, positions])?;
+    let rows = node.concat(&[classes, kept_scores, kept_boxes], 1)?;
+    let counts = node.cast(node.reshape(results[1], images)?, DType::I32)?;
+    Ok([rows, node.cast(positions, DType::I32)?, counts].map(Item::Tensor).into())
+}
+
+/// The positions in one image's flattened scores `[regions, classes]` of the boxes that stay: by class, and then by region.
+///
+/// The IR's classes share their boxes, so each class is suppressed as an image of its own. The background and the limit for
+/// the whole image are therefore applied here.
+fn kept_in_image(node: &Node, rules: &Suppress, most: i64, boxes: ValueId, scores: ValueId) -> Result<ValueId> {
+    let mut by_class = node.transpose(scores, &[1, 0])?;
+    let mut class_rules = rules.clone();
+    class_rules.most_per_image = None;
+    if let Some(background) = class_rules.background.take() {
+        let is_background = node.equal(node.positions(by_class, 0)?, background as i64)?;
+        by_class = node.select(is_background, f64::NEG_INFINITY, by_class)?;
+    }
+    let operands = [
+        node.transpose(boxes, &[1, 0, 2])?,
+        node.unsqueeze(by_class, &[1])?,
+        node.list(&[most]),
+        node.scalar(DType::F32, node.float("nms_threshold")?)?,
+        node.scalar(DType::F32, node.float("score_threshold")?)?,
+    ];
+    let ascending =
+        |x| -> Result<ValueId> { Ok(node.push(Op::TopK { axis: 0, largest: false }, &[x, node.dim(x, 0)?], &[])?[0]) };
+    let mut kept = ascending(node.suppress(class_rules, &operands)?.positions)?;
+    if rules.most_per_image.is_some() {
+        let operands = [node.gather(node.flat(by_class)?, kept, 0)?, node.min(node.dim(kept, 0)?, most)?];
+        let best = node.push(Op::TopK { axis: 0, largest: true }, &operands, &[])?[1];
+        kept = ascending(node.gather(kept, best, 0)?)?;
+    }
+    let regions = node.max(node.dim(scores, 0)?, 1_i64)?;
+    node.add(node.mul(node.modulo(kept, regions)?, node.dim(scores, 1)?)?, node.div(kept, regions)?)
+}
+
+/// The numbers of the boxes that stay, when each is better than the next.
+fn in_order(node: &Node) -> Result<ValueId> {
+    let [least, greatest] = node.split(node.input(0)?, 1)?;
+    // A box whose corners are swapped overlaps nothing, like one without area.
+    let boxes = node.concat(&[least, node.max(greatest, least)?], 1)?;
+    // Of equal scores, the earlier goes first.
+    let scores = node.filled(DType::F32, 0.0, node.dim(boxes, 0)?)?;
+    let operands = [
+        node.unsqueeze(boxes, &[0])?,
+        node.unsqueeze(scores, &[0, 1])?,
+        node.list(&[i64::MAX]),
+        node.scalar(DType::F32, node.float("threshold")?)?,
+    ];
+    Ok(node.suppress(Suppress::new(BoxForm::Corners), &operands)?.positions)
 }
 
 fn matrix(node: &Node) -> Result<Vec<Item>> {
@@ -53,9 +137,6 @@ fn matrix(node: &Node) -> Result<Vec<Item>> {
 fn detections(node: &Node, rules: Suppress, most: i64, threshold: f64) -> Result<Vec<Item>> {
     let boxes = node.input(0)?;
     let scores = node.input(1)?;
-    if node.known_dim(boxes, 2).is_some_and(|numbers| numbers > 4) {
-        return Err(unsupported!("polygons in place of boxes"));
-    }
     let threshold = node.scalar(DType::F32, threshold)?;
     let floor = node.scalar(DType::F32, node.float("score_threshold")?)?;
     let kept = node.suppress(rules, &[boxes, scores, node.list(&[most]), threshold, floor])?;

@@ -2,6 +2,7 @@
 
 use oarlock_ir::{Constant, DType, Distribution, Fact, Op, Scalar, Type, ValueId};
 
+use crate::emit::resolve_axis;
 use crate::error::{Result, invalid};
 use crate::paddle::node::{Node, sizes};
 use crate::paddle::table::{Row, one};
@@ -14,10 +15,8 @@ pub const ROWS: &[Row] = &[
         literal(node, &node.sizes("shape")?, &node.numbers("values")?)
     })
     .changing(0),
-    one("empty", "dtype", |node| node.expand(node.scalar(node.result_dtype()?, 0_i64)?, node.vector_input(0)?)),
-    one("empty_like", "dtype", |node| {
-        node.expand(node.scalar(node.result_dtype()?, 0_i64)?, node.shape(node.input(0)?)?)
-    }),
+    one("empty", "dtype", |node| node.filled(node.result_dtype()?, 0_i64, node.vector_input(0)?)),
+    one("empty_like", "dtype", |node| node.filled(node.result_dtype()?, 0_i64, node.shape(node.input(0)?)?)),
     one("eye", "dtype", |node| {
         let rows = node.iota(node.input(0)?)?;
         let columns = node.iota(node.input(1)?)?;
@@ -29,6 +28,7 @@ pub const ROWS: &[Row] = &[
         full(node)
     })
     .changing(0),
+    one("full_batch_size_like", "shape dtype value input_dim_idx output_dim_idx", full_for_batch),
     one("full_int_array", "value dtype", |node| {
         let values = node.numbers("value")?;
         literal(node, &[values.len()], &values)
@@ -91,4 +91,13 @@ fn linspace(node: &Node) -> Result<ValueId> {
 
 fn random(node: &Node, distribution: Distribution) -> Result<ValueId> {
     node.cast(node.random(distribution, node.vector_input(0)?, node.int("seed")? as u32)?, node.result_dtype()?)
+}
+
+/// As [`full`], but one size is that of an axis of the operand.
+fn full_for_batch(node: &Node) -> Result<ValueId> {
+    let shape = node.ints("shape")?;
+    let axis = resolve_axis(node.int("output_dim_idx")?, shape.len())?;
+    let batch = node.dim(node.input(0)?, node.int("input_dim_idx")?)?;
+    let shape = node.concat(&[node.list(&shape[..axis]), batch, node.list(&shape[axis + 1..])], 0)?;
+    node.filled(node.result_dtype()?, node.number("value")?, shape)
 }

@@ -5,6 +5,7 @@
 
 mod activation;
 mod array;
+mod boxes;
 mod control;
 mod convolution;
 mod detection;
@@ -17,6 +18,7 @@ mod normalization;
 mod pool;
 mod recurrent;
 mod reduction;
+mod regions;
 mod resize;
 mod slice;
 
@@ -25,6 +27,7 @@ use super::table::Row;
 pub const FAMILIES: &[&[Row]] = &[
     activation::ROWS,
     array::ROWS,
+    boxes::ROWS,
     control::ROWS,
     convolution::ROWS,
     detection::ROWS,
@@ -37,6 +40,7 @@ pub const FAMILIES: &[&[Row]] = &[
     pool::ROWS,
     recurrent::ROWS,
     reduction::ROWS,
+    regions::ROWS,
     resize::ROWS,
     slice::ROWS,
 ];
