@@ -579,7 +579,7 @@ class ProposalsInLoop(nn.Layer):  # type: ignore[misc]
     def forward(self, scores: Any, codes: Any, anchors: Any) -> Any:
         total = paddle.zeros([4])
         for trip in range(paddle.shape(scores)[2]):
-            regions, _, _counts = proposals(scores, codes + trip.astype("float32"), anchors)
+            regions, _, _counts = proposals(scores, codes + paddle.cast(trip, "float32"), anchors)
             total += regions.sum(0)
         return total
 
