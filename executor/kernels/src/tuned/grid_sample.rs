@@ -19,13 +19,16 @@ const MOST_TABLE_BYTES: usize = 2 << 20;
 
 /// Fills in the offsets and the weights of the taps of some points, from their coordinates.
 type Tabulate<T> = fn(&GridSample<T>, Coordinates<'_>, &mut [u32], &mut [T]);
-/// Reads a plane through such a table.
-type Read<T> = fn(&[T], &[u32], &[T], &mut [T]);
+/// Reads some planes through such a table.
+type Read<T, const PLANES: usize> = fn([&[T]; PLANES], &[u32], &[T], [&mut [T]; PLANES]);
+/// This many planes share each look at the table.
+const PLANES_TOGETHER: usize = 4;
 
 struct GridSample<T> {
     sampler: Sampler,
     tabulate: Tabulate<T>,
-    read: Read<T>,
+    read_one: Read<T, 1>,
+    read_several: Read<T, PLANES_TOGETHER>,
     has_f64_grid: bool,
     /// The image's length along each spatial axis.
     lengths: Vec<usize>,
@@ -71,14 +74,6 @@ impl<T: Real> GridSample<T> {
             (2, _) => Self::tabulate::<2, 0>,
             _ => Self::tabulate::<4, 0>,
         };
-        let read: Read<T> = match taps {
-            1 => read::<T, 1>,
-            2 => read::<T, 2>,
-            4 => read::<T, 4>,
-            8 => read::<T, 8>,
-            16 => read::<T, 16>,
-            _ => read::<T, 64>,
-        };
         let batch = x.shape[0];
         let channels = x.shape[1];
         let points: usize = request.results[0].shape[2..].iter().product();
@@ -88,7 +83,21 @@ impl<T: Real> GridSample<T> {
         let block = (MOST_TABLE_BYTES / (taps * (size_of::<u32>() + size_of::<T>()))).clamp(1, points);
         let rooms = Rooms::new(machine, chunks, [block * taps, block * taps * size_of::<T>() / size_of::<f32>()]);
         let has_f64_grid = request.operands[1].layout.dtype == DType::F64;
-        Self { sampler, tabulate, read, has_f64_grid, lengths, batch, channels, points, taps, block, chunks, rooms }
+        Self {
+            sampler,
+            tabulate,
+            read_one: reader(taps),
+            read_several: reader(taps),
+            has_f64_grid,
+            lengths,
+            batch,
+            channels,
+            points,
+            taps,
+            block,
+            chunks,
+            rooms,
+        }
     }
 
     /// `WIDTH` is the sampler's. `AXES` is the number of spatial axes, or 0 in the version that takes any.
@@ -133,11 +142,35 @@ impl<T: Real> GridSample<T> {
     }
 }
 
-fn read<T: Real, const TAPS: usize>(plane: &[T], offsets: &[u32], weights: &[T], results: &mut [T]) {
+fn reader<T: Real, const PLANES: usize>(taps: usize) -> Read<T, PLANES> {
+    match taps {
+        1 => read::<T, 1, PLANES>,
+        2 => read::<T, 2, PLANES>,
+        4 => read::<T, 4, PLANES>,
+        8 => read::<T, 8, PLANES>,
+        16 => read::<T, 16, PLANES>,
+        _ => read::<T, 64, PLANES>,
+    }
+}
+
+fn read<T: Real, const TAPS: usize, const PLANES: usize>(
+    planes: [&[T]; PLANES],
+    offsets: &[u32],
+    weights: &[T],
+    mut results: [&mut [T]; PLANES],
+) {
+    let area = planes[0].len();
+    // With this known, one test of an offset serves all the planes.
+    assert!(planes.iter().all(|plane| plane.len() == area));
     let table = offsets.as_chunks::<TAPS>().0.iter().zip(weights.as_chunks::<TAPS>().0);
-    for (result, (offsets, weights)) in results.iter_mut().zip(table) {
-        let term = |tap: usize| *plane.get(offsets[tap] as usize).unwrap_or(&T::ZERO) * weights[tap];
-        *result = (1..TAPS).fold(term(0), |sum, tap| sum + term(tap));
+    for (point, (offsets, weights)) in table.enumerate() {
+        let mut sums = [-T::ZERO; PLANES];
+        for (&offset, &weight) in offsets.iter().zip(weights) {
+            let offset = offset as usize;
+            let taps = if offset < area { planes.map(|plane| plane[offset]) } else { [T::ZERO; PLANES] };
+            sums.iter_mut().zip(taps).for_each(|(sum, tap)| *sum = *sum + tap * weight);
+        }
+        results.iter_mut().zip(sums).for_each(|(results, sum)| results[point] = sum);
     }
 }
 
@@ -173,10 +206,19 @@ impl<T: Real> Kernel for GridSample<T> {
                     Coordinates::F64(grid) => Coordinates::F64(&grid[rest.start * self.lengths.len()..]),
                 };
                 (self.tabulate)(self, coordinates, offsets, weights);
-                for plane in image * self.channels..(image + 1) * self.channels {
-                    let own = outputs[0].part((plane * self.points + first) * size_of::<T>(), count * size_of::<T>());
-                    // SAFETY: these are results of this chunk's points, and each point is in one chunk.
-                    (self.read)(&x[plane * area..][..area], offsets, weights, unsafe { own.as_slice_mut() });
+                let plane = |channel: usize| &x[(image * self.channels + channel) * area..][..area];
+                let results = |channel: usize| {
+                    let start = (image * self.channels + channel) * self.points + first;
+                    // SAFETY: these are results of this chunk's points. Each point is in one chunk, and each channel is asked for once.
+                    unsafe { outputs[0].elements_mut(start..start + count) }
+                };
+                let together = self.channels / PLANES_TOGETHER * PLANES_TOGETHER;
+                for channel in (0..together).step_by(PLANES_TOGETHER) {
+                    let channels = std::array::from_fn(|index| channel + index);
+                    (self.read_several)(channels.map(plane), offsets, weights, channels.map(results));
+                }
+                for channel in together..self.channels {
+                    (self.read_one)([plane(channel)], offsets, weights, [results(channel)]);
                 }
                 rest.start += count;
             }

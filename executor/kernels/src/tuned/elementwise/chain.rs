@@ -196,7 +196,8 @@ impl Chain {
         const SLOW_LIBRARY_CALL: usize = 15000;
         let of_link = |link: &Link| match link.action {
             Action::Unary(op) if !is_vectorized(op) => LIBRARY_CALL,
-            Action::Binary(BinaryOp::Pow | BinaryOp::Rem | BinaryOp::Mod) => SLOW_LIBRARY_CALL,
+            Action::Binary(BinaryOp::Pow) => LIBRARY_CALL,
+            Action::Binary(BinaryOp::Rem | BinaryOp::Mod) => SLOW_LIBRARY_CALL,
             Action::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::HardSwish) => INSTRUCTION,
             Action::Unary(_) => POLYNOMIAL,
             _ => INSTRUCTION,

@@ -117,30 +117,34 @@ fn of_angles<S: Simd, const N: usize>(s: S, angles: [S::Vector; N], op: UnaryOp)
     results
 }
 
-/// Applies one of the [`series`] to a block at a time. Short rows share a block, so that they fill its vectors too.
+/// Applies one of the [`series`] to a block of each source at a time. It leaves its results in the first. Short rows share a block, so
+/// that they fill its vectors too.
 ///
 /// # Safety
 /// As for [`run_link`].
-unsafe fn each_by_series(width: Width, in_place: fn(Width, &mut [f32]), source: &Matrix, target: &MatrixMut) {
+unsafe fn each_by_series(in_place: &dyn Fn(&mut [f32], &[f32]), sources: &[Matrix], target: &MatrixMut) {
     const BLOCK: usize = 256;
-    let mut block = [0.0; BLOCK];
+    let mut blocks = [[0.0; BLOCK]; 2];
     let height = (BLOCK / target.columns.max(1)).max(1);
     for top in (0..target.rows).step_by(height) {
         for left in (0..target.columns).step_by(BLOCK) {
             let columns = BLOCK.min(target.columns - left);
-            let block = &mut block[..height.min(target.rows - top) * columns];
-            for (row, elements) in (top..).zip(block.chunks_exact_mut(columns)) {
-                let first = source.at(row, left).start;
-                if source.repeats {
-                    // SAFETY: this is the element that stands for the row.
-                    elements.fill(unsafe { *first });
-                } else {
-                    // SAFETY: the source is readable at each of the target's rows and columns.
-                    elements.copy_from_slice(unsafe { std::slice::from_raw_parts(first, columns) });
+            let length = height.min(target.rows - top) * columns;
+            for (source, block) in sources.iter().zip(&mut blocks) {
+                for (row, elements) in (top..).zip(block[..length].chunks_exact_mut(columns)) {
+                    let first = source.at(row, left).start;
+                    if source.repeats {
+                        // SAFETY: this is the element that stands for the row.
+                        elements.fill(unsafe { *first });
+                    } else {
+                        // SAFETY: the source is readable at each of the target's rows and columns.
+                        elements.copy_from_slice(unsafe { std::slice::from_raw_parts(first, columns) });
+                    }
                 }
             }
-            in_place(width, block);
-            for (row, elements) in (top..).zip(block.chunks_exact(columns)) {
+            let [results, others] = &mut blocks;
+            in_place(&mut results[..length], others);
+            for (row, elements) in (top..).zip(results[..length].chunks_exact(columns)) {
                 // SAFETY: these are elements of the target.
                 unsafe { target.element(row, left).copy_from_nonoverlapping(elements.as_ptr(), columns) };
             }
@@ -158,7 +162,13 @@ unsafe fn each_plain(width: Width, action: Action, [a, b, _]: &[Matrix; 3], targ
         && let Some(in_place) = series::on_floats(op)
     {
         // SAFETY: this demands what the caller vouches for.
-        return unsafe { each_by_series(width, in_place, a, target) };
+        return unsafe { each_by_series(&|block, _| in_place(width, block), &[*a], target) };
+    }
+    if let Action::Binary(BinaryOp::Pow) = action {
+        // SAFETY: this demands what the caller vouches for.
+        return unsafe {
+            each_by_series(&|bases, exponents| series::raise(width, bases, exponents), &[*a, *b], target)
+        };
     }
     for row in 0..target.rows {
         for column in 0..target.columns {
@@ -166,7 +176,6 @@ unsafe fn each_plain(width: Width, action: Action, [a, b, _]: &[Matrix; 3], targ
             let [a, b] = [a, b].map(|source| unsafe { *source.at(row, column).start });
             let result = match action {
                 Action::Unary(op) => scalar(op, a),
-                Action::Binary(BinaryOp::Pow) => a.powf(b),
                 Action::Binary(op) => reference::binary(op, a.into(), b.into()) as f32,
                 Action::Copy | Action::MulAdd | Action::Clamp => unreachable!("these have vector versions"),
             };

@@ -1,4 +1,4 @@
-//! Matrix products of `f64` and of wide integers, and those of any such type or `f32` that are a few dot products.
+//! Matrix products of `f64` and of wide integers, and those of any such type or `f32` that are a few dot products or one row.
 //!
 //! A *tile* of results stays in registers while it takes in a *panel* of the right-hand side, which is packed just before
 //! its use and stays in the first-level cache for a block of rows. A long sum goes in *passes*, each of which carries on from
@@ -13,7 +13,7 @@ use super::Width;
 use super::number::Number;
 use crate::tuned::copy::copy_matrix;
 use crate::tuned::rooms::Rooms;
-use crate::tuned::walk::{Axes, Axis, even_part, share};
+use crate::tuned::walk::{Axes, Axis, even_part, share, share_by};
 use crate::{Bytes, Call, Error, Kernel, Layout, Machine, Request};
 
 /// A tile has this many rows of one cache line. Its 12 vectors of AVX2 leave registers for the operands.
@@ -22,8 +22,12 @@ const TILE_ROWS: usize = 6;
 const PASS: usize = 256;
 /// The rows of a block. One pass of them, in `f64`, takes half of a second-level cache.
 const BLOCK_ROWS: usize = 22 * TILE_ROWS;
+/// The results of a single row are shared among threads in multiples of this many.
+const COLUMN_UNIT: usize = 64;
 /// About how many terms a nanosecond adds.
 const TERMS_A_NANOSECOND: usize = 16;
+/// A term that comes from memory takes about this many times as long as one in a tile.
+const SLOWDOWN: usize = 4;
 
 /// Whether products of this type run here, and so take a right-hand side with any strides.
 pub fn takes(dtype: DType) -> bool {
@@ -81,12 +85,20 @@ impl Products {
         const MOST_VECTORS: usize = 2;
         self.depth_stride == 1 && self.depth >= LEAST_DEPTH && self.rows.min(self.columns) <= MOST_VECTORS
     }
+
+    /// Whether one row multiplies long and contiguous rows, which packing would only read a second time.
+    fn is_one_row(&self) -> bool {
+        self.rows == 1 && self.column_stride == 1 && self.columns >= COLUMN_UNIT
+    }
 }
 
 /// Whether a product of `f32` whose right-hand side is not packed is quicker here than in tiles.
 pub fn suits_floats(request: &Request<'_>) -> bool {
     let right = request.operands[1].layout;
-    right.dtype == DType::F32 && right.count() > 0 && Products::new(request).are_dots()
+    right.dtype == DType::F32 && right.count() > 0 && {
+        let products = Products::new(request);
+        products.are_dots() || products.is_one_row()
+    }
 }
 
 /// The product of operands that are not empty, unless only another kernel can do it.
@@ -97,6 +109,8 @@ pub fn prepare(machine: &Machine, request: &Request<'_>) -> Option<Box<dyn Kerne
     Some(match request.operands[1].layout.dtype {
         DType::F32 if are_dots => Dots::<f32>::boxed(machine, products),
         DType::F64 if are_dots => Dots::<f64>::boxed(machine, products),
+        DType::F32 if products.is_one_row() => OneRow::<f32>::boxed(machine, products),
+        DType::F64 if products.is_one_row() => OneRow::<f64>::boxed(machine, products),
         DType::F64 => Tiles::<f64, 8>::boxed(machine, products),
         DType::I32 | DType::U32 => Tiles::<i32, 16>::boxed(machine, products),
         DType::I64 | DType::U64 => Tiles::<i64, 8>::boxed(machine, products),
@@ -113,8 +127,6 @@ struct Dots<T> {
 
 impl<T: Number> Dots<T> {
     fn boxed(machine: &Machine, products: Products) -> Box<dyn Kernel> {
-        /// Each term comes from memory, and so takes several times as long as in a tile.
-        const SLOWDOWN: usize = 4;
         let units = products.batch.count() * products.rows.max(products.columns);
         let chunks = machine.chunks(units, products.nanoseconds().saturating_mul(SLOWDOWN));
         Box::new(Self { width: Width::new(machine.tier.lanes()), products, chunks, element: PhantomData })
@@ -170,6 +182,81 @@ impl<T: Number> Kernel for Dots<T> {
                         |fuses| dot(a, b, fuses),
                     );
                 }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Adds up the rows of the right-hand side where they lie, each by its element of the one row on the left.
+struct OneRow<T> {
+    width: Width,
+    products: Products,
+    /// Into how many tasks each product's columns are split.
+    parts: usize,
+    chunks: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Number> OneRow<T> {
+    fn boxed(machine: &Machine, products: Products) -> Box<dyn Kernel> {
+        let count = products.batch.count();
+        // Long stretches of a row are read faster than short ones, so a product has no more parts than there are threads.
+        let parts = machine.threads.div_ceil(count).min(products.columns / COLUMN_UNIT);
+        let chunks = machine.chunks(count * parts, products.nanoseconds().saturating_mul(SLOWDOWN));
+        let parts = parts.min(chunks);
+        Box::new(Self { width: Width::new(machine.tier.lanes()), products, parts, chunks, element: PhantomData })
+    }
+}
+
+/// The sums take in four rows at a time, in order.
+#[inline(always)]
+fn add_rows<T: Number>(factors: &[T], right: &[T], stride: usize, sums: &mut [T], fuses: bool) {
+    let length = sums.len();
+    let row = |term: usize| &right[term * stride..][..length];
+    sums.fill(T::ZERO);
+    let (fours, rest) = factors.as_chunks::<4>();
+    for (four, factors) in fours.iter().enumerate() {
+        let rows = [row(4 * four), row(4 * four + 1), row(4 * four + 2), row(4 * four + 3)];
+        for (column, sum) in sums.iter_mut().enumerate() {
+            *sum = (0..4).fold(*sum, |sum, term| factors[term].times_plus(rows[term][column], sum, fuses));
+        }
+    }
+    for (term, factor) in rest.iter().enumerate() {
+        for (sum, &element) in sums.iter_mut().zip(row(4 * fours.len() + term)) {
+            *sum = factor.times_plus(element, *sum, fuses);
+        }
+    }
+}
+
+impl<T: Number> Kernel for OneRow<T> {
+    fn chunks(&self) -> usize {
+        self.chunks
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<(), Error> {
+        let Products { ref batch, depth, columns, depth_stride, .. } = self.products;
+        let [left, right] = [0, 1].map(|operand| call.input::<T>(operand));
+        let output = call.outputs[0];
+        call.crew.parallel_for(self.chunks, |chunk, _| {
+            for task in share(batch.count() * self.parts, chunk, self.chunks) {
+                let product = task / self.parts;
+                let own = share_by(columns, COLUMN_UNIT, task % self.parts, self.parts);
+                let [left_start, right_start] = batch.offsets(product).map(|offset| offset as usize);
+                // SAFETY: each task has its own columns of one product's result.
+                let sums = unsafe { output.elements_mut(product * columns + own.start..product * columns + own.end) };
+                self.width.run_fusing(
+                    #[inline(always)]
+                    |fuses| {
+                        add_rows(
+                            &left[left_start..][..depth],
+                            &right[right_start + own.start..],
+                            depth_stride,
+                            sums,
+                            fuses,
+                        )
+                    },
+                );
             }
         });
         Ok(())

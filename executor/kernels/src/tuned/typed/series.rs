@@ -221,6 +221,30 @@ fn log<T: Real>(x: T) -> T {
     if x > T::ZERO { if_positive } else { otherwise }
 }
 
+/// C's `powf`. The steps are taken in `f64`, whose errors then hardly ever change the rounding.
+#[inline(always)]
+fn power(base: f32, exponent: f32) -> f32 {
+    let is_one = (exponent == 0.0) | (base == 1.0) | ((base == -1.0) & exponent.is_infinite());
+    let magnitude = exp(f64::from(exponent) * log(f64::from(base.abs()))) as f32;
+    let is_whole = exponent.trunc() == exponent;
+    let is_odd = is_whole & ((exponent * 0.5).trunc() != exponent * 0.5);
+    let signed = if is_odd { magnitude.copysign(base) } else { magnitude };
+    let real = if (base < 0.0) & base.is_finite() & !is_whole { f32::NAN } else { signed };
+    if is_one { 1.0 } else { real }
+}
+
+/// Raises each base to its exponent.
+pub fn raise(width: Width, bases: &mut [f32], exponents: &[f32]) {
+    width.run(
+        #[inline(always)]
+        || {
+            for (base, &exponent) in bases.iter_mut().zip(exponents) {
+                *base = power(*base, exponent);
+            }
+        },
+    )
+}
+
 /// `log(1 + x)`, plus `shift` times that of 2. `x` is finite and not negative.
 #[inline(always)]
 fn log_of_one_plus<T: Real>(x: T, shift: T) -> T {

@@ -20,7 +20,7 @@ fn floats(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Value {
 pub fn grid_sample(draw: &mut Draw, dtype: DType, grid_type: DType) -> Case {
     let axes = draw.pick(&[1, 2, 2, 3]);
     let batch = 1 + draw.below(2);
-    let mut image = vec![batch, 1 + draw.below(3)];
+    let mut image = vec![batch, draw.pick(&[1, 2, 3, 5])];
     image.extend((0..axes).map(|_| draw.pick(&[1, 2, 5, 5, 8, 8, 10, 0])));
     let grid = [vec![batch], draw.shape(axes, 90), vec![axes]].concat();
     let mut sampling = Sampling::new(draw.pick(Interpolation::ALL), draw.pick(Outside::ALL));

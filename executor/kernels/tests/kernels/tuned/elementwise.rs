@@ -170,3 +170,21 @@ fn copies() {
         );
     });
 }
+
+#[test]
+fn powers_are_the_nearest_float_or_its_neighbour_and_have_the_special_values_of_c() {
+    let magnitudes =
+        [0.0, 1e-44, 1e-20, 0.3, 0.5, 1.0, 1.0001, 2.0, 2.2, 3.0, 127.0, 8_388_609.0, 1e20, f32::INFINITY, f32::NAN];
+    let numbers = Vec::from_iter(magnitudes.into_iter().flat_map(|number| [number, -number]));
+    let op = Op::Binary(BinaryOp::Pow);
+    let operands = [Value::of(&[numbers.len(), 1], &numbers), Value::of(&[numbers.len()], &numbers)];
+    for machine in machines(&op) {
+        for (index, got) in tuned(&machine, &op, &operands).into_iter().enumerate() {
+            let [base, exponent] = [index / numbers.len(), index % numbers.len()].map(|index| numbers[index]);
+            let wanted = f64::from(base).powf(exponent.into()) as f32;
+            let is_right =
+                if wanted.is_nan() { got.is_nan() } else { (got as f32).to_bits().abs_diff(wanted.to_bits()) <= 1 };
+            assert!(is_right, "{base} to the power of {exponent} is {wanted}, not {got}");
+        }
+    }
+}

@@ -109,8 +109,15 @@ fn describe_pool(node: &Node, kind: PoolKind) -> Result<Pool> {
     Ok(pool)
 }
 
-pub fn pool(node: &Node, kind: PoolKind, x: ValueId) -> Result<ValueId> {
+fn pool(node: &Node, kind: PoolKind, x: ValueId) -> Result<ValueId> {
     node.apply(Op::Pool(Box::new(describe_pool(node, kind)?)), &[x])
+}
+
+/// The maximum pool of images whose channels are last.
+pub fn max_pool_of_pixels(node: &Node, x: ValueId) -> Result<ValueId> {
+    let mut pool = describe_pool(node, PoolKind::Max)?;
+    pool.window.channels_last = true;
+    node.apply(Op::Pool(Box::new(pool)), &[x])
 }
 
 pub fn average_pool(node: &Node, x: ValueId) -> Result<ValueId> {

@@ -1,6 +1,6 @@
 //! Operators from bytes to bytes, which ONNX Runtime's quantiser writes. Most dequantise, compute and quantise again.
 
-use oarlock_ir::{DType, Op, PoolKind, Reduction, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
 
 use super::quantized::dequantized;
 use crate::error::Result;
@@ -15,9 +15,7 @@ const CONV: &str =
 const MAX_POOL: &str = "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID| ceil_mode dilations kernel_shape pads strides";
 
 pub const OPERATORS: &[Operator] = &[
-    one("com.microsoft.NhwcMaxPool", 1, MAX_POOL, |node| {
-        node.via_channels_first(node.input(0)?, |x| window::pool(node, PoolKind::Max, x))
-    }),
+    one("com.microsoft.NhwcMaxPool", 1, MAX_POOL, |node| window::max_pool_of_pixels(node, node.input(0)?)),
     one("com.microsoft.QGemm", 1, "alpha transA transB", gemm),
     one("com.microsoft.QLinearAdd", 1, "", add),
     one("com.microsoft.QLinearAveragePool", 1, POOL, |node| on_images(node, |x| window::average_pool(node, x))),
