@@ -3,8 +3,20 @@
 use crate::tools::{Result, cargo, python, release_command, release_command_with, run};
 use crate::{mpi, planning, wheel};
 
-const PARTS: [&str; 10] =
-    ["planning", "plans", "soak", "scale", "scaling", "shapes", "pipelines", "peers", "python", "operators"];
+const PARTS: [&str; 12] = [
+    "planning",
+    "plans",
+    "soak",
+    "scale",
+    "scaling",
+    "shapes",
+    "pipelines",
+    "peers",
+    "families",
+    "python",
+    "generation",
+    "operators",
+];
 
 /// Runs the named parts, or all of them. What follows `operators` picks its rows.
 pub fn bench(arguments: &[&str]) -> Result<()> {
@@ -27,6 +39,7 @@ pub fn bench(arguments: &[&str]) -> Result<()> {
                     .env("OARLOCK", release_command_with(features)?))?,
             },
             "python" => run(wheel::python_with_release()?.arg("xtask/python/benchmarks/calls.py"))?,
+            "generation" => run(wheel::python_with_release()?.arg("xtask/python/benchmarks/generation.py"))?,
             "operators" => run(python()?
                 .arg("xtask/python/benchmarks/operators.py")
                 .args(patterns)

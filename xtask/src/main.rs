@@ -54,7 +54,10 @@ Commands:
                  shapes    work whose shapes keep changing, beside ONNX Runtime (Python and downloads)
                  pipelines stages beside plain threads, and their memory (Python, downloads and Open MPI)
                  peers     ten workloads beside ONNX Runtime and OpenVINO (Python and downloads)
-                 python    the same from Python, and the cost of a call (Python and downloads)
+                 families  more kinds of model, 8-bit ones among them, beside the same peers (Python and downloads)
+                 scaling   the most speed-up that plans allow on 16 and 64 threads (Python and downloads)
+                 generation a decoder beside llama.cpp and onnxruntime-genai (Python, downloads and CMake)
+                 python    the ten workloads from Python, and the cost of a call (Python and downloads)
                  operators every operator beside ONNX Runtime. Patterns after it pick rows by name (Python)";
 
 fn main() -> ExitCode {

@@ -14,7 +14,7 @@ from typing import Any
 import onnxruntime
 
 from shared.common import Tensors, need, on_inputs
-from shared.zoo import EXPORTED, ZOO
+from shared.zoo import EXPORTED, ZOO, Model
 
 ROUNDS = 5
 SECONDS = 0.25
@@ -87,12 +87,12 @@ def processor() -> str:
     return platform.machine()
 
 
-def main() -> None:
+def print_table(models: dict[str, Model]) -> None:
     ratios, ceilings = [], []
     columns = ["Oarlock", *PEERS]
     print(f"| Milliseconds, 1 / 2 threads | {' | '.join(columns)} | Faster peer / Oarlock | GFLOP/s | GB/s |")
     print("|---" * (len(columns) + 4) + "|")
-    for name, model in (ZOO | EXPORTED).items():
+    for name, model in models.items():
         path, inputs = model.fetch(), model.feeds()[0]
         profile = bench(path, inputs, 1, "--by-operation")["by_operation"]
         ceilings.append(profile["ceilings"])
@@ -107,9 +107,10 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     flops, bandwidth = (max(ceiling[rate] for ceiling in ceilings) for rate in ("gigaflops", "gigabytes_per_second"))
     print(f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.2f} | | |")
+    print(f"| Median | | | | {statistics.median(ratios):.2f} | | |")
     print(f"| One core's ceiling | | | | | {flops:.0f} | {bandwidth:.0f} |")
     print(f"\nOn {processor()}, with {ceilings[0]['instruction_set']}.")
 
 
 if __name__ == "__main__":
-    main()
+    print_table(ZOO | EXPORTED)

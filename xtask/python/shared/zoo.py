@@ -55,13 +55,17 @@ def wheel(requirement: str, member: str) -> Fetch:
     return fetch
 
 
+def need_torch() -> None:
+    need("timm", "torch==2.16.0", "timm==1.0.32", "transformers==5.27.1", "onnxscript==0.7.2")
+
+
 def exported(name: str) -> Fetch:
     """A pretrained model, as PyTorch's exporter writes it. PyTorch is large, so CI leaves these out."""
 
     def fetch() -> Path:
         path = MODELS / f"{name}.onnx"
         if not path.exists():
-            need("timm", "torch==2.16.0", "timm==1.0.32", "transformers==5.27.1", "onnxscript==0.7.2")
+            need_torch()
             MODELS.mkdir(parents=True, exist_ok=True)
             script = Path(__file__).parents[1] / "export.py"
             subprocess.run([sys.executable, script, path], check=True, stdout=sys.stderr)
