@@ -4,6 +4,26 @@ use crate::op::named;
 use crate::{DType, Formula};
 
 named! {
+    /// The size of the *codes* that stand for a quantised matrix's weights.
+    CodeBits {
+        /// Two to a byte, the low nibble first.
+        Four = "4",
+        Eight = "8",
+    }
+}
+
+impl CodeBits {
+    /// How many codes a byte holds.
+    #[inline]
+    pub fn per_byte(self) -> usize {
+        match self {
+            Self::Four => 2,
+            Self::Eight => 1,
+        }
+    }
+}
+
+named! {
     /// How several elements become one. Of none, it is the identity: NaN for a mean of floats, and 0 of integers.
     Reduction {
         Sum = "sum",

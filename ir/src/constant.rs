@@ -260,6 +260,14 @@ impl Constant {
         Self { shape: shape.into(), ..self.clone() }
     }
 
+    /// The transpose of these elements, taken as a matrix of so many rows and columns. Nothing is read yet.
+    pub fn transposed_matrix(&self, rows: usize, columns: usize) -> Result<Self, Error> {
+        if rows.checked_mul(columns) != Some(self.element_count()) {
+            return Err(Error::Malformed(format!("{} is no matrix of {rows} by {columns}", self.ty())));
+        }
+        self.reshaped(&[rows, columns]).transposed(&[1, 0])
+    }
+
     /// Records a reordering of the axes.
     pub(crate) fn transposed(&self, permutation: &[usize]) -> Result<Self, Error> {
         let shape: Vec<_> = permutation.iter().map(|&axis| self.shape[axis]).collect();
@@ -306,6 +314,18 @@ impl Constant {
             Some(stored) => joined(stored, [columns, rows])?.transposed(&[1, 0]).ok(),
             None => joined(parts.iter().copied().cloned().collect(), [rows, columns])?.settled().ok(),
         }
+    }
+
+    /// Records that some constants are joined along their first axis, if they can be in the way of
+    /// [`side_by_side`](Self::side_by_side).
+    pub(crate) fn stacked(parts: &[&Self]) -> Option<Self> {
+        let mut shape = parts.first()?.shape().to_vec();
+        if shape.is_empty() || parts.iter().any(|part| part.shape.get(1..) != shape.get(1..)) {
+            return None;
+        }
+        shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+        let rows = Vec::from_iter(parts.iter().map(|part| part.reshaped(&[1, part.element_count()])));
+        Some(Self::side_by_side(&Vec::from_iter(&rows))?.reshaped(&shape))
     }
 
     fn settled(self) -> Result<Self, Error> {

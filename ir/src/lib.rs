@@ -24,9 +24,9 @@ mod verifier;
 mod weight_file;
 
 pub use attributes::{
-    Aspect, Attention, BoxForm, Cell, Conv, Coordinates, Decay, Direction, Distribution, Interpolation, Normalize,
-    Outside, Overhang, PadMode, Padding, Pool, PoolKind, Recurrent, Reduce, Reduction, Resize, RoiAlign, Rounding,
-    Sampling, SequenceOp, SpanAttention, Suppress, Text, Transposition, Window,
+    Aspect, Attention, BoxForm, Cell, CodeBits, Conv, Coordinates, Decay, Direction, Distribution, Interpolation,
+    Normalize, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Recurrent, Reduce, Reduction, Resize, RoiAlign,
+    Rounding, Sampling, SequenceOp, SpanAttention, Suppress, Text, Transposition, Window,
 };
 pub use builder::{Builder, Checkpoint};
 pub use constant::Constant;

@@ -171,6 +171,7 @@ impl Gpu {
             Op::Pool(pool) => window::pool(p, pool, x, &y),
             Op::Attention(attention) => attention::prepare(p, *attention, &inputs, &y),
             Op::SpanAttention(attention) => attention::prepare_spans(p, *attention, &inputs, &y),
+            Op::Rotate { interleaved } => map::rotate(p, *interleaved, &inputs, &y),
             Op::Recurrent(layer) => recurrent::prepare(p, request, *layer, &inputs),
             _ => Err(missing()),
         }?;
@@ -214,7 +215,7 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
         }
         Op::MatMul { .. } | Op::Attention(_) | Op::Conv(_) | Op::Pool(_) => computes(),
         Op::GridSample(_) | Op::RoiAlign(_) | Op::Fold(_) => computes(),
-        Op::SpanAttention(_) | Op::Recurrent(_) => computes(),
+        Op::SpanAttention(_) | Op::Rotate { .. } | Op::Recurrent(_) => computes(),
         _ => false,
     }
 }
@@ -225,6 +226,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         _ if operand + op.epilogue_operands() >= dtypes.len() || op.is_elementwise() => Accepts::Any,
         (Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Resize(_) | Op::Reduce(_), _) => Accepts::Any,
         (Op::MatMul { .. } | Op::Attention(_) | Op::SpanAttention(_), _) => Accepts::Any,
+        (Op::Rotate { .. }, 0) => Accepts::Rows,
         (Op::Conv(_) | Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }, 0) => Accepts::Any,
         _ => Accepts::Dense,
     }

@@ -13,6 +13,23 @@ KERNEL range(const A& a) {
     if (position < a.count) store(a.y[position], op_add(a.start, op_mul(a.step, decltype(a.step)(position))));
 }
 
+KERNEL rotate_pairs(const A& a) {
+    i64 position = thread_number();
+    if (position >= a.count) return;
+    i64 column = position % a.width;
+    auto at = a.rows(position / a.width);
+    const f32* x = a.x + at[0];
+    f32 value = x[column];
+    if (column < 2 * a.pairs) {
+        bool is_second = a.interleaved ? column % 2 == 1 : column >= a.pairs;
+        i64 pair = a.interleaved ? column / 2 : column % a.pairs;
+        i64 distance = a.interleaved ? 1 : a.pairs;
+        f32 partner = is_second ? x[column - distance] : -x[column + distance];
+        value = a.cosines[at[1] + pair] * value + a.sines[at[2] + pair] * partner;
+    }
+    a.y[position] = value;
+}
+
 DEVICE u64 split_mix(u64 key, u64 counter) {
     u64 bits = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
     bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;

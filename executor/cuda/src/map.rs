@@ -130,6 +130,17 @@ pub fn range(plan: &mut Plan<'_>, request: &Request<'_>, y: &Tensor) -> Result<(
     plan.for_each(y.count(), source)
 }
 
+pub fn rotate(plan: &mut Plan<'_>, interleaved: bool, inputs: &[Tensor], y: &Tensor) -> Result<(), Error> {
+    let (rows, width) = y.shape.split_at(y.rank() - 1);
+    let strides = [0, 1, 2].map(|operand| inputs[operand].broadcast_strides(y.rank()));
+    let source = Source::new(File::Map, "rotate_pairs").writes("y", y).reads("x", &inputs[0]);
+    let source = (source.reads("cosines", &inputs[1]).reads("sines", &inputs[2]).walk("rows", rows, &strides))
+        .size("width", width[0])
+        .size("pairs", inputs[1].shape[inputs[1].rank() - 1])
+        .truth("interleaved", interleaved);
+    plan.for_each(y.count(), source)
+}
+
 pub fn random(plan: &mut Plan<'_>, distribution: Distribution, stream: u64, y: &Tensor) -> Result<(), Error> {
     if !matches!(distribution, Distribution::Uniform | Distribution::Normal) {
         return Err(Error(format!("{} has no CUDA kernel", distribution.name())));

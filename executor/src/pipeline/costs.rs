@@ -217,9 +217,14 @@ impl Walk<'_> {
 
     fn add_weight(&mut self, instruction: &Instruction, operand: usize, constant: &Constant) -> usize {
         let machine = self.inference.machine;
-        let packing = choose_packing(machine, self.program, instruction, operand);
+        let chosen =
+            choose_packing(machine, self.program, instruction).filter(|chosen| chosen.operands.contains(&operand));
+        let packing = chosen.as_ref().map(|chosen| chosen.packing);
         let mut weight = Weight { bytes: constant.byte_count() as u64, growth: 0 };
-        if let Some(packing) = packing {
+        if chosen.is_some_and(|chosen| operand > chosen.operands.start) {
+            // It is counted with the layout's first operand.
+            weight.bytes = 0;
+        } else if let Some(packing) = packing {
             weight.bytes = packing.bytes() as u64;
             if let Some(enlarged) = packing.enlarged(machine, instruction.op()) {
                 weight.growth = enlarged.bytes().saturating_sub(packing.bytes()) as u64;

@@ -344,7 +344,7 @@ impl<'a> Lowering<'a> {
         let mut inputs = SmallVec::<[Site; 4]>::new();
         for (position, &operand) in node.operands.iter().enumerate() {
             inputs.push(match packed {
-                Some(packed) if packed.operand == position => Site::absolute(packed.bytes),
+                Some(packed) if packed.holds(position) => Site::absolute(packed.bytes),
                 _ if op.reads_as_size(position) => Site::NOWHERE,
                 _ => self.site(operand)?,
             });

@@ -49,8 +49,8 @@ fn store(form: &Form, buffer: &mut Buffer, stream: &Stream) -> Result<(), Error>
 
 fn write(form: &Form, bytes: &mut [u8]) -> Result<(), Error> {
     match form.packing {
-        Some(packing) => packing.pack(&form.constant, bytes)?,
-        None => form.constant.read(0, bytes)?,
+        Some(packing) => packing.pack(&form.constants, bytes)?,
+        None => form.constants[0].read(0, bytes)?,
     }
     Ok(())
 }

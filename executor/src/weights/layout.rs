@@ -6,19 +6,22 @@
 //! if one has it: that is how a language model's embedding and head are stored once. And layouts that are faster but
 //! larger, such as Winograd's, are granted from the cheapest up, until an [allowance](growth_allowance) is spent.
 
+use std::ops::Range;
+
 use index_vec::{IndexVec, define_index_type};
 use indexmap::IndexMap;
 use oarlock_device::Buffer;
 use oarlock_ir::{Constant, Instruction, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::{Machine, Packing};
 use slotmap::SecondaryMap;
+use smallvec::{SmallVec, smallvec};
 
 use crate::base::error::{MemoryUse, out_of_memory};
 use crate::compile::{CompiledRegion, Origin, Section, Segment};
 use crate::hardware::{Hardware, Side};
 use crate::{Error, Weight};
 
-/// Kernels take weights as their second operand, and pack no other.
+/// Kernels take weights from their second operand on, and pack no other.
 const WEIGHTS_OPERAND: usize = 1;
 /// A gather's table is its first operand.
 const TABLE_OPERAND: usize = 0;
@@ -38,18 +41,24 @@ pub(crate) fn growth_allowance(bytes: usize) -> usize {
     (20 << 20) + bytes / 4
 }
 
-/// The most compact layout in which an instruction's kernel takes one of its operands, if that is a constant to pack.
-pub(crate) fn choose_packing(
-    machine: &Machine,
-    program: &Program,
-    instruction: &Instruction,
-    operand: usize,
-) -> Option<Packing> {
-    if operand != WEIGHTS_OPERAND {
-        return None;
-    }
+/// The constants of one form. Only a kernel's layout can hold more than one.
+type Constants = SmallVec<[Constant; 1]>;
+
+/// Some of an instruction's operands, and the layout in which its kernel takes them.
+pub(crate) struct ChosenPacking {
+    pub packing: Packing,
+    pub operands: Range<usize>,
+    pub constants: Constants,
+}
+
+/// The most compact layout in which an instruction's kernel takes its weights, if it has constants to pack.
+pub(crate) fn choose_packing(machine: &Machine, program: &Program, instruction: &Instruction) -> Option<ChosenPacking> {
     let operands = instruction.operands();
-    Packing::choose(machine, instruction.op(), program.ty(operands[0]).dtype(), program.constant(operands[operand])?)
+    let weights = operands.get(WEIGHTS_OPERAND..)?;
+    let mut constants: Constants = weights.iter().map_while(|&value| program.constant(value).cloned()).collect();
+    let packing = Packing::choose(machine, instruction.op(), program.ty(operands[0]).dtype(), &constants)?;
+    constants.truncate(packing.operand_count());
+    Some(ChosenPacking { packing, operands: WEIGHTS_OPERAND..WEIGHTS_OPERAND + constants.len(), constants })
 }
 
 /// An operand that is stored in a kernel's own layout.
@@ -60,9 +69,9 @@ pub(super) struct PackedOperand {
     pub form: FormId,
 }
 
-/// One constant in one layout.
+/// One constant in one layout, with any that the layout mixes in.
 pub(super) struct Form {
-    pub constant: Constant,
+    pub constants: Constants,
     /// `None` for row-major order.
     pub packing: Option<Packing>,
     /// Where it starts in the buffer.
@@ -73,7 +82,7 @@ pub(super) struct Form {
 
 impl Form {
     pub fn byte_count(&self) -> usize {
-        self.packing.map_or(self.constant.byte_count(), |packing| packing.bytes())
+        self.packing.map_or(self.constants[0].byte_count(), |packing| packing.bytes())
     }
 }
 
@@ -112,8 +121,9 @@ impl WeightLayout {
             return Err(layout.refusal(program, limit));
         }
         for form in &mut layout.forms {
-            form.packing = form.packing.map(|packing| packing.narrowed(&form.constant));
+            form.packing = form.packing.map(|packing| packing.narrowed(&form.constants));
         }
+        layout.assign_offsets();
         for packed in layout.packed.values_mut() {
             packed.packing = layout.forms[packed.form].packing.expect("a packed operand has a packed form");
         }
@@ -123,7 +133,7 @@ impl WeightLayout {
     /// The error for weights that do not fit the limit or, if there is none, the system's memory.
     pub(super) fn refusal(&self, program: &Program, limit: Option<usize>) -> Error {
         let describe = |form: &Form| {
-            let mut what = format!("the {} weights", form.constant.ty());
+            let mut what = format!("the {} weights", form.constants[0].ty());
             if let Some(user) = form.user {
                 what += &format!(" of {}", program.instruction(user).describe());
             }
@@ -137,7 +147,7 @@ impl WeightLayout {
         let mut forms = Vec::from_iter(&self.forms);
         forms.sort_by_key(|form| std::cmp::Reverse(form.byte_count()));
         let describe = |form: &Form| Weight {
-            ty: form.constant.ty(),
+            ty: form.constants[0].ty(),
             bytes: form.byte_count(),
             sources: form.user.map(|user| program.instruction(user).sources().to_vec()).unwrap_or_default(),
         };
@@ -181,6 +191,7 @@ impl WeightLayout {
     }
 
     fn assign_offsets(&mut self) {
+        self.byte_count = 0;
         for form in &mut self.forms {
             let length = form.byte_count();
             let alignment = if length >= Buffer::ALIGNMENT { Buffer::ALIGNMENT } else { SMALL_ALIGNMENT };
@@ -198,7 +209,7 @@ struct Builder<'a> {
     machine: Option<&'a Machine>,
     side: Side,
     layout: WeightLayout,
-    known: IndexMap<(Constant, Option<Packing>), FormId>,
+    known: IndexMap<(Constants, Option<Packing>), FormId>,
     /// The gathers from constant tables. Their forms are chosen last, as a product may pack the same table.
     tables: Vec<InstructionId>,
 }
@@ -242,16 +253,19 @@ impl Builder<'_> {
     fn add_instruction(&mut self, id: InstructionId) {
         let instruction = self.program.instruction(id);
         let op = instruction.op();
+        let mut packed_operands = 0..0;
+        if let Some(chosen) = self.machine.and_then(|machine| choose_packing(machine, self.program, instruction)) {
+            let ChosenPacking { packing, operands, constants } = chosen;
+            let form = self.add_form(constants, Some(packing), Some(id));
+            self.layout.packed.insert(id, PackedOperand { operand: operands.start, packing, form });
+            packed_operands = operands;
+        }
         for (operand, &value) in instruction.operands().iter().enumerate() {
-            let Some(constant) = self.program.constant(value) else { continue };
-            if op.reads_as_size(operand) {
+            if self.program.constant(value).is_none() || op.reads_as_size(operand) || packed_operands.contains(&operand)
+            {
                 continue;
             }
-            let packing = self.machine.and_then(|machine| choose_packing(machine, self.program, instruction, operand));
-            if let Some(packing) = packing {
-                let form = self.add_form(constant, Some(packing), Some(id));
-                self.layout.packed.insert(id, PackedOperand { operand, packing, form });
-            } else if operand == TABLE_OPERAND && *op == (Op::Gather { axis: 0 }) {
+            if operand == TABLE_OPERAND && *op == (Op::Gather { axis: 0 }) {
                 self.tables.push(id);
             } else {
                 self.add_plain(value, Some(id));
@@ -265,7 +279,7 @@ impl Builder<'_> {
         for (id, form) in self.layout.forms.iter_enumerated() {
             if let Some(packing) = form.packing
                 && packing.serves_gather()
-                && let Some((table, _)) = form.constant.as_transposed()
+                && let Some((table, _)) = form.constants[0].as_transposed()
             {
                 packed_tables.insert(table.clone(), PackedOperand { operand: TABLE_OPERAND, packing, form: id });
             }
@@ -286,13 +300,13 @@ impl Builder<'_> {
 
     fn add_plain(&mut self, value: ValueId, user: Option<InstructionId>) {
         let constant = self.constant(value).clone();
-        let form = self.add_form(&constant, None, user);
+        let form = self.add_form(smallvec![constant], None, user);
         self.layout.plain.insert(value, form);
     }
 
-    fn add_form(&mut self, constant: &Constant, packing: Option<Packing>, user: Option<InstructionId>) -> FormId {
+    fn add_form(&mut self, constants: Constants, packing: Option<Packing>, user: Option<InstructionId>) -> FormId {
         let forms = &mut self.layout.forms;
-        let entry = self.known.entry((constant.clone(), packing));
-        *entry.or_insert_with(|| forms.push(Form { constant: constant.clone(), packing, offset: 0, user }))
+        let entry = self.known.entry((constants.clone(), packing));
+        *entry.or_insert_with(|| forms.push(Form { constants, packing, offset: 0, user }))
     }
 }

@@ -40,6 +40,13 @@ pub(crate) struct Packed {
     pub bytes: Bytes,
 }
 
+impl Packed {
+    /// Whether the operand at this position is in these bytes. A layout may hold those that follow its first one too.
+    pub fn holds(&self, position: usize) -> bool {
+        (self.operand..self.operand + self.packing.operand_count()).contains(&position)
+    }
+}
+
 impl Weights {
     pub fn byte_count(&self) -> usize {
         self.buffer.len()

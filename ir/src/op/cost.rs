@@ -11,6 +11,8 @@ pub(crate) enum Cost<'a> {
     Gather,
     /// A multiplication and an addition for each element of the result and each step along operand 0's last axis.
     Product,
+    /// A step for each element of operand 0 and each of its columns.
+    Elimination,
     /// For each row and each tree, the comparisons down a balanced tree of the mean size, and a leaf's weights.
     Trees,
     /// Two products for each query: with the keys, and with the values. Keys that spans hide count too, as shapes do not
@@ -47,6 +49,7 @@ impl Op {
             Cost::PerElement => operands.first().map_or(0, |shape| product(shape)).max(results),
             Cost::Gather => 0,
             Cost::Product => results.saturating_mul(2 * last_size(0)),
+            Cost::Elimination => product(operands[0]).saturating_mul(last_size(0)),
             Cost::Trees => {
                 let trees = last_size(2);
                 let levels = (operands[1][0] as u64 / trees.max(1)).max(1).ilog2();

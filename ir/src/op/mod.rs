@@ -9,8 +9,8 @@ pub mod rows;
 
 pub use self::functions::{BinaryOp, UnaryOp};
 use crate::{
-    Attention, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Recurrent, Reduce,
-    Reduction, Resize, RoiAlign, Sampling, SequenceOp, SpanAttention, Suppress, Text, Type, Window,
+    Attention, CodeBits, Constant, Conv, Custom, DType, Distribution, Formula, Normalize, PadMode, Pool, Recurrent,
+    Reduce, Reduction, Resize, RoiAlign, Sampling, SequenceOp, SpanAttention, Suppress, Text, Type, Window,
 };
 
 bitflags::bitflags! {
@@ -163,10 +163,29 @@ pub enum Op {
     /// `a, b, a_zero, b_zero, a_scale`, then the epilogue's: the [`MatMulInteger`](Self::MatMulInteger) of an `f32` matrix
     /// that is [quantised](Self::Quantize) on the way, by one scale and one zero point.
     MatMulQuantizing { epilogue: Option<Formula> },
-    /// `a, weights, scales, zeros`, then the epilogue's: the `f32` product of `a [.., k]` and a matrix `[k, n]` of
-    /// `(nibble - zero) * scale`. `weights` are `u8[n, blocks, bytes]`: each column in blocks of nibbles, the low one first.
-    /// The last block may have some to spare. `scales` are `[blocks, n]`, and `zeros` are the same or one number.
+    /// `a, codes, scales, zeros`, then the epilogue's: the `f32` product of `a [.., k]` and a matrix `[k, n]` of
+    /// `(code - zero) * scale`. `codes` are `u8[n, runs, bytes]`: each column in *runs* of nibbles that share a scale, the low one
+    /// first. The last run may have some to spare. `scales` are `[runs, n]`, and `zeros` are the same or one number.
     MatMul4Bit { epilogue: Option<Formula> },
+    /// A [`MatMul4Bit`](Self::MatMul4Bit) whose codes are whole bytes.
+    MatMul8Bit { epilogue: Option<Formula> },
+    /// A [`MatMul4Bit`](Self::MatMul4Bit) or a [`MatMul8Bit`](Self::MatMul8Bit) whose rows are first rounded to 8 bits.
+    ///
+    /// A row is cut into groups of 32 elements, or of the largest power of two that divides a run. Each element is rounded to a
+    /// whole number of steps, of which the largest in its group has 127. A group that is not finite is NaN, and one that is below
+    /// 2^-120 is zero.
+    MatMulRounded { bits: CodeBits, epilogue: Option<Formula> },
+    /// `indices, codes, scales, zeros`: the columns at these indices of a matrix like [`MatMul4Bit`](Self::MatMul4Bit)'s, each
+    /// along a new last axis.
+    GatherCoded(CodeBits),
+    /// `x [.., d], cosines [.., pairs], sines [.., pairs]`, in `f32`: turns that many pairs of elements at the start of each row of
+    /// `x`, and keeps the rest. A pair is two neighbours if it is `interleaved`, and else lies `pairs` apart. The tables' rows
+    /// broadcast to those of `x`.
+    Rotate { interleaved: bool },
+    /// `x [.., n, n]`, in `f64`: the determinant of each matrix.
+    Determinant,
+    /// `x [.., n, n]`, in `f64`: the inverse of each matrix. That of a singular one is not finite.
+    Inverse,
     /// `x` in `f32`: it as `u8` over its own range widened to hold 0, with the scale and the zero point.
     DynamicQuantize,
     /// `x`: only the scale and the zero point of its [`DynamicQuantize`](Self::DynamicQuantize).
@@ -282,7 +301,9 @@ impl Op {
             Self::MatMul { epilogue }
             | Self::MatMulInteger { epilogue }
             | Self::MatMulQuantizing { epilogue }
-            | Self::MatMul4Bit { epilogue } => epilogue.as_ref(),
+            | Self::MatMul4Bit { epilogue }
+            | Self::MatMul8Bit { epilogue }
+            | Self::MatMulRounded { epilogue, .. } => epilogue.as_ref(),
             Self::Conv(conv) | Self::ConvInteger(conv) => conv.epilogue.as_ref(),
             Self::Normalize(normalize) => normalize.epilogue.as_ref(),
             _ => None,
@@ -296,11 +317,32 @@ impl Op {
             Self::MatMulInteger { .. } => Self::MatMulInteger { epilogue },
             Self::MatMulQuantizing { .. } => Self::MatMulQuantizing { epilogue },
             Self::MatMul4Bit { .. } => Self::MatMul4Bit { epilogue },
+            Self::MatMul8Bit { .. } => Self::MatMul8Bit { epilogue },
+            &Self::MatMulRounded { bits, .. } => Self::MatMulRounded { bits, epilogue },
             Self::Conv(conv) => Self::Conv(Box::new(Conv { epilogue, ..(**conv).clone() })),
             Self::ConvInteger(conv) => Self::ConvInteger(Box::new(Conv { epilogue, ..(**conv).clone() })),
             Self::Normalize(normalize) => Self::Normalize(Normalize { epilogue, ..*normalize }),
             _ => return None,
         })
+    }
+
+    /// The product with coded weights of this size, which may be [rounded](Self::MatMulRounded).
+    pub fn coded_product(bits: CodeBits, is_rounded: bool) -> Self {
+        match bits {
+            _ if is_rounded => Self::MatMulRounded { bits, epilogue: None },
+            CodeBits::Four => Self::MatMul4Bit { epilogue: None },
+            CodeBits::Eight => Self::MatMul8Bit { epilogue: None },
+        }
+    }
+
+    /// The size of its weights' codes, if its operands 1 to 3 are codes, scales and zero points.
+    pub fn code_bits(&self) -> Option<CodeBits> {
+        match *self {
+            Self::MatMul4Bit { .. } => Some(CodeBits::Four),
+            Self::MatMul8Bit { .. } => Some(CodeBits::Eight),
+            Self::MatMulRounded { bits, .. } | Self::GatherCoded(bits) => Some(bits),
+            _ => None,
+        }
     }
 
     /// Whether it sums products of bytes in `i32`, which an epilogue then takes as `f32`.

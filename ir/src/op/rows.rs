@@ -63,6 +63,12 @@ pub(crate) enum RowRule<'a> {
     Product,
     /// The rows of operand 0 are multiplied by one matrix, which the other operands describe.
     ProductWithWeights,
+    /// The operands broadcast, but for their last axes, along which it works.
+    RowWise,
+    /// It works on the last two axes, and keeps the others in place.
+    Matrices,
+    /// Each element of operand 0 picks a vector from a table, which the other operands describe.
+    IndicesWithWeights,
     // Each of the rest is the rule of the one operation that it is named after.
     Reshape,
     Transpose,
@@ -265,7 +271,11 @@ impl Case<'_> {
                 aligned(if other_is_vector && from_back > summed { from_back - 1 } else { from_back })
             }
             (RowRule::ProductWithWeights, 0) => require(from_back > 1, SUMMED).and(aligned(from_back)),
-            (RowRule::Attention, 0 | 3..) => require(from_back > 1, ALONG).and(aligned(from_back)),
+            (RowRule::Matrices, 0) => require(from_back > 2, ALONG).and(Ok(axis)),
+            (RowRule::IndicesWithWeights, 0) => Ok(axis),
+            (RowRule::Attention, 0 | 3..) | (RowRule::RowWise, _) => {
+                require(from_back > 1, ALONG).and(aligned(from_back))
+            }
             (RowRule::Attention, 1 | 2) => require(from_back > 2, ALONG).and(aligned(from_back)),
             // The batch is axis 1 of the inputs, the states and all results, and the only axis of the lengths.
             (RowRule::Recurrent, 0 | 3..) => require(axis == 1 || rank == 1, ALONG).and(Ok(1)),

@@ -59,7 +59,7 @@ pub fn multiply_integers(program: &Program) -> Result<Program> {
     rewrite_trusted(&moved, &mut Each(quantized::products::rewrite))
 }
 
-/// Spells `quantize`, `dequantize` and `conv_integer` in arithmetic on floats, for back ends that lack them.
+/// Spells `quantize`, `dequantize`, `conv_integer`, `gather_coded` and products with 8-bit codes in arithmetic on floats, for back ends that lack them.
 pub fn spell_quantization(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut Each(quantized::spelling::rewrite))
 }

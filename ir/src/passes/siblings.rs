@@ -2,7 +2,8 @@
 //!
 //! One wide product is shared among threads more evenly than three narrow ones, and they wait for each other once. A *branch*
 //! is a product with the arithmetic on each column that follows it. Branches are joined only if they do the same steps and then
-//! go into views, so none loses an epilogue, and the `split` that parts them again costs no copy.
+//! go into views, so none loses an epilogue, and the `split` that parts them again costs no copy. Products with coded weights are
+//! also joined where they go into an activation or meet, as the two of a gated layer do. Their rows are then rounded only once.
 
 use indexmap::IndexMap;
 use slotmap::SecondaryMap;
@@ -10,7 +11,7 @@ use smallvec::smallvec;
 
 use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
-use crate::{Constant, Instruction, Op, Program, RegionId, ValueId};
+use crate::{BinaryOp, Constant, Instruction, Op, Program, RegionId, ValueId};
 
 /// No exporter takes more steps from a product to its bias.
 const MOST_STEPS: usize = 4;
@@ -19,7 +20,7 @@ const MOST_BRANCHES: usize = 8;
 
 #[derive(Clone, Copy)]
 struct Branch {
-    /// The value that its views read.
+    /// Its last value.
     end: ValueId,
     columns: usize,
 }
@@ -45,11 +46,14 @@ pub struct Siblings {
 
 /// The columns of a product with a constant matrix.
 fn product_columns(program: &Program, instruction: &Instruction) -> Option<usize> {
-    if !matches!(instruction.op, Op::MatMul { epilogue: None } | Op::MatMulInteger { epilogue: None }) {
-        return None;
+    match (&instruction.op, program.constant(*instruction.operands.get(1)?)?.shape()) {
+        (Op::MatMul { epilogue: None } | Op::MatMulInteger { epilogue: None }, &[(1..), columns @ (1..)]) => {
+            Some(columns)
+        }
+        (Op::GatherCoded(_), _) => None,
+        (op, &[columns @ (1..), (1..), _]) if op.code_bits().is_some() && op.epilogue().is_none() => Some(columns),
+        _ => None,
     }
-    let &[(1..), columns @ (1..)] = program.constant(instruction.operands[1])?.shape() else { return None };
-    Some(columns)
 }
 
 impl Siblings {
@@ -65,25 +69,34 @@ impl Siblings {
     }
 }
 
-/// The branches of a region that end in a view, in the order of their ends.
+/// The branches of a region that may be joined, in the order of their ends.
 fn branches_by_left_side(program: &Program, region: RegionId) -> IndexMap<ValueId, Vec<Branch>> {
     struct Growing {
         left: ValueId,
         columns: usize,
         /// The position of its latest instruction.
         position: usize,
+        is_coded: bool,
     }
     let mut growing = IndexMap::<ValueId, Growing>::new();
     let mut ended = Vec::new();
     for (position, &id) in program.region(region).instructions().iter().enumerate() {
         let instruction = program.instruction(id);
         if let Some(columns) = product_columns(program, instruction) {
-            growing.insert(instruction.results[0], Growing { left: instruction.operands[0], columns, position });
+            let is_coded = instruction.op.code_bits().is_some();
+            let branch = Growing { left: instruction.operands[0], columns, position, is_coded };
+            growing.insert(instruction.results[0], branch);
         } else if !growing.is_empty()
             && instruction.op != Op::Shape
             && let Some((end, branch)) = instruction.operands.iter().find_map(|value| growing.swap_remove_entry(value))
         {
-            if instruction.op.is_view() {
+            let is_constant = |&value: &ValueId| value == end || program.constant(value).is_some();
+            let is_gated = match instruction.op {
+                Op::Unary(_) => true,
+                Op::Binary(BinaryOp::Mul) => !instruction.operands.iter().all(is_constant),
+                _ => false,
+            };
+            if instruction.op.is_view() || (branch.is_coded && is_gated) {
                 ended.push((end, branch));
             } else if matches!(instruction.op, Op::Cast(_) | Op::Binary(_)) {
                 growing.insert(instruction.results[0], Growing { position, ..branch });
@@ -138,15 +151,23 @@ impl<'a> Joined<'a> {
         }
         let operand = |position: usize| {
             let values = Vec::from_iter(instructions.iter().map(|instruction| instruction.operands[position]));
+            // Weights that something else reads too would be stored twice.
+            let own = |&value: &ValueId| program.constant(value).filter(|_| rewriter.reads(value) == 1);
+            let weights = || values.iter().map(own).collect::<Option<Vec<_>>>();
+            let is_coded = op.code_bits().is_some();
             match position {
+                1 if is_coded => Constant::stacked(&weights()?).map(Self::Constant),
+                3 if is_coded && program.ty(values[0]).rank() == Some(0) => {
+                    values.iter().all(|&value| value == values[0]).then_some(Self::Shared(values[0]))
+                }
+                2 | 3 if is_coded => {
+                    let parameters = values.iter().map(|&value| program.constant(value)).collect::<Option<Vec<_>>>()?;
+                    Constant::side_by_side(&parameters).map(Self::Constant)
+                }
                 0 | 2 if is_product => {
                     values.iter().all(|&value| value == values[0]).then_some(Self::Shared(values[0]))
                 }
-                1 if is_product => {
-                    // Weights that something else reads too would be stored twice.
-                    let own = |&value: &ValueId| program.constant(value).filter(|_| rewriter.reads(value) == 1);
-                    Constant::side_by_side(&values.iter().map(own).collect::<Option<Vec<_>>>()?).map(Self::Constant)
-                }
+                1 if is_product => Constant::side_by_side(&weights()?).map(Self::Constant),
                 _ => Self::of(rewriter, &values, columns, steps.checked_sub(1)?),
             }
         };

@@ -1,12 +1,12 @@
 //! Rules of matrix products, and of the operations that slide a window.
 
 use super::{
-    Result, broadcast, require_bytes, require_dtype, require_float, require_number, require_single, size_error,
-    type_error, typed, unify,
+    Result, broadcast, require_bytes, require_dtype, require_float, require_integer, require_number, require_single,
+    size_error, type_error, typed, unify,
 };
 use crate::geometry::Sweep;
 use crate::types::{Dims, dims_text};
-use crate::{Conv, DType, Dim, Fact, Padding, Pool, PoolKind, Type, Window};
+use crate::{CodeBits, Conv, DType, Dim, Fact, Padding, Pool, PoolKind, Type, Window};
 
 fn product_dims(a: Option<&[Dim]>, b: Option<&[Dim]>) -> Result<Option<Dims>> {
     let Some(a) = a else { return Ok(None) };
@@ -41,35 +41,59 @@ pub fn matmul(a: &Fact, b: &Fact) -> Result<Type> {
     Ok(typed(a.dtype(), product_dims(a.dims(), b.dims())?))
 }
 
-pub fn matmul_4bit(operands: &[&Fact]) -> Result<Type> {
-    let [a, weights, scales, zeros] = [0, 1, 2, 3].map(|position| operands[position]);
-    require_dtype(weights, DType::U8)?;
-    [a, scales, zeros].into_iter().try_for_each(|operand| require_dtype(operand, DType::F32))?;
-    let misfit = || {
-        size_error!(
-            "4-bit weights of {} do not fit {}, scales of {} and zero points of {}",
-            weights.ty(),
-            a.ty(),
-            scales.ty(),
-            zeros.ty()
-        )
-    };
-    let &[columns, blocks, bytes] = weights.dims().unwrap_or(&[None; 3]) else { return Err(misfit()) };
-    let is_per_block = |parameter: &Fact| match parameter.dims() {
-        Some(&[rows, each]) => unify(rows, blocks).is_some() && unify(each, columns).is_some(),
-        other => other.is_none(),
-    };
-    let depth = a.dims().and_then(|dims| *dims.last()?);
-    let is_covered = |((depth, blocks), bytes): ((usize, usize), usize)| {
-        bytes > 0 && depth.div_ceil(bytes.saturating_mul(2)) == blocks
-    };
-    if !is_per_block(scales)
-        || !(is_per_block(zeros) || zeros.ty().rank() == Some(0))
-        || !depth.zip(blocks).zip(bytes).is_none_or(is_covered)
-    {
-        return Err(misfit());
+/// The sizes of a matrix that is given as codes, scales and zero points.
+struct Coded {
+    columns: Dim,
+    runs: Dim,
+    /// The codes in a run.
+    run: Dim,
+}
+
+impl Coded {
+    fn of(operands: &[&Fact], bits: CodeBits) -> Result<Self> {
+        let [codes, scales, zeros] = [1, 2, 3].map(|position| operands[position]);
+        require_dtype(codes, DType::U8)?;
+        require_dtype(scales, DType::F32)?;
+        require_dtype(zeros, DType::F32)?;
+        let misfit = || {
+            size_error!(
+                "codes of {} do not fit scales of {} and zero points of {}",
+                codes.ty(),
+                scales.ty(),
+                zeros.ty()
+            )
+        };
+        let &[columns, runs, bytes] = codes.dims().unwrap_or(&[None; 3]) else { return Err(misfit()) };
+        let is_per_run = |parameter: &Fact| match parameter.dims() {
+            Some(&[rows, each]) => unify(rows, runs).is_some() && unify(each, columns).is_some(),
+            other => other.is_none(),
+        };
+        if bytes == Some(0) || !is_per_run(scales) || !(is_per_run(zeros) || zeros.ty().rank() == Some(0)) {
+            return Err(misfit());
+        }
+        Ok(Self { columns, runs, run: bytes.map(|bytes| bytes.saturating_mul(bits.per_byte())) })
     }
-    Ok(typed(DType::F32, product_dims(a.dims(), Some(&[None, columns]))?))
+}
+
+pub fn matmul_coded(operands: &[&Fact], bits: CodeBits) -> Result<Type> {
+    let a = operands[0];
+    require_dtype(a, DType::F32)?;
+    let coded = Coded::of(operands, bits)?;
+    if let Some(depth) = a.dims().and_then(|dims| *dims.last()?)
+        && let Some((run, runs)) = coded.run.zip(coded.runs)
+        && depth.div_ceil(run) != runs
+    {
+        return Err(size_error!("{}-bit weights of {} do not fit {}", bits.name(), operands[1].ty(), a.ty()));
+    }
+    Ok(typed(DType::F32, product_dims(a.dims(), Some(&[None, coded.columns]))?))
+}
+
+pub fn gather_coded(operands: &[&Fact], bits: CodeBits) -> Result<Type> {
+    let indices = operands[0];
+    require_integer(indices)?;
+    let coded = Coded::of(operands, bits)?;
+    let depth = coded.run.zip(coded.runs).map(|(run, runs)| run.saturating_mul(runs));
+    Ok(typed(DType::F32, indices.dims().map(|dims| dims.iter().copied().chain([depth]).collect())))
 }
 
 pub fn matmul_integer(operands: &[&Fact]) -> Result<Type> {
@@ -147,6 +171,38 @@ pub fn span_attention(operands: &[&Fact]) -> Result<Type> {
         scores = broadcast(scores.as_deref(), per_query(sinks, 1)?.as_deref())?;
     }
     Ok(typed(DType::F32, product_dims(scores.as_deref(), operands[2].dims())?))
+}
+
+pub fn determinant(x: &Fact) -> Result<Type> {
+    require_dtype(x, DType::F64)?;
+    match x.dims() {
+        None => Ok(Type::unranked(DType::F64)),
+        Some([batch @ .., rows, columns]) if unify(*rows, *columns).is_some() => {
+            Ok(Type::new(DType::F64, batch.iter().copied()))
+        }
+        Some(dims) => Err(size_error!("it takes square matrices, and not a shape of {}", dims_text(dims))),
+    }
+}
+
+pub fn rotate(operands: &[&Fact]) -> Result<Type> {
+    operands.iter().try_for_each(|operand| require_dtype(operand, DType::F32))?;
+    let [x, cosines, sines] = [0, 1, 2].map(|position| operands[position]);
+    let misfit = || size_error!("tables of {} and {} cannot rotate {}", cosines.ty(), sines.ty(), x.ty());
+    let Some(dims) = x.dims() else { return Ok(x.ty().clone()) };
+    let (&width, rows) = dims.split_last().ok_or_else(misfit)?;
+    let mut pairs = None;
+    for table in [cosines, sines].into_iter().filter_map(Fact::dims) {
+        let (&own_pairs, own_rows) = table.split_last().ok_or_else(misfit)?;
+        pairs = unify(pairs, own_pairs).ok_or_else(misfit)?;
+        let fits = |(&own, &row): (&Dim, &Dim)| own == Some(1) || unify(own, row).is_some();
+        if own_rows.len() > rows.len() || !own_rows.iter().rev().zip(rows.iter().rev()).all(fits) {
+            return Err(misfit());
+        }
+    }
+    if pairs.zip(width).is_some_and(|(pairs, width)| pairs > width / 2) {
+        return Err(misfit());
+    }
+    Ok(x.ty().clone())
 }
 
 /// Checks a window's attributes, and `lists` of one entry per spatial axis that may also be empty.

@@ -23,7 +23,7 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) use control::infer_control;
 
 use crate::types::{Dims, dims_text, unify};
-use crate::{DType, Dim, Fact, Op, RuleError, Type};
+use crate::{CodeBits, DType, Dim, Fact, Op, RuleError, Type};
 
 pub(crate) type Facts = SmallVec<[Fact; 1]>;
 type Result<T> = std::result::Result<T, RuleError>;
@@ -144,7 +144,13 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::MatMul { .. } => contraction::matmul(x[0], x[1])?,
         Op::MatMulInteger { .. } => contraction::matmul_integer(x)?,
         Op::MatMulQuantizing { .. } => contraction::matmul_quantizing(x)?,
-        Op::MatMul4Bit { .. } => contraction::matmul_4bit(x)?,
+        Op::MatMul4Bit { .. } => contraction::matmul_coded(x, CodeBits::Four)?,
+        Op::MatMul8Bit { .. } => contraction::matmul_coded(x, CodeBits::Eight)?,
+        Op::MatMulRounded { bits, .. } => contraction::matmul_coded(x, *bits)?,
+        Op::Rotate { .. } => contraction::rotate(x)?,
+        Op::Determinant => contraction::determinant(x[0])?,
+        Op::Inverse => contraction::determinant(x[0]).map(|_| x[0].ty().clone())?,
+        Op::GatherCoded(bits) => contraction::gather_coded(x, *bits)?,
         Op::Attention(_) => contraction::attention(x)?,
         Op::SpanAttention(_) => contraction::span_attention(x)?,
         Op::Recurrent(layer) => return recurrent::layer(*layer, x),

@@ -10,9 +10,10 @@ use indexmap::IndexMap;
 use super::literal::Literal;
 use super::scanner::{Result, Scanner};
 use crate::{
-    Aspect, Attention, BinaryOp, BoxForm, Cell, Conv, Coordinates, Custom, DType, Direction, Distribution, Effects,
-    Interpolation, Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Recurrent, Reduce, Reduction,
-    Resize, RoiAlign, Rounding, Sampling, SequenceOp, SpanAttention, Suppress, Text, Transposition, UnaryOp, Window,
+    Aspect, Attention, BinaryOp, BoxForm, Cell, CodeBits, Conv, Coordinates, Custom, DType, Direction, Distribution,
+    Effects, Interpolation, Normalize, Op, Outside, Overhang, PadMode, Padding, Pool, PoolKind, Recurrent, Reduce,
+    Reduction, Resize, RoiAlign, Rounding, Sampling, SequenceOp, SpanAttention, Suppress, Text, Transposition, UnaryOp,
+    Window,
 };
 
 /// Prints an attribute, or fills it in.
@@ -34,6 +35,7 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Expand | Op::Tile | Op::Range | Op::NonZero => Ok(()),
         Op::Quantize | Op::Dequantize | Op::DynamicQuantize | Op::QuantizationRange | Op::If | Op::Loop => Ok(()),
         Op::Lookup | Op::Text(Text::Lower | Text::Upper | Text::Format | Text::Automaton) => Ok(()),
+        Op::Determinant | Op::Inverse => Ok(()),
         Op::Text(Text::Spans | Text::Equal | Text::Rank) => Ok(()),
         Op::Cast(dtype) | Op::BitCast(dtype) | Op::Text(Text::Parse(dtype) | Text::Join(dtype)) => {
             visitor.required("to", dtype)
@@ -96,7 +98,14 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
         Op::MatMul { epilogue }
         | Op::MatMulInteger { epilogue }
         | Op::MatMulQuantizing { epilogue }
-        | Op::MatMul4Bit { epilogue } => visitor.optional("epilogue", epilogue, None),
+        | Op::MatMul4Bit { epilogue }
+        | Op::MatMul8Bit { epilogue } => visitor.optional("epilogue", epilogue, None),
+        Op::MatMulRounded { bits, epilogue } => {
+            visitor.required("bits", bits)?;
+            visitor.optional("epilogue", epilogue, None)
+        }
+        Op::Rotate { interleaved } => visitor.optional("interleaved", interleaved, false),
+        Op::GatherCoded(bits) => visitor.required("bits", bits),
         Op::Attention(Attention { scale, zero_nan }) => {
             visitor.optional("scale", scale, 1.0)?;
             visitor.optional("zero_nan", zero_nan, false)
@@ -269,6 +278,12 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::MatMulInteger { epilogue: None },
         Op::MatMulQuantizing { epilogue: None },
         Op::MatMul4Bit { epilogue: None },
+        Op::MatMul8Bit { epilogue: None },
+        Op::MatMulRounded { bits: CodeBits::Four, epilogue: None },
+        Op::GatherCoded(CodeBits::Four),
+        Op::Rotate { interleaved: false },
+        Op::Determinant,
+        Op::Inverse,
         Op::Quantize,
         Op::Dequantize,
         Op::DynamicQuantize,

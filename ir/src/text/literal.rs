@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::scanner::{Result, Scanner};
 use crate::strings::Strings;
 use crate::{
-    Aspect, Attribute, BoxForm, Cell, Constant, Coordinates, DType, Decay, Direction, Distribution, Effects,
+    Aspect, Attribute, BoxForm, Cell, CodeBits, Constant, Coordinates, DType, Decay, Direction, Distribution, Effects,
     Interpolation, Outside, Overhang, PadMode, Padding, PoolKind, Reduction, Rounding, Type, strings,
 };
 
@@ -95,7 +95,7 @@ macro_rules! by_name {
     )*};
 }
 by_name!(Aspect, Coordinates, DType, Distribution, Interpolation, Overhang, PadMode, PoolKind, Reduction, Rounding);
-by_name!(BoxForm, Cell, Decay, Direction, Outside);
+by_name!(BoxForm, Cell, CodeBits, Decay, Direction, Outside);
 
 impl Literal for String {
     fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -201,6 +201,15 @@ fn span_attention() {
 
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
+fn rotate() {
+    for_seeds(20, |draw| {
+        let (op, values) = sequences::rotate(draw);
+        assert!(check(draw, &op, &values, 1e-6));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
 fn recurrent() {
     for_seeds(20, |draw| {
         let (op, values) = sequences::recurrent(draw, 40);

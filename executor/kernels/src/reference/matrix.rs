@@ -1,4 +1,4 @@
-//! Products of batches of matrices, and attention.
+//! Products of batches of matrices, and attention with its rotations.
 
 use oarlock_ir::{Attention, Op, SpanAttention};
 
@@ -19,32 +19,6 @@ fn batch_walk<const N: usize>(batch: &[usize], layouts: [&Layout; N]) -> (Walk<N
 /// A vector as a matrix of one column. Any other operand is left as it is.
 fn as_column(layout: &Layout) -> Layout {
     if layout.rank() == 1 { Layout::dense(layout.dtype, &[layout.shape[0], 1]) } else { layout.clone() }
-}
-
-pub fn multiply_4bit(request: &Request<'_>) -> Prepared {
-    let [a, weights, _, zeros] = [0, 1, 2, 3].map(|operand| request.operands[operand].layout);
-    let depth = a.shape[a.rank() - 1];
-    let columns = weights.shape[0];
-    let block = 2 * weights.shape[2];
-    let column_bytes = weights.strides[0];
-    let zero_stride = usize::from(zeros.rank() > 0);
-    kernel(0, move |call| {
-        let a = call.input::<f32>(0);
-        let weights = call.input::<u8>(1);
-        let scales = call.input::<f32>(2);
-        let zeros = call.input::<f32>(3);
-        for (index, result) in call.halt.cut(call.output::<f32>(0).iter_mut().enumerate()) {
-            let row = index / columns;
-            let column = index % columns;
-            let term = |step: usize| {
-                let nibble = weights[column * column_bytes + step / 2] >> (4 * (step % 2)) & 0xf;
-                let at = step / block * columns + column;
-                f64::from(a[row * depth + step]) * f64::from((f32::from(nibble) - zeros[at * zero_stride]) * scales[at])
-            };
-            *result = (0..depth).map(term).fold(0.0, |sum, term| sum + term) as f32;
-        }
-        Ok(())
-    })
 }
 
 /// A `quantize`, and then a `matmul_integer`.
@@ -191,6 +165,30 @@ pub fn span_attention(request: &Request<'_>, attention: SpanAttention) -> Prepar
                     let terms = span.clone().zip(&*weights).map(|(key, weight)| weight * at(2, key, column));
                     *element = terms.fold(0.0, |sum, term| sum + term) as f32;
                 }
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn rotate(request: &Request<'_>, interleaved: bool) -> Prepared {
+    let layouts = [0, 1, 2].map(|operand| request.operands[operand].layout);
+    let (&width, rows) = layouts[0].shape.split_last().expect("the rule demands an axis");
+    let pairs = layouts[1].shape[layouts[1].rank() - 1];
+    let strides = layouts.map(|layout| layout.broadcast_strides(rows.len() + 1));
+    let walk =
+        Walk::new(rows.iter().enumerate().map(|(axis, &size)| (size, strides.each_ref().map(|strides| strides[axis]))));
+    kernel(0, move |call| {
+        let [x, cosines, sines] = [0, 1, 2].map(|operand| call.input::<f32>(operand));
+        let starts = walk.rows().flat_map(|row| (0..walk.length).map(move |index| (row, index)));
+        for (turned, (row, index)) in call.output::<f32>(0).chunks_exact_mut(width).zip(starts) {
+            let [at, cosines_at, sines_at] = walk.along(row, index);
+            turned.copy_from_slice(&x[at..][..width]);
+            for pair in 0..pairs {
+                let [first, second] = if interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pairs + pair] };
+                let [cosine, sine] = [cosines[cosines_at + pair], sines[sines_at + pair]];
+                turned[first] = cosine * x[at + first] - sine * x[at + second];
+                turned[second] = sine * x[at + first] + cosine * x[at + second];
             }
         }
         Ok(())

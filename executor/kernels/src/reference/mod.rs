@@ -1,8 +1,10 @@
 //! A plain version of every operation, for every element type, on dense operands and one thread.
 
 mod classical;
+pub(crate) mod coded;
 mod copy;
 mod elementwise;
+pub(crate) mod elimination;
 pub(crate) mod fold;
 pub(crate) mod fourier;
 mod generate;
@@ -77,7 +79,10 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::Normalize(normalize) => reduction::normalize(request, normalize),
         Op::MatMul { .. } | Op::MatMulInteger { .. } => widest!(first.dtype, W => matrix::multiply::<W>(request)),
         Op::MatMulQuantizing { .. } => matrix::multiply_quantizing(request),
-        Op::MatMul4Bit { .. } => matrix::multiply_4bit(request),
+        Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. } => coded::multiply(request),
+        Op::Rotate { interleaved } => matrix::rotate(request, *interleaved),
+        Op::Determinant | Op::Inverse => elimination::prepare(request),
+        Op::GatherCoded(_) => coded::gather(request),
         Op::DynamicQuantize => reduction::dynamic_quantize(),
         Op::QuantizationRange => reduction::quantization_range(),
         Op::Attention(attention) => matrix::attention(request, *attention),

@@ -30,10 +30,10 @@ mod reduce;
 mod resize;
 mod roi_align;
 mod rooms;
+mod rotate;
 mod rows;
 mod simd;
 mod softmax;
-mod span_attention;
 mod strided;
 mod suppress;
 mod top_k;
@@ -46,11 +46,11 @@ use oarlock_ir::{DType, Formula, Interpolation, Op, geometry};
 
 pub use ceilings::{Ceilings, measure_ceilings};
 pub use copy::{Part, Window, copy};
-use gather::PackedGather;
+use gather::{CodedGather, PackedGather};
 use packing::Form;
 pub use packing::Packing;
 use product::floats::matmul;
-use product::{compact, integer};
+use product::{compact, integer, rounded};
 pub use typed::{Recipe, Source};
 
 use crate::sequence::{Port, Sequence};
@@ -108,6 +108,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         (Op::Concat { .. }, _) | (Op::Attention(_) | Op::SpanAttention(_), 1 | 2) => Accepts::Any,
         (Op::Attention(_), 3) | (Op::SpanAttention(_), 4) => Accepts::Repeats,
         (Op::Attention(_) | Op::SpanAttention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
+        (Op::Rotate { .. }, 0) => Accepts::Rows,
         (Op::MatMul { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
         _ => typed::accepts(op, operand, dtypes),
     }
@@ -115,7 +116,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
 
 /// Prepares the fastest kernel of any operation but `constant`, `if`, `loop` and `custom`.
 ///
-/// With a `packing`, the operand that it was chosen for comes in that layout.
+/// With a `packing`, each operand that it was chosen for comes as that layout.
 pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, Error> {
     let Some(formula) = request.op.epilogue() else {
         let tuned = prepare_direct(machine, request, packing).or_else(|| widened::prepare(machine, request));
@@ -171,12 +172,13 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
     let first = request.operands.first()?.layout;
     match (request.op, packing.map(|packing| packing.0)) {
         (Op::MatMul { .. }, Some(Form::Matrix(panels))) => matmul::prepare(machine, request, Some(panels)),
-        (Op::MatMul { .. } | Op::MatMul4Bit { .. }, Some(Form::Compact(weights))) => {
-            compact::prepare(machine, request, weights)
-        }
-        (Op::Gather { .. }, Some(Form::Matrix(panels) | Form::Compact(compact::Weights { panels, .. }))) => {
+        (Op::Gather { .. }, Some(Form::Matrix(panels) | Form::Halves(compact::Halves { panels, .. }))) => {
             Some(Box::new(PackedGather::new(request, panels)))
         }
+        (_, Some(Form::Halves(halves))) => compact::prepare(machine, request, compact::Weights::Halves(halves)),
+        (Op::GatherCoded(_), Some(Form::Codes(codes))) => Some(Box::new(CodedGather::new(request, codes))),
+        (Op::MatMulRounded { .. }, Some(Form::Codes(codes))) => rounded::prepare(machine, request, codes),
+        (_, Some(Form::Codes(codes))) => compact::prepare(machine, request, compact::Weights::Codes(codes)),
         (_, Some(Form::Integers(weights))) => integer::prepare(machine, request, Some(weights)),
         (Op::Conv(conv), Some(Form::Filters(filters))) => conv::prepare(machine, request, conv, Some(filters)),
         (Op::Conv(conv), Some(Form::HalfFilters(filters))) => conv::prepare_halves(machine, request, conv, filters),
@@ -215,7 +217,8 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
             conv::prepare(machine, request, conv, None)
         }
         (Op::Attention(attention), None) => Some(attention::prepare(machine, request, *attention)),
-        (&Op::SpanAttention(attention), None) => Some(span_attention::prepare(machine, request, attention)),
+        (&Op::SpanAttention(attention), None) => Some(attention::spanned::prepare(machine, request, attention)),
+        (&Op::Rotate { interleaved }, None) => Some(rotate::prepare(machine, request, interleaved)),
         (&Op::Recurrent(layer), None) => Some(recurrent::prepare(machine, request, layer, false)),
         (Op::Normalize(normalize), None) => normalize::prepare(machine, request, normalize),
         (&Op::Softmax { axis, log }, None) => {

@@ -5,7 +5,9 @@ use std::ops::Range;
 use oarlock_ir::{Constant, DType, Op};
 
 use super::conv::Filters;
+use super::product::codes::Codes;
 use super::product::{Panels, Strides, compact, integer};
+use super::simd::Half;
 use super::{convert, recurrent};
 use crate::Machine;
 
@@ -15,7 +17,8 @@ const PIECE_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Form {
     Matrix(Panels),
-    Compact(compact::Weights),
+    Halves(compact::Halves),
+    Codes(Codes),
     Integers(integer::Packed),
     Filters(Filters),
     /// Filters in 16-bit floats, which each run widens.
@@ -23,7 +26,8 @@ pub(super) enum Form {
     Recurrent(recurrent::Weights),
 }
 
-/// A layout for operand 1 of a matmul, a convolution or a recurrent layer. It depends on the weights, the attributes and the tier alone.
+/// A layout for the weights of a matmul, a convolution or a recurrent layer, which are its operands from 1 on. It depends on the
+/// weights, the attributes and the tier alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing(pub(super) Form);
 
@@ -61,9 +65,13 @@ pub(super) fn pieces(count: usize, bytes: usize, least: usize) -> impl Iterator<
 }
 
 impl Packing {
-    /// The most compact layout in which an operation's tuned kernel takes these weights, if it has one. Operand 0
-    /// has the element type `first`.
-    pub fn choose(machine: &Machine, op: &Op, first: DType, weights: &Constant) -> Option<Self> {
+    /// The most compact layout in which an operation's tuned kernel takes its weights, if it has one. Operand 0
+    /// has the element type `first`. `constants` are the operands that follow it, as far as they are constant.
+    pub fn choose(machine: &Machine, op: &Op, first: DType, constants: &[Constant]) -> Option<Self> {
+        if let Some(bits) = op.code_bits() {
+            return Some(Self(Form::Codes(Codes::new(machine.tier, bits, constants)?)));
+        }
+        let weights = constants.first()?;
         Some(Self(match (op, weights.dtype(), weights.shape()) {
             (Op::MatMul { .. }, DType::F32, &[depth @ (1..), columns @ (1..)]) => {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
@@ -76,19 +84,33 @@ impl Packing {
             (Op::Recurrent(layer), DType::F32, &[_, _, hidden @ (1..)]) => {
                 Form::Recurrent(recurrent::Weights::new(machine.tier, *layer, hidden))
             }
-            (_, dtype, shape) if first == DType::F32 => {
-                Form::Compact(compact::Weights::new(machine.tier, op, dtype, shape)?)
+            (Op::MatMul { .. }, dtype, &[depth @ (1..), columns @ (1..)]) if first == DType::F32 => {
+                Form::Halves(compact::Halves {
+                    half: Half::of(dtype)?,
+                    panels: Panels::new(machine.tier, depth, columns),
+                })
             }
             _ => return None,
         }))
     }
 
-    /// A faster layout of the same size for weights with these values, or else this one. Unlike
+    /// How many operands it holds. Coded weights have their scales among them, and their zero points if there are many.
+    pub fn operand_count(&self) -> usize {
+        match self.0 {
+            Form::Codes(codes) => 1 + codes.parameter_count(),
+            _ => 1,
+        }
+    }
+
+    /// A faster layout for weights with these values, which is no larger, or else this one. Unlike
     /// [`choose`](Self::choose), this may read them.
     #[must_use]
-    pub fn narrowed(self, weights: &Constant) -> Self {
-        let Form::Integers(layout) = self.0 else { return self };
-        Self(Form::Integers(layout.narrowed(weights)))
+    pub fn narrowed(self, constants: &[Constant]) -> Self {
+        match self.0 {
+            Form::Integers(layout) => Self(Form::Integers(layout.narrowed(&constants[0]))),
+            Form::Codes(codes) => Self(Form::Codes(codes.narrowed(constants))),
+            _ => self,
+        }
     }
 
     /// A layout for the same operation that is faster and larger, if there is one.
@@ -102,7 +124,8 @@ impl Packing {
     pub fn bytes(&self) -> usize {
         match &self.0 {
             Form::Matrix(panels) => size_of::<f32>() * panels.size(),
-            Form::Compact(weights) => weights.bytes_of(weights.panels.size()),
+            Form::Halves(halves) => halves.panels.size().saturating_mul(size_of::<u16>()),
+            Form::Codes(codes) => codes.bytes(),
             Form::Integers(weights) => weights.bytes(),
             Form::Filters(filters) => size_of::<f32>() * filters.size(),
             Form::HalfFilters(filters) => size_of::<u16>() * filters.size(),
@@ -112,19 +135,17 @@ impl Packing {
 
     /// Whether a gather along axis 0 of the weights' transpose can read this layout too.
     pub fn serves_gather(&self) -> bool {
-        matches!(
-            self.0,
-            Form::Matrix(_)
-                | Form::Compact(compact::Weights { coding: compact::Coding::F16 | compact::Coding::BF16, .. })
-        )
+        matches!(self.0, Form::Matrix(_) | Form::Halves(_))
     }
 
     /// Packs the weights that this layout was chosen for into [`bytes`](Self::bytes) aligned bytes.
-    pub fn pack(&self, weights: &Constant, target: &mut [u8]) -> Result<(), oarlock_ir::Error> {
+    pub fn pack(&self, constants: &[Constant], target: &mut [u8]) -> Result<(), oarlock_ir::Error> {
         assert_eq!(target.len(), self.bytes(), "weights do not fit their layout");
+        let weights = &constants[0];
         match self.0 {
             Form::Matrix(panels) => pack_matrix(panels, weights, bytemuck::cast_slice_mut(target))?,
-            Form::Compact(layout) => layout.pack(weights, target)?,
+            Form::Halves(halves) => halves.pack(weights, bytemuck::cast_slice_mut(target))?,
+            Form::Codes(codes) => codes.pack(constants, target)?,
             Form::Integers(layout) => layout.pack(weights, target)?,
             Form::Recurrent(layout) => layout.pack(weights, bytemuck::cast_slice_mut(target))?,
             Form::Filters(filters) => pack_filters(filters, weights, bytemuck::cast_slice_mut(target))?,

@@ -3,6 +3,7 @@
 //! Code that is generic over [`Simd`] must be `#[inline(always)]`, closures included, all the way up to a function
 //! that [`tiered!`] makes: only there may the compiler use the tier's instructions.
 
+use oarlock_ir::DType;
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
@@ -168,12 +169,58 @@ pub trait Simd: Arithmetic {
         self.fold(x, |a, b| a + b)
     }
 
+    /// The sum of each vector's lanes, in one fixed order for all four.
+    #[inline(always)]
+    fn sum_each(self, vectors: [Self::Vector; 4]) -> [f32; 4] {
+        sum_singly(self, vectors)
+    }
+
     /// `x` in the first `count` lanes, and `rest` in the others.
     #[inline(always)]
     fn keep_first(self, count: usize, x: Self::Vector, rest: Self::Vector) -> Self::Vector {
         static POSITIONS: [f32; MOST_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         // SAFETY: no vector is longer than the array.
         self.if_less(unsafe { self.load(POSITIONS.as_ptr()) }, self.splat(count as f32), x, rest)
+    }
+}
+
+/// A 16-bit type of floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    F16,
+    BF16,
+}
+
+impl Half {
+    pub fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F16 => Some(Self::F16),
+            DType::BF16 => Some(Self::BF16),
+            _ => None,
+        }
+    }
+
+    /// The bits of the nearest number of this type.
+    pub fn narrow(self, value: f32) -> u16 {
+        match self {
+            Self::F16 => half::f16::from_f32(value).to_bits(),
+            Self::BF16 => half::bf16::from_f32(value).to_bits(),
+        }
+    }
+
+    pub fn widen(self, bits: u16) -> f32 {
+        match self {
+            Self::F16 => half::f16::from_bits(bits).to_f32(),
+            Self::BF16 => half::bf16::from_bits(bits).to_f32(),
+        }
+    }
+
+    /// # Safety
+    /// `LANES` elements must be readable.
+    #[inline(always)]
+    pub unsafe fn load<S: Simd>(self, s: S, from: *const u16) -> S::Vector {
+        // SAFETY: both read the `LANES` elements that the caller vouches for.
+        unsafe { if self == Self::F16 { s.load_f16(from) } else { s.load_bf16(from) } }
     }
 }
 
@@ -198,6 +245,11 @@ unsafe fn load_each<S: Simd, T: Copy>(s: S, from: *const T, widen: impl Fn(T) ->
         }
         s.load(lanes.as_ptr())
     }
+}
+
+#[inline(always)]
+fn sum_singly<S: Simd>(s: S, [a, b, c, d]: [S::Vector; 4]) -> [f32; 4] {
+    [s.sum(a), s.sum(b), s.sum(c), s.sum(d)]
 }
 
 /// [`Simd::store_levels`] in plain loops, which the compiler turns into vector code.
@@ -300,6 +352,24 @@ impl<I: Isa> Simd for Native<I> {
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u16) -> I::F32 {
+        use std::arch::x86_64::*;
+        // SAFETY: the caller vouches for `from`. Each of the two tiers has its instructions, and vectors of that size.
+        unsafe {
+            match Self::LANES {
+                8 => std::mem::transmute_copy(&_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(
+                    from.cast(),
+                )))),
+                16 => std::mem::transmute_copy(&_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(
+                    from.cast(),
+                )))),
+                _ => load_each(self, from, |bits| f32::from_bits(u32::from(bits) << 16)),
+            }
+        }
+    }
+
     #[inline(always)]
     fn convert_integers(self, x: I::F32) -> I::F32 {
         self.0.i32().to_float(x.reinterpret_cast())
@@ -342,6 +412,30 @@ impl<I: Isa> Simd for Native<I> {
             // The first pack worked on each half of the vectors by itself.
             let ordered = _mm_shuffle_epi32::<0b11_01_10_00>(bytes);
             _mm_storeu_si128(to.cast(), _mm_xor_si128(ordered, _mm_set1_epi8(flip.cast_signed())));
+        }
+    }
+
+    /// The vectors are transposed as they are added, so that no step leaves lanes idle.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn sum_each(self, vectors: [I::F32; 4]) -> [f32; 4] {
+        use std::arch::x86_64::*;
+        if Self::LANES < 8 {
+            return sum_singly(self, vectors);
+        }
+        // SAFETY: both wider tiers have AVX, and their vectors are one or two of its own.
+        unsafe {
+            let mut narrow = [_mm256_setzero_ps(); 4];
+            for (narrow, vector) in narrow.iter_mut().zip(&vectors) {
+                let halves = std::ptr::from_ref(vector).cast::<__m256>();
+                *narrow = if Self::LANES == 8 { *halves } else { _mm256_add_ps(*halves, *halves.add(1)) };
+            }
+            let [a, b, c, d] = narrow;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let all =
+                _mm256_add_ps(_mm256_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            std::mem::transmute(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
         }
     }
 

@@ -1,11 +1,11 @@
 //! Imports graphs and function bodies: binds names to values, and hands each node to its lowering.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
-use oarlock_ir::{Builder, Constant, DType, Source, ValueId};
+use oarlock_ir::{Builder, Constant, DType, Source, Type, ValueId};
 use prost::Message;
 
 use super::model::{Callee, Model, node_name};
@@ -26,6 +26,9 @@ const MOST_DEPTH: usize = 64;
 pub struct Importer<'a> {
     pub model: &'a Model<'a>,
     pub emitter: Emitter,
+    /// The scales and zero points of coded weights as the IR takes them, by the model's constant and their shape. A table and a
+    /// product that share their weights then share these too.
+    pub run_parameters: RefCell<HashMap<(Constant, Type), Constant>>,
     expanded_nodes: Cell<usize>,
 }
 
@@ -85,7 +88,12 @@ impl<'a> Scope<'a> {
 
 /// Imports the main graph.
 pub fn import(model: &Model) -> Result<Builder> {
-    let importer = Importer { model, emitter: Builder::new().into(), expanded_nodes: 0.into() };
+    let importer = Importer {
+        model,
+        emitter: Builder::new().into(),
+        run_parameters: RefCell::default(),
+        expanded_nodes: 0.into(),
+    };
     let graph = model.graph;
     let emitter = &importer.emitter;
     let mut scope = Scope { values: HashMap::new(), outer: None, call: None, opset: model.opset, depth: 0 };

@@ -1,7 +1,7 @@
 //! Spells the operations on quantised tensors in arithmetic on floats.
 
 use crate::passes::rewrite::{Result, Rewriter};
-use crate::{BinaryOp, Builder, Constant, Conv, DType, Instruction, Op, UnaryOp, ValueId};
+use crate::{BinaryOp, Builder, CodeBits, Constant, Conv, DType, Instruction, Op, UnaryOp, ValueId};
 
 pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result<Option<ValueId>> {
     let operands = rewriter.operands(instruction)?;
@@ -15,6 +15,17 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         (Op::ConvInteger(conv), &[x, weights, x_zero, weights_zero]) if conv.epilogue.is_none() => {
             convolve(builder, conv, [x, x_zero], [weights, weights_zero])?
         }
+        (&Op::GatherCoded(bits), &[indices, codes, scales, zeros]) => {
+            let columns = builder.apply(Op::Gather { axis: 0 }, &[codes, indices])?;
+            decode(builder, columns, bits, [scales, zeros], Some(indices))?
+        }
+        (
+            Op::MatMul8Bit { epilogue: None } | Op::MatMulRounded { bits: CodeBits::Eight, epilogue: None },
+            &[a, codes, scales, zeros],
+        ) => {
+            let columns = decode(builder, codes, CodeBits::Eight, [scales, zeros], None)?;
+            multiply_by_columns(builder, a, columns)?
+        }
         _ => return Ok(None),
     };
     Ok(Some(spelled))
@@ -24,6 +35,63 @@ fn centered(builder: &mut Builder, x: ValueId, zero: ValueId, dtype: DType) -> R
     let x = builder.apply(Op::Cast(dtype), &[x])?;
     let zero = builder.apply(Op::Cast(dtype), &[zero])?;
     builder.binary(BinaryOp::Sub, x, zero)
+}
+
+/// The weights that some columns' codes stand for, with each column along the last axis. The columns are those at the `indices`,
+/// or all.
+fn decode(
+    builder: &mut Builder,
+    mut codes: ValueId,
+    bits: CodeBits,
+    parameters: [ValueId; 2],
+    indices: Option<ValueId>,
+) -> Result<ValueId> {
+    let last = builder.constant(Constant::vector(&[-1_i64]));
+    if bits == CodeBits::Four {
+        let shifts = builder.constant(Constant::vector(&[0_u8, 4]));
+        let mask = builder.constant(Constant::scalar(0xf_u8));
+        let bytes = builder.apply(Op::Unsqueeze, &[codes, last])?;
+        let shifted = builder.binary(BinaryOp::ShiftRight, bytes, shifts)?;
+        let nibbles = builder.binary(BinaryOp::And, shifted, mask)?;
+        codes = merge_last_axes(builder, nibbles)?;
+    }
+    let [scales, zeros] = parameters.map(|parameter| {
+        if builder.program().ty(parameter).rank() == Some(0) {
+            return Ok(parameter);
+        }
+        let mut by_column = builder.apply(Op::Transpose { permutation: None }, &[parameter])?;
+        if let Some(indices) = indices {
+            by_column = builder.apply(Op::Gather { axis: 0 }, &[by_column, indices])?;
+        }
+        builder.apply(Op::Unsqueeze, &[by_column, last])
+    });
+    let steps = centered(builder, codes, zeros?, DType::F32)?;
+    let weights = builder.binary(BinaryOp::Mul, steps, scales?)?;
+    merge_last_axes(builder, weights)
+}
+
+/// The sizes of some of a value's axes.
+fn sizes(builder: &mut Builder, x: ValueId, start: i64, end: i64) -> Result<ValueId> {
+    let shape = builder.apply(Op::Shape, &[x])?;
+    let bounds = [start, end].map(|bound| builder.constant(Constant::vector(&[bound])));
+    builder.apply(Op::Slice, &[shape, bounds[0], bounds[1]])
+}
+
+fn merge_last_axes(builder: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let outer = sizes(builder, x, 0, -2)?;
+    let pair = [sizes(builder, x, -2, -1)?, sizes(builder, x, -1, i64::MAX)?];
+    let merged = builder.binary(BinaryOp::Mul, pair[0], pair[1])?;
+    let shape = builder.apply(Op::Concat { axis: 0 }, &[outer, merged])?;
+    builder.apply(Op::Reshape { allow_zero: true }, &[x, shape])
+}
+
+/// The columns may be longer than the rows of `a`.
+fn multiply_by_columns(builder: &mut Builder, a: ValueId, columns: ValueId) -> Result<ValueId> {
+    let padded = builder.apply(Op::Transpose { permutation: None }, &[columns])?;
+    let start = builder.constant(Constant::vector(&[0_i64]));
+    let depth = sizes(builder, a, -1, i64::MAX)?;
+    let matrix = builder.apply(Op::Slice, &[padded, start, depth])?;
+    builder.apply(Op::MatMul { epilogue: None }, &[a, matrix])
 }
 
 /// The cast saturates. It makes NaN 0, which is the lowest level only of `u8`.

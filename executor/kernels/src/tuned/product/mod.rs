@@ -19,12 +19,14 @@
 //! A result's terms are summed in an order that no choice of blocks or threads changes, so its bits stay the same.
 
 mod block;
+pub mod codes;
 pub mod compact;
 mod driver;
 pub mod floats;
 mod grid;
 pub mod integer;
 mod panels;
+pub mod rounded;
 
 use std::ops::Range;
 

@@ -7,6 +7,7 @@
 
 mod cast;
 mod doubles;
+mod elimination;
 mod functions;
 mod indexing;
 mod lines;
@@ -72,6 +73,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>) -> Option<Box<dyn Kerne
         Op::Gather { axis: given } => slices::gather(machine, request, axis(given)?),
         Op::GatherNd { batch_axes } => slices::gather_nd(machine, request, batch_axes),
         Op::ScatterNd { reduction } => slices::scatter(machine, request, reduction),
+        Op::Determinant | Op::Inverse => Some(elimination::prepare(machine, request)),
         Op::Lookup => lookup::prepare(machine, request),
         Op::Range => range::prepare(machine, request),
         Op::NonZero => non_zero::prepare(request),

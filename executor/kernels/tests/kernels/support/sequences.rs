@@ -1,4 +1,4 @@
-//! Seeded cases of attention within spans and of recurrent layers. The CPU's kernels and CUDA's both run them.
+//! Seeded cases of attention within spans, of rotations and of recurrent layers. The CPU's kernels and CUDA's both run them.
 
 use oarlock_ir::{Cell, Direction, Op, Recurrent, SpanAttention};
 
@@ -7,10 +7,10 @@ use super::{Draw, Value};
 
 /// Attention of two groups of heads to at most so many keys. What lies past a cache's length is NaN.
 pub fn span_attention(draw: &mut Draw, most_keys: usize) -> Case {
-    let [queries, depth, width] = [60, 20, 40].map(|most| draw.size(most));
-    let queries = draw.pick(&[1, 2, queries, queries, queries]);
+    let [queries, depth, width] = [60, 40, 70].map(|most| draw.size(most));
+    let queries = draw.pick(&[1, 1, 2, 4, queries, queries]);
     let keys = 1 + draw.below(most_keys);
-    let heads = [2, draw.size(3)];
+    let heads = [2, draw.size(if queries == 1 { 15 } else { 3 })];
     let shared = [2, draw.pick(&[1, heads[1]])];
     let mut operands = vec![
         draw.floats(&[heads[0], heads[1], queries, depth]),
@@ -55,6 +55,16 @@ pub fn span_attention(draw: &mut Draw, most_keys: usize) -> Case {
     let mut attention = SpanAttention::new(0.25);
     attention.cap = draw.pick(&[None, None, Some(1.5)]);
     (Op::SpanAttention(attention), operands)
+}
+
+/// Heads of which some pairs, or all, are turned.
+pub fn rotate(draw: &mut Draw) -> Case {
+    let rows = [draw.size(2), draw.size(4), draw.size(30)];
+    let pairs = draw.size(40);
+    let width = 2 * pairs + draw.pick(&[0, 0, 1, 6]);
+    let table = [draw.within(&rows), vec![pairs]].concat();
+    let operands = vec![draw.floats(&[&rows[..], &[width]].concat()), draw.floats(&table), draw.floats(&table)];
+    (Op::Rotate { interleaved: draw.flag() }, operands)
 }
 
 /// A layer of at most so many hidden units. Its weights are small enough that errors do not grow from step to step.

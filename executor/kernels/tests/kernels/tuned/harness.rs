@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oarlock_ir::{BinaryOp, Formula, Op, Term, UnaryOp};
+use oarlock_ir::{BinaryOp, Constant, Formula, Op, Term, UnaryOp};
 use oarlock_kernels::{Caches, Features, Machine, Packing, Team, Workers, accepts};
 
 use crate::support::{Draw, Fenced, Value, add_epilogue, execute, expected, prepared};
@@ -20,7 +20,8 @@ pub fn machines(op: &Op) -> Vec<Machine> {
 /// that is emulated.
 fn machines_with(op: &Op, threads: usize, caches: Caches) -> Vec<Machine> {
     let mut sets = vec![Features::empty(), Features::AVX2, Features::AVX2 | Features::AVX512];
-    if op.sums_integers() {
+    let multiplies_bytes = op.sums_integers() || matches!(op, Op::MatMulRounded { .. });
+    if multiplies_bytes {
         sets.extend([Features::AVX2 | Features::AVX_VNNI, sets[2] | Features::AVX512_VNNI, Features::ARM_DOT]);
     }
     let present = sets.iter().filter(|&&set| Features::detect().contains(set));
@@ -38,6 +39,11 @@ pub fn tuned(machine: &Machine, op: &Op, values: &[Value]) -> Vec<f64> {
     run(machine, &mut Team::new(None), op, values, None, false)[0].numbers()
 }
 
+/// The operands that a packing may hold.
+fn weights(values: &[Value]) -> Vec<Constant> {
+    values.iter().skip(1).take(3).map(Value::constant).collect()
+}
+
 fn run(
     machine: &Machine,
     team: &mut Team,
@@ -51,7 +57,7 @@ fn run(
     let mut inputs = Vec::from_iter(values.iter().map(Value::fenced));
     if let Some(packing) = packing {
         inputs[1] = Fenced::new(packing.bytes(), 64);
-        packing.pack(&values[1].constant(), inputs[1].bytes()).unwrap();
+        packing.pack(&weights(values), inputs[1].bytes()).unwrap();
         inputs[1].contents();
     }
     let in_place =
@@ -68,9 +74,9 @@ pub fn for_each_path(draw: &mut Draw, op: &Op, values: &[Value], judge: impl Fn(
     let dtypes: Vec<_> = values.iter().map(|value| value.layout.dtype).collect();
     let strided: Vec<_> =
         (0..values.len()).map(|index| draw.scatter(&values[index], accepts(op, index, &dtypes))).collect();
+    let weights = weights(values);
     for (alone, shared) in machines(op).into_iter().zip(machines_with(op, 3, TINY_CACHES)) {
-        let compact = values.get(1).and_then(|weights| Packing::choose(&alone, op, dtypes[0], &weights.constant()));
-        let compact = compact.map(|packing| packing.narrowed(&values[1].constant()));
+        let compact = Packing::choose(&alone, op, dtypes[0], &weights).map(|packing| packing.narrowed(&weights));
         let enlarged = compact.and_then(|packing| packing.enlarged(&alone, op));
         let mut packings = vec![None];
         packings.extend(compact.into_iter().chain(enlarged).map(Some));

@@ -1,9 +1,9 @@
 //! Matmuls in every element type, attention, and recurrent layers.
 
-use oarlock_ir::{Attention, DType, Op};
+use oarlock_ir::{Attention, CodeBits, DType, Op};
 
 use super::harness::{check, check_with_epilogue, for_each_path, is_same};
-use crate::support::{Value, expected, for_seeds, sequences};
+use crate::support::{Draw, Value, expected, for_seeds, sequences};
 
 #[test]
 fn matmul() {
@@ -46,21 +46,69 @@ fn matmul_with_narrow_weights() {
         let weights = expected(&Op::Cast(dtype), &[draw.floats(&[depth, columns])]).unwrap().remove(0);
         let values = vec![draw.floats(&[rows, depth]), weights];
         check_with_epilogue(draw, Op::MatMul { epilogue: None }, values, 2e-6);
+    });
+}
 
-        let bytes = draw.pick(&[3, 8, 16, 64]);
-        let blocks = draw.size(6);
-        let depth = 2 * bytes * blocks - if draw.below(4) == 0 { draw.below(2 * bytes) } else { 0 };
-        let zeros = draw.pick(&[vec![], vec![blocks, columns]]);
-        let points: Vec<f32> = (0..zeros.iter().product()).map(|_| draw.below(16) as f32).collect();
-        // The weights then lie from -2 to 2, like those of the other products.
-        let scales: Vec<f32> = draw.floats(&[blocks, columns]).numbers().iter().map(|&x| x as f32 / 15.0).collect();
-        let values = vec![
-            draw.floats(&[1, rows, depth]),
-            draw.tensor(DType::U8, &[columns, blocks, bytes]),
-            Value::of(&[blocks, columns], &scales),
-            Value::of(&zeros, &points),
-        ];
-        check_with_epilogue(draw, Op::MatMul4Bit { epilogue: None }, values, 2e-6);
+/// A matrix as codes, scales and zero points, with its depth to the end of its last run.
+fn coded_matrix(draw: &mut Draw, bits: CodeBits) -> (Vec<Value>, usize) {
+    let columns = draw.size(200);
+    let run = draw.pick(&[6, 16, 32, 32, 48, 128]);
+    let runs = draw.size(6);
+    let levels = if bits == CodeBits::Four { 16 } else { 256 };
+    let zeros = draw.pick(&[vec![], vec![runs, columns]]);
+    let points: Vec<f32> = (0..zeros.iter().product()).map(|_| draw.below(levels) as f32).collect();
+    // The weights then lie from -2 to 2, like those of the other products.
+    let scales = Vec::from_iter(draw.floats(&[runs, columns]).numbers().iter().map(|&x| x as f32 / levels as f32));
+    let mut scales = Value::of(&[runs, columns], &scales);
+    // Scales that fit 16 bits are stored so.
+    for dtype in [draw.pick(&[DType::F32, DType::F16, DType::BF16]), DType::F32] {
+        scales = expected(&Op::Cast(dtype), &[scales]).unwrap().remove(0);
+    }
+    let codes = draw.tensor(DType::U8, &[columns, runs, run / bits.per_byte()]);
+    (vec![codes, scales, Value::of(&zeros, &points)], runs * run)
+}
+
+#[test]
+fn matmul_with_coded_weights() {
+    for_seeds(160, |draw| {
+        let bits = draw.pick(CodeBits::ALL);
+        let (mut values, depth) = coded_matrix(draw, bits);
+        let depth = depth - if draw.below(4) == 0 { draw.below(6) } else { 0 };
+        let many = draw.size(if values[0].layout.count() < 3000 { 200 } else { 12 });
+        let rows = draw.pick(&[1, many]);
+        values.insert(0, draw.floats(&[1, rows, depth]));
+        let op = Op::coded_product(bits, draw.flag());
+        check_with_epilogue(draw, op, values, 2e-6);
+    });
+}
+
+#[test]
+fn rounded_products_neither_saturate_nor_hide_what_is_not_finite() {
+    for_seeds(16, |draw| {
+        let bits = draw.pick(CodeBits::ALL);
+        let mut x = Value::of(&[5, 64], &[[1.0_f32; 64], [-3.0; 64], [0.0; 64], [1e-38; 64], [2.0; 64]].concat());
+        x.set(4 * 64 + draw.below(64), draw.pick(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]));
+        let codes = Value::of(&[3, 2, 32 / bits.per_byte()], &vec![u8::MAX; 3 * 64 / bits.per_byte()]);
+        let values = [x, codes, Value::of(&[2, 3], &[0.5_f32; 6]), Value::of(&[], &[1.0_f32])];
+        let op = Op::coded_product(bits, true);
+        let weight = if bits == CodeBits::Four { 7.0 } else { 127.0 };
+        let wanted = expected(&op, &values).unwrap()[0].numbers();
+        assert_eq!([wanted[0], wanted[3], wanted[6], wanted[9]], [64.0 * weight, -192.0 * weight, 0.0, 0.0]);
+        assert!(wanted[12].is_nan());
+        check(draw, &op, &values, 1e-6);
+    });
+}
+
+#[test]
+fn gather_from_coded_weights() {
+    for_seeds(30, |draw| {
+        let bits = draw.pick(CodeBits::ALL);
+        let (mut values, _) = coded_matrix(draw, bits);
+        let columns = values[0].layout.shape[0];
+        let indices = Vec::from_iter((0..6).map(|_| draw.below(2 * columns) as i64 - columns as i64));
+        values.insert(0, Value::of(&[2, 3], &indices));
+        assert!(expected(&Op::GatherCoded(bits), &values).is_some());
+        check(draw, &Op::GatherCoded(bits), &values, 0.0);
     });
 }
 
@@ -119,6 +167,32 @@ fn span_attention() {
         let (op, values) = sequences::span_attention(draw, most_keys);
         assert!(expected(&op, &values).is_some());
         check(draw, &op, &values, 4e-6);
+    });
+}
+
+#[test]
+fn a_matrix_by_its_inverse_is_the_identity_and_their_determinants_are_reciprocal() {
+    for_seeds(30, |draw| {
+        let [count, size] = [draw.size(40), draw.size(20)];
+        let x = [Value::of(&[count, size, size], &draw.floats(&[count, size, size]).numbers())];
+        check(draw, &Op::Determinant, &x, 0.0);
+        check(draw, &Op::Inverse, &x, 0.0);
+        let inverses = expected(&Op::Inverse, &x).unwrap();
+        let [own, inverse] = [&x[..], &inverses].map(|x| expected(&Op::Determinant, x).unwrap()[0].numbers());
+        assert!(own.iter().zip(inverse).all(|(own, inverse)| (own * inverse - 1.0).abs() < 1e-6));
+        let product = expected(&Op::MatMul { epilogue: None }, &[x[0].clone(), inverses[0].clone()]).unwrap();
+        for (index, element) in product[0].numbers().into_iter().enumerate() {
+            assert!((element - f64::from(index % size == index / size % size)).abs() < 1e-6);
+        }
+    });
+}
+
+#[test]
+fn rotate() {
+    for_seeds(30, |draw| {
+        let (op, values) = sequences::rotate(draw);
+        assert!(expected(&op, &values).is_some());
+        check(draw, &op, &values, 0.0);
     });
 }
 

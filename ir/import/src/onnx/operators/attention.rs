@@ -223,39 +223,24 @@ fn flex_attention(node: &Node) -> Result<ValueId> {
 fn rotary_embedding(node: &Node) -> Result<ValueId> {
     let input = node.input(0)?;
     let x = split_heads(node, input, "num_heads")?;
+    let turned = match node.int("rotary_embedding_dim")?.filter(|&size| size > 0) {
+        Some(size) => node.list(&[size]),
+        None => node.dim(x, 3)?,
+    };
     let table = |position| {
         let table = node.input(position)?;
-        node.unsqueeze(node.optional(3).map_or(Ok(table), |positions| node.gather(table, positions, 0))?, &[1])
+        let rows =
+            node.unsqueeze(node.optional(3).map_or(Ok(table), |positions| node.gather(table, positions, 0))?, &[1])?;
+        // The reshape refuses a table of another width.
+        node.reshape_to(rows, &[node.dims(rows, 0, -1)?, node.div(turned, 2_i64)?])
     };
-    let partial = node.int("rotary_embedding_dim")?.filter(|&size| size > 0).map(|size| node.list(&[size]));
-    merge_heads(node, rotate(node, x, [table(1)?, table(2)?], partial, node.flag("interleaved", false)?)?, input)
+    merge_heads(node, rotate(node, x, [table(1)?, table(2)?], node.flag("interleaved", false)?)?, input)
 }
 
-/// Turns pairs of elements in each head, or in as many of its first elements as `partial` says.
-/// A pair is two neighbours, or half that apart.
-pub fn rotate(
-    node: &Node,
-    x: ValueId,
-    [cos, sin]: [ValueId; 2],
-    partial: Option<ValueId>,
-    interleaved: bool,
-) -> Result<ValueId> {
-    let rotate = |first, second| {
-        let real = node.sub(node.mul(cos, first)?, node.mul(sin, second)?)?;
-        Ok::<_, crate::ErrorKind>([real, node.add(node.mul(sin, first)?, node.mul(cos, second)?)?])
-    };
-    let turned = partial.map_or(Ok(x), |size| node.slice(x, 3, 0_i64, size))?;
-    let rotated = if interleaved {
-        let pairs =
-            node.reshape_to(turned, &[node.dims(x, 0, 3)?, node.div(node.dim(turned, 3)?, 2_i64)?, node.list(&[2])])?;
-        let [first, second] = node.split(pairs, 4)?;
-        let [real, imaginary] = rotate(node.squeeze(first, &[4])?, node.squeeze(second, &[4])?)?;
-        node.reshape_like(node.concat(&[node.unsqueeze(real, &[4])?, node.unsqueeze(imaginary, &[4])?], 4)?, turned)?
-    } else {
-        let [first, second] = node.split(turned, 3)?;
-        node.concat(&rotate(first, second)?, 3)?
-    };
-    partial.map_or(Ok(rotated), |size| node.concat(&[rotated, node.slice(x, 3, size, i64::MAX)?], 3))
+/// Turns as many pairs of elements in each head as the tables have columns.
+pub fn rotate(node: &Node, x: ValueId, [cosines, sines]: [ValueId; 2], interleaved: bool) -> Result<ValueId> {
+    let operands = [node.cast(x, DType::F32)?, node.cast(cosines, DType::F32)?, node.cast(sines, DType::F32)?];
+    node.cast(node.apply(Op::Rotate { interleaved }, &operands)?, node.dtype(x))
 }
 
 fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {

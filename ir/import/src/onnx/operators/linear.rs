@@ -1,13 +1,13 @@
 //! Matrix products and determinants.
 
-use oarlock_ir::{DType, Op, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, ValueId};
 
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Det", 11, "", determinant),
+    one("Det", 11, "", |node| eliminate(node, Op::Determinant)),
     one("Einsum", 12, "equation", |node| node.einsum(node.required("equation", Node::text)?, &node.inputs_from(0)?)),
     one("Gemm", 1, "alpha beta broadcast@..7 (operands always broadcast) transA transB", gemm),
     one("GroupedMatMul", 29, "transB", |node| node.widened(node.input(0)?, |x| grouped(node, x))),
@@ -65,26 +65,8 @@ fn grouped(node: &Node, x: ValueId) -> Result<ValueId> {
     node.reshape_to(filled[0], &[node.shape(choices)?, width])
 }
 
-/// Gaussian elimination in `f64`. Each trip takes the largest pivot of the first column, and leaves a smaller matrix.
-fn determinant(node: &Node) -> Result<ValueId> {
+/// `determinant` or `inverse`, which are computed in `f64`.
+pub fn eliminate(node: &Node, op: Op) -> Result<ValueId> {
     let input = node.input(0)?;
-    let size = node.dim(input, -1)?;
-    let one = node.scalar(DType::F64, 1.0)?;
-    let matrices = node.reshape_to(node.cast(input, DType::F64)?, &[node.dims(input, 0, -2)?, size, size])?;
-    let ones = node.expand(one, node.concat(&[node.dims(input, 0, -2)?, node.list(&[1, 1])], 0)?)?;
-    let ends = node.counted_loop(size, &[matrices, ones], |_, states| {
-        let first = |x, axis| node.slice(x, axis, 0_i64, 1_i64);
-        let rest = |x, axis| node.slice(x, axis, 1_i64, i64::MAX);
-        let matrix = states[0];
-        let op = Op::ArgReduce { axis: -2, largest: true, keep_axis: true, last: false };
-        let top = first(matrix, -2)?;
-        let best = node.apply(op, &[node.unary(UnaryOp::Abs, first(matrix, -1)?)?])?;
-        let row = node.apply(Op::GatherElements { axis: -2 }, &[matrix, node.expand(best, node.shape(top)?)?])?;
-        let others = rest(node.select(node.equal(node.positions(matrix, -2)?, best)?, top, matrix)?, -2)?;
-        let pivot = first(row, -1)?;
-        let factors = node.div(first(others, -1)?, node.select(node.equal(pivot, 0.0)?, 1.0, pivot)?)?;
-        let signed = node.select(node.equal(best, 0_i64)?, pivot, node.unary(UnaryOp::Neg, pivot)?)?;
-        Ok(vec![node.sub(rest(others, -1)?, node.mul(factors, rest(row, -1)?)?)?, node.mul(states[1], signed)?])
-    })?;
-    node.cast(node.reshape(ends[1], node.dims(input, 0, -2)?)?, node.dtype(input))
+    node.cast(node.apply(op, &[node.cast(input, DType::F64)?])?, node.dtype(input))
 }

@@ -1,25 +1,41 @@
-//! Products with weights that stay in 16 or 4 bits.
+//! Products with weights that stay in 16, 8 or 4 bits, in the arithmetic of `f32`.
 //!
 //! One row is bound by memory, and decodes each weight in a register as it uses it. More rows would decode each weight
 //! many times that way, so they decode a group of panels into the thread's room, and give that to the `f32` tiles. One
-//! row does so too for a last panel that is not full.
-//!
-//! A *run* here is the steps of depth that share one scale, which ONNX calls a block.
+//! row does so too for a last panel that is not full, or if it is not [even](is_even).
 
-mod decode;
-mod weights;
+mod dequantize;
+mod halves;
 
 use std::ops::Range;
 
-use decode::Coded;
-pub use weights::{Coding, Weights};
+pub use halves::Halves;
+use oarlock_ir::CodeBits;
 
+use super::codes::{Codes, PackedCodes};
 use super::driver::{self, BlockStart, Blocking, Memory, Packer};
-use super::floats::{FloatOperands, Floats};
+use super::floats::{FloatOperands, Floats, finish_tile};
 use super::{Grid, MEMORY_BOUND_ROWS, MicroKernel, Panels, Strip, nanoseconds};
 use crate::tuned::epilogue::Epilogue;
-use crate::tuned::simd::LINE_BYTES;
+use crate::tuned::matrix::Position;
+use crate::tuned::simd::{Half, LINE_BYTES, Simd, tiered};
 use crate::{Call, Kernel, Machine, Request, Tier};
+
+/// How many bytes ahead the weights are fetched.
+const AHEAD_BYTES: usize = 1024;
+
+/// The layout of one matrix.
+#[derive(Clone, Copy)]
+pub enum Weights {
+    Halves(Halves),
+    Codes(Codes),
+}
+
+/// A matrix in one run.
+enum Packed {
+    Halves(Halves, *const u16),
+    Codes(PackedCodes),
+}
 
 /// The micro-kernel for rows of `f32` by compact weights, and the decoding of its panels.
 struct Compact {
@@ -31,15 +47,14 @@ struct Compact {
     direct_panels: usize,
     /// How many of the others are decoded at once.
     group_panels: usize,
-    /// Whether there is a zero point for each scale, rather than one for all.
-    many_zeros: bool,
 }
 
 struct CompactOperands {
-    coded: Coded,
-    /// For 4-bit weights that are decoded in registers, the row's sum over each run of depths that shares a scale. `None` if
-    /// the row is not [even](is_even).
-    row_sums: Option<*const f32>,
+    packed: Packed,
+    /// How many panels, from the first, are decoded in registers in this run.
+    direct_panels: usize,
+    /// For codes that are decoded in registers, the row's sum over each run.
+    row_sums: *const f32,
     /// The rows, and the decoded panels.
     decoded: FloatOperands<'static>,
 }
@@ -47,12 +62,13 @@ struct CompactOperands {
 /// The product, unless its epilogue has to run apart. The left-hand side is dense.
 pub fn prepare(machine: &Machine, request: &Request<'_>, weights: Weights) -> Option<Box<dyn Kernel>> {
     let epilogue = Epilogue::new(machine.tier, request, 1)?;
-    // The depth of 4-bit weights may be padded beyond the rows'.
+    let (Weights::Halves(Halves { panels: stored, .. }) | Weights::Codes(Codes { panels: stored, .. })) = weights;
+    // The depth of codes may be padded beyond the rows'.
     let depth = *request.operands[0].layout.shape.last()?;
-    let panels = Panels { depth, ..weights.panels };
+    let panels = Panels { depth, ..stored };
     let rows = request.results[0].count() / panels.columns;
     let has_full_width = panels.width == machine.tier.lanes() * machine.tier.tile_vectors();
-    let decodes_in_registers = rows == 1 && has_full_width && depth == weights.panels.depth;
+    let decodes_in_registers = rows == 1 && has_full_width && depth == stored.depth;
     let compact = Compact {
         tier: machine.tier,
         weights,
@@ -60,7 +76,6 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, weights: Weights) -> Op
         floats: Floats::contiguous(machine, panels, rows).uncached(false),
         direct_panels: if decodes_in_registers { panels.columns / panels.width } else { 0 },
         group_panels: group_panels(machine, &panels),
-        many_zeros: matches!(weights.coding, Coding::Nibbles { .. }) && request.operands[3].layout.rank() > 0,
     };
 
     // These weights take at most half as long to read as those of `f32`.
@@ -88,14 +103,14 @@ fn group_panels(machine: &Machine, panels: &Panels) -> usize {
     (machine.caches.second / 4 / panel_bytes).clamp(LEAST, MOST).min(panels.count())
 }
 
-/// Whether a row's elements are finite and of much the same size, so that it may be multiplied by bare nibbles.
+/// Whether a row's elements are finite and of much the same size, so that it may be multiplied by bare codes.
 ///
 /// The zero point is then taken out of a whole sum. An element whose weight is 0 still leaves its rounding error there, which
 /// must be small beside the other elements. Sizes are compared by their exponents, whose mean a few outliers hardly move.
 fn is_even(row: &[f32]) -> bool {
     /// An element that is 2^14 times the usual size leaves an error of about a hundredth of one usual term.
     const MOST_EXPONENT_ABOVE_MEAN: u64 = 14;
-    /// That of 2^96. Larger elements could overflow while their nibbles are raised.
+    /// That of 2^96. Larger elements could overflow while their codes are raised.
     const MOST_EXPONENT: u32 = 127 + 96;
     let exponents = row.iter().map(|value| value.abs().to_bits() >> (f32::MANTISSA_DIGITS - 1));
     let largest = exponents.clone().max().unwrap_or(0);
@@ -108,24 +123,28 @@ fn is_even(row: &[f32]) -> bool {
 impl Compact {
     /// The bytes of the shared scratch space's two areas: for the row's sums, and for whether it is even.
     fn area_bytes(&self) -> [usize; 2] {
-        match self.weights.coding {
-            Coding::Nibbles { run } if self.direct_panels > 0 => {
-                [(size_of::<f32>() * self.weights.panels.depth / run).next_multiple_of(LINE_BYTES), LINE_BYTES]
+        match self.weights {
+            Weights::Codes(codes) if self.direct_panels > 0 => {
+                [(size_of::<f32>() * codes.runs()).next_multiple_of(LINE_BYTES), LINE_BYTES]
             }
             _ => [0, 0],
         }
     }
 
-    fn coded(&self, memory: Memory<'_>) -> Coded {
-        let parameter =
-            |position| memory.inputs.get(position).map_or(std::ptr::null_mut(), |bytes: &crate::Bytes| bytes.pointer());
-        Coded {
-            weights: self.weights,
-            start: memory.inputs[1].pointer(),
-            scales: parameter(2),
-            zeros: parameter(3),
-            many_zeros: self.many_zeros,
+    fn packed(&self, memory: Memory<'_>) -> Packed {
+        match self.weights {
+            Weights::Halves(halves) => Packed::Halves(halves, memory.inputs[1].pointer()),
+            // SAFETY: the driver gives the inputs of a call on the layouts that were prepared for.
+            Weights::Codes(codes) => Packed::Codes(unsafe { PackedCodes::of(codes, memory.inputs) }),
         }
+    }
+
+    /// How many panels are decoded in registers in this run.
+    fn direct_panels_in(&self, memory: Memory<'_>) -> usize {
+        let [_, evenness] = memory.shared.split(self.area_bytes());
+        // SAFETY: where there is such an area, `pack_shared` has written it.
+        let is_uneven = evenness.length > 0 && !unsafe { *evenness.pointer::<bool>() };
+        if is_uneven { 0 } else { self.direct_panels }
     }
 
     /// Where the whole decoded matrix would start, if the group that starts at this panel lay in it.
@@ -146,7 +165,7 @@ impl Packer for Compact {
     }
 
     fn pack_shared(&self, call: &Call<'_>) {
-        if let Coding::Nibbles { run } = self.weights.coding
+        if let Weights::Codes(Codes { run, .. }) = self.weights
             && self.direct_panels > 0
         {
             let row = call.input::<f32>(0);
@@ -162,7 +181,7 @@ impl Packer for Compact {
 
     fn room_bytes(&self) -> usize {
         let panels = self.floats.panels();
-        if self.direct_panels == panels.count() {
+        if self.direct_panels == panels.count() && matches!(self.weights, Weights::Halves(_)) {
             return 0;
         }
         (size_of::<f32>() * panels.start(self.group_panels)).next_multiple_of(LINE_BYTES)
@@ -170,25 +189,30 @@ impl Packer for Compact {
 
     unsafe fn pack_group(&self, memory: Memory<'_>, group: Range<usize>) {
         let panels = self.floats.panels();
-        let coded = self.coded(memory);
+        let packed = self.packed(memory);
         let decoded = self.decoded_start(memory, group.start);
-        for panel in group.start.max(self.direct_panels)..group.end {
-            // SAFETY: the coded weights are the call's, and the room is this thread's and holds a whole group.
+        for panel in group.start.max(self.direct_panels_in(memory))..group.end {
+            let to = decoded.wrapping_add(panels.start(panel));
+            // SAFETY: the weights are the call's, and the room is this thread's and holds a whole group.
             unsafe {
-                decode::expand(self.tier, &coded, panel, panels.depth, decoded.wrapping_add(panels.start(panel)))
-            };
+                match packed {
+                    Packed::Halves(Halves { half, .. }, start) => {
+                        let count = panels.depth * panels.stride(panel);
+                        halves::expand(self.tier, half, start.add(panels.start(panel)), count, to);
+                    }
+                    Packed::Codes(codes) => dequantize::expand(self.tier, &codes, panel, panels.depth, to),
+                }
+            }
         }
     }
 
     fn operands(&self, memory: Memory<'_>, block: BlockStart) -> CompactOperands {
         let depth = self.floats.panels().depth;
         let left = memory.inputs[0].pointer::<f32>().wrapping_add(block.row * depth);
-        let [sums, evenness] = memory.shared.split(self.area_bytes());
-        // SAFETY: where there is such an area, `pack_shared` has written it.
-        let is_even = evenness.length > 0 && unsafe { *evenness.pointer::<bool>() };
         CompactOperands {
-            coded: self.coded(memory),
-            row_sums: is_even.then_some(sums.pointer::<f32>().cast_const()),
+            packed: self.packed(memory),
+            direct_panels: self.direct_panels_in(memory),
+            row_sums: memory.shared.pointer(),
             decoded: FloatOperands::strided(left, depth, self.decoded_start(memory, block.panel)),
         }
     }
@@ -213,13 +237,57 @@ impl MicroKernel for Compact {
     }
 
     unsafe fn multiply(&self, operands: &CompactOperands, strip: &Strip<'_>) {
-        if strip.panels.start < self.direct_panels {
+        if strip.panels.start < operands.direct_panels {
             // SAFETY: the product has one row, and this is a full panel of the tier's width. The caller vouches for the
             // row and the target, and `pack_shared` has written the row's sums.
-            unsafe { decode::multiply_row(self.tier, &operands.coded, operands.decoded.left, operands.row_sums, strip) }
+            unsafe { multiply_row(self.tier, operands, strip) }
         } else {
             // SAFETY: `pack_group` has decoded these panels, and the caller vouches for the rows and the target.
             unsafe { self.floats.multiply(&operands.decoded, strip) }
         }
     }
 }
+
+/// # Safety
+/// As [`multiply_row`] demands, and `VECTORS` must be the tier's full width.
+#[inline(always)]
+unsafe fn multiply_row_by<S: Simd, const VECTORS: usize>(s: S, operands: &CompactOperands, strip: &Strip<'_>) {
+    let panel = strip.panels.start;
+    let left = operands.decoded.left;
+    // SAFETY: the panel is a full one, each arm is for its own coding, and the row and its sums are as deep as the panel.
+    let totals: [S::Vector; VECTORS] = unsafe {
+        match &operands.packed {
+            // Each arm has its coding as a constant, so that its loop has no branch.
+            Packed::Halves(Halves { half: Half::F16, panels }, start) => {
+                halves::multiply_row(s, Half::F16, left, start.add(panels.start(panel)), panels.depth)
+            }
+            Packed::Halves(Halves { half: Half::BF16, panels }, start) => {
+                halves::multiply_row(s, Half::BF16, left, start.add(panels.start(panel)), panels.depth)
+            }
+            Packed::Codes(codes) if codes.layout.bits == CodeBits::Four => {
+                dequantize::multiply_row::<S, 8, VECTORS>(s, codes, panel, left, operands.row_sums)
+            }
+            Packed::Codes(codes) => dequantize::multiply_row::<S, 4, VECTORS>(s, codes, panel, left, operands.row_sums),
+        }
+    };
+    // SAFETY: the totals are the whole strip.
+    unsafe { finish_tile(s, strip, [totals], Position::default(), 1, S::LANES) };
+}
+
+tiered!(
+    /// Computes a strip of one row and one panel, decoding the weights in registers.
+    ///
+    /// # Safety
+    /// The panel must be a full one of the tier's full width, and the operands readable. The strip must be as
+    /// [`MicroKernel::multiply`] demands.
+    unsafe fn multiply_row(s: S, operands: &CompactOperands, strip: &Strip<'_>) {
+        // SAFETY: each arm has the tier's full width, which is two vectors or four.
+        unsafe {
+            if const { S::TILE_VECTORS == 2 } {
+                multiply_row_by::<S, 2>(s, operands, strip)
+            } else {
+                multiply_row_by::<S, 4>(s, operands, strip)
+            }
+        }
+    }
+);

@@ -1,6 +1,8 @@
 //! Arm's dot products of bytes.
 
-use std::arch::aarch64::{int8x16_t, int32x4_t, vdupq_n_u8, vdupq_n_u32, veorq_u8, vld1q_s8, vreinterpretq_u8_u32};
+use std::arch::aarch64::{
+    int8x16_t, int32x4_t, vdupq_n_u8, vdupq_n_u32, veorq_u8, vld1q_s8, vreinterpretq_s8_u8, vreinterpretq_u8_u32,
+};
 use std::arch::asm;
 
 use super::tiles::{Dot, Strip, multiply_strip};
@@ -9,14 +11,13 @@ use crate::tuned::levels::SIGN_FLIP;
 /// `sdot`, which takes both sides as signed. The standard library has no stable function for it.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn signed_dot(mut sums: int32x4_t, group: u32, weights: int8x16_t) -> int32x4_t {
-    let signed = veorq_u8(vreinterpretq_u8_u32(vdupq_n_u32(group)), vdupq_n_u8(SIGN_FLIP));
+pub fn signed_dot(mut sums: int32x4_t, left: int8x16_t, weights: int8x16_t) -> int32x4_t {
     // SAFETY: the instruction is among this function's features, and touches only its three registers.
     unsafe {
         asm!(
             "sdot {sums:v}.4s, {left:v}.16b, {weights:v}.16b",
             sums = inout(vreg) sums,
-            left = in(vreg) signed,
+            left = in(vreg) left,
             weights = in(vreg) weights,
             options(pure, nomem, nostack),
         );
@@ -41,7 +42,10 @@ impl Dot for SignedDot {
     #[inline(always)]
     unsafe fn add(sums: int32x4_t, left: *const u8, weights: int8x16_t) -> int32x4_t {
         // SAFETY: the caller's processor has the instruction, and a group is four bytes.
-        unsafe { signed_dot(sums, left.cast::<u32>().read_unaligned(), weights) }
+        unsafe {
+            let group = vreinterpretq_u8_u32(vdupq_n_u32(left.cast::<u32>().read_unaligned()));
+            signed_dot(sums, vreinterpretq_s8_u8(veorq_u8(group, vdupq_n_u8(SIGN_FLIP))), weights)
+        }
     }
 }
 

@@ -13,7 +13,7 @@
 //! [`Stage`](stage::Stage), and the epilogue takes them from there while they are in the first-level cache.
 
 #[cfg(target_arch = "aarch64")]
-mod arm;
+pub mod arm;
 mod blocks;
 mod conv;
 mod depthwise;

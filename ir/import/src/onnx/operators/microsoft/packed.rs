@@ -1,15 +1,19 @@
 //! Weights whose bytes hold several small codes each, in blocks with a scale each: products with them, and rows of them.
 
-use oarlock_ir::{BinaryOp, Constant, DType, Op, ValueId};
+use std::collections::hash_map::Entry;
+
+use oarlock_ir::{BinaryOp, CodeBits, Constant, DType, Op, Type, ValueId};
 
 use super::fused::plus;
 use crate::error::{Result, invalid, unsupported};
 use crate::onnx::node::Node;
 use crate::onnx::table::{Operator, one};
 
-const BLOCK_PRODUCT: &str =
-    "K N accuracy_level (it only allows less precision) bits=2|4|8 block_size weight_prepacked=0";
+const BLOCK_PRODUCT: &str = "K N accuracy_level bits=2|4|8 block_size weight_prepacked=0";
 const TABLE_PRODUCT: &str = "K N block_size quant_type=0|1 training_mode (it only concerns gradients) transB";
+
+/// The `accuracy_level` that allows 8-bit activations. The lower ones allow kinds of floats, for which `f32` stands in.
+const ACCURACY_OF_BYTES: i64 = 4;
 
 pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.GatherBlockQuantized", 1, "bits=2|4|8 block_size gather_axis quantize_axis", gather_blocks),
@@ -50,6 +54,15 @@ fn gather_blocks(node: &Node) -> Result<ValueId> {
         return Err(invalid!(
             "it needs a block_size above 0, and bytes need blocks along a last axis that is not gathered"
         ));
+    }
+    if is_packed
+        && gathered == 0
+        && let Some(blocks) = Blocks::of_table(node, bits, block as usize)
+        && let Some(bits) = blocks.code_bits()
+    {
+        let [codes, scales, zeros] = blocks.operands(node, 0)?;
+        let rows = node.apply(Op::GatherCoded(bits), &[indices, codes, scales, zeros])?;
+        return node.cast(rows, node.dtype(node.input(2)?));
     }
     let codes = |picked| unpack(node, picked, if is_packed { bits } else { 8 });
     let steps = codes(node.gather(table, indices, gathered)?)?;
@@ -102,6 +115,33 @@ impl Blocks {
         Ok(Self { depth, columns, bits: node.size("bits")?.unwrap_or(4), length, count: depth.div_ceil(length) })
     }
 
+    /// The weights whose columns are the rows of a table of bytes, if those are whole blocks.
+    fn of_table(node: &Node, bits: usize, length: usize) -> Option<Self> {
+        let [columns, bytes] = node.ty(node.optional(0)?).shape()?[..] else { return None };
+        let depth = bytes.checked_mul(8 / bits)?;
+        let is_whole = depth > 0 && length.is_multiple_of(8) && depth.is_multiple_of(length);
+        is_whole.then_some(Self { depth, columns, bits, length, count: depth / length })
+    }
+
+    /// The size of the codes, if the IR has it.
+    fn code_bits(&self) -> Option<CodeBits> {
+        match self.bits {
+            4 => Some(CodeBits::Four),
+            8 => Some(CodeBits::Eight),
+            _ => None,
+        }
+    }
+
+    /// The codes, which are the input at this position, with their scales and zero points.
+    fn operands(&self, node: &Node, position: usize) -> Result<[ValueId; 3]> {
+        let codes = self.by_column(node, position, &[self.count, self.length / 8 * self.bits])?;
+        let zeros = match node.optional(3) {
+            Some(_) => self.per_block(node, 3)?,
+            None => node.scalar(DType::F32, 1_i64 << (self.bits - 1))?,
+        };
+        Ok([codes, self.per_block(node, 2)?, zeros])
+    }
+
     /// The input at this position under the shape `[columns, rest..]`.
     fn by_column(&self, node: &Node, position: usize, rest: &[usize]) -> Result<ValueId> {
         let given = node.input(position)?;
@@ -121,10 +161,28 @@ impl Blocks {
         let dtype = node.dtype(node.input(position)?);
         let each = if dtype == DType::U8 { (self.count * self.bits).div_ceil(8) } else { self.count };
         let given = self.by_column(node, position, &[each])?;
-        let Some(constant) = loaded_input(node, position)? else {
+        let Some(constant) = node.as_constant(node.input(position)?) else {
             let numbers = unpack(node, given, if dtype == DType::U8 { self.bits } else { 8 })?;
             return node.transpose(node.slice(numbers, 1, 0_i64, self.count as i64)?, &[1, 0]);
         };
+        let key = (constant, Type::fixed(DType::F32, &[self.count, self.columns]));
+        let converted = match node.importer.run_parameters.borrow_mut().entry(key) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => {
+                let converted = self.convert(node, &unknown.key().0, each)?;
+                unknown.insert(converted).clone()
+            }
+        };
+        Ok(node.constant(converted))
+    }
+
+    /// A constant that has so many elements for each column, as [`per_block`](Self::per_block) gives it.
+    fn convert(&self, node: &Node, constant: &Constant, each: usize) -> Result<Constant> {
+        let dtype = constant.dtype();
+        if dtype == DType::F32 {
+            return Ok(constant.transposed_matrix(self.columns, self.count)?);
+        }
+        let constant = constant.load()?;
         let bytes = constant.bytes().unwrap_or_default();
         matrix(node, self.count, self.columns, |block, column| {
             let own = &bytes[column * each * dtype.size()..];
@@ -175,7 +233,7 @@ impl Blocks {
             let zero = if let [only] = zeros[..] { only } else { zeros[at] };
             (code(codes, self.bits, column * self.count * self.length + row) - zero) * scales[at]
         };
-        matrix(node, self.depth, self.columns, weight).map(Some)
+        Ok(Some(node.constant(matrix(node, self.depth, self.columns, weight)?)))
     }
 }
 
@@ -186,7 +244,7 @@ fn loaded_input(node: &Node, position: usize) -> Result<Option<Constant>> {
 }
 
 /// An `f32` constant, from the element at each row and column.
-fn matrix(node: &Node, rows: usize, columns: usize, element: impl Fn(usize, usize) -> f32) -> Result<ValueId> {
+fn matrix(node: &Node, rows: usize, columns: usize, element: impl Fn(usize, usize) -> f32) -> Result<Constant> {
     node.importer.model.storage.allow(rows * columns * size_of::<f32>())?;
     let constant = Constant::filled_by(DType::F32, &[rows, columns], |bytes| {
         for (index, bytes) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
@@ -194,23 +252,21 @@ fn matrix(node: &Node, rows: usize, columns: usize, element: impl Fn(usize, usiz
         }
         Ok(())
     })?;
-    Ok(node.constant(constant))
+    Ok(constant)
 }
 
-/// Weights of 4 bits stay as they are, unless `g_idx` scatters their blocks. Any others become `f32`.
+/// Weights of 4 or 8 bits stay as they are, unless `g_idx` scatters their blocks. Any others become `f32`.
 fn block_product(node: &Node, x: ValueId) -> Result<ValueId> {
     let blocks = Blocks::new(node)?;
     if node.ty(x).dims().and_then(|dims| *dims.last()?).is_some_and(|depth| depth != blocks.depth) {
         return Err(invalid!("its K is {}, but its input is {}", blocks.depth, node.ty(x)));
     }
-    let codes = blocks.by_column(node, 1, &[blocks.count, blocks.length / 8 * blocks.bits])?;
-    let scales = blocks.per_block(node, 2)?;
-    let zeros = match node.optional(3) {
-        Some(_) => blocks.per_block(node, 3)?,
-        None => node.scalar(DType::F32, 1_i64 << (blocks.bits - 1))?,
-    };
-    let product = if blocks.bits == 4 && node.optional(4).is_none() {
-        node.apply(Op::MatMul4Bit { epilogue: None }, &[x, codes, scales, zeros])?
+    let [codes, scales, zeros] = blocks.operands(node, 1)?;
+    let is_rounded = node.int_or("accuracy_level", 0)? == ACCURACY_OF_BYTES;
+    let product = if let Some(bits) = blocks.code_bits()
+        && node.optional(4).is_none()
+    {
+        node.apply(Op::coded_product(bits, is_rounded), &[x, codes, scales, zeros])?
     } else if let Some(weights) = blocks.expanded_now(node, scales, zeros)? {
         node.matmul(x, weights)?
     } else {

@@ -23,11 +23,8 @@ pub struct Rotation {
 impl Rotation {
     /// Rotates heads, given the positions of their tokens as `[batch, length]`. Elements beyond the tables' pairs stay.
     pub fn apply(&self, node: &Node, x: ValueId, positions: ValueId) -> Result<ValueId> {
-        let rows = |table| node.unsqueeze(node.cast(node.gather(table, positions, 0)?, node.dtype(x))?, &[1]);
-        let turned = node.mul(node.dim(self.cosines, 1)?, 2_i64)?;
-        let turns_all = node.known_integer(node.equal(turned, node.dim(x, 3)?)?) == Some(1);
-        let partial = if turns_all { None } else { Some(turned) };
-        rotate(node, x, [rows(self.cosines)?, rows(self.sines)?], partial, self.interleaved)
+        let rows = |table| node.unsqueeze(node.gather(table, positions, 0)?, &[1]);
+        rotate(node, x, [rows(self.cosines)?, rows(self.sines)?], self.interleaved)
     }
 }
 

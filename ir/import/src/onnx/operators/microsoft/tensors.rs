@@ -4,7 +4,7 @@ use oarlock_ir::{DType, Op, PadMode, Reduction, Transposition, UnaryOp, ValueId}
 
 use crate::error::{Result, invalid};
 use crate::onnx::node::Node;
-use crate::onnx::operators::window;
+use crate::onnx::operators::{linear, window};
 use crate::onnx::table::Strings::Moved;
 use crate::onnx::table::{Operator, one};
 
@@ -18,7 +18,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("com.microsoft.ExpandDims", 1, "", |node| node.forward(Op::Unsqueeze, 2)).strings(Moved(&[0])),
     one("com.microsoft.GatherND", 1, "", |node| node.forward(Op::GatherNd { batch_axes: 0 }, 2)).strings(Moved(&[0])),
-    one("com.microsoft.Inverse", 1, "", inverse),
+    one("com.microsoft.Inverse", 1, "", |node| linear::eliminate(node, Op::Inverse)),
     one("com.microsoft.NGramRepeatBlock", 1, "ngram_size", block_repeats),
     one("com.microsoft.Pad", 1, "mode=constant|reflect|edge", pad),
     one("com.microsoft.Range", 1, "", |node| {
@@ -92,29 +92,6 @@ fn block_repeats(node: &Node) -> Result<ValueId> {
     let followers = node.gather(tokens, node.add(starts, size - 1)?, 1)?;
     let limits = node.select(repeats, node.scalar(node.dtype(scores), f64::NEG_INFINITY)?, f64::INFINITY)?;
     node.apply(Op::ScatterElements { axis: 1, reduction: Some(Reduction::Min) }, &[scores, followers, limits])
-}
-
-/// Gauss-Jordan elimination in `f64`, on each matrix beside the identity. Each trip clears one column, by its largest pivot.
-fn inverse(node: &Node) -> Result<ValueId> {
-    let input = node.input(0)?;
-    let size = node.dim(input, -1)?;
-    let matrices = node.reshape_to(node.cast(input, DType::F64)?, &[node.dims(input, 0, -2)?, size, size])?;
-    let rows = node.with_unit_axes(node.iota(size)?, 1)?;
-    let identity = node.expand(node.cast(node.equal(rows, node.iota(size)?)?, DType::F64)?, node.shape(matrices)?)?;
-    let ends = node.counted_loop(size, &[node.concat(&[matrices, identity], -1)?], |trip, states| {
-        let number = node.unsqueeze(trip, &[0])?;
-        let column = |x| node.gather(x, number, -1);
-        let sizes = node.select(node.less(rows, trip)?, -1.0, node.unary(UnaryOp::Abs, column(states[0])?)?)?;
-        let best = node.apply(Op::ArgReduce { axis: -2, largest: true, keep_axis: true, last: false }, &[sizes])?;
-        let own_row = node.gather(states[0], number, -2)?;
-        let best_row =
-            node.apply(Op::GatherElements { axis: -2 }, &[states[0], node.expand(best, node.shape(own_row)?)?])?;
-        let unit_row = node.div(best_row, column(best_row)?)?;
-        let swapped = node.select(node.equal(rows, best)?, own_row, states[0])?;
-        let cleared = node.sub(swapped, node.mul(column(swapped)?, unit_row)?)?;
-        Ok(vec![node.select(node.equal(rows, trip)?, unit_row, cleared)?])
-    })?;
-    node.cast(node.reshape_like(node.slice(ends[0], -1, size, i64::MAX)?, input)?, node.dtype(input))
 }
 
 /// Where the samples of each box lie along one axis of its image.

@@ -1,4 +1,4 @@
-//! Attention in which each query sees one span of the keys. Its scratch space does not grow with the number of either.
+//! Attention within spans, for many queries. Its scratch space does not grow with the number of queries or keys.
 //!
 //! The keys go by in *blocks*, and the softmax is a running one. Each query keeps its largest score so far, the total of
 //! its weights relative to that, and in the result the sum of the values by those weights. When a block has a larger
@@ -6,8 +6,7 @@
 //!
 //! A *band* is a few queries of one head, which go through the products together. In each block it takes only the keys from
 //! the first that one of its queries sees to the last, so causal attention does half the work, and a window only its own.
-//! A *task* is some bands of the heads that share their keys and values. It packs each block once for all of them. One or
-//! two queries would not repay the packing, and read both in place.
+//! A *task* is some bands of the heads that share their keys and values. It packs each block once for all of them.
 //!
 //! Blocks and bands start at multiples of fixed sizes, so no choice of tasks changes a result's bits.
 
@@ -16,18 +15,18 @@ use std::ops::Range;
 use oarlock_ir::SpanAttention;
 use smallvec::SmallVec;
 
-use super::attention::{MOST_UNPACKED_QUERIES, SOFTMAX_COST, broadcast_strides, mix_values, pack, score_keys};
-use super::math;
-use super::matrix::{Matrix, MatrixMut};
-use super::product::floats::matmul::Matrices;
-use super::product::floats::{FloatOperands, Floats, TILE_ROWS};
-use super::product::{Block, MEMORY_BOUND_ROWS, Panels, Strides, nanoseconds};
-use super::rooms::Rooms;
-use super::simd::{LINE_FLOATS, tiered};
-use super::softmax::{Softmax, exponentiate, score};
-use super::walk::{Axes, share};
+use super::spanned::{KEYS, Spans, VALUES, cap_scores, counted_from, hull, overlap, sink_weight};
+use super::{SOFTMAX_COST, pack};
 use crate::halt::Halt;
-use crate::{Bytes, Call, Error, Kernel, Machine, Request, Tier};
+use crate::tuned::math;
+use crate::tuned::matrix::{Matrix, MatrixMut};
+use crate::tuned::product::floats::{FloatOperands, Floats, TILE_ROWS};
+use crate::tuned::product::{Block, MEMORY_BOUND_ROWS, Panels, nanoseconds};
+use crate::tuned::rooms::Rooms;
+use crate::tuned::simd::{LINE_FLOATS, tiered};
+use crate::tuned::softmax::{Softmax, exponentiate, score};
+use crate::tuned::walk::share;
+use crate::{Bytes, Call, Error, Kernel, Machine, Tier};
 
 /// The keys in a block. With heads of 128, its keys and values take half of a small second-level cache.
 const BLOCK_KEYS: usize = 256;
@@ -40,30 +39,12 @@ const MOST_TASK_BANDS: usize = 16;
 /// Spans make tasks unequal, so there may be this many times as many chunks as equal work would be given.
 const FINER_CHUNKS: usize = 4;
 
-// The positions of the operands.
-const QUERIES: usize = 0;
-const KEYS: usize = 1;
-const VALUES: usize = 2;
-const SPANS: usize = 3;
-const MASK: usize = 4;
-const SINKS: usize = 5;
-const OPERANDS: usize = 6;
-
-struct Spanned {
+struct Banded {
     tier: Tier,
-    attention: SpanAttention,
-    /// The batch and the heads, with each operand's strides.
-    heads: Axes<OPERANDS>,
-    /// How many neighbouring heads share their keys and values. They are a *group*.
-    group_heads: usize,
-    /// Each operand's strides within one head.
-    strides: [Strides; OPERANDS],
-    queries: usize,
-    keys: usize,
+    spans: Spans,
     /// The layouts of a whole block of keys, and of values.
     key_panels: Panels,
     value_panels: Panels,
-    is_packed: bool,
     /// The bands of one group, and the tasks into which they are cut.
     group_bands: usize,
     group_tasks: usize,
@@ -72,21 +53,10 @@ struct Spanned {
     rooms: Rooms<4>,
 }
 
-pub fn prepare(machine: &Machine, request: &Request<'_>, attention: SpanAttention) -> Box<dyn Kernel> {
-    let result = Matrices::new(&request.results[0]);
-    let operands: Vec<_> = request.operands.iter().map(|operand| Matrices::new(operand.layout)).collect();
-    let batch_strides: Vec<_> =
-        operands.iter().map(|operand| operand.batch.broadcast_strides(result.batch.rank())).collect();
-    let heads: Axes<OPERANDS> = Axes::over(&result.batch.shape, &batch_strides);
-    let group_heads = match heads.0.last() {
-        Some(axis) if axis.strides[KEYS] == 0 && axis.strides[VALUES] == 0 => axis.length,
-        _ => 1,
-    };
-    let strides: [_; OPERANDS] = std::array::from_fn(|index| broadcast_strides(operands.get(index)));
-    let queries = result.rows;
-    let keys = operands[VALUES].rows;
-    let key_panels = Panels::new(machine.tier, operands[QUERIES].columns, BLOCK_KEYS);
-    let value_panels = Panels::new(machine.tier, BLOCK_KEYS, result.columns);
+pub fn prepare(machine: &Machine, spans: Spans) -> Box<dyn Kernel> {
+    let Spans { ref heads, group_heads, queries, keys, depth, width, .. } = spans;
+    let key_panels = Panels::new(machine.tier, depth, BLOCK_KEYS);
+    let value_panels = Panels::new(machine.tier, BLOCK_KEYS, width);
 
     let query_cost = keys.saturating_mul(key_panels.depth + value_panels.columns + SOFTMAX_COST);
     let cost = (heads.count() * queries.max(MEMORY_BOUND_ROWS)).saturating_mul(query_cost);
@@ -96,22 +66,13 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, attention: SpanAttentio
     let group_tasks = wanted.div_ceil(groups).clamp(group_bands.div_ceil(MOST_TASK_BANDS), group_bands);
     let chunks = if wanted == 1 { 1 } else { (groups * group_tasks).min(FINER_CHUNKS * wanted) };
 
-    let is_packed = queries > MOST_UNPACKED_QUERIES || strides[KEYS].row != 1 || strides[VALUES].column != 1;
-    let packed_size = |panels: Panels| if is_packed { panels.size() } else { 0 };
     let band_rows = queries.min(BAND_ROWS);
-    let areas =
-        [packed_size(key_panels), packed_size(value_panels), band_rows * SCORES_STRIDE, band_rows * result.columns];
-    Box::new(Spanned {
+    let areas = [key_panels.size(), value_panels.size(), band_rows * SCORES_STRIDE, band_rows * width];
+    Box::new(Banded {
         tier: machine.tier,
-        attention,
-        heads,
-        group_heads,
-        strides,
-        queries,
-        keys,
+        spans,
         key_panels,
         value_panels,
-        is_packed,
         group_bands,
         group_tasks,
         chunks,
@@ -140,22 +101,6 @@ struct Band {
     seen: Range<usize>,
 }
 
-/// The keys that are in both ranges.
-fn overlap(first: &Range<usize>, second: &Range<usize>) -> Range<usize> {
-    first.start.max(second.start)..first.end.min(second.end)
-}
-
-/// The shortest range that covers all these.
-fn hull<'a>(ranges: impl Iterator<Item = &'a Range<usize>>) -> Range<usize> {
-    let used = ranges.filter(|range| !range.is_empty()).cloned();
-    used.reduce(|hull, range| hull.start.min(range.start)..hull.end.max(range.end)).unwrap_or_default()
-}
-
-/// The positions of some keys among those from `first` on.
-fn counted_from(first: usize, keys: &Range<usize>) -> Range<usize> {
-    keys.start - first..keys.end - first
-}
-
 tiered!(
     /// Turns a band's products with some keys into weights, and brings its queries' states up to date. A key that a query
     /// does not see gets a weight of 0.
@@ -175,16 +120,7 @@ tiered!(
                 continue;
             }
             let own = &mut row_of(row)[counted_from(keys.start, &seen)];
-            if let Some(cap) = attention.cap {
-                for vector in own.chunks_mut(S::LANES) {
-                    // SAFETY: the chunk has this many lanes, which are at most a vector.
-                    let products = unsafe { s.load_some(vector.as_ptr(), vector.len()) };
-                    let capped = math::tanh(s, s.mul(products, s.splat(attention.scale / cap)));
-                    // SAFETY: these are the lanes that were just loaded.
-                    unsafe { s.store_some(vector.as_mut_ptr(), vector.len(), capped) };
-                }
-            }
-            let scale = attention.cap.unwrap_or(attention.scale);
+            let scale = cap_scores(s, attention, own);
             let softmax = Softmax { scale, mask: band.mask.at(row, seen.start), log: false, zero_nan: false };
             let start = own.as_mut_ptr();
             // SAFETY: these are the row's own scores, and the mask at the same keys.
@@ -239,62 +175,40 @@ tiered!(
 /// Some keys within one block, and their values.
 struct KeyBlock {
     keys: Range<usize>,
-    /// Where the first key and the first value lie in their operands.
-    first_key: *const f32,
-    first_value: *const f32,
-    /// The layouts that they have if they are packed.
+    /// The layouts in which they are packed.
     key_panels: Panels,
     value_panels: Panels,
 }
 
-impl Spanned {
+impl Banded {
     /// A band of one group, with its results set to zero. Bands that follow each other have the same queries in
     /// different heads, and so see the same keys.
     ///
     /// # Safety
     /// The ranges must be those of a call, and the band this thread's.
     unsafe fn begin_band(&self, inputs: &[Bytes], output: Bytes, group: usize, number: usize) -> Band {
-        let head = group * self.group_heads + number % self.group_heads;
-        let first_row = number / self.group_heads * BAND_ROWS;
-        let rows = BAND_ROWS.min(self.queries - first_row);
-        let offsets = self.heads.offsets(head);
-        let place =
-            |operand: usize, row: usize| offsets[operand] as usize + (first_row + row) * self.strides[operand].row;
-        let matrix = |operand: usize| Matrix {
-            start: inputs[operand].pointer::<f32>().wrapping_add(place(operand, 0)),
-            row_stride: self.strides[operand].row,
-            repeats: self.strides[operand].column == 0,
-        };
+        let head = group * self.spans.group_heads + number % self.spans.group_heads;
+        let first_row = number / self.spans.group_heads * BAND_ROWS;
+        let rows = BAND_ROWS.min(self.spans.queries - first_row);
+        let rows_of_head = self.spans.rows(inputs, head).from(first_row);
 
         let mut states: [Query; BAND_ROWS] = Default::default();
         for (row, query) in states[..rows].iter_mut().enumerate() {
-            // SAFETY: the spans are dense and broadcast to the queries, so this one has a pair of numbers.
-            let span = unsafe { inputs[SPANS].pointer::<i64>().add(place(SPANS, row)).cast::<[i64; 2]>().read() };
-            let [first, end] = span.map(|bound| bound.clamp(0, self.keys as i64) as usize);
-            query.span = first..end;
-            query.largest = match inputs.get(SINKS) {
-                // SAFETY: the sinks broadcast to the queries, so this one has a number.
-                Some(sinks) => unsafe { sinks.pointer::<f32>().add(place(SINKS, row)).read() },
-                None => f32::NEG_INFINITY,
-            };
-            // A sink is the first score, and so has a weight of 1 relative to the largest.
-            query.total = match query.largest {
-                f32::NEG_INFINITY => 0.0,
-                sink if sink.is_finite() => 1.0,
-                _ => f32::NAN,
-            };
+            // SAFETY: this is one of the head's queries.
+            (query.span, query.largest) = unsafe { (rows_of_head.span(row), rows_of_head.sink(row)) };
+            query.total = sink_weight(query.largest);
         }
 
         let width = self.value_panels.columns;
-        let first = (head * self.queries + first_row) * width;
+        let first = (head * self.spans.queries + first_row) * width;
         // SAFETY: these are the band's rows of the result, which are this thread's.
         let result = unsafe { output.elements_mut::<f32>(first..first + rows * width) };
         result.fill(0.0);
         Band {
-            queries: matrix(QUERIES),
-            mask: if inputs.len() > MASK { matrix(MASK) } else { Matrix::ZEROS },
+            queries: rows_of_head.queries,
+            mask: rows_of_head.mask,
             result: MatrixMut::dense(result.as_mut_ptr(), rows, width),
-            seen: hull(states.iter().map(|query| &query.span)),
+            seen: hull(states.iter().map(|query| query.span.clone())),
             states,
         }
     }
@@ -302,7 +216,7 @@ impl Spanned {
     /// Takes the keys of a block that a band sees into its softmax and its results.
     ///
     /// # Safety
-    /// The block must be of the band's group, and be in the room if it is packed. The band and the room must be this thread's.
+    /// The block must be of the band's group, and be packed in the room. The band and the room must be this thread's.
     unsafe fn attend(&self, band: &mut Band, block: &KeyBlock, room: [Bytes; 4]) {
         let keys = overlap(&band.seen, &block.keys);
         if keys.is_empty() {
@@ -316,32 +230,20 @@ impl Spanned {
         let sums = MatrixMut::dense(sums.pointer(), rows, band.result.columns);
 
         let Panels { depth, width, .. } = block.key_panels;
-        if self.is_packed {
-            let panels = within.start / width..within.end.div_ceil(width);
-            let floats = Floats::over_depth(self.tier, block.key_panels, 0..depth);
-            let operands = FloatOperands::strided(band.queries.start, band.queries.row_stride, packed_keys.pointer());
-            // SAFETY: the panels are among those that were packed, and the room has a score for each of their keys.
-            unsafe { Block { panels, target: block_scores, epilogue: None }.multiply(&floats, &operands) };
-        } else {
-            let first_keys = Matrix::new(block.first_key, self.strides[KEYS].column).at(within.start, 0);
-            // SAFETY: the block has a contiguous key for each column of these scores.
-            unsafe { score_keys(self.tier, band.queries, first_keys, depth, scores) };
-        }
+        let panels = within.start / width..within.end.div_ceil(width);
+        let floats = Floats::over_depth(self.tier, block.key_panels, 0..depth);
+        let operands = FloatOperands::strided(band.queries.start, band.queries.row_stride, packed_keys.pointer());
+        // SAFETY: the panels are among those that were packed, and the room has a score for each of their keys.
+        unsafe { Block { panels, target: block_scores, epilogue: None }.multiply(&floats, &operands) };
 
         // SAFETY: the scores of these keys have just been written, and the mask broadcasts to all keys.
-        unsafe { weigh(self.tier, self.attention, band, keys.clone(), scores) };
+        unsafe { weigh(self.tier, self.spans.attention, band, keys.clone(), scores) };
 
-        if self.is_packed {
-            let panels = 0..block.value_panels.count();
-            let floats = Floats::over_depth(self.tier, block.value_panels, within);
-            let operands = FloatOperands::strided(block_scores.start, SCORES_STRIDE, packed_values.pointer());
-            // SAFETY: the depth covers only keys that have a weight and a packed value, and the room has the sums.
-            unsafe { Block { panels, target: sums, epilogue: None }.multiply(&floats, &operands) };
-        } else {
-            let values = Matrix::new(block.first_value, self.strides[VALUES].row).at(within.start, 0);
-            // SAFETY: the block has a contiguous value for each weight of a row, and the room has the sums.
-            unsafe { mix_values(self.tier, scores, values, sums) };
-        }
+        let panels = 0..block.value_panels.count();
+        let floats = Floats::over_depth(self.tier, block.value_panels, within);
+        let operands = FloatOperands::strided(block_scores.start, SCORES_STRIDE, packed_values.pointer());
+        // SAFETY: the depth covers only keys that have a weight and a packed value, and the room has the sums.
+        unsafe { Block { panels, target: sums, epilogue: None }.multiply(&floats, &operands) };
         // SAFETY: the sums have just been written, and the band is this thread's.
         unsafe { accumulate(self.tier, band, keys, sums.as_input()) };
     }
@@ -356,27 +258,26 @@ impl Spanned {
             bands.push(unsafe { self.begin_band(inputs, output, group, number) });
         }
 
-        let offsets = self.heads.offsets(group * self.group_heads);
+        let offsets = self.spans.heads.offsets(group * self.spans.group_heads);
         let start_of = |operand: usize| inputs[operand].pointer::<f32>().wrapping_offset(offsets[operand]);
-        let seen = hull(bands.iter().map(|band| &band.seen));
+        let seen = hull(bands.iter().map(|band| band.seen.clone()));
         for number in halt.cut(seen.start / BLOCK_KEYS..seen.end.div_ceil(BLOCK_KEYS)) {
             let keys = overlap(&seen, &(number * BLOCK_KEYS..(number + 1) * BLOCK_KEYS));
             let block = KeyBlock {
-                first_key: start_of(KEYS).wrapping_add(keys.start * self.strides[KEYS].column),
-                first_value: start_of(VALUES).wrapping_add(keys.start * self.strides[VALUES].row),
                 key_panels: Panels { columns: keys.len(), ..self.key_panels },
                 value_panels: Panels { depth: keys.len(), ..self.value_panels },
                 keys,
             };
-            if self.is_packed {
-                // SAFETY: spans are clamped to the keys, and the room has an area for a whole block of each operand.
-                unsafe {
-                    pack(&block.key_panels, block.first_key, self.strides[KEYS], room[0]);
-                    pack(&block.value_panels, block.first_value, self.strides[VALUES], room[1]);
-                }
+            let strides = &self.spans.strides;
+            let first_key = start_of(KEYS).wrapping_add(block.keys.start * strides[KEYS].column);
+            let first_value = start_of(VALUES).wrapping_add(block.keys.start * strides[VALUES].row);
+            // SAFETY: spans are clamped to the keys, and the room has an area for a whole block of each operand.
+            unsafe {
+                pack(&block.key_panels, first_key, strides[KEYS], room[0]);
+                pack(&block.value_panels, first_value, strides[VALUES], room[1]);
             }
             for band in &mut bands {
-                // SAFETY: the block is of this task's group, and has been packed if it must be.
+                // SAFETY: the block is of this task's group, and has been packed.
                 unsafe { self.attend(band, &block, room) };
             }
         }
@@ -396,7 +297,7 @@ impl Spanned {
     }
 }
 
-impl Kernel for Spanned {
+impl Kernel for Banded {
     fn scratch(&self) -> usize {
         self.rooms.bytes()
     }
@@ -407,7 +308,7 @@ impl Kernel for Spanned {
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {
         let Call { inputs, outputs, scratch, halt, .. } = *call;
-        let tasks = self.heads.count() / self.group_heads * self.group_tasks;
+        let tasks = self.spans.heads.count() / self.spans.group_heads * self.group_tasks;
         call.crew.parallel_for(self.chunks, |chunk, member| {
             let room = self.rooms.areas(scratch, member);
             for task in halt.cut(share(tasks, chunk, self.chunks)) {

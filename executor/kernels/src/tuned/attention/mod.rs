@@ -2,30 +2,38 @@
 //!
 //! A head's keys and values are packed once. Each block of its queries is then multiplied by the keys, put through the
 //! softmax in place, and multiplied by the values. One or two queries would not repay the packing, and read both in place.
+//!
+//! Attention within spans is in [`spanned`].
+
+mod bands;
+mod in_place;
+mod segments;
+pub mod spanned;
 
 use std::ops::Range;
 
 use oarlock_ir::Attention;
 use smallvec::SmallVec;
 
+use in_place::{NOTHING_NEXT, mix_values, score_keys};
+
 use super::matrix::{Matrix, MatrixMut};
 use super::product::floats::matmul::Matrices;
 use super::product::floats::{FloatOperands, Floats, TILE_ROWS};
 use super::product::{Block, MEMORY_BOUND_ROWS, MicroKernel, Panels, Strides, nanoseconds};
 use super::rooms::Rooms;
-use super::rows::fold_row;
-use super::simd::{LINE_FLOATS, Simd, tiered};
+use super::simd::LINE_FLOATS;
 use super::softmax::{Softmax, softmax_rows};
 use super::walk::{Axes, even_part, share, share_by};
 use crate::halt::Halt;
 use crate::{Bytes, Call, Error, Kernel, Machine, Request, Tier};
 
 /// The most queries that read keys and values in place.
-pub const MOST_UNPACKED_QUERIES: usize = 2;
+const MOST_UNPACKED_QUERIES: usize = 2;
 /// Each part of a head packs all its keys and values, which fewer queries would not repay.
 const LEAST_PART_QUERIES: usize = 4 * TILE_ROWS;
 /// The softmax of one score takes about as long as this many multiply-adds.
-pub const SOFTMAX_COST: usize = 16;
+const SOFTMAX_COST: usize = 16;
 
 /// Something for each operand.
 #[derive(Clone, Copy)]
@@ -70,7 +78,7 @@ fn block_rows(machine: &Machine, keys: usize) -> usize {
 }
 
 /// An operand's strides within one head. They are 0 along an axis that is broadcast, and for an operand that is not given.
-pub fn broadcast_strides(operand: Option<&Matrices>) -> Strides {
+fn broadcast_strides(operand: Option<&Matrices>) -> Strides {
     match operand {
         Some(Matrices { rows, columns, strides, .. }) => Strides {
             row: if *rows == 1 { 0 } else { strides.row },
@@ -121,85 +129,11 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, attention: Attention) -
     })
 }
 
-tiered!(
-    /// Each query's product with each key, where both are rows of `depth` elements.
-    ///
-    /// # Safety
-    /// There must be a readable query for each row of the scores, and a readable key for each column.
-    pub unsafe fn score_keys(s: S, queries: Matrix, keys: Matrix, depth: usize, scores: MatrixMut) {
-        for row in 0..scores.rows {
-            let query = queries.at(row, 0).start;
-            for column in 0..scores.columns {
-                let key = keys.at(column, 0).start;
-                let products = fold_row(
-                    s,
-                    depth,
-                    0.0,
-                    // SAFETY: `fold_row` stays within the depth.
-                    #[inline(always)]
-                    |at, count| unsafe { s.mul(s.load_some(query.add(at), count), s.load_some(key.add(at), count)) },
-                    #[inline(always)]
-                    |a, b| s.add(a, b),
-                );
-                // SAFETY: this is one of the scores.
-                unsafe { *scores.element(row, column) = s.sum(products) };
-            }
-        }
-    }
-);
-
-tiered!(
-    /// The sums of the values, which are rows, by each row of weights.
-    ///
-    /// # Safety
-    /// There must be a row of weights for each of the result's, and a value as wide as the result for each of their columns.
-    pub unsafe fn mix_values(s: S, weights: MatrixMut, values: Matrix, result: MatrixMut) {
-        let wide = result.columns / (4 * S::LANES) * (4 * S::LANES);
-        for row in 0..result.rows {
-            // SAFETY: this is one row of the weights, which nothing writes meanwhile.
-            let weights = unsafe { std::slice::from_raw_parts(weights.element(row, 0), weights.columns) };
-            for column in (0..wide).step_by(4 * S::LANES) {
-                // SAFETY: four whole vectors are left of the values and of the result.
-                unsafe { mix_vectors::<S, 4>(s, weights, values.at(0, column), result.element(row, column), S::LANES) };
-            }
-            for column in (wide..result.columns).step_by(S::LANES) {
-                let lanes = S::LANES.min(result.columns - column);
-                // SAFETY: so many lanes are left of the values and of the result.
-                unsafe { mix_vectors::<S, 1>(s, weights, values.at(0, column), result.element(row, column), lanes) };
-            }
-        }
-    }
-);
-
-/// # Safety
-/// The result, and a value for each weight, must have `VECTORS` vectors of so many lanes.
-#[inline(always)]
-unsafe fn mix_vectors<S: Simd, const VECTORS: usize>(
-    s: S,
-    weights: &[f32],
-    values: Matrix,
-    result: *mut f32,
-    lanes: usize,
-) {
-    let mut sums = [s.splat(0.0); VECTORS];
-    for (index, &weight) in weights.iter().enumerate() {
-        let value = values.at(index, 0).start;
-        for (vector, sum) in sums.iter_mut().enumerate() {
-            // SAFETY: this is one of the value's vectors.
-            *sum = s.mul_add(s.splat(weight), unsafe { s.load_some(value.add(vector * S::LANES), lanes) }, *sum);
-        }
-    }
-    for (vector, &sum) in sums.iter().enumerate() {
-        // SAFETY: this is one of the result's vectors.
-        unsafe { s.store_some(result.add(vector * S::LANES), lanes, sum) };
-    }
-}
-
 /// Packs a whole matrix.
 ///
 /// # Safety
 /// The matrix must be readable, and `to` must be this thread's and have room for all panels.
-pub unsafe fn pack(panels: &Panels, from: *const f32, strides: Strides, to: Bytes) {
+unsafe fn pack(panels: &Panels, from: *const f32, strides: Strides, to: Bytes) {
     // SAFETY: these are all rows and panels, for which the caller vouches.
     unsafe { panels.pack(from, strides, 0..panels.depth, 0..panels.count(), to.pointer()) }
 }
@@ -249,7 +183,14 @@ impl Fused {
                 if self.is_packed {
                     multiply(&self.by_keys, queries, packed_keys, scores);
                 } else {
-                    score_keys(self.tier, queries, Matrix::new(head.keys, strides.keys.column), depth, scores);
+                    score_keys(
+                        self.tier,
+                        queries,
+                        Matrix::new(head.keys, strides.keys.column),
+                        depth,
+                        scores,
+                        NOTHING_NEXT,
+                    );
                 }
             }
 
@@ -265,7 +206,7 @@ impl Fused {
                 if self.is_packed {
                     multiply(&self.by_values, scores.as_input(), packed_values, result);
                 } else {
-                    mix_values(self.tier, scores, Matrix::new(head.values, strides.values.row), result);
+                    mix_values(self.tier, scores, Matrix::new(head.values, strides.values.row), result, NOTHING_NEXT);
                 }
             }
         }
