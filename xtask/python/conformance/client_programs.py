@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shared.hugging_face import use_optimum
 from shared.zoo import PIPER, PIPER_SETTINGS, hub, minilm
 
 Results = dict[str, Any]
@@ -77,6 +78,33 @@ def magika() -> Results:
     return {"kinds": [str(result.output.label) for result in found], "scores": [result.score for result in found]}
 
 
+def optimum() -> Results:
+    """Beams reorder the cache at each step, and with `use_io_binding` the outputs go into PyTorch's tensors."""
+    use_optimum()
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+    from transformers import AutoTokenizer
+
+    name = "google-t5/t5-small"
+    model, tokenizer = ORTModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    texts = [f"translate English to German: {sentence}" for sentence in SENTENCES]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    results = {}
+    for beams, binds in ((1, False), (4, False), (4, True)):
+        model.use_io_binding = binds
+        tokens = model.generate(**inputs, num_beams=beams, max_new_tokens=24)
+        results[f"beams={beams} binds={binds}"] = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    return results
+
+
+def sentence_transformers() -> Results:
+    use_optimum()
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", backend="onnx")
+    vectors = model.encode([*SENTENCES, "I need a chart"])
+    return {"nearest": SENTENCES[np.argmax(vectors[:-1] @ vectors[-1])], "vectors": vectors}
+
+
 # Each program, with the packages that it needs by their modules' names, and the error allowed in its floats.
 PIPER_PACKAGE = {"piper": "piper-tts==1.8.0"}
 PROGRAMS: dict[str, tuple[Callable[[], Results], dict[str, str], float]] = {
@@ -85,6 +113,8 @@ PROGRAMS: dict[str, tuple[Callable[[], Results], dict[str, str], float]] = {
     "silero-vad": (silero_vad, PIPER_PACKAGE | {"silero_vad": "silero-vad==6.3"}, 5e-3),
     "fastembed": (fastembed, {"fastembed": "fastembed==0.10.0"}, 1e-4),
     "magika": (magika, {"magika": "magika==1.0.3"}, 1e-4),
+    "optimum": (optimum, {}, 0),
+    "sentence-transformers": (sentence_transformers, {}, 1e-4),
 }
 
 

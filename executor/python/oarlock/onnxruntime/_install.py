@@ -5,9 +5,11 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from oarlock.onnxruntime import _tools
 from oarlock.onnxruntime._environment import VERSION
 
 _NAME = "onnxruntime"
@@ -22,10 +24,10 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Finder(importlib.metadata.DistributionFinder):
-    """Answers the libraries that ask `importlib.metadata` whether ONNX Runtime is installed."""
+    """Finds ONNX Runtime's tools, and answers the libraries that ask `importlib.metadata` whether it is installed."""
 
-    def find_spec(self, *_: Any, **__: Any) -> None:
-        return None
+    def find_spec(self, fullname: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return _tools.find_package(fullname)
 
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
         if getattr(context, "name", None) == _NAME:
