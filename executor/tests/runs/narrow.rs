@@ -1,6 +1,6 @@
 //! Models whose weights or values are narrower than `f32`.
 
-use oarlock_executor::ir::{self, BinaryOp, Builder, Constant, Conv, Op, Padding, Program, ValueId, Window};
+use oarlock_executor::ir::{self, BinaryOp, Builder, CodeBits, Constant, Conv, Op, Padding, Program, ValueId, Window};
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{DType, Executor, Options, Tensor, Type};
 
@@ -234,5 +234,70 @@ fn halves_do_not_overflow_on_the_way_whether_or_not_they_are_optimised() {
             let pipeline = Pipeline::new(Partition::new(program.clone(), options, [("x", x.view())]).unwrap()).unwrap();
             assert_eq!(y(&pipeline.run([("x", x.view())]).unwrap()), wanted, "{stages} stages");
         }
+    }
+}
+
+const CODED_DEPTH: usize = 64;
+
+/// A matrix of so many columns in runs of 32, as codes, scales and zero points.
+fn coded_matrix(builder: &mut Builder, random: &mut fastrand::Rng, bits: CodeBits, columns: usize) -> [ValueId; 3] {
+    let levels = if bits == CodeBits::Four { 16 } else { 256 };
+    let shape = [columns, CODED_DEPTH / 32, 32 / bits.per_byte()];
+    let codes = Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.u8(..)));
+    let scales = Vec::from_iter((0..2 * columns).map(|_| random.f32() / levels as f32));
+    let zeros = Vec::from_iter((0..2 * columns).map(|_| random.u16(..levels) as f32));
+    let constants =
+        [Constant::new(&shape, &codes), Constant::new(&[2, columns], &scales), Constant::new(&[2, columns], &zeros)];
+    constants.map(|constant| builder.constant(constant.unwrap()))
+}
+
+/// An embedding, a gated layer, and a head that is tied to the embedding.
+fn coded_decoder(bits: CodeBits, is_rounded: bool) -> Program {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut builder = Builder::new();
+    let x = builder.input("x", Type::new(DType::I64, [None]));
+    let [table, gate, up] =
+        [70, CODED_DEPTH, CODED_DEPTH].map(|columns| coded_matrix(&mut builder, &mut random, bits, columns));
+    let product = |builder: &mut Builder, x, [codes, scales, zeros]: [ValueId; 3]| {
+        builder.apply(Op::coded_product(bits, is_rounded), &[x, codes, scales, zeros]).unwrap()
+    };
+    let embedded = builder.apply(Op::GatherCoded(bits), &[x, table[0], table[1], table[2]]).unwrap();
+    let gate = product(&mut builder, embedded, gate);
+    let up = product(&mut builder, embedded, up);
+    let gate = builder.unary(ir::UnaryOp::Silu, gate).unwrap();
+    let gated = builder.binary(BinaryOp::Mul, gate, up).unwrap();
+    let scores = product(&mut builder, gated, table);
+    builder.output("y", scores);
+    builder.finish().unwrap()
+}
+
+fn assert_close(got: &[f32], wanted: &[f32]) {
+    let largest = wanted.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    assert!(largest > 0.0 && got.len() == wanted.len());
+    assert!(
+        got.iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() <= 1e-5 * largest),
+        "{got:?} is not {wanted:?}"
+    );
+}
+
+#[test]
+fn the_coded_products_of_a_gated_layer_are_one() {
+    let x = Tensor::new(&[3], &[69_i64, 0, -2]).unwrap();
+    for (bits, is_rounded) in [(CodeBits::Four, true), (CodeBits::Four, false), (CodeBits::Eight, true)] {
+        let program = coded_decoder(bits, is_rounded);
+        let Outcome { y: got, operations, .. } = run(&program, &x, true);
+        assert_eq!(operations.iter().filter(|name| name.starts_with("matmul")).count(), 2, "{operations:?}");
+        assert_close(&got, &run(&program, &x, false).y);
+    }
+}
+
+#[test]
+fn codes_that_are_spelled_out_give_the_same_values() {
+    let x = Tensor::new(&[2], &[69_i64, 3]).unwrap();
+    for &bits in CodeBits::ALL {
+        let program = coded_decoder(bits, false);
+        let spelled = ir::passes::spell_quantization(&program).unwrap();
+        assert!(!spelled.instructions().any(|one| matches!(one.op(), Op::GatherCoded(_) | Op::MatMul8Bit { .. })));
+        assert_close(&run(&spelled, &x, true).y, &run(&program, &x, false).y);
     }
 }

@@ -117,6 +117,31 @@ fn a_rotation_of_half_a_head_takes_the_start_of_each_row_of_whole_tables() {
     check(21, quarter_turn, (&[1, 1, 4], SQUARE.1), (&[1, 1, 4], &[-2.0, 1.0, 3.0, 4.0]));
 }
 
+/// As onnxruntime-genai's builder ties them. Every code is 9, which stands for one scale.
+#[test]
+fn a_4_bit_embedding_that_is_tied_to_the_head_is_stored_once() {
+    const WORDS: usize = 256;
+    let scales = Vec::from_iter((0..2 * WORDS).map(|index| (index / 2 % 4) as f32));
+    let head = node("com.microsoft.MatMulNBits", "embedded codes scales", "y").int("K", 64).int("N", WORDS as i64);
+    let nodes = [
+        node("Reshape", "codes flat", "table"),
+        node("com.microsoft.GatherBlockQuantized", "table x scales", "embedded").int("block_size", 32),
+        head.int("block_size", 32).int("accuracy_level", 4),
+    ];
+    let model = (graph(nodes, "y").input("x", INT32, &[1]))
+        .initializer(tensor("codes", UINT8, &[WORDS as i64, 2, 16]).field(9, [0x99; WORDS * 32]))
+        .initializer(floats("scales", &[WORDS as i64, 2], &scales))
+        .initializer(ints("flat", &[2], &[WORDS as i64, 32]));
+    let program = oarlock_import::load_bytes(&model.model(21).0, &Default::default()).unwrap();
+    let executor = Executor::new(program, Options::default()).unwrap();
+    // The scales fit 16 bits, and the zero point is one `f32`.
+    assert_eq!(executor.statistics().weight_bytes, WORDS * (32 + 2 * 2) + 4);
+    let outputs = executor.run([("x", TensorView::new(&[1], &[2_i32]).unwrap())]).unwrap();
+    for (word, got) in outputs["y"].as_slice::<f32>().unwrap().iter().enumerate() {
+        assert!((got - (128 * (word % 4)) as f32).abs() < 1e-3, "word {word} has {got}");
+    }
+}
+
 /// Every code is 5. Even rows are in the group with zero point 1 and scale 1, and odd rows in that with 2 and 10.
 #[test]
 fn reordered_groups_take_their_own_scales_and_zero_points() {
