@@ -31,6 +31,9 @@ mod run;
 mod executor;
 pub mod pipeline;
 
+// What the libraries that stand in for ONNX Runtime share.
+pub mod onnxruntime;
+
 pub use base::error::{Error, ErrorKind, Failure};
 pub use executor::Executor;
 pub use front::custom::CustomKernel;

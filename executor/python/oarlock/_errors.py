@@ -5,6 +5,8 @@ class Error(Exception):
     """Any failure of Oarlock's. An executor or a pipeline is as good as new after one."""
 
     __module__ = "oarlock"
+    # Which of ONNX Runtime's failures it is. The native module may set a finer one.
+    _reason = "Other"
 
 
 class ModelError(Error):
@@ -17,6 +19,7 @@ class InputError(Error, ValueError):
     """An input is missing, unknown, or of the wrong type or shape; or an option is not valid."""
 
     __module__ = "oarlock"
+    _reason = "InvalidArgument"
 
 
 class InstructionError(Error):
@@ -35,6 +38,7 @@ class DeviceError(Error):
     """The device cannot be opened, or has failed."""
 
     __module__ = "oarlock"
+    _reason = "DeviceFailed"
 
 
 class TimeLimitError(Error, TimeoutError):

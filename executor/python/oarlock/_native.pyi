@@ -1,5 +1,6 @@
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack, final
 
 from numpy.typing import DTypeLike, NDArray
@@ -7,6 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 from oarlock import _model
 
 __all__ = [
+    "NO_MODEL_VERSION",
+    "ONNXRUNTIME_VERSION",
     "VERSION",
     "Borrowed",
     "Cancellation",
@@ -17,18 +20,24 @@ __all__ = [
     "Profile",
     "RunOptions",
     "Scope",
+    "SessionProfile",
+    "SessionSettings",
     "Span",
     "Staging",
     "Tensor",
     "ThreadPool",
     "adopt",
+    "announce_session",
     "borrow_memory",
+    "build_info",
     "can_open",
     "command",
     "copy_from_gpu",
     "upload",
 ]
 
+NO_MODEL_VERSION: int
+ONNXRUNTIME_VERSION: str
 VERSION: str
 
 @final
@@ -177,6 +186,29 @@ class Files:
     def copy_to(self, path: str | os.PathLike[str]) -> None: ...
 
 @final
+class SessionSettings:
+    def __new__(cls, threads: int = 0, optimization_level: int = 99) -> Self: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def optimizes(self) -> bool: ...
+    @property
+    def allows_host(self) -> bool: ...
+    def add_entry(self, key: str, value: str) -> None: ...
+    def add_initializer(self, name: str, value: Any, is_external: bool) -> None: ...
+    def add_data_file(self, location: str, contents: bytes) -> None: ...
+    def open(self, source: str | bytes) -> Files: ...
+
+@final
+class SessionProfile:
+    def __new__(cls, prefix: str) -> Self: ...
+    def collector(self) -> Profile: ...
+    @property
+    def start_nanoseconds(self) -> int: ...
+    def note_ready(self) -> None: ...
+    def save(self) -> Path: ...
+
+@final
 class Engine:
     @staticmethod
     def whole(source: str | bytes | Files, options: Options) -> Engine: ...
@@ -201,6 +233,8 @@ class Engine:
 
 def adopt(value: Any) -> NDArray[Any] | Borrowed: ...
 def borrow_memory(gpu: int, address: int, dtype: str, shape: Sequence[int]) -> Any: ...
+def announce_session(files: Files) -> None: ...
+def build_info() -> str: ...
 def can_open(place: str) -> bool: ...
 def command(arguments: Sequence[str]) -> int: ...
 def copy_from_gpu(gpu: int, address: int, target: bytearray) -> None: ...

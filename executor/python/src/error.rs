@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use oarlock_executor::onnxruntime::Reason;
 use oarlock_executor::text::escape_lines;
 use oarlock_executor::{Error, ErrorKind};
 use pyo3::prelude::*;
@@ -27,7 +28,10 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
         ErrorKind::Cancelled => CancelledError::new_err,
         _ => TaskError::new_err,
     };
-    new(escape_lines(&error.to_string()))
+    let raised = new(escape_lines(&error.to_string()));
+    // The drop-in chooses ONNX Runtime's exception by this.
+    let noted = Python::attach(|py| raised.value(py).setattr("_reason", format!("{:?}", Reason::of(&error))));
+    noted.err().unwrap_or(raised)
 }
 
 pub fn bad_input(message: impl Display) -> PyErr {

@@ -82,7 +82,7 @@ impl<'py> Lent<'py> {
     }
 
     /// It must be on the host, as all are that a reader with no device takes.
-    fn view(&self) -> PyResult<TensorView<'_>> {
+    pub fn view(&self) -> PyResult<TensorView<'_>> {
         match self {
             Self::Array(array) => array.view(),
             Self::Host(tensor) => Ok(tensor.view()),

@@ -10,6 +10,7 @@ mod flow;
 mod inputs;
 mod interface;
 mod model;
+mod onnxruntime;
 mod options;
 mod outputs;
 mod profile;
@@ -35,6 +36,7 @@ mod native {
         engine::Engine,
         flow::Flow,
         model::Files,
+        onnxruntime::{SessionProfile, SessionSettings, announce_session, build_info},
         options::{Options, RunOptions, Staging},
         profile::{Profile, Span},
         scope::Scope,
@@ -45,6 +47,12 @@ mod native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const ONNXRUNTIME_VERSION: &str = oarlock_executor::onnxruntime::VERSION;
+
+    #[pymodule_export]
+    const NO_MODEL_VERSION: i64 = oarlock_executor::onnxruntime::NO_MODEL_VERSION;
 
     #[pymodule_init]
     fn initialize(_module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -45,9 +45,15 @@ pub fn read(source: &Bound<'_, PyAny>) -> PyResult<Model> {
     if let Ok(bytes) = source.extract::<PyBackedBytes>() {
         return py.detach(|| Model::from_bytes(bytes, &options)).map_err(raise);
     }
-    let mut path: PathBuf = source.extract()?;
-    if path.to_str().is_some_and(|name| name.starts_with("hf://")) {
-        path = signals::abandonable(py, move || oarlock_executor::locate(path))?.map_err(raise)?;
-    }
+    let path = locate(source)?;
     py.detach(|| Model::open(path, &options)).map_err(raise)
+}
+
+/// The local path of a model. One on the hub is fetched first, which Ctrl-C can interrupt.
+pub fn locate(source: &Bound<'_, PyAny>) -> PyResult<PathBuf> {
+    let path: PathBuf = source.extract()?;
+    if path.to_str().is_some_and(|name| name.starts_with("hf://")) {
+        return signals::abandonable(source.py(), move || oarlock_executor::locate(path))?.map_err(raise);
+    }
+    Ok(path)
 }

@@ -1,7 +1,7 @@
 //! `oarlock.Profile`.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oarlock_executor as executor;
 use pyo3::exceptions::PyOSError;
@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 /// Collects the time of every kernel in the runs that it is given to as `profile`. Its clock starts when it is made.
 #[pyclass(frozen, module = "oarlock")]
 pub struct Profile {
-    pub collector: executor::Profile,
+    pub collector: Arc<executor::Profile>,
     collected: Mutex<Vec<executor::Span>>,
 }
 
@@ -45,6 +45,11 @@ impl Span {
 }
 
 impl Profile {
+    /// A profile whose runs are collected for another owner too.
+    pub fn sharing(collector: Arc<executor::Profile>) -> Self {
+        Self { collector, collected: Mutex::default() }
+    }
+
     fn collected(&self) -> MutexGuard<'_, Vec<executor::Span>> {
         let mut collected = self.collected.lock().unwrap_or_else(PoisonError::into_inner);
         collected.extend(self.collector.take_spans());
@@ -56,7 +61,7 @@ impl Profile {
 impl Profile {
     #[new]
     fn new() -> Self {
-        Self { collector: executor::Profile::new(), collected: Mutex::default() }
+        Self::sharing(Arc::default())
     }
 
     /// Every kernel so far, in the order in which they ended.

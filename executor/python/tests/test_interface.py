@@ -82,7 +82,7 @@ def test_the_packages_show_only_what_they_export():
 def test_the_stub_has_what_the_native_module_has():
     stub = ast.parse(Path(oarlock.__file__).with_name("_native.pyi").read_text())
     defined = {node.name: node for node in stub.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-    assert {*defined, "VERSION"} == public(_native.__all__)
+    assert {*defined, "NO_MODEL_VERSION", "ONNXRUNTIME_VERSION", "VERSION"} == public(_native.__all__)
     for name, node in defined.items():
         if isinstance(node, ast.ClassDef):
             members = (member.name for member in node.body if isinstance(member, ast.FunctionDef))

@@ -1,8 +1,6 @@
 """The drop-in, beside ONNX Runtime itself."""
 
-import json
 import queue
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -156,19 +154,18 @@ def test_an_asynchronous_run_calls_back():
     assert "are missing" in calls.get()[2]
 
 
-def test_options_that_tune_are_accepted_and_those_that_change_results_are_not(tmp_path):
+def test_options_that_tune_or_approximate_are_accepted_and_those_that_change_results_are_not():
     options = ort.SessionOptions()
     options.execution_mode, options.enable_cpu_mem_arena = ort.ExecutionMode.ORT_PARALLEL, False
-    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with pytest.raises(NotImplementedError, match="would change the results"):
-        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
-    with pytest.raises(NotImplementedError, match="would change the results"):
-        options.add_initializer("y", ort.OrtValue.ortvalue_from_numpy(Y))
+    options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    with pytest.raises(NotImplementedError, match='supports only "BNSH"'):
+        options.add_session_config_entry("session.gqa_value_layout", "BNHS")
     with pytest.warns(UserWarning, match="CoreMLExecutionProvider is not available"):
         session = ort.InferenceSession(ARITHMETIC, options, ["CoreMLExecutionProvider", "CPUExecutionProvider"])
-    same(session.run(["sum"], FEED), [X + Y])
-    assert json.loads(Path(session.end_profiling()).read_text())["traceEvents"]
+    tiny = floats(1e-40, 2e-40)
+    same(session.run(["sum"], {"x": tiny[None], "y": tiny}), [tiny[None] * 2])
 
 
 def test_the_copy_of_a_model_appears_whole_or_not_at_all(tmp_path):

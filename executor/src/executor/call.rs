@@ -49,6 +49,7 @@ impl Executor {
         side: Side,
         inspection: Option<&mut Inspection>,
     ) -> Result<Vec<DeviceTensor>, Error> {
+        let _timer = options.profile.map(|profile| profile.time_run());
         let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
         let monitor = Monitor {
             deadline: options.timeout.map(Deadline::from_now),

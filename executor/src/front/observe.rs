@@ -1,5 +1,6 @@
 //! Ways to watch a run: its values, and its times.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -60,11 +61,13 @@ pub struct Span {
 pub struct Profile {
     origin: Instant,
     spans: Mutex<Vec<Span>>,
+    /// When each run started and ended, since the origin.
+    runs: Mutex<Vec<Range<Duration>>>,
 }
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { origin: Instant::now(), spans: Mutex::default() }
+        Self { origin: Instant::now(), spans: Mutex::default(), runs: Mutex::default() }
     }
 }
 
@@ -76,7 +79,23 @@ impl Profile {
 
     /// Takes out what has been collected, in the order in which the kernels ended.
     pub fn take_spans(&self) -> Vec<Span> {
+        lock(&self.runs).clear();
         std::mem::take(&mut lock(&self.spans))
+    }
+
+    /// Takes out when each run started and ended, of those since the spans were last taken.
+    pub(crate) fn take_runs(&self) -> Vec<Range<Duration>> {
+        std::mem::take(&mut lock(&self.runs))
+    }
+
+    /// The time since it was made.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
+    /// Times a run that starts now, and ends when the result is dropped.
+    pub(crate) fn time_run(&self) -> RunTimer<'_> {
+        RunTimer { profile: self, start: self.elapsed() }
     }
 
     pub(crate) fn add(&self, step: Step, thread: usize, start: Instant, duration: Duration) {
@@ -95,5 +114,17 @@ impl Profile {
             start: delay + span.start,
             ..span
         }));
+    }
+}
+
+/// Adds a run to a profile when it is dropped.
+pub(crate) struct RunTimer<'a> {
+    profile: &'a Profile,
+    start: Duration,
+}
+
+impl Drop for RunTimer<'_> {
+    fn drop(&mut self) {
+        lock(&self.profile.runs).push(self.start..self.profile.elapsed());
     }
 }

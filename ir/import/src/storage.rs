@@ -43,6 +43,11 @@ impl Storage {
         self.files.borrow_mut().neighbour(location.as_ref())
     }
 
+    /// What the caller has put in the place of the main graph's initialiser of this name.
+    pub fn supplied_initializer(&self, name: &str) -> Option<Constant> {
+        self.files.borrow().supplied_initializer(name)
+    }
+
     /// Refuses a model's file that is empty, an archive, or what a failed download leaves, and says which.
     pub fn check_kind_of_file(&self) -> Result<()> {
         let start = start_of(&self.main)?;

@@ -1,7 +1,8 @@
 """ONNX Runtime's Python interface, on Oarlock.
 
 Write `import oarlock.onnxruntime as ort` in your own code. For other people's, call `install()` before they import
-`onnxruntime`. An option that only tunes is accepted, and one that would change results raises `NotImplemented`.
+`onnxruntime`. An option that only tunes, or allows a less exact result, is accepted and has no effect. One that
+demands other results raises `NotImplemented`.
 """
 
 from oarlock.onnxruntime import capi

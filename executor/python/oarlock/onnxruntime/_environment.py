@@ -4,9 +4,9 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-import oarlock
+from oarlock import _native
 
-VERSION = "1.32.0"
+VERSION = _native.ONNXRUNTIME_VERSION
 
 
 @dataclass
@@ -73,7 +73,7 @@ def get_version_string() -> str:
 
 def get_build_info() -> str:
     """Says what really runs the models."""
-    return f"Oarlock {oarlock.__version__}, with the interface of ONNX Runtime {VERSION}"
+    return _native.build_info()
 
 
 def set_default_logger_severity(severity: int) -> None:

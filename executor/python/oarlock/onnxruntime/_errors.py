@@ -38,14 +38,30 @@ InvalidGraph = NoModel = InvalidProtobuf
 RuntimeException = NodeFailure
 
 
+# By the names of `Reason` in Rust. Any other is a `Fail`.
+_CLASSES: dict[str, type[oarlock.Error]] = {
+    "InvalidArgument": InvalidArgument,
+    "MissingInput": InvalidArgument,
+    "NoSuchFile": NoSuchFile,
+    "InvalidModel": InvalidProtobuf,
+    "UnsupportedModel": NotImplemented,
+    "NotImplemented": NotImplemented,
+    "IndexOutOfRange": NodeFailure,
+    "NodeFailed": NodeFailure,
+    "DeviceFailed": EPFail,
+}
+
+
+def exception(reason: str, message: str) -> oarlock.Error:
+    """What ONNX Runtime raises for a failure of this sort."""
+    error = _CLASSES.get(reason, Fail)(message)
+    error._reason = reason
+    return error
+
+
 def translate(error: oarlock.Error) -> oarlock.Error:
     """What ONNX Runtime would raise."""
-    message = str(error)
-    if isinstance(error, oarlock.ModelError):
-        return NotImplemented(message) if "does not support:" in message else InvalidProtobuf(message)
-    kinds = {oarlock.InputError: InvalidArgument, oarlock.InstructionError: NodeFailure, oarlock.DeviceError: EPFail}
-    kind: type[oarlock.Error] = kinds.get(type(error), Fail)
-    return kind(message)
+    return exception(error._reason, str(error))
 
 
 def unsupported(what: str) -> oarlock.Error:

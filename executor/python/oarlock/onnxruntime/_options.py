@@ -1,20 +1,15 @@
 """The options of a session and of a run."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import oarlock
-from oarlock.onnxruntime._errors import unsupported
-
-# Entries that change results unless they are empty or 0. Any other only tunes, or is unknown to ONNX Runtime too.
-_CHANGING_ENTRIES = {
-    "mlas.enable_gemm_fastmath_arm64_bfloat16",
-    "optimization.enable_cast_chain_elimination",
-    "optimization.enable_gelu_approximation",
-    "session.model_external_initializers_file_folder_path",
-    "session.set_denormal_as_zero",
-}
+from oarlock import _native
+from oarlock.onnxruntime._environment import DEFAULTS
+from oarlock.onnxruntime._errors import InvalidArgument, unsupported
+from oarlock.onnxruntime._value import OrtValue
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -42,6 +37,13 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Initializer:
+    name: str
+    value: OrtValue
+    is_external: bool
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions:
     """How a session is built. Oarlock follows the first six settings, and accepts the rest."""
@@ -67,11 +69,15 @@ class SessionOptions:
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: list[_Initializer] = field(default_factory=list, init=False, repr=False)
+    _data_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Accepts an entry that only tunes, and raises `NotImplemented` for one that would change results."""
-        if key in _CHANGING_ENTRIES and value not in ("", "0"):
-            raise unsupported(f"the entry {key}")
+        """Adds an entry. One that only tunes, or allows a less exact result, has no effect.
+
+        One that demands other results than Oarlock's raises `NotImplemented`.
+        """
+        _native.SessionSettings().add_entry(key, value)
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -85,21 +91,40 @@ class SessionOptions:
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         """Has no effect: Oarlock plans for each shape that it meets."""
 
-    def add_initializer(self, name: str, value: Any) -> None:
-        """Raises `NotImplemented`."""
-        raise unsupported("replacing an initialiser")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Puts a tensor in the place of the model's initialiser of this name, if it has one."""
+        self._initializers.append(_Initializer(name=name, value=value, is_external=False))
 
-    def add_external_initializers(self, names: Any, values: Any) -> None:
-        """Raises `NotImplemented`."""
-        raise unsupported("replacing initialisers")
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Puts tensors in the place of initialisers that the model must have. Their external data is not needed."""
+        if len(names) != len(values):
+            raise InvalidArgument("give as many values as names")
+        for name, value in zip(names, values, strict=True):
+            self._initializers.append(_Initializer(name=name, value=value, is_external=True))
 
-    def add_external_initializers_from_files_in_memory(self, names: Any, buffers: Any, lengths: Any) -> None:
-        """Raises `NotImplemented`."""
-        raise unsupported("replacing initialisers")
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the contents of the files of external data that the model calls by these names."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise InvalidArgument("give as many buffers and lengths as names")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._data_files[name] = bytes(memoryview(buffer).cast("B")[:length])
 
     def register_custom_ops_library(self, path: str) -> None:
         """Raises `NotImplemented`."""
         raise unsupported("a library of custom operators")
+
+    def _settings(self) -> _native.SessionSettings:
+        threads = self.intra_op_num_threads if self.use_per_session_threads else DEFAULTS.threads
+        settings = _native.SessionSettings(threads, self.graph_optimization_level)
+        for key, value in self._entries.items():
+            settings.add_entry(key, value)
+        for initializer in self._initializers:
+            settings.add_initializer(initializer.name, initializer.value.numpy(), initializer.is_external)
+        for location, contents in self._data_files.items():
+            settings.add_data_file(location, contents)
+        return settings
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

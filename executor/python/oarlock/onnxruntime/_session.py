@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import oarlock
@@ -15,13 +13,10 @@ from oarlock._model import Source, native_source
 from oarlock.onnxruntime import _providers
 from oarlock.onnxruntime._binding import IOBinding
 from oarlock.onnxruntime._environment import DEFAULTS
-from oarlock.onnxruntime._errors import Fail, InvalidArgument, NoSuchFile, translate
-from oarlock.onnxruntime._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from oarlock.onnxruntime._errors import Fail, InvalidArgument, translate
+from oarlock.onnxruntime._options import RunOptions, SessionOptions
 from oarlock.onnxruntime._types import type_text
 from oarlock.onnxruntime._value import OrtValue
-
-# What ONNX Runtime reports for a model that has no version.
-_NO_VERSION = 2**63 - 1
 
 
 @dataclass(kw_only=True)
@@ -66,27 +61,27 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         named = native_source(path_or_bytes)
-        if isinstance(named, str) and not named.startswith("hf://") and not Path(named).exists():
-            raise NoSuchFile(f'cannot load "{named}": there is no such file')
         # Libraries such as Optimum read these three.
         self._model_path = named if isinstance(named, str) else None
         self._model_bytes = named if isinstance(named, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
 
-        self._options: oarlock.Options = {
-            "threads": max(options.intra_op_num_threads if options.use_per_session_threads else DEFAULTS.threads, 0),
-            "optimize": options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
-        }
-        self._allows_host = options._entries.get("session.disable_cpu_ep_fallback") != "1"
+        followed = options._settings()
+        self._options: oarlock.Options = {"threads": followed.threads, "optimize": followed.optimizes}
+        self._allows_host = followed.allows_host
         self._sizes = dict(options._sizes)
         self._loading = threading.Lock()
         # As in ONNX Runtime, each run draws new random values.
         self._seeds = itertools.count(DEFAULTS.seed % 2**31 << 32)
-        self._profile = oarlock.Profile() if options.enable_profiling else None
-        self._profile_start = time.time_ns() if options.enable_profiling else 0
+        self._profiler = _native.SessionProfile(options.profile_file_prefix) if options.enable_profiling else None
+        self._profile = self._profiler.collector() if self._profiler else None
 
         settings = _providers.choose(providers, provider_options)
-        self._compile(named, settings, frozenset())
+        try:
+            files = named if isinstance(named, _native.Files) else followed.open(named)
+        except oarlock.Error as error:
+            raise translate(error) from None
+        self._compile(files, settings, frozenset())
         self._use_providers(settings)
         self._files = self._executor._files
         if self._compiled_in:
@@ -98,6 +93,9 @@ class InferenceSession:
                 self._files.copy_to(options.optimized_model_filepath)
             except oarlock.Error as error:
                 raise Fail(str(error)) from None
+        if self._profiler:
+            self._profiler.note_ready()
+        _native.announce_session(self._files)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -180,7 +178,7 @@ class InferenceSession:
             domain=own.domain,
             description=own.documentation,
             graph_description=own.graph_documentation,
-            version=_NO_VERSION if own.version is None else own.version,
+            version=_native.NO_MODEL_VERSION if own.version is None else own.version,
             custom_metadata_map=dict(own.properties),
         )
 
@@ -213,19 +211,15 @@ class InferenceSession:
         """Does nothing: a run that fails is never tried on another device."""
 
     def end_profiling(self) -> str:
-        """Writes the profile as a trace that Perfetto opens, and gives the file's name if profiling was on."""
-        profile = self._profile
-        self._profile = None
-        if profile is None:
+        """Writes the profile in ONNX Runtime's layout, and gives the file's name if profiling was on."""
+        if self._profiler is None or self._profile is None:
             return ""
-        began = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._profile_start // 10**9))
-        path = f"{self._sess_options.profile_file_prefix}_{began}_{self._profile_start % 10**9:09}.json"
-        profile.save(path)
-        return path
+        self._profile = None
+        return str(self._profiler.save())
 
     def get_profiling_start_time_ns(self) -> int:
         """When profiling began, in nanoseconds since 1970."""
-        return self._profile_start
+        return self._profiler.start_nanoseconds if self._profiler else 0
 
     def _use_providers(self, settings: _providers.Settings) -> None:
         # Libraries such as InsightFace read these two.

@@ -25,6 +25,11 @@ impl Folders {
         Ok(Self(folders))
     }
 
+    /// One folder alone, for a model that is not in a file.
+    pub fn only(folder: &Path) -> io::Result<Self> {
+        Ok(Self(vec![folder.canonicalize()?]))
+    }
+
     /// The real path of the file at `location` in the first folder that has it. An error continues a sentence that
     /// has just named the file.
     pub fn find(&self, location: &Path) -> Result<PathBuf, String> {

@@ -1,9 +1,9 @@
 //! A model's own file and its files of weights, held so that they can be read again whatever becomes of their names.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use oarlock_ir::{Program, WeightFile};
+use oarlock_ir::{Constant, Program, Type, WeightFile};
 
 use super::folders::{Folders, check_location};
 use super::write::nameless_file;
@@ -32,8 +32,13 @@ enum Format {
 pub struct ModelFiles {
     format: Format,
     main: WeightFile,
-    /// A model in memory has none.
+    is_in_memory: bool,
+    /// Where files of weights are looked for. A model in memory has none, unless it is given one.
     folders: Option<Folders>,
+    /// Files of weights that the caller has given, by their locations.
+    supplied_files: HashMap<PathBuf, WeightFile>,
+    /// Initialisers that the caller has given, by their names.
+    supplied_initializers: HashMap<String, Constant>,
     /// The real path of each file of weights, by the locations that name it.
     locations: HashMap<PathBuf, PathBuf>,
     /// The files of weights, by their real paths.
@@ -67,7 +72,8 @@ impl ModelFiles {
         }
     }
 
-    /// An ONNX model in memory, which is not copied. It has no folder, so it cannot have external data.
+    /// An ONNX model in memory, which is not copied. If it has external data, give it [a folder](Self::set_data_folder)
+    /// or [the files](Self::supply_data_file).
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self::new(Format::Onnx, WeightFile::from_memory("the model", bytes), None)
     }
@@ -77,7 +83,10 @@ impl ModelFiles {
         Self {
             format,
             main,
+            is_in_memory: folders.is_none(),
             folders,
+            supplied_files: HashMap::new(),
+            supplied_initializers: HashMap::new(),
             locations: HashMap::new(),
             neighbours: HashMap::new(),
             total_bytes,
@@ -99,7 +108,30 @@ impl ModelFiles {
 
     /// The path of the model's own file, unless it was given as bytes.
     pub fn path(&self) -> Option<&Path> {
-        self.folders.is_some().then(|| self.main.path())
+        (!self.is_in_memory).then(|| self.main.path())
+    }
+
+    /// Looks for the files of weights that are not yet open in this folder, and nowhere else.
+    pub fn set_data_folder(&mut self, folder: impl AsRef<Path>) -> Result<(), Error> {
+        let folder = folder.as_ref();
+        self.folders = Some(Folders::only(folder).map_err(|cause| Error::new(Some(folder), cause.into()))?);
+        Ok(())
+    }
+
+    /// Uses `file` for the weights that the model says are at the file's [path](WeightFile::path).
+    pub fn supply_data_file(&mut self, file: WeightFile) {
+        self.total_bytes = self.total_bytes.saturating_add(file.length());
+        self.supplied_files.insert(without_dots(file.path()), file);
+    }
+
+    /// The type of each dense initialiser of an ONNX model's main graph, by its name. Other formats have none.
+    pub fn initializers(&self) -> Result<HashMap<String, Type>, Error> {
+        if self.is_onnx() { self.read(onnx::initializers) } else { Ok(HashMap::new()) }
+    }
+
+    /// Uses `elements` for the [initialiser](Self::initializers) of this name, whose own data then need not exist.
+    pub fn supply_initializer(&mut self, name: impl Into<String>, elements: Constant) {
+        self.supplied_initializers.insert(name.into(), elements);
     }
 
     /// The size of all the files that have been opened.
@@ -128,7 +160,7 @@ impl ModelFiles {
         let imported = imported.map_err(|kind| Error::new(self.path(), kind))?;
         let files = storage.into_files();
         // Weights that were opened by name after the model was replaced may be those of its successor.
-        if files.neighbours.len() > self.neighbours.len() && !self.main.is_current() {
+        if files.neighbours.len() > self.neighbours.len() && !self.is_in_memory && !self.main.is_current() {
             return Err(Error::new(self.path(), invalid!("it was replaced while it was being read; load it again")));
         }
         *self = files;
@@ -155,6 +187,9 @@ impl ModelFiles {
         if self.format != Format::Onnx {
             return Err(Error::writing(path, invalid!("only an ONNX model can be copied")));
         }
+        if !self.supplied_initializers.is_empty() {
+            return Err(Error::writing(path, invalid!("a model whose initialisers were replaced cannot be copied")));
+        }
         if path.canonicalize().is_ok_and(|real| self.neighbours.contains_key(&real)) {
             return Err(Error::writing(path, invalid!("it holds the weights of the model that is being copied")));
         }
@@ -174,10 +209,17 @@ impl ModelFiles {
         &self.main
     }
 
+    pub(crate) fn supplied_initializer(&self, name: &str) -> Option<Constant> {
+        self.supplied_initializers.get(name).cloned()
+    }
+
     /// The file of weights at `location`, which is opened unless it has been before.
     pub(crate) fn neighbour(&mut self, location: &Path) -> Result<WeightFile> {
         if let Some(path) = self.locations.get(location) {
             return Ok(self.neighbours[path].clone());
+        }
+        if let Some(file) = self.supplied_files.get(&without_dots(location)) {
+            return Ok(file.clone());
         }
         let Some(folders) = &self.folders else {
             return Err(invalid!("its data is in {location:?}, so the model must be loaded from its file"));
@@ -204,6 +246,11 @@ impl ModelFiles {
         self.held_bytes += file.length();
         Ok(file.load()?)
     }
+}
+
+/// A location in the one spelling by which `./weights` and `weights` are the same.
+fn without_dots(location: &Path) -> PathBuf {
+    location.components().filter(|part| *part != Component::CurDir).collect()
 }
 
 #[cfg(test)]

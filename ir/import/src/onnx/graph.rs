@@ -146,7 +146,11 @@ fn on_tensors(node: &Node, lower: &alternatives::Lower) -> Result<Vec<Value>> {
 }
 
 fn initializers<'a>(model: &Model, graph: &'a GraphProto) -> Result<IndexMap<&'a str, Constant>> {
-    let dense = graph.initializer.iter().map(|dense| Ok((dense.name.as_str(), tensor::dense(dense, model.storage)?)));
+    let is_main = std::ptr::eq(graph, model.graph);
+    let dense = graph.initializer.iter().map(|dense| match model.storage.supplied_initializer(&dense.name) {
+        Some(supplied) if is_main => Ok((dense.name.as_str(), supplied)),
+        _ => Ok((dense.name.as_str(), tensor::dense(dense, model.storage)?)),
+    });
     let sparse = (graph.sparse_initializer.iter())
         .map(|sparse| Ok((sparse.values.name.as_str(), tensor::sparse(sparse, model.storage)?)));
     dense.chain(sparse).collect()

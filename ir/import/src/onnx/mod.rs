@@ -17,10 +17,12 @@ mod test_data;
 mod value;
 mod wire;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use bytes::Bytes;
 use indexmap::IndexSet;
+use oarlock_ir::Type;
 use prost::Message;
 
 pub(crate) use self::copy::copy;
@@ -51,6 +53,12 @@ pub(crate) fn weight_locations(storage: &Storage) -> Result<Vec<String>> {
         }
     }
     Ok(locations.into_iter().map(String::from).collect())
+}
+
+pub(crate) fn initializers(storage: &Storage) -> Result<HashMap<String, Type>> {
+    let model: proto::ModelProto = decode(read_skeleton(storage)?, "model")?;
+    let tensors = model.graph.iter().flat_map(|graph| &graph.initializer);
+    tensors.map(|tensor| Ok((tensor.name.clone(), tensor::type_of(tensor)?))).collect()
 }
 
 pub(crate) fn import(storage: &Storage, options: &Options) -> Result<Imported> {

@@ -75,6 +75,11 @@ fn shape(dims: &[i64]) -> Result<Vec<usize>> {
     dims.iter().map(|&size| usize::try_from(size).map_err(|_| invalid!("{size} is not a valid size"))).collect()
 }
 
+/// The type that a tensor is declared to have, whatever its data. Strings get no axis for their bytes.
+pub fn type_of(tensor: &TensorProto) -> Result<Type> {
+    Ok(Type::fixed(dtype(tensor.data_type.into())?, &shape(&tensor.dims)?))
+}
+
 /// A tensor as a constant. A large one stays in its file.
 pub fn dense(tensor: &TensorProto, storage: &Storage) -> Result<Constant> {
     read_dense(tensor, storage).map_err(|cause| cause.within(format_args!("tensor {:?}", tensor.name)))
