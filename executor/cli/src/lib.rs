@@ -4,6 +4,8 @@ mod bench;
 mod breakdown;
 mod check;
 mod dimensions;
+#[cfg(target_os = "linux")]
+mod exec;
 mod execution;
 mod html;
 mod inputs;
@@ -28,6 +30,7 @@ use clap::Parser;
 
 const EXAMPLES: &str = "\
 Examples:
+  oarlock exec -- python app.py
   oarlock inspect model.onnx
   oarlock run model.onnx --inputs in.npz --outputs out.npz
   oarlock run paddle_model/inference.json --shape x=1x3x48x320
@@ -60,6 +63,12 @@ enum Command {
     /// Give offsets in one arena to the buffers of a CSV file
     #[command(after_help = "Example:\n  oarlock pack buffers.csv --output packed.csv --capacity 1048576")]
     Pack(pack::Args),
+    /// Run a program that uses ONNX Runtime, and whatever it starts, on Oarlock
+    #[cfg(target_os = "linux")]
+    #[command(
+        after_help = "Examples:\n  oarlock exec -- python app.py\n  oarlock exec -- node app.mjs\n\nThe exit status is the program's."
+    )]
+    Exec(exec::Args),
 }
 
 /// Runs the command, and gives its exit status. Help and wrong usage end the process.
@@ -71,6 +80,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Inspect(args) => inspect::execute(&args),
         Command::Check(args) => check::execute(&args),
         Command::Pack(args) => pack::execute(&args),
+        #[cfg(target_os = "linux")]
+        Command::Exec(args) => match exec::execute(&args) {
+            Ok(status) => return status,
+            Err(failure) => Err(failure),
+        },
     };
     match outcome {
         Ok(()) => 0,

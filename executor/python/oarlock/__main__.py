@@ -1,7 +1,9 @@
 """The `oarlock` command."""
 
+import os
 import signal
 import sys
+from pathlib import Path
 
 from oarlock import _native
 
@@ -11,6 +13,8 @@ def main() -> int:
     # Python's own handler would wait for the command to end.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # `oarlock exec` finds the drop-in and the C library there.
+    os.environ["OARLOCK_PYTHON_FOLDER"] = str(Path(__file__).resolve().parent)
     return _native.command(["oarlock", *sys.argv[1:]])
 
 
