@@ -1,12 +1,13 @@
-"""Weights that the caller supplies, and profiles: on the drop-in and on ONNX Runtime alike."""
+"""The conventions that the C library shares, on the drop-in and on ONNX Runtime alike."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import ARITHMETIC, floats, model, same
+from helpers import ARITHMETIC, COUNT, floats, model, same
 
 import oarlock.onnxruntime
 
@@ -56,6 +57,11 @@ def test_an_external_initialiser_must_fit_one_of_the_model(ort, name, array):
     options.add_external_initializers([name], [value])
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail):
         ort.InferenceSession(with_external_data(), options)
+
+
+@both
+def test_a_vector_of_one_element_does_for_a_scalar(ort):
+    same(ort.InferenceSession(COUNT).run(None, {"trips": np.array([2]), "x": floats(1)}), [floats(3)])
 
 
 @both

@@ -16,7 +16,7 @@ pub use profile::SessionProfile;
 pub use settings::Settings;
 pub use status::{Reason, Status};
 
-use crate::ModelFiles;
+use crate::{Declaration, ModelFiles, ValueKind};
 
 /// The release of ONNX Runtime whose interface the drop-ins follow.
 pub const VERSION: &str = "1.32.0";
@@ -31,6 +31,13 @@ pub const SESSION_TALLY: &str = "OARLOCK_SESSION_TALLY";
 /// Says what really runs the models.
 pub fn build_info() -> String {
     format!("Oarlock {}, with the interface of ONNX Runtime {VERSION}", env!("CARGO_PKG_VERSION"))
+}
+
+/// Whether a tensor of this shape, such as `[1]`, is to be taken as the scalar that an input is declared to be. ONNX Runtime
+/// checks no shape against a scalar's, and programs rely on that.
+pub fn is_wrapped_scalar(input: &Declaration, shape: &[usize]) -> bool {
+    let is_scalar = input.kind == ValueKind::Tensor && input.shape.as_ref().is_some_and(Vec::is_empty);
+    is_scalar && !shape.is_empty() && shape.iter().all(|&size| size == 1)
 }
 
 /// Makes a new session known: in the log, and to `oarlock exec` if that has started the program.

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import oarlock
 from oarlock import _native
 from oarlock._model import Source, native_source
@@ -84,6 +86,7 @@ class InferenceSession:
         self._compile(files, settings, frozenset())
         self._use_providers(settings)
         self._files = self._executor._files
+        self._scalars = [port.name for port in self._executor.inputs if port.shape == () and not port.is_sequence]
         if self._compiled_in:
             # A later run may have to compile it again. Without room for a copy, the files that it holds open must do.
             with contextlib.suppress(oarlock.ModelError):
@@ -247,6 +250,10 @@ class InferenceSession:
         for name, value in feed.items():
             if type(value) is OrtValue:
                 inputs[name] = value._value
+        # ONNX Runtime checks no shape against a scalar's, and programs give such as `[1]`.
+        for name in self._scalars:
+            if isinstance(given_array := inputs.get(name), np.ndarray) and given_array.size == 1:
+                inputs[name] = given_array.reshape(())
         if self._compiled_in and not self._compiled_in.isdisjoint(inputs):
             with self._loading:
                 if given := self._compiled_in.intersection(inputs):
