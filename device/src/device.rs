@@ -142,6 +142,12 @@ impl Device {
         Buffer::new(self, bytes, Lifetime::Long)
     }
 
+    /// [Allocates](Self::allocate) a buffer of which much may never be used, such as room to grow. On the CPU, the pages of
+    /// all but a small one take no memory until they are written.
+    pub fn allocate_sparse(&self, bytes: usize) -> Result<Buffer, Error> {
+        Buffer::new(self, bytes, Lifetime::Sparse)
+    }
+
     /// Zeros in host memory that this device's streams can copy to and from without blocking the host.
     pub fn allocate_pinned(&self, bytes: usize) -> Result<PinnedBuffer, Error> {
         PinnedBuffer::new(self, bytes)

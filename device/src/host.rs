@@ -18,6 +18,8 @@ pub(crate) enum Lifetime {
     Short,
     /// It is made once and reused, so the faults hardly count.
     Long,
+    /// It is kept, and much of it may never be touched. Such pages of a mapping cost nothing.
+    Sparse,
 }
 
 impl Lifetime {
@@ -27,6 +29,8 @@ impl Lifetime {
             Self::Short => 4 << 20,
             // Smaller mappings could reach Linux's limit of 65,530 in a process before memory runs out.
             Self::Long => 256 << 10,
+            // Neighbouring mappings that have the same advice count as one against that limit.
+            Self::Sparse => 64 << 10,
         }
     }
 }
@@ -60,7 +64,10 @@ impl HostMemory {
         let mut map = MmapMut::map_anon(length).ok()?;
         // Only advice: it saves page faults and TLB misses, and nothing depends on it.
         #[cfg(target_os = "linux")]
-        if length >= Lifetime::Short.least_mapped_bytes() {
+        if let Lifetime::Sparse = lifetime {
+            // One byte would make a whole huge page resident.
+            let _ = map.advise(memmap2::Advice::NoHugePage);
+        } else if length >= Lifetime::Short.least_mapped_bytes() {
             let _ = map.advise(memmap2::Advice::HugePage);
         }
         let address = map.as_mut_ptr().expose_provenance();

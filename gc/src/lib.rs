@@ -24,7 +24,7 @@ pub use options::{Effort, Options};
 pub use order::Order;
 pub use pack::{Item, Packing, pack};
 pub use plan::{Location, Plan};
-pub use pool::{Allocator, Fence, Lease, NoFence, Pool, PoolError, PoolOptions, Statistics, StreamId};
+pub use pool::{Allocator, Charge, Fence, Lease, NoFence, Pool, PoolError, PoolOptions, Statistics, StreamId};
 pub use releases::Releases;
 
 /// A task: any index below the length of the [`Order`].

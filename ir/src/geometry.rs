@@ -321,3 +321,35 @@ pub fn stretches(resize: &Resize, operands: &[&Fact]) -> Result<Vec<Option<Stret
     }
     Ok(all)
 }
+
+/// The lengths of one [`append`](crate::Op::Append) along its axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appending {
+    /// The length of the cache.
+    pub held: usize,
+    /// The number of new rows.
+    pub rows: usize,
+    /// The length of the result.
+    pub length: usize,
+    /// Whether positions say where the rows end, rather than where they start.
+    pub ends: bool,
+}
+
+impl Appending {
+    /// The rows of the result that are zeros, given those that are written.
+    pub fn cleared(self, written: &std::ops::Range<usize>) -> std::ops::Range<usize> {
+        let first = if self.ends { written.end } else { written.end.max(self.held) };
+        first..self.length
+    }
+
+    /// The rows of the result that are written, for one of the positions.
+    pub fn written(self, position: i64) -> Result<std::ops::Range<usize>> {
+        let Self { held, rows, length, ends } = self;
+        let start = if ends { position.saturating_sub(rows as i64).max(0) } else { position };
+        match usize::try_from(start) {
+            Ok(start) if start > held => Err(size_error!("new rows start at {start}, but the cache holds only {held}")),
+            Ok(start) if start + rows <= length => Ok(start..start + rows),
+            _ => Err(size_error!("{rows} rows from position {start} on are out of range for a cache of {length}")),
+        }
+    }
+}

@@ -411,17 +411,22 @@ impl Program {
     ///
     /// A value with no entry is dead. One with 0 is needed for its shape alone, and need never be computed.
     pub fn count_reads(&self) -> SecondaryMap<ValueId, usize> {
+        self.count_reads_for(&self.regions[self.root].results)
+    }
+
+    /// [Counts reads](Self::count_reads) as if these values of the root region were the only outputs.
+    pub fn count_reads_for(&self, outputs: &[ValueId]) -> SecondaryMap<ValueId, usize> {
         let mut reads = SecondaryMap::with_capacity(self.values.len());
-        self.count_region_reads(self.root, &mut reads);
+        self.count_region_reads(self.root, outputs, &mut reads);
         reads
     }
 
-    fn count_region_reads(&self, region: RegionId, reads: &mut SecondaryMap<ValueId, usize>) {
+    fn count_region_reads(&self, region: RegionId, results: &[ValueId], reads: &mut SecondaryMap<ValueId, usize>) {
         fn count(reads: &mut SecondaryMap<ValueId, usize>, value: ValueId, read: bool) {
             reads.insert(value, reads.get(value).copied().unwrap_or(0) + usize::from(read));
         }
         let region = &self.regions[region];
-        region.results.iter().for_each(|&value| count(reads, value, true));
+        results.iter().for_each(|&value| count(reads, value, true));
         for instruction in region.instructions().iter().rev().map(|&id| &self.instructions[id]) {
             let most_reads = instruction.results.iter().filter_map(|&value| reads.get(value).copied()).max();
             let must_run = instruction.effects.must_run();
@@ -429,7 +434,9 @@ impl Program {
                 continue;
             }
             let runs = must_run || most_reads != Some(0) || instruction.op.is_dynamic();
-            instruction.regions.iter().for_each(|&inner| self.count_region_reads(inner, reads));
+            for &inner in &instruction.regions {
+                self.count_region_reads(inner, &self.regions[inner].results, reads);
+            }
             for (position, &value) in instruction.operands.iter().enumerate() {
                 count(reads, value, (runs && instruction.op != Op::Shape) || instruction.op.reads_as_size(position));
             }

@@ -17,5 +17,7 @@ pub use kernel::{Bare, Bytes, Call, Error, Kernel, Operand, Queue, Request};
 pub use layout::{Layout, Sizes};
 pub use machine::{Caches, Features, Machine, Tier};
 pub use team::{Crew, Team, Workers};
-pub use tuned::{Accepts, Ceilings, Packing, Part, Recipe, Source, Window, accepts, copy, measure_ceilings, prepare};
+pub use tuned::{
+    Accepts, Ceilings, Packing, Part, Recipe, Source, Window, accepts, append_in_place, copy, measure_ceilings, prepare,
+};
 pub use work::Work;

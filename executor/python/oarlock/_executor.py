@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from oarlock import _native
+from oarlock._arrays import Array
 from oarlock._model import Model, Options, Source, Statistics
 from oarlock._native import Cancellation, Profile, RunOptions, Scope, Tensor
 
@@ -26,6 +27,7 @@ class Executor(Model):
         inputs: Mapping[str, Any],
         *,
         outputs: Sequence[str] | None = None,
+        out: Mapping[str, Array] | None = None,
         scope: Scope | None = None,
         timeout: float | None = None,
         seed: int | None = None,
@@ -41,7 +43,9 @@ class Executor(Model):
         Args:
             inputs: NumPy arrays or DLPack tensors of the model's types, which are not copied if they are contiguous,
                 or Python's own numbers, strings and lists. A sequence is a list of arrays; an absent value is `None`.
-            outputs: The names of those to return. By default, all.
+            outputs: The names of those to return. By default, all. What only the others need is not computed.
+            out: Contiguous arrays to write outputs into, each of exactly its output's type and shape. They are
+                returned too. One may also be an input, and a cache is then appended to in place.
             scope: Where carried inputs and the model's variables are kept. It changes only if the run succeeds.
             timeout: The seconds after which the run raises `TimeLimitError`.
             seed: The seed of random operators. Runs with one seed draw the same values.
@@ -52,6 +56,8 @@ class Executor(Model):
                 outlive the results. Unstable, as are inputs on a GPU.
         """
         options = RunOptions(scope, timeout, seed, cancellation, profile, check_finite, stream)
+        if out:
+            return self._run_into(inputs, out, outputs, options)
         return self._named(outputs, self._run(inputs, outputs, options))
 
     def queue(
@@ -78,6 +84,15 @@ class Executor(Model):
     def statistics(self) -> Statistics:
         """Its memory and caches now."""
         return Statistics(**self._engine().statistics()[0])
+
+    def _run_into(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Array], names: Sequence[str] | None, options: RunOptions
+    ) -> dict[str, Any]:
+        if isinstance(names, str):
+            raise TypeError("give the names of outputs as a list")
+        others = [name for name in (self._output_names if names is None else names) if name not in out]
+        values = (self._ready or self._engine()).run_into(self._as_dict(inputs), dict(out), others, options)
+        return dict(zip(others, values, strict=True)) | dict(out)
 
     def _queue(self, inputs: Mapping[str, Any], names: Sequence[str] | None, options: RunOptions) -> dict[str, Tensor]:
         return self._engine().queue(self._as_dict(inputs), names, options)

@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     mode: Literal["auto", "trace", "parallel"]
     """One instruction at a time, or independent branches at once. Every mode gives the same bits."""
     memory_limit: int | str | None
-    """A budget for the weights and all runs in flight, in bytes or as text such as `512MiB`."""
+    """A budget for the weights, all runs in flight and the caches in scopes, in bytes or as text such as `512MiB`."""
     seed: int
     """The seed of random operators, unless a run has its own: 0 by default."""
     cache_capacity: int
@@ -86,6 +86,8 @@ class Statistics:
     weight_bytes: int
     live_bytes: int
     """What runs in flight hold."""
+    state_bytes: int
+    """The caches that its runs have left in scopes, with their room to grow."""
     idle_bytes: int
     """What is kept for later runs."""
     cached_plans: int

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use oarlock_executor::{DType, Tensor, TensorView};
+use oarlock_executor::{DType, OutputBuffer, Tensor, TensorView};
 use pyo3::prelude::*;
 
 use crate::error::raise;
@@ -45,6 +45,26 @@ impl<'py> Plain<'py> {
             length => unsafe { std::slice::from_raw_parts((*self.array.as_array_ptr()).fields.data.cast(), length) },
         };
         TensorView::from_bytes(self.dtype, self.array.shape(), bytes).map_err(raise)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        // SAFETY: the array is referred to, so its fields can be read.
+        unsafe { (*self.array.as_array_ptr()).fields.flags & NPY_ARRAY_WRITEABLE != 0 }
+    }
+
+    /// Its elements, for a run to write.
+    ///
+    /// # Safety
+    /// It must be writable, and nothing else may use its memory while the result lives.
+    pub unsafe fn output_buffer(&mut self) -> PyResult<OutputBuffer<'_>> {
+        let bytes = match self.array.len() * self.dtype.size() {
+            0 => &mut [][..],
+            // SAFETY: the array is dense and is referred to, and the caller vouches that its elements are ours alone.
+            length => unsafe {
+                std::slice::from_raw_parts_mut((*self.array.as_array_ptr()).fields.data.cast(), length)
+            },
+        };
+        OutputBuffer::from_bytes(self.dtype, self.array.shape(), bytes).map_err(raise)
     }
 }
 

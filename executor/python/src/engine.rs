@@ -34,6 +34,7 @@ struct StageFields {
 struct StatisticsFields {
     weight_bytes: usize,
     live_bytes: usize,
+    state_bytes: usize,
     idle_bytes: usize,
     cached_plans: usize,
     plan_misses: u64,
@@ -130,10 +131,18 @@ impl Engine {
             Kind::Whole(whole) => vec![whole.executor.statistics()],
             Kind::Staged { pipeline, .. } => pipeline.statistics(),
         };
-        let fields =
-            |Statistics { weight_bytes, live_bytes, idle_bytes, cached_plans, plan_misses, last_miss, .. }| {
-                StatisticsFields { weight_bytes, live_bytes, idle_bytes, cached_plans, plan_misses, last_miss }
-            };
+        let fields = |Statistics {
+                          weight_bytes,
+                          live_bytes,
+                          state_bytes,
+                          idle_bytes,
+                          cached_plans,
+                          plan_misses,
+                          last_miss,
+                          ..
+                      }| {
+            StatisticsFields { weight_bytes, live_bytes, state_bytes, idle_bytes, cached_plans, plan_misses, last_miss }
+        };
         all.into_iter().map(fields).collect()
     }
 
@@ -146,7 +155,7 @@ impl Engine {
     ) -> PyResult<Bound<'py, PyList>> {
         let wanted = Wanted::new(self.interface(), names)?;
         let outputs = match &self.kind {
-            Kind::Whole(whole) => whole.run(inputs, options)?,
+            Kind::Whole(whole) => whole.run(inputs, wanted.names(self.interface()).as_deref(), options)?,
             Kind::Staged { pipeline, .. } => {
                 let given = Inputs::new(inputs, pipeline.interface(), Reader::default())?;
                 let views = given.views()?;
@@ -159,6 +168,20 @@ impl Engine {
         wanted.pick(inputs.py(), self.interface(), outputs)
     }
 
+    /// Writes some outputs into the arrays of `out`, and gives those with these names, which are others.
+    fn run_into<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        out: &Bound<'py, PyDict>,
+        names: &Bound<'py, PyAny>,
+        options: &RunOptions,
+    ) -> PyResult<Bound<'py, PyList>> {
+        let Kind::Whole(whole) = &self.kind else { return Err(bad_input("a pipeline cannot write into buffers")) };
+        let wanted = Wanted::new(self.interface(), Some(names))?;
+        let names = wanted.all_names(self.interface());
+        wanted.pick(inputs.py(), self.interface(), whole.run_into(inputs, out, &names, options)?)
+    }
+
     /// Gives the tensors that those outputs are made of, by name. They stay on the executor's device.
     fn queue<'py>(
         &self,
@@ -168,7 +191,7 @@ impl Engine {
     ) -> PyResult<Bound<'py, PyDict>> {
         let Kind::Whole(whole) = &self.kind else { return Err(bad_input("a pipeline's runs cannot be queued")) };
         let wanted = Wanted::new(self.interface(), names)?;
-        let results = whole.queue(inputs, options)?;
+        let results = whole.queue(inputs, wanted.names(self.interface()).as_deref(), options)?;
         let outputs: Vec<_> = self.interface().outputs().collect();
         let tensors = PyDict::new(inputs.py());
         for name in wanted.0.iter().flat_map(|&position| outputs[position].tensor_names()) {

@@ -20,7 +20,7 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let new: fn(String) -> PyErr = match error.kind() {
         ErrorKind::Model => ModelError::new_err,
-        ErrorKind::Input => InputError::new_err,
+        ErrorKind::Input | ErrorKind::Output => InputError::new_err,
         ErrorKind::Instruction => InstructionError::new_err,
         ErrorKind::Memory => OutOfMemoryError::new_err,
         ErrorKind::Device => DeviceError::new_err,

@@ -2,6 +2,7 @@
 //! build are written in Python, over its `Engine`.
 
 mod array;
+mod buffers;
 mod dlpack;
 mod dtypes;
 mod engine;

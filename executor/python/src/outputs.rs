@@ -28,9 +28,20 @@ impl Wanted {
         Ok(Self(positions))
     }
 
+    /// Their names, unless there are as many as the model has outputs, when a run may as well give them all.
+    pub fn names<'a>(&self, interface: &'a Interface) -> Option<SmallVec<[&'a str; 4]>> {
+        let is_all = self.0.len() >= interface.outputs().len();
+        (!is_all).then(|| self.all_names(interface))
+    }
+
+    pub fn all_names<'a>(&self, interface: &'a Interface) -> SmallVec<[&'a str; 4]> {
+        self.0.iter().map(|&position| name_of(interface, position)).collect()
+    }
+
     pub fn pick<'py>(&self, py: Python<'py>, interface: &Interface, outputs: Outputs) -> PyResult<Bound<'py, PyList>> {
-        let all = interface.join_outputs(outputs).map_err(raise)?.into_tensors();
-        let picked: SmallVec<[Value; 4]> = self.0.iter().map(|&position| all[position].clone()).collect();
+        let all = interface.join_outputs(outputs).map_err(raise)?;
+        let picked: SmallVec<[Value; 4]> =
+            self.0.iter().map(|&position| all[name_of(interface, position)].clone()).collect();
         // An array can take over only memory that nothing else shares.
         drop(all);
         let list = PyList::empty(py);
@@ -39,6 +50,10 @@ impl Wanted {
         }
         Ok(list)
     }
+}
+
+fn name_of(interface: &Interface, position: usize) -> &str {
+    &interface.outputs().nth(position).expect("the position is an output's").name
 }
 
 fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {

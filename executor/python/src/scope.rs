@@ -16,12 +16,6 @@ use crate::tensor::Tensor;
 #[pyclass(frozen, mapping, module = "oarlock")]
 pub struct Scope(pub executor::Scope);
 
-impl Scope {
-    fn find(&self, py: Python<'_>, name: &str) -> PyResult<Option<executor::Tensor>> {
-        py.detach(|| self.0.get(name)).map_err(raise)
-    }
-}
-
 #[pymethods]
 impl Scope {
     #[new]
@@ -34,12 +28,18 @@ impl Scope {
         Self(self.0.child())
     }
 
-    fn __getitem__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-        array::readable(py, self.find(py, name)?.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
+    /// Cuts each cache that runs have appended to back to `length` rows, with no copy. Other variables stay as they are.
+    fn truncate(&self, py: Python<'_>, length: usize) -> PyResult<()> {
+        py.detach(|| self.0.truncate(length)).map_err(raise)
     }
 
-    fn __contains__(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
-        Ok(self.find(py, name)?.is_some())
+    fn __getitem__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+        let found = py.detach(|| self.0.get(name)).map_err(raise)?;
+        array::readable(py, found.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
+    }
+
+    fn __contains__(&self, name: &str) -> bool {
+        self.0.contains(name)
     }
 
     fn __setitem__(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {

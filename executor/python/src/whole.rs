@@ -7,6 +7,7 @@ use oarlock_executor::{DeviceTensor, Executor, Outputs, Place};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::buffers::{Buffers, Separated};
 use crate::dlpack::Borrowed;
 use crate::error::{bad_input, raise};
 use crate::inputs::{Inputs, Reader};
@@ -33,6 +34,21 @@ pub struct Whole {
     loans: Mutex<Vec<Loan>>,
 }
 
+fn run_options<'a>(
+    options: &'a RunOptions,
+    names: Option<&'a [&'a str]>,
+    stream: Option<&'a Stream>,
+) -> oarlock_executor::RunOptions<'a> {
+    let mut common = options.common();
+    if let Some(names) = names {
+        common = common.outputs(names);
+    }
+    if let Some(stream) = stream {
+        common = common.stream(stream);
+    }
+    common
+}
+
 impl Whole {
     pub fn new(executor: Executor) -> PyResult<Self> {
         let is_gpu = matches!(executor.device().place(), Place::Cuda(_));
@@ -56,47 +72,66 @@ impl Whole {
         Reader { device: Some(self.executor.device()), gpu_stream: stream.or(self.gpu_stream.as_ref()) }
     }
 
-    /// Runs the model, and gives its outputs on the host.
-    pub fn run(&self, given: &Bound<'_, PyDict>, options: &RunOptions) -> PyResult<Outputs> {
+    /// Runs the model, and gives the outputs of these names, or else all, on the host.
+    pub fn run(&self, given: &Bound<'_, PyDict>, names: Option<&[&str]>, options: &RunOptions) -> PyResult<Outputs> {
         let py = given.py();
         let stream = self.callers_stream(options)?;
         let inputs = Inputs::new(given, self.executor.interface(), self.reader(stream.as_ref()))?;
         if !inputs.are_on_host() {
-            let queued = self.queue_inputs(py, inputs, stream.as_ref(), options)?;
+            let queued = self.queue_inputs(py, inputs, names, stream.as_ref(), options)?;
             let downloaded = py.detach(|| queued.download());
             self.settle_loans(None);
             return downloaded.map_err(raise);
         }
         let views = inputs.views()?;
-        let mut common = options.common();
-        if let Some(stream) = &stream {
-            common = common.stream(stream);
-        }
+        let common = run_options(options, names, stream.as_ref());
         let run = |signal: &_| self.executor.run_with(views, common.cancellation(signal));
         interruptible(py, options.cancellation.clone(), run)
     }
 
+    /// Runs the model, writes some outputs into the arrays of `out`, and gives the others of these names.
+    pub fn run_into(
+        &self,
+        given: &Bound<'_, PyDict>,
+        out: &Bound<'_, PyDict>,
+        names: &[&str],
+        options: &RunOptions,
+    ) -> PyResult<Outputs> {
+        let stream = self.callers_stream(options)?;
+        let given = Inputs::new(given, self.executor.interface(), Reader::default())?;
+        let mut buffers = Buffers::new(out)?;
+        let Separated { inputs, copies, buffers } = buffers.separate(given.views()?)?;
+        let mut views = Vec::from_iter(inputs);
+        views.extend(copies.iter().map(|(name, copy)| (*name, copy.view())));
+        let common = run_options(options, Some(names), stream.as_ref());
+        let run = |signal: &_| self.executor.run_into(views, buffers, common.cancellation(signal));
+        interruptible(out.py(), options.cancellation.clone(), run)
+    }
+
     /// Queues a run, whose outputs stay on the executor's device.
-    pub fn queue(&self, given: &Bound<'_, PyDict>, options: &RunOptions) -> PyResult<Outputs<DeviceTensor>> {
+    pub fn queue(
+        &self,
+        given: &Bound<'_, PyDict>,
+        names: Option<&[&str]>,
+        options: &RunOptions,
+    ) -> PyResult<Outputs<DeviceTensor>> {
         let stream = self.callers_stream(options)?;
         let inputs = Inputs::new(given, self.executor.interface(), self.reader(stream.as_ref()))?;
-        self.queue_inputs(given.py(), inputs, stream.as_ref(), options)
+        self.queue_inputs(given.py(), inputs, names, stream.as_ref(), options)
     }
 
     fn queue_inputs(
         &self,
         py: Python<'_>,
         inputs: Inputs<'_>,
+        names: Option<&[&str]>,
         stream: Option<&Stream>,
         options: &RunOptions,
     ) -> PyResult<Outputs<DeviceTensor>> {
         // The stream that reads other libraries' memory, if any is read.
         let reading = if inputs.has_foreign() { stream.or(self.gpu_stream.as_ref()) } else { None };
         let given = inputs.anywhere()?;
-        let mut common = options.common();
-        if let Some(stream) = stream.or(reading) {
-            common = common.stream(stream);
-        }
+        let common = run_options(options, names, stream.or(reading));
         let queue = |signal: &_| self.executor.queue(given, common.cancellation(signal));
         let outcome = interruptible(py, options.cancellation.clone(), queue);
         // A run that failed may have queued work too.

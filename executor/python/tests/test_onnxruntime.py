@@ -140,7 +140,7 @@ def test_a_bound_output_of_the_wrong_shape_is_refused():
     for name, array in FEED.items():
         binding.bind_cpu_input(name, array)
     binding.bind_ortvalue_output("sum", ort.OrtValue.ortvalue_from_shape_and_type([1, 2], np.float32))
-    with pytest.raises(oarlock.InputError, match=r"\[2, 2\] cannot be written to tensor\(float\) \[1, 2\]"):
+    with pytest.raises(oarlock.InputError, match=r"is f32\[2, 2\], but its buffer is f32\[1, 2\]"):
         session.run_with_iobinding(binding)
 
 

@@ -17,6 +17,8 @@ pub enum ErrorKind {
     Model,
     /// An input is missing, unknown, or of the wrong type or shape; or an option is not valid.
     Input,
+    /// The caller's buffer for an output has another type or shape than that output.
+    Output,
     /// An instruction cannot run on these inputs.
     Instruction,
     /// The memory limit, or the system, does not allow it.

@@ -16,6 +16,11 @@ impl<'a> Liveness<'a> {
         Self { program, reads: program.count_reads() }
     }
 
+    /// The liveness of a program that had only these outputs.
+    pub fn for_outputs(program: &'a Program, outputs: &[ValueId]) -> Self {
+        Self { program, reads: program.count_reads_for(outputs) }
+    }
+
     pub fn is_read(&self, value: ValueId) -> bool {
         self.reads.get(value).is_some_and(|&reads| reads > 0)
     }

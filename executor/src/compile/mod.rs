@@ -2,31 +2,71 @@
 //!
 //! Each instruction gets a [role](roles), and each region is [cut] into [segments](segment) and control flow. A value
 //! that passes from one of those sections to another gets a slot in the [region]'s frame, and each section gets
-//! the list of the slots that it is the last to use. So a run decides nothing about releasing memory.
+//! the list of the slots that it is the last to use. So a run decides nothing about releasing memory. Compiling also
+//! finds the [appends] that can be done in place.
 
+mod appends;
 mod cut;
+mod elastic;
 mod liveness;
 mod region;
 mod roles;
 mod segment;
 mod twins;
+mod uses;
 
 use indexmap::IndexMap;
-use oarlock_ir::{Instruction, Program};
+use oarlock_ir::{Instruction, Program, ValueId};
+use slotmap::SecondaryMap;
 
+pub(crate) use appends::{APPEND_CACHE, APPEND_POSITIONS, APPEND_ROWS, Appends, Cache, CacheId};
 pub(crate) use liveness::Liveness;
 pub(crate) use region::{Branch, CompiledRegion, Control, LOOP_CONTROLS, Origin, RegionResult, Section, SlotId};
 pub(crate) use roles::{Role, Roles, assign_roles};
-pub(crate) use segment::{Entering, Leaving, LocalId, Node, NodeId, Segment, SegmentId};
+pub(crate) use segment::{Entering, Leaving, LocalId, Node, NodeId, Placing, Segment, SegmentAppend, SegmentId};
 
 use crate::hardware::{Hardware, may_fall_to_host, operand_types};
+use crate::optimize::variables::Link;
 use crate::{Error, ErrorKind};
 
+/// What a program is compiled for.
+pub(crate) struct Request<'a> {
+    /// For each output, whether it is computed.
+    pub wanted: &'a [bool],
+    pub links: &'a [Link],
+}
+
+/// A program that is compiled for some of its outputs.
+pub(crate) struct Compiled {
+    pub root: CompiledRegion,
+    pub appends: Appends,
+}
+
 /// Compiles a program's root region, and all those inside it.
-pub(crate) fn compile(program: &Program, hardware: &Hardware) -> Result<CompiledRegion, Error> {
-    let liveness = Liveness::new(program);
-    let roles = assign_roles(program, &liveness);
-    region::Compiler::new(program, &liveness, &roles, hardware).compile_region(program.root(), &[])
+pub(crate) fn compile(program: &Program, hardware: &Hardware, request: &Request<'_>) -> Result<Compiled, Error> {
+    let outputs = program.outputs().iter().zip(request.wanted);
+    let outputs: Vec<Option<ValueId>> = outputs.map(|(output, wanted)| wanted.then_some(output.value)).collect();
+    let liveness = Liveness::for_outputs(program, &Vec::from_iter(outputs.iter().flatten().copied()));
+    let attempt = |allows_elastic| {
+        let appends = Appends::find(program, &liveness, hardware, request, allows_elastic);
+        let roles = assign_roles(program, &liveness, &appends);
+        let mut compiler = region::Compiler::new(program, &liveness, &roles, &appends, hardware);
+        let root = compiler.compile_region(program.root(), &[], &outputs)?;
+        Ok(Compiled { root, appends })
+    };
+    let compiled = attempt(true)?;
+    if splits_elastic_group(&compiled) { attempt(false) } else { Ok(compiled) }
+}
+
+fn splits_elastic_group(Compiled { root, appends }: &Compiled) -> bool {
+    if appends.elastic_groups.is_empty() {
+        return false;
+    }
+    let mut segments = SecondaryMap::new();
+    root.for_each_segment(&mut |segment| {
+        segments.extend(segment.nodes.iter().map(|node| (node.instruction, segment.id)));
+    });
+    appends.elastic_groups.iter().any(|group| group.iter().any(|&id| segments.get(id) != segments.get(group[0])))
 }
 
 /// Fails if the device lacks a kernel that the program needs, and names each kind of such instruction.

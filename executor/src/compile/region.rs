@@ -8,7 +8,7 @@ use slotmap::SparseSecondaryMap;
 
 use super::cut::{Cutter, Group};
 use super::segment::{Segment, SegmentBuilder, SegmentId};
-use super::{Liveness, Roles};
+use super::{Appends, Liveness, Roles};
 use crate::hardware::Hardware;
 use crate::{Error, ErrorKind};
 
@@ -45,7 +45,7 @@ pub(crate) struct Branch {
     pub captures: Vec<SlotId>,
 }
 
-/// An `if`, a `loop` or an operation on sequences, which has no branches.
+/// An `if` or a `loop`. An operation on sequences and a measure of an input are such too, with no branches.
 pub(crate) struct Control {
     pub instruction: InstructionId,
     pub operands: Vec<Origin>,
@@ -73,7 +73,8 @@ pub(crate) struct CompiledRegion {
     pub sections: Vec<Section>,
     /// For each section, the slots that are emptied after it.
     pub releases: Vec<Vec<SlotId>>,
-    pub results: Vec<RegionResult>,
+    /// An output that is not wanted has none.
+    pub results: Vec<Option<RegionResult>>,
 }
 
 impl CompiledRegion {
@@ -102,7 +103,7 @@ impl Slots {
         SlotId::new(self.0.insert_full(value).0)
     }
 
-    fn origin(&mut self, program: &Program, value: ValueId) -> Origin {
+    pub fn origin(&mut self, program: &Program, value: ValueId) -> Origin {
         if program.constant(value).is_some() { Origin::Constant(value) } else { Origin::Slot(self.slot(value)) }
     }
 }
@@ -118,21 +119,34 @@ pub(super) struct Compiler<'a> {
     program: &'a Program,
     liveness: &'a Liveness<'a>,
     roles: &'a Roles,
+    appends: &'a Appends,
     hardware: &'a Hardware,
     cutter: Cutter<'a>,
     next_segment: SegmentId,
 }
 
 impl<'a> Compiler<'a> {
-    pub fn new(program: &'a Program, liveness: &'a Liveness<'a>, roles: &'a Roles, hardware: &'a Hardware) -> Self {
-        let cutter = Cutter::new(program, roles, hardware);
-        Self { program, liveness, roles, hardware, cutter, next_segment: SegmentId::new(0) }
+    pub fn new(
+        program: &'a Program,
+        liveness: &'a Liveness<'a>,
+        roles: &'a Roles,
+        appends: &'a Appends,
+        hardware: &'a Hardware,
+    ) -> Self {
+        let cutter = Cutter::new(program, roles, appends, hardware);
+        Self { program, liveness, roles, appends, hardware, cutter, next_segment: SegmentId::new(0) }
     }
 
-    pub fn compile_region(&mut self, id: RegionId, captures: &[ValueId]) -> Result<CompiledRegion, Error> {
+    /// `results` has those of the region's that are wanted.
+    pub fn compile_region(
+        &mut self,
+        id: RegionId,
+        captures: &[ValueId],
+        results: &[Option<ValueId>],
+    ) -> Result<CompiledRegion, Error> {
         let region = self.program.region(id);
         let groups = self.cutter.cut(id);
-        let crossing = self.crossing_values(id, &groups);
+        let crossing = self.crossing_values(results, &groups);
         let mut slots = Slots(region.parameters().iter().chain(captures).copied().collect());
 
         let mut sections = Vec::with_capacity(groups.len());
@@ -140,7 +154,7 @@ impl<'a> Compiler<'a> {
             sections.push(match group {
                 Group::Control(instruction) => Section::Control(self.compile_control(instruction, &mut slots)?),
                 Group::Straight(straight) => {
-                    let builder = SegmentBuilder::new(self.program, self.roles, self.hardware, &straight);
+                    let builder = SegmentBuilder::new(self.program, self.roles, self.appends, self.hardware, &straight);
                     let segment = builder.build(self.next_segment, &crossing, &mut slots);
                     self.next_segment += 1;
                     Section::Segment(segment)
@@ -148,7 +162,11 @@ impl<'a> Compiler<'a> {
             });
         }
 
-        let origins: Vec<Origin> = region.results().iter().map(|&value| slots.origin(self.program, value)).collect();
+        let origins: Vec<Option<Origin>> =
+            results.iter().map(|value| value.map(|value| slots.origin(self.program, value))).collect();
+        if id == self.program.root() {
+            mark_outputs(&mut sections, &origins);
+        }
         let slots: IndexVec<SlotId, ValueId> = slots.0.into_iter().collect();
         let releases = release_lists(slots.len(), &sections, &origins);
         let releases = releases.map_err(|cause| Error::new(ErrorKind::Model, cause))?;
@@ -168,7 +186,8 @@ impl<'a> Compiler<'a> {
         for &inner in instruction.regions() {
             let captured = self.captures(inner);
             let captures = captured.iter().map(|&value| slots.slot(value)).collect();
-            branches.push(Branch { id: inner, region: self.compile_region(inner, &captured)?, captures });
+            let results = Vec::from_iter(self.program.region(inner).results().iter().copied().map(Some));
+            branches.push(Branch { id: inner, region: self.compile_region(inner, &captured, &results)?, captures });
         }
         let operands = instruction.operands().iter().map(|&value| slots.origin(self.program, value)).collect();
         let results = instruction.results().iter().map(|&value| slots.slot(value)).collect();
@@ -183,9 +202,8 @@ impl<'a> Compiler<'a> {
     }
 
     /// The values that are used outside the group that makes them: by a later group, or as the region's results.
-    fn crossing_values(&self, region: RegionId, groups: &[Group]) -> IndexMap<ValueId, Wanted> {
-        let results = self.program.region(region).results();
-        let mut crossing: IndexMap<_, _> = results.iter().map(|&value| (value, Wanted::Elements)).collect();
+    fn crossing_values(&self, results: &[Option<ValueId>], groups: &[Group]) -> IndexMap<ValueId, Wanted> {
+        let mut crossing: IndexMap<_, _> = results.iter().flatten().map(|&value| (value, Wanted::Elements)).collect();
         if groups.len() < 2 {
             return crossing;
         }
@@ -214,17 +232,30 @@ impl<'a> Compiler<'a> {
     }
 }
 
-fn mark_last_uses(origins: &[Origin]) -> Vec<RegionResult> {
-    let last_positions: IndexMap<Origin, usize> = origins.iter().copied().zip(0..).collect();
-    let result = |(position, &origin)| RegionResult { origin, is_last_use: last_positions[&origin] == position };
+fn mark_last_uses(origins: &[Option<Origin>]) -> Vec<Option<RegionResult>> {
+    let last_positions: IndexMap<Option<Origin>, usize> = origins.iter().copied().zip(0..).collect();
+    let result = |(position, &origin): (usize, &Option<Origin>)| {
+        Some(RegionResult { origin: origin?, is_last_use: last_positions[&origin] == position })
+    };
     origins.iter().enumerate().map(result).collect()
+}
+
+/// Tells each value that leaves a segment of the root region which output it is, if any.
+fn mark_outputs(sections: &mut [Section], origins: &[Option<Origin>]) {
+    let positions: IndexMap<Option<Origin>, usize> = origins.iter().copied().zip(0..).collect();
+    for section in sections {
+        let Section::Segment(segment) = section else { continue };
+        for leaving in &mut segment.leaving {
+            leaving.output = positions.get(&Some(Origin::Slot(leaving.slot))).copied();
+        }
+    }
 }
 
 /// For each section, the slots that it is the last to use. To the collector, a section is a task and a slot is a buffer.
 fn release_lists(
     slot_count: usize,
     sections: &[Section],
-    results: &[Origin],
+    results: &[Option<Origin>],
 ) -> Result<Vec<Vec<SlotId>>, oarlock_gc::Error> {
     let mut buffers = Buffers::with_capacity(slot_count);
     for _ in 0..slot_count {
@@ -253,7 +284,7 @@ fn release_lists(
             }
         }
     }
-    for slot in results.iter().filter_map(|origin| origin.slot()) {
+    for slot in results.iter().flatten().filter_map(|origin| origin.slot()) {
         buffers.keep(slot.index());
     }
     let releases = buffers.releases(&Order::program(sections.len()))?;

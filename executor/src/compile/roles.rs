@@ -9,7 +9,7 @@
 use oarlock_ir::{Fact, Instruction, InstructionId, Op, Program, RegionId, ValueId};
 use slotmap::SecondaryMap;
 
-use super::Liveness;
+use super::{Appends, Liveness};
 
 /// When an instruction is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,21 +38,16 @@ impl Role {
 /// counts as a [kernel](Role::Kernel).
 pub(crate) type Roles = SecondaryMap<InstructionId, Role>;
 
-pub(crate) fn assign_roles(program: &Program, liveness: &Liveness<'_>) -> Roles {
-    let mut assigner = Assigner { program, liveness, early: SecondaryMap::new(), roles: Roles::new() };
+pub(crate) fn assign_roles(program: &Program, liveness: &Liveness<'_>, appends: &Appends) -> Roles {
+    let mut assigner = Assigner { program, liveness, appends, early: SecondaryMap::new(), roles: Roles::new() };
     assigner.assign_region(program.root());
     assigner.roles
-}
-
-/// The operands whose elements set a size.
-pub(super) fn size_operands(instruction: &Instruction) -> impl Iterator<Item = ValueId> {
-    let operands = instruction.operands().iter().enumerate();
-    operands.filter(|&(position, _)| instruction.op().reads_as_size(position)).map(|(_, &value)| value)
 }
 
 struct Assigner<'a> {
     program: &'a Program,
     liveness: &'a Liveness<'a>,
+    appends: &'a Appends,
     /// The values that are known early, constants aside.
     early: SecondaryMap<ValueId, ()>,
     roles: Roles,
@@ -67,7 +62,7 @@ impl Assigner<'_> {
                 continue;
             }
             inner_regions.extend_from_slice(instruction.regions());
-            let role = if instruction.op().is_dynamic() { Role::Kernel } else { self.assign(instruction) };
+            let role = if instruction.op().is_dynamic() { Role::Kernel } else { self.assign(id, instruction) };
             self.roles.insert(id, role);
         }
         for inner in inner_regions {
@@ -75,12 +70,19 @@ impl Assigner<'_> {
         }
     }
 
-    fn assign(&mut self, instruction: &Instruction) -> Role {
-        self.early.extend(size_operands(instruction).map(|size| (size, ())));
+    fn assign(&mut self, id: InstructionId, instruction: &Instruction) -> Role {
+        for (position, &operand) in instruction.operands().iter().enumerate() {
+            if instruction.op().reads_as_size(position) && !self.appends.is_elastic_length(id, position) {
+                self.early.insert(operand, ());
+            }
+        }
+        if self.appends.measures.contains(&id) {
+            return Role::Kernel;
+        }
         if !self.liveness.must_compute(instruction) {
             return Role::ShapeOnly;
         }
-        if !self.is_shape_arithmetic(instruction) {
+        if self.appends.instructions.contains_key(id) || !self.is_shape_arithmetic(instruction) {
             return Role::Kernel;
         }
         self.early.extend(instruction.results().iter().map(|&result| (result, ())));

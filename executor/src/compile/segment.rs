@@ -8,8 +8,9 @@ use oarlock_ir::{DType, Instruction, InstructionId, Op, Program, ValueId};
 use oarlock_kernels::Accepts;
 use smallvec::SmallVec;
 
+use super::appends::{APPEND_CACHE, APPEND_LENGTH, APPEND_POSITIONS, Appends, CacheId};
 use super::cut::Straight;
-use super::region::{SlotId, Slots, Wanted};
+use super::region::{Origin, SlotId, Slots, Wanted};
 use super::twins::Twins;
 use super::{Role, Roles};
 use crate::hardware::{Hardware, Side, operand_types};
@@ -39,6 +40,30 @@ pub(crate) struct Node {
     pub twin: Option<NodeId>,
     /// Whether only one node reads its result, and the two might share a kernel that the passes could not make.
     pub may_blend: bool,
+    /// Whether it is the next of the segment's [appends](Segment::appends).
+    pub is_append: bool,
+}
+
+/// A node that appends to a cache. A run puts the old rows in its result's place, and the plan writes the new ones.
+pub(crate) struct SegmentAppend {
+    pub instruction: InstructionId,
+    pub cache: CacheId,
+    pub axis: usize,
+    /// Where the frame has the old rows.
+    pub past: SlotId,
+    /// The position of its result among the values that leave.
+    pub leaving: usize,
+    /// A `concat` has none, and puts its rows after the old ones.
+    pub placing: Option<Placing>,
+}
+
+/// Where an `append` puts its rows.
+pub(crate) struct Placing {
+    pub positions: Origin,
+    pub length: Origin,
+    pub ends: bool,
+    /// Whether its plan is for the cache's capacity, and serves every length within that.
+    pub is_elastic: bool,
 }
 
 /// A value that a segment takes from its frame.
@@ -49,6 +74,8 @@ pub(crate) struct Entering {
     pub is_guarded: bool,
     /// Whether kernels read its elements. They are then brought to the segment's side.
     pub is_read: bool,
+    /// If it is the cache of an elastic append: the axis whose length the plan does not depend on.
+    pub elastic_axis: Option<usize>,
 }
 
 /// A constant that a segment uses.
@@ -64,6 +91,8 @@ pub(crate) struct Leaving {
     pub slot: SlotId,
     /// Whether its elements are wanted as well as its shape.
     pub with_elements: bool,
+    /// Its position among the program's outputs, if it is one.
+    pub output: Option<usize>,
 }
 
 pub(crate) struct Segment {
@@ -71,10 +100,14 @@ pub(crate) struct Segment {
     pub side: Side,
     /// Whether one of its kernels can fail once it has been queued.
     pub can_fail: bool,
+    /// Whether one of its kernels is `span_attention`, whose spans each layer works out again.
+    pub has_span_attention: bool,
     pub entering: Vec<Entering>,
     pub constants: Vec<UsedConstant>,
     pub nodes: IndexVec<NodeId, Node>,
     pub leaving: Vec<Leaving>,
+    /// In the order of their nodes.
+    pub appends: Vec<SegmentAppend>,
     /// For each value, the strides that all its readers can take.
     pub accepts: IndexVec<LocalId, Accepts>,
 }
@@ -91,12 +124,14 @@ impl Segment {
 struct Readers {
     specializing: bool,
     kernels: bool,
+    elastic_axis: Option<usize>,
 }
 
 /// A group's values, in the three runs of [`LocalId`]s.
 pub(super) struct SegmentBuilder<'a> {
     program: &'a Program,
     roles: &'a Roles,
+    appends: &'a Appends,
     hardware: &'a Hardware,
     instructions: &'a [InstructionId],
     side: Side,
@@ -106,7 +141,13 @@ pub(super) struct SegmentBuilder<'a> {
 }
 
 impl<'a> SegmentBuilder<'a> {
-    pub fn new(program: &'a Program, roles: &'a Roles, hardware: &'a Hardware, group: &'a Straight) -> Self {
+    pub fn new(
+        program: &'a Program,
+        roles: &'a Roles,
+        appends: &'a Appends,
+        hardware: &'a Hardware,
+        group: &'a Straight,
+    ) -> Self {
         let instructions = &group.instructions[..];
         let results: IndexSet<_> =
             instructions.iter().flat_map(|&id| program.instruction(id).results()).copied().collect();
@@ -120,12 +161,17 @@ impl<'a> SegmentBuilder<'a> {
                 }
                 let outside = if program.constant(operand).is_some() { &mut constants } else { &mut entering };
                 let readers = outside.entry(operand).or_default();
-                readers.specializing |= roles[id].reads_early(instruction.op(), position);
+                if let Some(append) = appends.instructions.get(id).filter(|_| position == APPEND_CACHE) {
+                    readers.elastic_axis = append.is_elastic.then_some(appends.caches[append.cache].axis);
+                    continue;
+                }
+                readers.specializing |=
+                    roles[id].reads_early(instruction.op(), position) && !appends.is_elastic_length(id, position);
                 readers.kernels |= roles[id] == Role::Kernel && !instruction.op().reads_as_size(position);
             }
         }
         let side = group.side.unwrap_or(Side::Host);
-        Self { program, roles, hardware, instructions, side, entering, constants, results }
+        Self { program, roles, appends, hardware, instructions, side, entering, constants, results }
     }
 
     /// Gives a slot to each value that enters, and to each result that is `crossing`.
@@ -134,13 +180,19 @@ impl<'a> SegmentBuilder<'a> {
         for &result in &self.results {
             if let Some(&wanted) = crossing.get(&result) {
                 let with_elements = wanted == Wanted::Elements;
-                leaving.push(Leaving { local: self.local(result), slot: slots.slot(result), with_elements });
+                leaving.push(Leaving {
+                    local: self.local(result),
+                    slot: slots.slot(result),
+                    with_elements,
+                    output: None,
+                });
             }
         }
         let mut entering = Vec::with_capacity(self.entering.len());
         for (&value, readers) in &self.entering {
             let slot = slots.slot(value);
-            entering.push(Entering { value, slot, is_guarded: readers.specializing, is_read: readers.kernels });
+            let Readers { specializing, kernels, elastic_axis } = *readers;
+            entering.push(Entering { value, slot, is_guarded: specializing, is_read: kernels, elastic_axis });
         }
         let constants = self.constants.iter();
         let constants = constants.map(|(&value, readers)| UsedConstant { value, is_read_early: readers.specializing });
@@ -153,12 +205,42 @@ impl<'a> SegmentBuilder<'a> {
             id,
             side: self.side,
             can_fail: nodes.iter().any(may_fail),
+            has_span_attention: self
+                .instructions
+                .iter()
+                .any(|&id| matches!(self.program.instruction(id).op(), Op::SpanAttention(_))),
             entering,
             constants: constants.collect(),
             accepts: self.accepted_strides(&nodes),
             nodes,
+            appends: self.segment_appends(&leaving, slots),
             leaving,
         }
+    }
+
+    fn segment_appends(&self, leaving: &[Leaving], slots: &mut Slots) -> Vec<SegmentAppend> {
+        let mut appends = Vec::new();
+        for &id in self.instructions {
+            let Some(append) = self.appends.instructions.get(id) else { continue };
+            let instruction = self.program.instruction(id);
+            let operands = instruction.operands();
+            let mut placing = None;
+            if let Op::Append { ends, .. } = *instruction.op() {
+                let positions = slots.origin(self.program, operands[APPEND_POSITIONS]);
+                let length = slots.origin(self.program, operands[APPEND_LENGTH]);
+                placing = Some(Placing { positions, length, ends, is_elastic: append.is_elastic });
+            }
+            let result = self.local(instruction.results()[0]);
+            appends.push(SegmentAppend {
+                instruction: id,
+                cache: append.cache,
+                axis: self.appends.caches[append.cache].axis,
+                past: slots.slot(operands[APPEND_CACHE]),
+                leaving: leaving.binary_search_by_key(&result, |value| value.local).expect("a cache is an output"),
+                placing,
+            });
+        }
+        appends
     }
 
     fn local(&self, value: ValueId) -> LocalId {
@@ -179,8 +261,10 @@ impl<'a> SegmentBuilder<'a> {
             let instruction = self.program.instruction(id);
             let role = self.roles[id];
             let operands = instruction.operands().iter().map(|&operand| self.local(operand)).collect();
-            let twin = twins.find_or_add(self.program, instruction, role, nodes.next_idx());
-            nodes.push(Node { instruction: id, role, operands, twin, may_blend: false });
+            let is_append = self.appends.instructions.contains_key(id);
+            let twin =
+                if is_append { None } else { twins.find_or_add(self.program, instruction, role, nodes.next_idx()) };
+            nodes.push(Node { instruction: id, role, operands, twin, may_blend: false, is_append });
         }
         nodes
     }

@@ -8,16 +8,26 @@ use oarlock_device::Stream;
 use oarlock_ir::Type;
 
 use crate::front::device_tensor::Given;
+use crate::front::scope::{Found, Variable};
 use crate::front::signature::{Inputs, Signature};
 use crate::memory::TensorBuffer;
-use crate::run::FrameValue;
+use crate::run::{FrameValue, OpenCaches, Target, Targets};
 use crate::{DeviceTensor, Error, Input, Port};
+
+/// Where a call's inputs come from.
+pub(super) struct Sources<'s, 'list, 'a> {
+    pub given: &'s mut Inputs<'list, 'a>,
+    /// Some of these may hold an input.
+    pub targets: &'s Targets<'s>,
+    /// What the scope has for each variable's input, by that one's position.
+    pub loaded: &'s mut dyn Iterator<Item = (usize, &'s mut Option<Found>)>,
+}
 
 impl Signature {
     /// # Safety
     /// The input must stay borrowed until the value, and all others of its run, have been dropped.
     unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<FrameValue, Error> {
-        let port @ Port { name, ty, .. } = &self.inputs[position];
+        let Port { name, ty, .. } = &self.inputs[position];
         let value = match input.0 {
             Given::Host(tensor) => match tensor.in_other_layout(ty.dtype())? {
                 Some(converted) => FrameValue::of_tensor(converted),
@@ -44,6 +54,12 @@ impl Signature {
                 return Err(Error::input(message).with_line("download it, or use `Options::shared_device`"));
             }
         };
+        self.checked(position, value)
+    }
+
+    /// The value, if it has a type and a shape that its input takes.
+    fn checked(&self, position: usize, value: FrameValue) -> Result<FrameValue, Error> {
+        let port @ Port { name, ty, .. } = &self.inputs[position];
         let dtype = value.shaped.dtype;
         let shape = &value.shaped.shape;
         if dtype != ty.dtype() || !ty.admits(shape) {
@@ -57,26 +73,37 @@ impl Signature {
     /// Checks the inputs and lends them to the root frame's first slots. What the scope holds fills those that are left.
     ///
     /// # Safety
-    /// The frame must be cleared while the inputs, `loaded` and the executor are still borrowed.
-    pub unsafe fn admit(
+    /// The frame must be cleared while all the sources and the executor are still borrowed.
+    pub(super) unsafe fn admit(
         &self,
-        inputs: &mut Inputs<'_, '_>,
-        loaded: &[(usize, DeviceTensor)],
+        Sources { given, targets, loaded }: Sources<'_, '_, '_>,
+        caches: &mut OpenCaches<'_>,
         stream: &Stream,
         frame: &mut [Option<FrameValue>],
     ) -> Result<(), Error> {
-        for input in inputs {
+        let mut lend = |position: usize, value| match frame[position].replace(value) {
+            Some(_) => Err(self.input_error(format!("input {:?} is given twice", self.inputs[position].name))),
+            None => Ok(()),
+        };
+        for input in given {
             let (position, input) = input?;
             // SAFETY: the value goes into the frame, which is cleared while the inputs are still borrowed.
-            let value = unsafe { self.hold(position, input, stream) }?;
-            if frame[position].replace(value).is_some() {
-                return Err(self.input_error(format!("input {:?} is given twice", self.inputs[position].name)));
+            lend(position, unsafe { self.hold(position, input, stream) }?)?;
+        }
+        for (_, Target { shaped, bytes, input }) in targets.iter() {
+            if let &Some(position) = input {
+                lend(position, self.checked(position, FrameValue::lasting(shaped.clone(), *bytes))?)?;
             }
         }
-        for (position, tensor) in loaded {
-            if frame[*position].is_none() {
+        for (position, found) in loaded {
+            if frame[position].is_some() {
+                continue;
+            }
+            if let Some(Found { value: Variable::Tensor(tensor), .. }) = &*found {
                 // SAFETY: the value goes into the frame, which is cleared while `loaded` is still borrowed.
-                frame[*position] = Some(unsafe { self.hold(*position, tensor.into(), stream) }?);
+                frame[position] = Some(unsafe { self.hold(position, tensor.into(), stream) }?);
+            } else if let Some(Found { value: Variable::Cache(prefix), is_own }) = found.take() {
+                frame[position] = Some(self.checked(position, caches.admit(position, prefix, is_own)?)?);
             }
         }
         let mut missing = Vec::new();

@@ -5,8 +5,10 @@ use oarlock_device::CallersContext;
 use oarlock_ir::{Definition, Op, Program};
 
 use super::Executor;
+use super::selection::{Selections, Variant};
 use crate::base::threads::available_threads;
-use crate::compile::{CompiledRegion, compile, refuse_host_kernels};
+use crate::compile::{CompiledRegion, Request, compile, refuse_host_kernels};
+use crate::front::interface::OutputSet;
 use crate::front::signature::Signature;
 use crate::hardware::{Hardware, PerSide, Side, detect_machine, open_device};
 use crate::optimize::{Prepared, prepare, run_passes};
@@ -35,17 +37,21 @@ impl Executor {
 
         // A user's pass may have replaced calls that could not run.
         refuse_unregistered_kernels(&program)?;
-        let root = compile(&program, &hardware)?;
+        let wanted = OutputSet::from_elem(true, program.outputs().len());
+        let compiled =
+            compile(&program, &hardware, &Request { wanted: &wanted, links: &Vec::from_iter(variables.links()) })?;
+        let root = &compiled.root;
         if !options.allow_host {
-            refuse_host_kernels(&program, &root, &hardware)?;
+            refuse_host_kernels(&program, root, &hardware)?;
         }
-        let weights = load_weights(&program, &root, &hardware, &options)?;
+        let weights = load_weights(&program, root, &hardware, &options)?;
         let signature = Signature::new(&program, bound_inputs, variables.hidden_inputs, variables.hidden_outputs)?;
 
-        let planner = Planner::new(program, &root, weights, hardware, options);
-        log_compiled(&planner, &root);
+        let planner = Planner::new(program, weights, hardware, options);
+        log_compiled(&planner, root);
         let runtime = Runtime::new(planner, contexts)?;
-        Ok(Self { runtime, root, original, signature, variables, caller: CallersContext::default() })
+        let selections = Selections::new(Variant::new(wanted, compiled), signature.output_names.clone());
+        Ok(Self { runtime, selections, original, signature, variables, caller: CallersContext::default() })
     }
 }
 

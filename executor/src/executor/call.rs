@@ -7,26 +7,32 @@ use oarlock_ir::Type;
 use oarlock_kernels::Sizes;
 use smallvec::SmallVec;
 
+use super::admit::Sources;
 use super::explain::{blame_original, with_inputs};
+use super::selection::Selection;
+use crate::front::scope::{Variable, Writer};
 use crate::front::signature::Inputs;
 use crate::hardware::{PerSide, Side};
 use crate::optimize::variables::OpenScope;
 use crate::run::finite::FiniteCheck;
-use crate::run::{ContextState, Deadline, Frame, Inspection, Monitor, Run, Values, filled};
-use crate::{DeviceTensor, Error, ErrorKind, Executor, Observer, RunOptions};
+use crate::run::{ContextState, Deadline, Frame, Inspection, Monitor, OpenCaches, Run, Targets, Values, filled};
+use crate::{DeviceTensor, Error, ErrorKind, Executor, Observer, Outputs, RunOptions};
 
-/// What a call gives: the model's outputs, and the values of the variables that it writes.
+/// What a call gives: the outputs that it returns, and the values of the variables that it writes.
 #[derive(Default)]
 struct Gathered {
     outputs: Vec<DeviceTensor>,
-    stored: Vec<DeviceTensor>,
+    stored: Vec<Variable>,
 }
 
 /// What one call is asked to do.
 struct Job<'a> {
     monitor: Monitor<'a>,
     finite: Option<&'a FiniteCheck<'a>>,
-    scope: &'a OpenScope<'a>,
+    /// It has one if it stores its variables.
+    writer: Option<&'a Writer<'a>>,
+    selection: &'a Selection,
+    targets: &'a Targets<'a>,
     seed: u64,
     /// Where the outputs are wanted.
     side: Side,
@@ -45,10 +51,11 @@ impl Executor {
     pub(crate) fn call(
         &self,
         inputs: &mut Inputs<'_, '_>,
+        targets: &Targets<'_>,
         options: RunOptions<'_>,
         side: Side,
         inspection: Option<&mut Inspection>,
-    ) -> Result<Vec<DeviceTensor>, Error> {
+    ) -> Result<Outputs<DeviceTensor>, Error> {
         let _timer = options.profile.map(|profile| profile.time_run());
         let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
         let monitor = Monitor {
@@ -57,21 +64,31 @@ impl Executor {
             observer: finite.as_ref().map(|finite| finite as &dyn Observer).or(options.observer),
             profile: options.profile,
         };
-        let scope = self.variables.open(options.scope, inspection.is_none())?;
+        let OpenScope { mut loaded, writer } = self.variables.open(options.scope, inspection.is_none())?;
+        let selection = self.select(options.outputs, targets, writer.is_some())?;
         let seed = options.seed.unwrap_or(self.runtime.planner.options.seed);
-        let job = Job { monitor, finite: finite.as_ref(), scope: &scope, seed, side };
+        let job = Job {
+            monitor,
+            finite: finite.as_ref(),
+            writer: writer.as_ref(),
+            selection: &selection,
+            targets,
+            seed,
+            side,
+        };
+        let sources = Sources { given: inputs, targets, loaded: &mut self.variables.inputs().zip(&mut loaded) };
 
         let _caller = self.device().keep_callers_context();
         let mut binding = self.runtime.contexts.bind();
         let mut context = self.lease_context(&mut binding, options.stream)?;
         let workspace = &mut context.state.workspace;
         let mut lists = Lists {
-            slots: workspace.take_values(self.root.slots.len()),
+            slots: workspace.take_values(selection.variant.compiled.root.slots.len()),
             results: workspace.take_values(0),
             input_shapes: std::mem::take(&mut workspace.input_shapes),
         };
         // SAFETY: the root frame is cleared below, or dropped by a panic, while the inputs and the scope are borrowed.
-        let outcome = unsafe { self.attempt(inputs, &job, &mut context, &mut lists, inspection) };
+        let outcome = unsafe { self.attempt(sources, &job, &mut context, &mut lists, inspection) };
         let workspace = &mut context.state.workspace;
         workspace.input_shapes = lists.input_shapes;
         workspace.return_values(lists.results);
@@ -79,10 +96,10 @@ impl Executor {
         self.runtime.end_run(workspace, context.stream);
 
         let Gathered { outputs, stored } = outcome?;
-        if let Some(writer) = scope.writer {
+        if let Some(writer) = writer {
             writer.commit(stored);
         }
-        Ok(outputs)
+        Ok(Outputs { names: selection.names.clone(), tensors: outputs })
     }
 
     /// A context whose work goes to the caller's stream, or else to its own.
@@ -105,17 +122,21 @@ impl Executor {
     /// The part of a call that can fail while the root frame holds values.
     ///
     /// # Safety
-    /// The lists must be cleared while the inputs, the job's scope and the executor are still borrowed.
+    /// The lists must be cleared while the sources and the executor are still borrowed.
     unsafe fn attempt(
         &self,
-        inputs: &mut Inputs<'_, '_>,
+        sources: Sources<'_, '_, '_>,
         job: &Job<'_>,
         context: &mut Context<'_, ContextState>,
         lists: &mut Lists,
         inspection: Option<&mut Inspection>,
     ) -> Result<Gathered, Error> {
+        let variant = &job.selection.variant;
+        // An observer is shown dense tensors, so its run works on copies of the caches.
+        let appender = job.writer.filter(|_| job.monitor.observer.is_none());
+        let mut caches = OpenCaches::new(&variant.compiled.appends, appender, context.stream);
         // SAFETY: `admit` asks of the root frame just what this method's contract gives.
-        unsafe { self.signature.admit(inputs, &job.scope.loaded, context.stream, &mut lists.slots) }?;
+        unsafe { self.signature.admit(sources, &mut caches, context.stream, &mut lists.slots) }?;
         lists.input_shapes.clear();
         for (port, value) in self.signature.inputs.iter().zip(lists.slots.iter().flatten()) {
             lists.input_shapes.push(value.shaped.shape.clone());
@@ -126,9 +147,12 @@ impl Executor {
         job.monitor.check()?;
 
         let ContextState { team, workspace } = &mut *context.state;
-        let outcome = team.lead(|crew| {
+        team.lead(|crew| {
             let mut run = Run {
                 runtime: &self.runtime,
+                plans: &variant.plans,
+                caches,
+                targets: job.targets,
                 workspace,
                 stream: context.stream,
                 own_stream: context.own_stream,
@@ -139,48 +163,76 @@ impl Executor {
                 freed_bytes: None,
             };
             let frame = Frame::from_slice_mut(&mut lists.slots);
-            let outcome = run.run_region(&self.root, frame, job.seed, &mut lists.results);
+            let outcome = run.run_region(&variant.compiled.root, frame, job.seed, &mut lists.results);
             let outcome = outcome.and_then(|()| self.gather(&mut run, &mut lists.results, job));
             // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
-            run.check_device().and(outcome)
-        });
-        let gathered = outcome.map_err(|error| self.explain(error, &lists.input_shapes))?;
+            let gathered = run.check_device().and(outcome).map_err(|error| self.explain(error, &lists.input_shapes))?;
+            self.conclude(job, &gathered)?;
+            run.caches.keep_changes();
+            Ok(gathered)
+        })
+    }
 
+    /// The last checks, after which a call cannot fail.
+    fn conclude(&self, job: &Job<'_>, gathered: &Gathered) -> Result<(), Error> {
         job.monitor.check()?;
-        if let Some(finite) = job.finite {
-            finite.check_named(self.signature.output_names.iter().map(String::as_str).zip(&gathered.outputs))?;
+        let Some(finite) = job.finite else { return Ok(()) };
+        for (output, target) in job.targets.iter() {
+            // SAFETY: the run's kernels have ended.
+            finite.check_output(&self.signature.output_names[output], &unsafe { target.view() })?;
         }
-        Ok(gathered)
+        finite.check_named(job.selection.names.iter().map(String::as_str).zip(&gathered.outputs))
     }
 
     /// Turns the root region's results into tensors. Variables stay where the executor runs. One that is an output on
     /// that side too is shared, not copied.
     fn gather(&self, run: &mut Run<'_>, results: &mut Values, job: &Job<'_>) -> Result<Gathered, Error> {
+        let mut gathered = Gathered::default();
+        // An inspection that only plans has no results.
+        if results.is_empty() {
+            return Ok(gathered);
+        }
+        run.fill_targets(results)?;
         let planner = &self.runtime.planner;
         let home = planner.hardware.home();
         let value_id = |position: usize| planner.program.outputs()[position].value;
-        let written = if job.scope.writer.is_some() { &self.variables.written_outputs[..] } else { &[] };
+        let written = if job.writer.is_some() { &self.variables.written_outputs[..] } else { &[] };
+
         // An output may be the only copy of a variable, so variables get theirs before outputs are taken away.
-        for &position in written {
-            run.bring(filled(results[position].as_mut()), value_id(position), home)?;
+        let mut stored = Vec::with_capacity(written.len());
+        for (variable, &position) in written.iter().enumerate() {
+            let value = filled(results[position].as_mut());
+            let mut prefix = run.caches.prefix_of(value);
+            if prefix.is_none() {
+                match job.selection.variant.compiled.appends.cache_of_variable(variable) {
+                    Some(cache) => prefix = run.store_as_cache(value, cache)?,
+                    None => run.bring(value, value_id(position), home)?,
+                }
+            }
+            stored.push(prefix.map(Variable::Cache));
         }
 
-        let mut gathered = Gathered::default();
-        let output_count = self.signature.output_names.len();
-        gathered.outputs.reserve_exact(output_count);
-        for (position, value) in results.iter_mut().flatten().take(output_count).enumerate() {
-            gathered.outputs.push(run.hand_over(value, value_id(position), job.side)?);
+        let returned = &job.selection.returned;
+        gathered.outputs.reserve_exact(job.selection.names.len());
+        for position in (0..returned.len()).filter(|&position| returned[position]) {
+            gathered.outputs.push(run.hand_over(filled(results[position].as_mut()), value_id(position), job.side)?);
         }
         for (variable, &position) in written.iter().enumerate() {
-            let tensor = if job.side == home && position < output_count {
-                gathered.outputs[position].clone()
-            } else if let Some(earlier) = written[..variable].iter().position(|&other| other == position) {
-                gathered.stored[earlier].clone()
+            if stored[variable].is_some() {
+                continue;
+            }
+            let is_tensor_of_same =
+                |&earlier: &usize| written[earlier] == position && matches!(stored[earlier], Some(Variable::Tensor(_)));
+            stored[variable] = if job.side == home && returned.get(position) == Some(&true) {
+                let index = job.selection.names.get_index_of(&self.signature.output_names[position]);
+                Some(Variable::Tensor(gathered.outputs[filled(index)].clone()))
+            } else if let Some(earlier) = (0..variable).find(is_tensor_of_same) {
+                stored[earlier].clone()
             } else {
-                run.hand_over(filled(results[position].as_mut()), value_id(position), home)?
+                Some(Variable::Tensor(run.hand_over(filled(results[position].as_mut()), value_id(position), home)?))
             };
-            gathered.stored.push(tensor);
         }
+        gathered.stored = stored.into_iter().map(filled).collect();
         Ok(gathered)
     }
 

@@ -4,6 +4,7 @@ mod admit;
 mod build;
 mod call;
 pub(crate) mod explain;
+mod selection;
 mod values;
 
 use std::fmt;
@@ -11,17 +12,20 @@ use std::fmt;
 use oarlock_device::{CallersContext, Device};
 use oarlock_ir::Program;
 
-use crate::compile::{CompiledRegion, Section};
+use self::selection::Selections;
+use crate::compile::Section;
 use crate::front::signature::Signature;
 use crate::hardware::Side;
 use crate::optimize::variables::Variables;
-use crate::run::{Inspection, Runtime};
-use crate::{DeviceTensor, Error, Input, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView, Weight};
+use crate::run::{Inspection, Runtime, Targets};
+use crate::{
+    DeviceTensor, Error, Input, OutputBuffer, Outputs, Port, Report, RunOptions, Statistics, Tensor, TensorView, Weight,
+};
 
 /// A compiled model. Any number of threads may run it at once, and they share its weights.
 pub struct Executor {
     runtime: Runtime,
-    root: CompiledRegion,
+    selections: Selections,
     /// The program before it was optimised, so that a size that does not fit is reported in the model's own terms.
     original: Option<Program>,
     pub(crate) signature: Signature,
@@ -72,8 +76,38 @@ impl Executor {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
         options: RunOptions<'_>,
     ) -> Result<Outputs, Error> {
-        let tensors = self.call(&mut self.signature.positioned(inputs), options, Side::Host, None)?;
-        Ok(Outputs { names: self.signature.output_names.clone(), tensors: tensors.into_iter().map(Tensor).collect() })
+        self.run_into(inputs, std::iter::empty::<(&str, _)>(), options)
+    }
+
+    /// [Runs](Self::run_with) the model, and writes some outputs into the caller's own memory. It returns the others that
+    /// were [asked for](RunOptions::outputs).
+    ///
+    /// A buffer of another type or shape than its output is an [`ErrorKind::Output`](crate::ErrorKind::Output). After any
+    /// error, the buffers may hold anything.
+    ///
+    /// ```
+    /// # use oarlock_executor::{Executor, Options, OutputBuffer, RunOptions, TensorView, ir::Program};
+    /// let program = Program::parse("oarlock 1\ninput %x: f32[?]\n%y = neg %x\noutput %y")?;
+    /// let executor = Executor::new(program, Options::default())?;
+    /// let mut y = [0.0_f32; 2];
+    /// let inputs = [("x", TensorView::new(&[2], &[1.0_f32, 2.0])?)];
+    /// executor.run_into(inputs, [("y", OutputBuffer::new(&[2], &mut y)?)], RunOptions::default())?;
+    /// assert_eq!(y, [-1.0, -2.0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn run_into<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, TensorView<'a>)>,
+        buffers: impl IntoIterator<Item = (impl AsRef<str>, OutputBuffer<'a>)>,
+        options: RunOptions<'_>,
+    ) -> Result<Outputs, Error> {
+        let mut targets = Targets::default();
+        for (name, buffer) in buffers {
+            targets.add(&self.signature, name.as_ref(), buffer)?;
+        }
+        let Outputs { names, tensors } =
+            self.call(&mut self.signature.positioned(inputs), &targets, options, Side::Host, None)?;
+        Ok(Outputs { names, tensors: tensors.into_iter().map(Tensor).collect() })
     }
 
     /// Queues a run whose inputs may be on the device already, and whose outputs stay there. Each output carries the event
@@ -81,15 +115,15 @@ impl Executor {
     ///
     /// The host may wait for the upload of an input of its own. Otherwise it waits only where it needs a value: for a
     /// size or a condition, for an instruction of its own, and, at the end, to learn whether an index was out of range or
-    /// an integer was divided by zero. A model that has no such instruction returns with its work still queued.
+    /// an integer was divided by zero. A model that has no such instruction returns with its work still queued, unless
+    /// it appends to a cache in its scope on a device other than CUDA.
     pub fn queue<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
         options: RunOptions<'_>,
     ) -> Result<Outputs<DeviceTensor>, Error> {
         let home = self.runtime.planner.hardware.home();
-        let tensors = self.call(&mut self.signature.positioned(inputs), options, home, None)?;
-        Ok(Outputs { names: self.signature.output_names.clone(), tensors })
+        self.call(&mut self.signature.positioned(inputs), &Targets::default(), options, home, None)
     }
 
     /// The plan for these inputs. The model runs once on a device or if sizes depend on data, and otherwise not at all.
@@ -107,9 +141,10 @@ impl Executor {
         options: RunOptions<'_>,
     ) -> Result<Report, Error> {
         let planner = &self.runtime.planner;
-        let is_one_segment = matches!(self.root.sections[..], [Section::Segment(_)]);
+        let is_one_segment = matches!(self.selections.all.variant.compiled.root.sections[..], [Section::Segment(_)]);
         let mut inspection = Inspection::new(is_one_segment && planner.hardware.accelerator.is_none());
-        self.call(&mut self.signature.positioned(inputs), options, Side::Host, Some(&mut inspection))?;
+        let inputs = &mut self.signature.positioned(inputs);
+        self.call(inputs, &Targets::default(), options, Side::Host, Some(&mut inspection))?;
         Ok(inspection.report(planner))
     }
 
@@ -120,7 +155,7 @@ impl Executor {
 
     /// The executor's memory and caches now.
     pub fn statistics(&self) -> Statistics {
-        self.runtime.statistics()
+        self.runtime.statistics(self.selections.cached_plans())
     }
 }
 

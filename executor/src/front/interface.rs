@@ -177,6 +177,9 @@ impl Metadata {
     }
 }
 
+/// For each tensor that a program gives, whether it is in the set. Those of most models need no allocation.
+pub(crate) type OutputSet = smallvec::SmallVec<[bool; 256]>;
+
 /// A model's inputs, outputs and metadata.
 #[derive(Clone, Debug, Default)]
 pub struct Interface {
@@ -264,11 +267,30 @@ impl Interface {
 
     /// Where the output of this name stands among the [outputs](Self::outputs). The error lists those that there are.
     pub fn output_position(&self, name: &str) -> Result<usize, Error> {
-        self.output_names.get_index_of(name).ok_or_else(|| {
-            let names: Vec<String> = self.output_names.iter().map(|name| name.escape_debug().to_string()).collect();
-            let error = Error::input(format!("the model has no output named {name:?}"));
-            error.with_line(format!("the model gives: {}", names.join(", ")))
-        })
+        self.output_names.get_index_of(name).ok_or_else(|| self.unknown_output(name))
+    }
+
+    /// Which of the [output ports](Self::output_ports) these names stand for. `ports` has the names of them all. The name of
+    /// a value stands for each of its tensors.
+    pub(crate) fn select(&self, ports: &IndexSet<String>, names: &[&str]) -> Result<OutputSet, Error> {
+        let mut selected = OutputSet::from_elem(false, ports.len());
+        for name in names {
+            let first = self.port_position(ports, name)?;
+            let whole = self.output(name).filter(|output| !output.is_plain());
+            selected[first..][..whole.map_or(1, |output| output.tensor_names().count())].fill(true);
+        }
+        Ok(selected)
+    }
+
+    /// Where a name stands among `ports`, which are the names of the [output ports](Self::output_ports).
+    pub(crate) fn port_position(&self, ports: &IndexSet<String>, name: &str) -> Result<usize, Error> {
+        ports.get_index_of(name).ok_or_else(|| self.unknown_output(name))
+    }
+
+    fn unknown_output(&self, name: &str) -> Error {
+        let names: Vec<String> = self.output_names.iter().map(|name| name.escape_debug().to_string()).collect();
+        let error = Error::input(format!("the model has no output named {name:?}"));
+        error.with_line(format!("the model gives: {}", names.join(", ")))
     }
 
     /// The position of each output as the file lists them, repeats included. ONNX Runtime gives its results so.

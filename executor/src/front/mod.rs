@@ -11,6 +11,7 @@ pub(crate) mod log;
 pub(crate) mod model;
 pub(crate) mod observe;
 pub(crate) mod options;
+pub(crate) mod output_buffer;
 pub(crate) mod report;
 pub(crate) mod scope;
 pub(crate) mod signature;

@@ -159,6 +159,9 @@ impl Options {
 
     /// Binds an output to an input of the next run, with no copy. A run with a [scope](RunOptions::scope) stores the output
     /// there under the input's name, and takes the input from there unless it is given.
+    ///
+    /// If the output is the input with rows appended, as a decoder's cache is, the scope keeps it with room to grow, and runs
+    /// write only the new rows.
     pub fn carry(mut self, output: impl Into<String>, input: impl Into<String>) -> Self {
         let input = input.into();
         self.overridable.insert(input.clone());
@@ -186,7 +189,8 @@ impl Options {
     }
 
     /// A budget for the weights and for the values of all runs in flight. Results leave it once they are returned.
-    /// With a device, it is a budget for the device's memory.
+    /// The caches that its runs have left in scopes count too, with their room to grow. With a device, it is a budget for
+    /// the device's memory.
     ///
     /// A run waits for room while it holds nothing. Once it has passed a branch, a loop or a size that depends on data,
     /// waiting could deadlock, so it fails if other runs have left it no room.
@@ -286,6 +290,7 @@ pub struct RunOptions<'a> {
     pub(crate) cancellation: Option<&'a Cancellation>,
     pub(crate) seed: Option<u64>,
     pub(crate) scope: Option<&'a Scope>,
+    pub(crate) outputs: Option<&'a [&'a str]>,
     pub(crate) stream: Option<&'a Stream>,
     pub(crate) observer: Option<&'a dyn Observer>,
     pub(crate) check_finite: bool,
@@ -313,6 +318,12 @@ impl<'a> RunOptions<'a> {
     /// take effect together, in this scope itself, if it succeeds. A second run that would write one of them meanwhile fails.
     pub fn scope(self, scope: &'a Scope) -> Self {
         Self { scope: Some(scope), ..self }
+    }
+
+    /// Gives only the outputs of these names, in the model's order. What nothing but the others needs is not computed,
+    /// unless they are carried or have a [buffer](crate::Executor::run_into). A pipeline computes them all the same.
+    pub fn outputs(self, names: &'a [&'a str]) -> Self {
+        Self { outputs: Some(names), ..self }
     }
 
     /// Runs after the work that is on this stream of the executor's [device](crate::Executor::device), and before whatever

@@ -102,6 +102,8 @@ pub struct Statistics {
     pub weight_bytes: usize,
     /// The bytes that runs in flight hold.
     pub live_bytes: usize,
+    /// The bytes of the caches that its runs have left in scopes, with their room to grow.
+    pub state_bytes: usize,
     /// The bytes that are kept for later runs: idle arenas and pooled buffers.
     pub idle_bytes: usize,
     /// The specialisations that are cached, over all segments.

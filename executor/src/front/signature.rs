@@ -113,10 +113,14 @@ impl Signature {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
     ) -> impl Iterator<Item = Result<(usize, Input<'a>), Error>> {
-        inputs.into_iter().map(|(name, tensor)| match self.defaults.get_index_of(name.as_ref()) {
-            Some(position) if position < self.own_inputs => Ok((position, tensor.into())),
-            _ => Err(self.unknown_input(name.as_ref())),
-        })
+        inputs.into_iter().map(|(name, tensor)| Ok((self.input_position(name.as_ref())?, tensor.into())))
+    }
+
+    pub fn input_position(&self, name: &str) -> Result<usize, Error> {
+        match self.defaults.get_index_of(name) {
+            Some(position) if position < self.own_inputs => Ok(position),
+            _ => Err(self.unknown_input(name)),
+        }
     }
 
     pub fn input_error(&self, message: String) -> Error {

@@ -266,6 +266,13 @@ impl<T> Outputs<T> {
         self.names.iter().map(String::as_str).zip(&self.tensors)
     }
 
+    /// Only those that are in the set.
+    pub(crate) fn only(self, set: &[bool]) -> Self {
+        let kept = self.names.iter().zip(self.tensors).zip(set).filter(|(_, is_kept)| **is_kept);
+        let (names, tensors) = kept.map(|((name, tensor), _)| (name.clone(), tensor)).unzip();
+        Self { names: Arc::new(names), tensors }
+    }
+
     /// The outputs without their names.
     pub fn into_tensors(self) -> Vec<T> {
         self.tensors
@@ -284,7 +291,7 @@ impl<T> Index<&str> for Outputs<T> {
     type Output = T;
 
     /// # Panics
-    /// If the model has no such output.
+    /// If the model has no such output, or the run did not give it.
     fn index(&self, name: &str) -> &T {
         self.get(name).unwrap_or_else(|| panic!("no output is named {name:?}; there are {:?}", self.names))
     }

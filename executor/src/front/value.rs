@@ -8,8 +8,9 @@
 //! A map `x` is two tensors too: `x` has its values, and `x.keys` its keys. For a sequence of maps, `x` has a row for each.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use oarlock_import::onnx::{KEYS, PRESENT, SHAPES};
 use oarlock_ir::DType;
 use oarlock_ir::strings::Strings;
@@ -140,12 +141,41 @@ impl Interface {
         self.join_outputs(run(tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.view())).collect())?)
     }
 
-    /// Puts the tensors that a run of this model gave together into its outputs.
+    /// Puts the tensors that a run of this model gave together into its outputs: all of them, or those that were
+    /// [asked for](crate::RunOptions::outputs). A tensor that was asked for without the rest of its value is left out.
     pub fn join_outputs(&self, tensors: Outputs) -> Result<Outputs<Value>, Error> {
-        let mut tensors = tensors.into_tensors().into_iter();
+        if tensors.names.len() == self.output_ports().len() {
+            return Self::join(self.outputs.iter(), tensors.tensors, self.output_names.clone());
+        }
+        let mut given = Vec::new();
+        let mut parts = Vec::new();
+        for (name, tensor) in tensors.names.iter().zip(tensors.tensors) {
+            if let Some(output) = self.output(name) {
+                given.push(output);
+                parts.push(tensor);
+            } else if given.last().is_some_and(|output| output.tensor_names().any(|part| part == *name)) {
+                parts.push(tensor);
+            } else if self.output_ports().iter().all(|port| port.name != *name) {
+                return Err(foreign_outputs());
+            }
+        }
+        let mut names = tensors.names;
+        if names.len() != given.len() {
+            names = Arc::new(given.iter().map(|output| output.name.clone()).collect());
+        }
+        Self::join(given.into_iter(), parts, names)
+    }
+
+    /// Makes each of these outputs, which have these names, of as many of the tensors as it takes.
+    fn join<'a>(
+        outputs: impl Iterator<Item = &'a Declaration>,
+        tensors: Vec<Tensor>,
+        names: Arc<IndexSet<String>>,
+    ) -> Result<Outputs<Value>, Error> {
+        let mut tensors = tensors.into_iter();
         let mut next = || tensors.next().ok_or_else(foreign_outputs);
-        let mut values = Vec::with_capacity(self.outputs.len());
-        for output in &self.outputs {
+        let mut values = Vec::with_capacity(names.len());
+        for output in outputs {
             let first = next()?;
             let second = if output.kind == ValueKind::Tensor { None } else { Some(next()?) };
             let is_present = !output.is_optional || next()?.as_slice::<bool>()? == [true];
@@ -157,7 +187,7 @@ impl Interface {
                 (_, None) => Value::Tensor(first),
             });
         }
-        Ok(Outputs { names: self.output_names.clone(), tensors: values })
+        Ok(Outputs { names, tensors: values })
     }
 }
 

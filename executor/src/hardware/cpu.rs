@@ -23,6 +23,10 @@ impl KernelSet for Machine {
         Some(self)
     }
 
+    fn appends_for(&self) -> Option<&Machine> {
+        Some(self)
+    }
+
     fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error> {
         kernels::prepare(self, request, packing)
     }

@@ -41,6 +41,11 @@ pub(crate) trait KernelSet: Send + Sync {
         None
     }
 
+    /// The processor whose kernels [append to a cache](kernels::append_in_place) where it lies, if there is one.
+    fn appends_for(&self) -> Option<&Machine> {
+        None
+    }
+
     /// Prepares the kernel of an operation that is [supported](Self::supports).
     fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error>;
 
@@ -147,6 +152,11 @@ pub(crate) fn open_device(options: &Options) -> Result<Device, Error> {
 
 /// Whether a place has kernels for quantisation and for products of 8-bit integers.
 pub(crate) fn multiplies_integers(place: Place) -> bool {
+    !matches!(place, Place::Cuda(_))
+}
+
+/// Whether a place has a kernel for `append`.
+pub(crate) fn has_append(place: Place) -> bool {
     !matches!(place, Place::Cuda(_))
 }
 

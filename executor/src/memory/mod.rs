@@ -1,5 +1,7 @@
-//! The pool that runs take buffers from, and the buffers that leave it as tensors.
+//! The pool that runs take buffers from, the buffers that leave it as tensors, and those of caches.
 
+mod cache_buffer;
+mod rows;
 mod slices;
 mod tensor_buffer;
 
@@ -8,6 +10,8 @@ use std::ops::Range;
 use oarlock_device::{Buffer, Device, Event};
 use oarlock_gc::Allocator;
 
+pub(crate) use cache_buffer::{CacheLayout, Prefix};
+pub(crate) use rows::Rows;
 pub(crate) use slices::{readable, writable};
 pub(crate) use tensor_buffer::TensorBuffer;
 
@@ -48,3 +52,4 @@ impl oarlock_gc::Fence for Fence {
 
 pub(crate) type Pool = oarlock_gc::Pool<DeviceAllocator, Fence>;
 pub(crate) type Lease = oarlock_gc::Lease<DeviceAllocator, Fence>;
+pub(crate) type Charge = oarlock_gc::Charge<DeviceAllocator, Fence>;

@@ -1,17 +1,19 @@
 //! The buffer of a tensor that has left the executor, or never was in it.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use oarlock_device::{Buffer, Event, Stream};
 use oarlock_gc::StreamId;
 
-use super::{Fence, Lease, Pool};
+use super::{Fence, Lease, Pool, Prefix};
 use crate::base::threads::lock;
 
 /// A result's buffer is no part of the budget, but is offered back to its pool when it is dropped: fresh pages from the
 /// system cost more than many a small model's run.
 pub(crate) struct TensorBuffer {
-    buffer: Option<Buffer>,
+    buffer: OnceLock<Buffer>,
+    /// The part of a cache that the elements are, until they are first read and so copied to a buffer.
+    source: Mutex<Option<Prefix>>,
     home: Weak<Pool>,
     ready: Event,
     uses: Mutex<Vec<Use>>,
@@ -40,6 +42,16 @@ impl TensorBuffer {
         foreign
     }
 
+    /// A part of a cache on the host, which is copied only if it is ever read.
+    pub fn deferred(prefix: Prefix) -> Self {
+        Self::of(OnceLock::new(), Some(prefix))
+    }
+
+    fn of(buffer: OnceLock<Buffer>, source: Option<Prefix>) -> Self {
+        let source = Mutex::new(source);
+        Self { buffer, source, home: Weak::new(), ready: Event::default(), uses: Mutex::default(), is_foreign: false }
+    }
+
     /// Makes it ready when the work that is on `stream` now has ended.
     pub fn written_on(mut self, stream: &Stream) -> Result<Self, oarlock_device::Error> {
         self.ready = stream.record()?;
@@ -47,12 +59,21 @@ impl TensorBuffer {
         Ok(self)
     }
 
+    /// # Panics
+    /// If it was [deferred](Self::deferred), and the system has no memory for the copy.
     pub fn buffer(&self) -> &Buffer {
-        self.buffer.as_ref().expect("the buffer is held until this is dropped")
+        self.buffer.get_or_init(|| {
+            let mut source = lock(&self.source);
+            let gathered = source.as_ref().expect("there is a buffer or a source").gather();
+            let buffer = gathered.unwrap_or_else(|cause| panic!("cannot copy a cache: {cause}"));
+            *source = None;
+            buffer
+        })
     }
 
     pub fn buffer_mut(&mut self) -> &mut Buffer {
-        self.buffer.as_mut().expect("the buffer is held until this is dropped")
+        self.buffer();
+        self.buffer.get_mut().expect("the buffer has just been made")
     }
 
     pub fn ready(&self) -> &Event {
@@ -75,13 +96,7 @@ impl TensorBuffer {
 
 impl From<Buffer> for TensorBuffer {
     fn from(buffer: Buffer) -> Self {
-        Self {
-            buffer: Some(buffer),
-            home: Weak::new(),
-            ready: Event::default(),
-            uses: Mutex::default(),
-            is_foreign: false,
-        }
+        Self::of(buffer.into(), None)
     }
 }
 

@@ -41,7 +41,7 @@ impl Reason {
             ErrorKind::Input if message.contains("\" is missing") || message.contains("\" are missing") => {
                 Self::MissingInput
             }
-            ErrorKind::Input => Self::InvalidArgument,
+            ErrorKind::Input | ErrorKind::Output => Self::InvalidArgument,
             ErrorKind::Instruction if message.contains("is out of range for axis") => Self::IndexOutOfRange,
             ErrorKind::Instruction => Self::NodeFailed,
             ErrorKind::Device => Self::DeviceFailed,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use oarlock_ir::{DType, Program, Type};
 
-use crate::front::scope::{Names, Writer};
+use crate::front::scope::{Found, Names, Variable, Writer};
 use crate::{DeviceTensor, Error, Options, Scope};
 
 #[derive(Default)]
@@ -57,9 +57,17 @@ fn is_alike(first: DType, second: DType) -> bool {
 /// What a run has of its scope.
 #[derive(Default)]
 pub(crate) struct OpenScope<'a> {
-    /// The variables that it reads, each with its input's position.
-    pub loaded: Vec<(usize, DeviceTensor)>,
+    /// What the scope has of the variables that it reads, in the order of their [inputs](Variables::inputs).
+    pub loaded: Vec<Option<Found>>,
     pub writer: Option<Writer<'a>>,
+}
+
+/// A variable that a run both reads and writes.
+pub(crate) struct Link {
+    /// Its position among those that are written.
+    pub variable: usize,
+    pub input: usize,
+    pub output: usize,
 }
 
 impl Variables {
@@ -97,6 +105,24 @@ impl Variables {
         Ok(Self { hidden_inputs, hidden_outputs, read_names, readers, written_names, written_outputs })
     }
 
+    /// The position of the input that each variable goes to, of those that are read.
+    pub fn inputs(&self) -> impl Iterator<Item = usize> {
+        self.readers.iter().map(|reader| reader.position)
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = Link> {
+        self.read_names.iter().zip(self.inputs()).filter_map(|(name, input)| {
+            let variable = self.written_names.get_index_of(name)?;
+            Some(Link { variable, input, output: self.written_outputs[variable] })
+        })
+    }
+
+    /// What has been [loaded](OpenScope::loaded) as tensors, each with its input's position.
+    pub fn tensors(&self, loaded: Vec<Option<Found>>) -> Result<Vec<(usize, DeviceTensor)>, Error> {
+        let found = self.inputs().zip(loaded).filter_map(|(position, found)| Some((position, found?)));
+        found.map(|(position, found)| Ok((position, found.value.to_tensor()?.into()))).collect()
+    }
+
     /// Claims what the run will store, if it `writes` at all, and then reads what it loads.
     #[inline]
     pub fn open<'a>(&'a self, scope: Option<&'a Scope>, writes: bool) -> Result<OpenScope<'a>, Error> {
@@ -123,28 +149,24 @@ impl Variables {
         Err(Error::input(format!("the model uses variable {name:?}, so its run needs a scope")))
     }
 
-    fn load(&self, scope: &Scope) -> Result<Vec<(usize, DeviceTensor)>, Error> {
-        let mut loaded = Vec::new();
-        let values = scope.look_up(&self.read_names);
-        for ((name, reader), value) in self.read_names.iter().zip(&self.readers).zip(values) {
+    fn load(&self, scope: &Scope) -> Result<Vec<Option<Found>>, Error> {
+        let loaded = scope.look_up(&self.read_names);
+        for ((name, reader), found) in self.read_names.iter().zip(&self.readers).zip(&loaded) {
             // A carried input is checked as an input, since the caller may give it instead.
             if reader.is_hidden {
-                check_variable(name, value.as_ref(), &reader.ty)?;
-            }
-            if let Some(value) = value {
-                loaded.push((reader.position, value));
+                check_variable(name, found.as_ref().map(|found| &found.value), &reader.ty)?;
             }
         }
         Ok(loaded)
     }
 }
 
-fn check_variable(name: &str, value: Option<&DeviceTensor>, ty: &Type) -> Result<(), Error> {
+fn check_variable(name: &str, value: Option<&Variable>, ty: &Type) -> Result<(), Error> {
     let Some(value) = value else {
         return Err(Error::input(format!("variable {name:?} is not in the scope; set it to a {ty} first")));
     };
-    if !is_alike(value.dtype, ty.dtype()) || !ty.admits(&value.shape) {
-        let found = Type::fixed(value.dtype, &value.shape);
+    if !is_alike(value.dtype(), ty.dtype()) || !ty.admits(&value.shape()) {
+        let found = Type::fixed(value.dtype(), &value.shape());
         return Err(Error::input(format!("variable {name:?} is {found}, but must be {ty}")));
     }
     Ok(())

@@ -10,7 +10,7 @@ use slotmap::SecondaryMap;
 
 use super::lifetimes::{Groups, crossed_boundaries};
 use crate::Error;
-use crate::compile::{LOOP_CONTROLS, Liveness, Role, Roles, assign_roles};
+use crate::compile::{Appends, LOOP_CONTROLS, Liveness, Role, Roles, assign_roles};
 use crate::optimize::inference::Inference;
 use crate::weights::choose_packing;
 
@@ -60,7 +60,7 @@ impl Costs {
     /// `inputs` has what is known of each input of one micro-batch.
     pub fn new(program: &Program, inference: Inference<'_>, inputs: Vec<Fact>) -> Result<Self, Error> {
         let liveness = Liveness::new(program);
-        let roles = assign_roles(program, &liveness);
+        let roles = assign_roles(program, &liveness, &Appends::default());
         let facts = program.inputs().iter().map(|input| input.value).zip(inputs.into_iter().map(guess)).collect();
         let mut walk = Walk { program, inference, roles: &roles, facts, weights: IndexMap::new() };
 

@@ -16,7 +16,7 @@ use super::splitter::{NamedInputs, Split};
 use super::worker::{BatchOptions, fetch};
 use super::{Pipeline, Turn, batch};
 use crate::base::threads::lock;
-use crate::front::scope::Writer;
+use crate::front::scope::{Variable, Writer};
 use crate::optimize::variables::OpenScope;
 use crate::run::Deadline;
 use crate::run::finite::FiniteCheck;
@@ -144,7 +144,7 @@ impl Pipeline {
         let Endpoints { next_batch, deliver, abandon } = endpoints;
         let root = options.scope.cloned().unwrap_or_default();
         let mut feeder = Feeder { pipeline: self, next_batch, root, options, open: None, refusal: None };
-        let collector = Collector { pipeline: self, parts: Mutex::default(), deliver };
+        let collector = Collector { pipeline: self, wanted: options.outputs, parts: Mutex::default(), deliver };
         let handlers = Handlers {
             on_callers_thread: &mut |_| feeder.feed(&in_flight),
             on_other_threads: &|turn| {
@@ -172,6 +172,9 @@ impl Pipeline {
     fn check_options(&self, options: &RunOptions<'_>) -> Result<(), Error> {
         if self.remote.is_some() && (options.observer.is_some() || options.profile.is_some()) {
             return Err(Error::input("stages in other processes cannot be observed or profiled"));
+        }
+        if let Some(names) = options.outputs {
+            self.interface().select(&self.output_names, names)?;
         }
         if options.stream.is_some() {
             return Err(Error::input("a pipeline's stages run on streams of their own, not the caller's"));
@@ -246,7 +249,7 @@ impl<'a, 'inputs> Feeder<'a, '_, 'inputs> {
         let splitter = &self.pipeline.splitter;
         let options = self.options;
         let OpenScope { loaded, writer } = splitter.variables.open(options.scope, true)?;
-        let mut split = splitter.split(arrival.inputs, loaded)?;
+        let mut split = splitter.split(arrival.inputs, splitter.variables.tensors(loaded)?)?;
         let scope = self.root.child();
         let finite = options.check_finite.then(|| FiniteCheck::new(options.observer));
         for (name, input) in splitter.input_names().zip(&split.inputs) {
@@ -278,6 +281,8 @@ impl<'a, 'inputs> Feeder<'a, '_, 'inputs> {
 /// The last task.
 struct Collector<'a> {
     pipeline: &'a Pipeline,
+    /// The outputs that were asked for, if not all.
+    wanted: Option<&'a [&'a str]>,
     /// The results of the oldest batch's micro-batches so far.
     parts: Mutex<Vec<Vec<Tensor>>>,
     deliver: &'a (dyn Fn(Outputs) -> Result<(), Error> + Sync),
@@ -298,7 +303,8 @@ impl Collector<'_> {
         }
         let outputs = self.conclude(&batch, &std::mem::take(&mut *parts))?;
         drop(batch);
-        (self.deliver)(outputs)
+        let Some(names) = self.wanted else { return (self.deliver)(outputs) };
+        (self.deliver)(outputs.only(&self.pipeline.interface().select(&self.pipeline.output_names, names)?))
     }
 
     /// Puts a batch's results together, and stores its variables.
@@ -317,7 +323,7 @@ impl Collector<'_> {
         }
         if let Some(writer) = lock(&batch.writer).take() {
             let written = &self.pipeline.splitter.variables.written_outputs;
-            writer.commit(written.iter().map(|&position| tensors[position].clone().into()));
+            writer.commit(written.iter().map(|&position| Variable::Tensor(tensors[position].clone().into())));
         }
         Ok(outputs)
     }

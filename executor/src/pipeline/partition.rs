@@ -114,7 +114,7 @@ impl Partition {
         options: RunOptions<'_>,
     ) -> Result<Vec<Report>, Error> {
         let loaded = self.splitter.variables.open(options.scope, false)?.loaded;
-        let split = self.splitter.split(borrowed(inputs), loaded)?;
+        let split = self.splitter.split(borrowed(inputs), self.splitter.variables.tensors(loaded)?)?;
         let scope = Scope::new();
         for (name, input) in self.splitter.input_names().zip(&split.inputs) {
             scope.set(name, input.part(&split.parts[0])?)?;

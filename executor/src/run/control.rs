@@ -48,7 +48,7 @@ fn empty_stack(dtype: DType, layer_shape: impl Iterator<Item = usize>) -> FrameV
 }
 
 impl<'a> Run<'a> {
-    /// Runs an `if`, a `loop` or an operation on sequences of `region`, and puts its results in their slots.
+    /// Runs an `if`, a `loop`, a measure or an operation on sequences of `region`, and puts its results in their slots.
     pub(super) fn run_control(
         &mut self,
         control: &Control,
@@ -66,8 +66,20 @@ impl<'a> Run<'a> {
                 self.bring_slots(control.branches[0].captures.iter().copied(), region, frame, Side::Device)?;
             }
         }
+        if self.caches.are_in_scope() {
+            // Only a branch passes a cache on as it is. Each trip of a loop would make a dense copy of its own.
+            let captures = if is_loop { &control.branches[0].captures[..] } else { &[] };
+            for slot in control.operands.iter().filter_map(|origin| origin.slot()).chain(captures.iter().copied()) {
+                if let Some(value) = frame[slot].as_mut().filter(|value| value.cache().is_some()) {
+                    self.bring(value, region.slots[slot], Side::Host)?;
+                }
+            }
+        }
         self.with_values(0, |run, results| {
-            if let Op::Sequence(op) = *instruction.op() {
+            if let Op::Shape | Op::Reduce(_) = instruction.op() {
+                let input = control.operands[0].slot().expect("only inputs are measured");
+                results.push(Some(run.measure(instruction, filled(frame[input].as_mut()))?));
+            } else if let Op::Sequence(op) = *instruction.op() {
                 run.with_values(0, |run, operands| {
                     for (&origin, &is_last_use) in control.operands.iter().zip(&control.last_uses) {
                         operands.push(match origin.slot() {

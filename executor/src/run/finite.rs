@@ -42,12 +42,14 @@ impl<'a> FiniteCheck<'a> {
 
     pub fn check_named<'b>(&self, outputs: impl Iterator<Item = (&'b str, &'b DeviceTensor)>) -> Result<(), Error> {
         for (name, tensor) in outputs {
-            if find(&tensor.download()?.view(), |value| !value.is_finite()).is_some() {
-                return Err(Error::new(
-                    ErrorKind::Instruction,
-                    format!("output {name:?} is not finite{}", self.origin()),
-                ));
-            }
+            self.check_output(name, &tensor.download()?.view())?;
+        }
+        Ok(())
+    }
+
+    pub fn check_output(&self, name: &str, tensor: &TensorView<'_>) -> Result<(), Error> {
+        if find(tensor, |value| !value.is_finite()).is_some() {
+            return Err(Error::new(ErrorKind::Instruction, format!("output {name:?} is not finite{}", self.origin())));
         }
         Ok(())
     }

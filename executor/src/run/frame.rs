@@ -10,7 +10,7 @@ use oarlock_ir::DType;
 use oarlock_kernels::Bytes;
 
 use super::sequence::{Item, Sequence};
-use crate::compile::SlotId;
+use crate::compile::{CacheId, SlotId};
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
 use crate::memory::{Fence, Lease, TensorBuffer};
@@ -35,6 +35,8 @@ pub(crate) fn filled<T>(place: Option<T>) -> T {
 /// a slot of an enclosing frame, which is released only after the section that lends it. It may also borrow from what it
 /// [shares](Shared).
 ///
+/// The first rows of a cache are a value too. It has no copy until something needs one that is dense.
+///
 /// A sequence is a value too. As a tensor, it looks like an empty vector.
 pub(crate) struct FrameValue {
     pub shaped: Shaped,
@@ -53,6 +55,8 @@ pub(super) enum Shared {
     Item(Arc<Item>),
     /// A tensor that was made of an input, and whose elements it borrows.
     Tensor { _storage: Arc<TensorBuffer> },
+    /// The run's cache whose first rows the value is.
+    Cache(CacheId),
 }
 
 /// The elements on one side.
@@ -111,8 +115,27 @@ impl FrameValue {
     }
 
     /// Borrows bytes of the host that outlive the whole run, so that a sequence can hold them without a copy.
-    pub(super) fn lasting(shaped: Shaped, bytes: Bytes) -> Self {
+    pub fn lasting(shaped: Shaped, bytes: Bytes) -> Self {
         Self { shaped, host: Stored { bytes, owner: None, outlives_the_run: true }, device: None, shared: None }
+    }
+
+    /// Borrows bytes of either side that outlive the frame.
+    pub(super) fn over_side(shaped: Shaped, side: Side, bytes: Bytes, stream: &Stream) -> Self {
+        if side == Side::Host {
+            return Self::over(shaped, bytes);
+        }
+        let device = Box::new(DeviceCopy { stored: Stored::borrowed(bytes), lender: None, stream: stream.clone() });
+        Self { shaped, host: Stored::NOTHING, device: Some(device), shared: None }
+    }
+
+    /// The first rows of one of the run's caches.
+    pub(super) fn of_cache(shaped: Shaped, cache: CacheId) -> Self {
+        Self::without_elements(shaped).sharing(Shared::Cache(cache))
+    }
+
+    /// The cache whose first rows it is, if any.
+    pub fn cache(&self) -> Option<CacheId> {
+        if let Some(Shared::Cache(cache)) = self.shared { Some(cache) } else { None }
     }
 
     pub(super) fn of_sequence(dtype: DType, sequence: Sequence) -> Self {
@@ -196,6 +219,7 @@ impl FrameValue {
     pub(super) fn part(&self, offset: usize, shaped: Shaped) -> Self {
         let length = shaped.byte_count();
         let mut part = Self { shaped, ..self.borrowed() };
+        part.shared.take_if(|shared| matches!(shared, Shared::Cache(_)));
         for stored in std::iter::once(&mut part.host).chain(part.device.as_mut().map(|device| &mut device.stored)) {
             if stored.bytes.length > 0 {
                 stored.bytes = stored.bytes.part(offset, length);
@@ -214,7 +238,10 @@ impl FrameValue {
     /// Whether the value has elements, and no copy of them on this side.
     #[inline]
     pub(super) fn must_be_brought_to(&self, side: Side) -> bool {
-        self.nearest_copy(side).is_some_and(|nearest| nearest != side)
+        match self.nearest_copy(side) {
+            Some(nearest) => nearest != side,
+            None => self.cache().is_some() && self.shaped.byte_count() > 0,
+        }
     }
 
     /// If the value owns a copy, it lets go of any that it only borrows, and can then outlive its frame. This says

@@ -3,8 +3,9 @@
 //! Arenas and pooled values all come from one pool for each side, which enforces the memory limit. If the pool refuses, the
 //! run frees what is idle: its own arena, the arenas of idle contexts, and the pool's cache. If that is not enough,
 //! other runs are using the budget. A run that holds nothing then waits for them. One that holds something fails instead,
-//! since two such runs could wait for each other.
+//! since two such runs could wait for each other. The caches in scopes count against the limit too, but no run waits for those.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
@@ -20,6 +21,36 @@ use crate::memory::{DeviceAllocator, Lease, Pool};
 
 /// How long a run sleeps between two tries. It is short beside a run that fills a budget, and costs next to no processor time.
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
+
+/// A run that holds no more than this, in the few numbers that say where its appends go, still waits for memory.
+const PROLOGUE_BYTES: usize = 4096;
+
+/// A run's leave to wait for memory.
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    /// The bytes that it holds meanwhile, and those that it waits for.
+    held: usize,
+    wanted: usize,
+}
+
+/// Counts the bytes that a run holds while it waits, until it is dropped.
+struct Waiting<'a> {
+    memory: &'a SharedMemory,
+    held: usize,
+}
+
+impl<'a> Waiting<'a> {
+    fn begin(memory: &'a SharedMemory, held: usize) -> Self {
+        memory.waiting_bytes.fetch_add(held, Ordering::Relaxed);
+        Self { memory, held }
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.memory.waiting_bytes.fetch_sub(self.held, Ordering::Relaxed);
+    }
+}
 
 /// Who refused memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +73,8 @@ pub(super) struct SharedMemory {
     pub limit: Option<usize>,
     /// Under a budget, runs that hold nothing take memory one at a time, so that small ones cannot starve a large one.
     turn: Mutex<()>,
+    /// What the runs that wait for memory hold already.
+    waiting_bytes: AtomicUsize,
 }
 
 impl SharedMemory {
@@ -51,7 +84,29 @@ impl SharedMemory {
         if let Some(limit) = limit {
             options = options.limit(limit - weight_bytes).exact(true);
         }
-        Self { pool: Arc::new(Pool::new(DeviceAllocator(device), options)), weight_bytes, limit, turn: Mutex::new(()) }
+        let pool = Arc::new(Pool::new(DeviceAllocator(device), options));
+        Self { pool, weight_bytes, limit, turn: Mutex::new(()), waiting_bytes: AtomicUsize::new(0) }
+    }
+
+    /// The bytes that no run will give back: those of the weights, and of the caches in scopes.
+    pub fn lasting_bytes(&self) -> usize {
+        self.weight_bytes + self.pool.statistics().charged_bytes
+    }
+
+    /// The [lasting bytes](Self::lasting_bytes), for a message.
+    pub fn lasting_uses(&self) -> Vec<MemoryUse> {
+        let mut uses = vec![MemoryUse { bytes: self.weight_bytes, what: "the weights".into() }];
+        let bytes = self.pool.statistics().charged_bytes;
+        if bytes > 0 {
+            uses.push(MemoryUse { bytes, what: "the caches in scopes".into() });
+        }
+        uses
+    }
+
+    /// Whether so many more bytes would fit, once every run has ended that is not waiting itself.
+    fn could_ever_spare(&self, bytes: usize) -> bool {
+        let staying = self.lasting_bytes() + self.waiting_bytes.load(Ordering::Relaxed);
+        self.limit.is_some_and(|limit| staying.saturating_add(bytes) <= limit)
     }
 
     /// The error of a run that needed `needed` bytes in all, for these uses among others.
@@ -80,6 +135,13 @@ pub(super) struct Supply<'a> {
 impl<'a> Run<'a> {
     pub(super) fn supply(&self, side: Side) -> Supply<'a> {
         Supply { side, memory: &self.runtime.memories[side], contexts: &self.runtime.contexts, stream: self.stream }
+    }
+
+    /// The run's leave to wait for `wanted` more bytes, if there is a limit and it holds next to nothing.
+    pub(super) fn patience(&self, side: Side, wanted: usize) -> Option<Patience> {
+        let held = self.owned_bytes[side];
+        let most_held = if self.caches.appends.has_prologue() { PROLOGUE_BYTES } else { 0 };
+        (self.runtime.memories[side].limit.is_some() && held <= most_held).then_some(Patience { held, wanted })
     }
 }
 
@@ -115,23 +177,28 @@ impl<'a> Supply<'a> {
         self.take(bytes)
     }
 
-    /// Calls `attempt`, which takes all that a segment needs or nothing, until it succeeds or there is no hope. The caller
-    /// has checked that the segment would fit the budget alone. The outer error is the monitor's, during a wait.
+    /// Calls `attempt`, which takes all that a segment needs or nothing, until it succeeds or there is no hope.
+    /// The outer error is the monitor's, during a wait.
     pub fn provide(
         self,
         arena: &mut Arena,
-        can_wait: bool,
+        patience: Option<Patience>,
         monitor: &Monitor<'_>,
         mut attempt: impl FnMut(&mut Arena) -> Result<(), Shortage>,
     ) -> Result<Result<(), Shortage>, Error> {
-        let _turn = if can_wait && self.memory.limit.is_some() { Some(self.await_turn(arena, monitor)?) } else { None };
+        let _waiting = patience.map(|patience| Waiting::begin(self.memory, patience.held));
+        let _turn = if patience.is_some() { Some(self.await_turn(arena, monitor)?) } else { None };
         if attempt(arena).is_ok() {
             return Ok(Ok(()));
         }
         loop {
             self.free_idle(arena);
             match attempt(arena) {
-                Err(Shortage::Budget) if can_wait => pause(monitor)?,
+                Err(Shortage::Budget)
+                    if patience.is_some_and(|patience| self.memory.could_ever_spare(patience.wanted)) =>
+                {
+                    pause(monitor)?
+                }
                 outcome => return Ok(outcome),
             }
         }

@@ -4,14 +4,18 @@
 //! [memory] that the plan needs: the [arena] for values that stay inside, and pooled buffers for those that leave. Then it
 //! [replays](replay) the plan on the host's threads, or [queues](queue) it on a device. [Control flow](control) gets a
 //! frame for each branch and trip, and [transfer]s bring values to the side that needs them. Operations on
-//! [sequences](sequence) run between segments too.
+//! [sequences](sequence) run between segments too, and so do [measures](measure) of inputs. A run holds the [caches] that it
+//! [appends](append) to, and may write outputs into the caller's [targets](target).
 
+mod append;
 mod arena;
+mod caches;
 mod control;
 pub(crate) mod finite;
 mod frame;
 mod inspection;
 mod lanes;
+mod measure;
 mod memory;
 mod monitor;
 mod queue;
@@ -19,6 +23,7 @@ mod replay;
 mod runtime;
 mod segment;
 mod sequence;
+mod target;
 mod timer;
 mod transfer;
 
@@ -26,20 +31,26 @@ use oarlock_device::Stream;
 use oarlock_ir::Program;
 use oarlock_kernels::Crew;
 
+pub(crate) use caches::OpenCaches;
 pub(crate) use frame::{Frame, FrameValue, Values, filled};
 pub(crate) use inspection::Inspection;
 pub(crate) use monitor::{Deadline, Monitor};
 pub(crate) use runtime::{ContextState, Runtime, Workspace};
+pub(crate) use target::{Target, Targets};
 
 use self::sequence::FreedBytes;
 use crate::Error;
 use crate::compile::{CompiledRegion, Origin, RegionResult, Section};
 use crate::front::tensor::Shaped;
 use crate::hardware::{PerSide, Side};
+use crate::specialize::Plans;
 
 /// One call in progress.
 pub(crate) struct Run<'a> {
     pub runtime: &'a Runtime,
+    pub plans: &'a Plans,
+    pub caches: OpenCaches<'a>,
+    pub targets: &'a Targets<'a>,
     pub workspace: &'a mut Workspace,
     /// Where the device's work goes: the caller's stream, or else the context's own.
     pub stream: &'a Stream,
@@ -59,7 +70,8 @@ impl<'a> Run<'a> {
         &self.runtime.planner.program
     }
 
-    /// Runs a region in a frame that holds its parameters and captures, and appends its results, which own their bytes.
+    /// Runs a region in a frame that holds its parameters and captures, and appends its results, which borrow nothing
+    /// from that frame.
     pub fn run_region(
         &mut self,
         region: &CompiledRegion,
@@ -80,7 +92,7 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         for result in &region.results {
-            results.push(Some(self.take_result(result, frame)?));
+            results.push(result.as_ref().map(|result| self.take_result(result, frame)).transpose()?);
         }
         Ok(())
     }
@@ -90,15 +102,26 @@ impl<'a> Run<'a> {
         self.inspection.as_ref().is_some_and(|inspection| inspection.only_plans)
     }
 
-    /// Moves a result out of its frame if the frame owns it and has no more use for it, and otherwise copies it.
+    /// Moves a result out of its frame if the frame owns it and has no more use for it. Otherwise it is copied, unless it
+    /// lies in memory that lasts as long as the run.
     fn take_result(&mut self, result: &RegionResult, frame: &mut Frame) -> Result<FrameValue, Error> {
+        if let Origin::Slot(slot) = result.origin
+            && let Some(value) = &frame[slot]
+            && let Some(cache) = value.cache()
+        {
+            return Ok(FrameValue::of_cache(value.shaped.clone(), cache));
+        }
         if result.is_last_use
             && let Origin::Slot(slot) = result.origin
             && let Some(value) = frame[slot].take_if(FrameValue::make_independent)
         {
             return Ok(value);
         }
-        self.duplicate(&self.borrow(result.origin, frame))
+        let value = self.borrow(result.origin, frame);
+        if value.outlives_the_run() && value.nearest_copy(Side::Device) != Some(Side::Device) {
+            return Ok(value);
+        }
+        self.duplicate(&value)
     }
 
     /// Drops a value, whose buffers go back to their pools.

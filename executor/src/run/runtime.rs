@@ -11,6 +11,7 @@ use super::arena::{self, Arena, RunCounter};
 use super::lanes::Cursors;
 use super::memory::SharedMemory;
 use super::queue::Queues;
+use super::segment::SegmentLists;
 use crate::base::threads::start_workers;
 use crate::hardware::PerSide;
 use crate::memory::Lease;
@@ -29,6 +30,7 @@ pub(crate) struct Workspace {
     pub(super) arenas: PerSide<Arena>,
     pub(super) resolved: Resolved,
     pub(super) cursors: Cursors,
+    pub(super) segment_lists: SegmentLists,
     /// Made when the context first queues work on a device.
     pub(super) queues: Option<Box<Queues>>,
     /// The shapes of the run's inputs. Error messages need them after the inputs' slots have been released.
@@ -120,17 +122,19 @@ impl Runtime {
         }
     }
 
-    pub fn statistics(&self) -> Statistics {
+    pub fn statistics(&self, cached_plans: usize) -> Statistics {
         let mut idle_arena_bytes = 0;
         self.contexts.for_each_idle(|state, _| {
             idle_arena_bytes += state.workspace.arenas.iter().map(Arena::capacity).sum::<usize>();
         });
         let mut leased_bytes = 0;
         let mut cached_bytes = 0;
+        let mut state_bytes = 0;
         for memory in self.memories.iter() {
             let pool = memory.pool.statistics();
             leased_bytes += pool.live_bytes;
             cached_bytes += pool.cached_bytes;
+            state_bytes += pool.charged_bytes;
         }
         // To its pool, an idle arena is leased. Another run may have freed some since they were counted.
         let idle_arena_bytes = idle_arena_bytes.min(leased_bytes);
@@ -138,8 +142,9 @@ impl Runtime {
         Statistics {
             weight_bytes: self.planner.weight_bytes(),
             live_bytes: leased_bytes - idle_arena_bytes,
+            state_bytes,
             idle_bytes: cached_bytes + idle_arena_bytes,
-            cached_plans: self.planner.cached_plans(),
+            cached_plans,
             plan_misses: misses.count,
             last_miss: misses.last_reason,
         }

@@ -5,13 +5,14 @@
 use std::sync::Arc;
 
 use oarlock_ir::{Source, Type, ValueId};
+use oarlock_kernels::Bytes;
 
 use super::timer::DeviceTimer;
 use super::{FrameValue, Run};
 use crate::base::error::MemoryUse;
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
-use crate::memory::{TensorBuffer, readable, writable};
+use crate::memory::{Rows, TensorBuffer, readable, writable};
 use crate::{DeviceTensor, Error, Step, Tensor};
 
 impl Run<'_> {
@@ -22,7 +23,7 @@ impl Run<'_> {
         }
         let supply = self.supply(side);
         let lease = supply.take_between_segments(capacity, &mut self.workspace.arenas[side]).map_err(|shortage| {
-            let needed = (supply.memory.weight_bytes + self.owned_bytes[side]).saturating_add(capacity);
+            let needed = (supply.memory.lasting_bytes() + self.owned_bytes[side]).saturating_add(capacity);
             let ty = Type::fixed(value.shaped.dtype, &value.shaped.shape);
             let what = if capacity > value.shaped.byte_count() {
                 format!("{ty}, which a loop stacks, with room to grow")
@@ -49,21 +50,41 @@ impl Run<'_> {
         offset: usize,
     ) -> Result<(), Error> {
         let length = source.shaped.byte_count();
-        let Some(source_side) = source.nearest_copy(side) else { return Ok(()) };
-        if length == 0 {
+        if length == 0 || (source.nearest_copy(side).is_none() && source.cache().is_none()) {
             return Ok(());
         }
-        let fits = length <= source.bytes(source_side).length && offset + length <= target.owned_bytes(side);
-        assert!(fits, "a copy does not fit");
-        if source_side == Side::Device && side == Side::Host {
+        assert!(offset + length <= target.owned_bytes(side), "a copy does not fit");
+        // SAFETY: the target owns that room and is borrowed alone, and the room is not reused before the stream gets there.
+        unsafe { self.copy_to(source, side, target.bytes(side).part(offset, length)) }
+    }
+
+    /// Copies the elements of `source`, from whichever side is nearest, densely.
+    ///
+    /// # Safety
+    /// `target` must be memory of `side` that is as long as the elements, and that nothing else uses until the stream gets there.
+    pub(super) unsafe fn copy_to(&mut self, source: &FrameValue, side: Side, target: Bytes) -> Result<(), Error> {
+        if target.length == 0 {
+            return Ok(());
+        }
+        let hardware = &self.runtime.planner.hardware;
+        let nearest = source.nearest_copy(side);
+        if nearest.unwrap_or(hardware.home()) == Side::Device && side == Side::Host {
             // The host must not act on what a failed kernel has left.
             self.check_device()?;
         }
-        let hardware = &self.runtime.planner.hardware;
+        let Some(source_side) = nearest else {
+            let prefix = self.caches.prefix(source.cache().expect("a value with no copy is in a cache"));
+            let Shaped { dtype, shape } = &source.shaped;
+            let axis = prefix.layout().axis;
+            let target = Rows::new(hardware.device_of(side), target, *dtype, shape, axis);
+            // SAFETY: the value is some first rows of the run's prefix, and the caller vouches for the target.
+            return Ok(unsafe { target.copy_from(&prefix.rows(), shape[axis], self.stream) }?);
+        };
         // SAFETY: the source holds that many bytes, and the device's memory is not reused before the stream gets there.
-        let source = unsafe { readable(hardware.device_of(source_side), source.bytes(source_side).part(0, length)) };
-        // SAFETY: the target owns that room and is borrowed alone, and the room is not reused before the stream gets there.
-        let target = unsafe { writable(hardware.device_of(side), target.bytes(side).part(offset, length)) };
+        let source =
+            unsafe { readable(hardware.device_of(source_side), source.bytes(source_side).part(0, target.length)) };
+        // SAFETY: the caller vouches for the target.
+        let target = unsafe { writable(hardware.device_of(side), target) };
         Ok(self.stream.transfer(source, target)?)
     }
 
@@ -87,6 +108,9 @@ impl Run<'_> {
         }
         match value.nearest_copy(Side::Device) {
             Some(side) => self.copy_with_room(value, side, value.shaped.byte_count()),
+            None if value.cache().is_some() => {
+                self.copy_with_room(value, self.runtime.planner.hardware.home(), value.shaped.byte_count())
+            }
             None => Ok(FrameValue::without_elements(value.shaped.clone())),
         }
     }
@@ -105,6 +129,10 @@ impl Run<'_> {
     pub(super) fn transfer(&mut self, value: &mut FrameValue, id: ValueId, side: Side) -> Result<(), Error> {
         let mut source = value.borrowed();
         source.drop_copy(side);
+        if source.nearest_copy(side).is_none() {
+            // A dense copy of a cache passes between no two sides, so no report lists it.
+            return self.copy_into(&source, value, side, 0);
+        }
         if let Some(profile) = self.monitor.profile {
             let timer = DeviceTimer::start(self.stream)?;
             self.copy_into(&source, value, side, 0)?;
@@ -149,8 +177,14 @@ impl Run<'_> {
 
     /// Makes one of the root region's results a tensor on one side, outside the pool and the budget.
     pub fn hand_over(&mut self, value: &mut FrameValue, id: ValueId, side: Side) -> Result<DeviceTensor, Error> {
-        self.bring(value, id, side)?;
         let Shaped { dtype, shape } = value.shaped.clone();
+        if let Some(prefix) = self.caches.prefix_of(value).filter(|prefix| prefix.device().is_host()) {
+            return Ok(DeviceTensor { dtype, shape, storage: Arc::new(TensorBuffer::deferred(prefix)) });
+        }
+        self.bring(value, id, side)?;
+        if value.owned_bytes(side) < value.bytes(side).length {
+            *value = self.copy_with_room(value, side, value.shaped.byte_count())?;
+        }
         let Some(lease) = value.take_lease(side) else { return Ok(Tensor::from_bytes(dtype, &shape, &[])?.into()) };
         let mut storage = TensorBuffer::lent(lease, &self.runtime.memories[side].pool);
         if !storage.buffer().device().is_host() {

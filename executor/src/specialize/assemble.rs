@@ -53,6 +53,7 @@ pub(super) fn assemble(planner: &Planner, mut lowered: Lowered, arrangement: &Ar
         lanes: cut_into_stretches(&lanes, arrangement.schedule.as_ref(), &lowered.costs),
         trace_order: arrangement.sequence.iter().map(|&task| step_of[task]).collect(),
         outputs: lowered.outputs,
+        appends: lowered.appends,
         arena_bytes: arena.0,
         lower_bound_bytes: arrangement.memory.lower_bound(),
         wants_help: total.alone - total.shared > WAKING_COST,
@@ -105,7 +106,8 @@ fn graph_slots(planner: &Planner, lowered: &Lowered, arena: &mut ArenaEnd) -> Op
     let mut effects = lowered.details.iter().map(|detail| planner.program.instruction(detail.instruction).effects());
     // A graph would keep its first run's seed.
     let is_random = effects.any(|effects| effects.contains(Effects::RANDOM));
-    if !planner.options.graphs || lowered.is_observed || is_random {
+    // A slot would not hold the old rows of a cache.
+    if !planner.options.graphs || lowered.is_observed || is_random || !lowered.appends.is_empty() {
         return None;
     }
     let lengths = lowered.entering_bytes.iter().copied().chain(lowered.outputs.iter().map(|output| output.byte_count));

@@ -8,32 +8,41 @@ use std::sync::{Arc, Mutex};
 use oarlock_ir::{Program, ValueId};
 use oarlock_kernels::Sizes;
 
-use super::{Argument, Plan};
+use super::{Argument, Capacity, Plan, Setting};
 use crate::base::threads::lock;
 use crate::compile::Segment;
 
 /// What one entering value was when a plan was made.
 struct Guard {
     shape: Sizes,
+    /// An axis that may have any length, since the plan is for a cache's capacity.
+    elastic_axis: Option<usize>,
     elements: Option<Box<[u8]>>,
 }
 
 impl Guard {
     fn holds(&self, argument: Argument<'_>) -> bool {
-        self.shape == argument.shaped.shape
-            && self.elements.as_deref().is_none_or(|elements| elements == argument.host_bytes)
+        let shape = &argument.shaped.shape;
+        let has_shape = match self.elastic_axis {
+            None => self.shape == *shape,
+            Some(axis) => self.shape[..axis] == shape[..axis] && self.shape[axis + 1..] == shape[axis + 1..],
+        };
+        has_shape && self.elements.as_deref().is_none_or(|elements| elements == argument.host_bytes)
     }
 }
 
 struct Entry {
     guards: Vec<Guard>,
     is_observed: bool,
+    capacities: Box<[Capacity]>,
     plan: Arc<Plan>,
 }
 
 impl Entry {
-    fn fits<'a>(&self, arguments: impl Iterator<Item = Argument<'a>>, is_observed: bool) -> bool {
-        self.is_observed == is_observed && self.guards.iter().zip(arguments).all(|(guard, value)| guard.holds(value))
+    fn fits<'a>(&self, arguments: impl Iterator<Item = Argument<'a>>, setting: Setting<'_>) -> bool {
+        self.is_observed == setting.is_observed
+            && *self.capacities == *setting.capacities
+            && self.guards.iter().zip(arguments).all(|(guard, value)| guard.holds(value))
     }
 }
 
@@ -50,10 +59,10 @@ impl Cache {
     pub fn find<'a>(
         &self,
         arguments: impl Iterator<Item = Argument<'a>> + Clone,
-        is_observed: bool,
+        setting: Setting<'_>,
     ) -> Option<Arc<Plan>> {
         let mut entries = lock(&self.0);
-        let position = entries.iter().rposition(|entry| entry.fits(arguments.clone(), is_observed))?;
+        let position = entries.iter().rposition(|entry| entry.fits(arguments.clone(), setting))?;
         let plan = entries[position].plan.clone();
         entries[position..].rotate_left(1);
         Some(plan)
@@ -64,23 +73,23 @@ impl Cache {
         &self,
         segment: &Segment,
         arguments: &[Argument<'_>],
-        is_observed: bool,
+        setting: Setting<'_>,
         plan: Arc<Plan>,
         capacity: usize,
     ) {
         let mut guards = Vec::with_capacity(arguments.len());
         for (entering, argument) in segment.entering.iter().zip(arguments) {
             let elements = if entering.is_guarded { Some(argument.host_bytes.into()) } else { None };
-            guards.push(Guard { shape: argument.shaped.shape.clone(), elements });
+            guards.push(Guard { shape: argument.shaped.shape.clone(), elastic_axis: entering.elastic_axis, elements });
         }
         let mut entries = lock(&self.0);
         // Another thread may have made the same plan meanwhile.
-        let evicted = match entries.iter().position(|entry| entry.fits(arguments.iter().copied(), is_observed)) {
+        let evicted = match entries.iter().position(|entry| entry.fits(arguments.iter().copied(), setting)) {
             Some(duplicate) => Some(entries.remove(duplicate)),
             None if entries.len() >= capacity => Some(entries.remove(0)),
             None => None,
         };
-        entries.push(Entry { guards, is_observed, plan });
+        entries.push(Entry { guards, is_observed: setting.is_observed, capacities: setting.capacities.into(), plan });
         // Dropping a plan's kernels takes a while, so the lock goes first.
         drop(entries);
         drop(evicted);
@@ -92,7 +101,7 @@ impl Cache {
         program: &Program,
         segment: &Segment,
         arguments: &[Argument<'_>],
-        is_observed: bool,
+        setting: Setting<'_>,
     ) -> Option<String> {
         let entries = lock(&self.0);
         let latest = entries.last()?;
@@ -107,7 +116,10 @@ impl Cache {
                 format!("{name} has shape {:?}, not {:?}", argument.shaped.shape, guard.shape)
             });
         }
-        if latest.is_observed == is_observed {
+        if *latest.capacities != *setting.capacities {
+            return Some("a cache has room for another number of rows".into());
+        }
+        if latest.is_observed == setting.is_observed {
             return Some("another run was still making the same one".into());
         }
         Some("one run is observed, and the other is not".into())

@@ -3,10 +3,12 @@
 //! Three things save copies. A view is only other strides over its operand's bytes, if all its readers take those. The
 //! parts of a [concatenation](concat) are offered to the collector as lying inside its result, so that their producers write them
 //! there. And a kernel that can work in place offers its operand's buffer for its result. Large element-wise nodes may also
-//! [share one kernel](blend).
+//! [share one kernel](blend), an [append] writes only its new rows, and what [repeats] an earlier node is not computed again.
 
+mod append;
 mod blend;
 mod concat;
+mod repeats;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,9 +22,10 @@ use oarlock_scheduler::TaskId;
 use smallvec::SmallVec;
 
 use self::blend::Blend;
+use self::repeats::Computed;
 use super::lowered::{Holder, Lowered, NewStep, Site};
 use super::plan::{BaseId, Detail, LaneId, Output};
-use super::{Argument, Planner, views};
+use super::{Argument, Capacity, Planner, Setting, views};
 use crate::Error;
 use crate::compile::{Leaving, LocalId, Node, NodeId, Role, Segment};
 use crate::front::custom;
@@ -81,6 +84,12 @@ struct Lowering<'a> {
     nodes: IndexVec<NodeId, LoweredNode>,
     /// The nodes that wait for their reader to take them in, by the value that it reads.
     put_off: IndexMap<LocalId, Blend<'a>>,
+    /// One for each of the segment's appends.
+    capacities: &'a [Capacity],
+    /// What has been made of each leaving value that is the result of an append, by its position.
+    caches: IndexMap<usize, Output>,
+    /// The latest nodes that a later one might repeat.
+    computed: Vec<Computed<'a>>,
     lowered: Lowered,
 }
 
@@ -88,7 +97,7 @@ pub(super) fn lower(
     planner: &Planner,
     segment: &Segment,
     arguments: &[Argument<'_>],
-    is_observed: bool,
+    Setting { is_observed, capacities }: Setting<'_>,
 ) -> Result<Lowered, Error> {
     let mut lowering = Lowering {
         planner,
@@ -98,6 +107,9 @@ pub(super) fn lower(
         locals: IndexVec::with_capacity(segment.accepts.len()),
         nodes: IndexVec::with_capacity(segment.nodes.len()),
         put_off: IndexMap::new(),
+        capacities,
+        caches: IndexMap::new(),
+        computed: Vec::new(),
         lowered: Lowered::new(segment.side, is_observed, planner.hardware.machine.threads(), segment.kernels().count()),
     };
     let failure = |id, cause| Error::in_instruction(planner.program.instruction(id), cause);
@@ -107,14 +119,22 @@ pub(super) fn lower(
         lowering.lower_node(node).map_err(|cause| failure(node.instruction, cause))?;
     }
     for (position, leaving) in segment.leaving.iter().enumerate() {
+        if let Some(cache) = lowering.caches.swap_remove(&position) {
+            lowering.lowered.outputs.push(cache);
+            continue;
+        }
         let producer = lowering.locals[leaving.local].producer.expect("only results leave");
-        let base = BaseId::FIRST_VALUE + arguments.len() + position;
+        let base = lowering.base_of_leaving(position);
         lowering.add_output(leaving, base, producer).map_err(|cause| failure(producer, cause))?;
     }
     Ok(lowering.lowered)
 }
 
 impl<'a> Lowering<'a> {
+    fn base_of_leaving(&self, position: usize) -> BaseId {
+        BaseId::FIRST_VALUE + self.segment.entering.len() + position
+    }
+
     fn add_arguments(&mut self, arguments: &[Argument<'_>]) {
         for (position, (entering, argument)) in self.segment.entering.iter().zip(arguments).enumerate() {
             let layout = Layout::dense(argument.shaped.dtype, &argument.shaped.shape);
@@ -131,7 +151,9 @@ impl<'a> Lowering<'a> {
 
     fn add_constants(&mut self) {
         for constant in &self.segment.constants {
-            let fact = self.weights.long_size(constant.value).unwrap_or(self.planner.program.fact(constant.value));
+            // Without some outputs, what only infers shapes may fall in a segment of the other side.
+            let long_size = self.planner.weights.iter().find_map(|weights| weights.long_size(constant.value));
+            let fact = long_size.unwrap_or(self.planner.program.fact(constant.value));
             let layout = Layout::of(fact.ty()).expect("a constant's shape is known");
             let site = self.weights.plain(constant.value).map(Site::absolute);
             self.locals.push(Local { fact: fact.clone(), layout, site, producer: None });
@@ -144,6 +166,7 @@ impl<'a> Lowering<'a> {
         let first_result = self.locals.next_idx();
         let twin = self.usable_twin(node, op);
         match twin {
+            None if node.is_append => self.lower_append(node, op)?,
             Some(twin) => {
                 self.copy_results(node, op, twin.first_result..twin.first_result + instruction.results().len())
             }
@@ -152,9 +175,11 @@ impl<'a> Lowering<'a> {
 
         let mut task = None;
         let has_elements = self.locals[first_result..].iter().any(|result| result.layout.count() > 0);
-        if node.role == Role::Kernel && (has_elements || op.effects().must_run()) {
+        if node.role == Role::Kernel && !node.is_append && (has_elements || op.effects().must_run()) {
             if op.is_view() {
                 self.lower_view(node, op, first_result)?;
+            } else if let Some(site) = self.find_repeated(node, op, first_result) {
+                self.locals[first_result].site = Some(site);
             } else if let Op::Concat { axis } = *op {
                 self.lower_concat(node, axis, first_result)?;
             } else if !self.blend(node, op, first_result)? {

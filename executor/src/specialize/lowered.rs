@@ -13,7 +13,7 @@ use oarlock_kernels::{Bytes, Kernel};
 use oarlock_scheduler::{ResourceId, TaskId, Tasks};
 use smallvec::SmallVec;
 
-use super::plan::{BaseId, Detail, Output, Step};
+use super::plan::{BaseId, Detail, Output, PlannedAppend, Step};
 use super::stretches::CHECK_INTERVAL;
 use crate::hardware::Side;
 
@@ -115,6 +115,7 @@ pub(super) struct Lowered {
     /// On a device, the bytes that kernels read of each entering value.
     pub entering_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
+    pub appends: Vec<PlannedAppend>,
     pub literals: Vec<u64>,
     /// The resources that users' operations name.
     named_resources: IndexMap<String, ResourceId>,
@@ -138,6 +139,7 @@ impl Lowered {
             buffer_infos: Vec::with_capacity(steps),
             entering_bytes: Vec::new(),
             outputs: Vec::new(),
+            appends: Vec::new(),
             literals: Vec::new(),
             named_resources: IndexMap::new(),
             threads,

@@ -7,6 +7,7 @@
 mod arrange;
 mod assemble;
 mod cache;
+mod capacity;
 mod lower;
 mod lowered;
 mod plan;
@@ -23,7 +24,8 @@ use tracing::Level;
 
 use arrange::Aim;
 use cache::Cache;
-pub(crate) use plan::{LaneId, Plan, Resolved, Step, StepId};
+pub(crate) use capacity::Capacity;
+pub(crate) use plan::{LaneId, Output, Plan, PlannedAppend, Resolved, Step, StepId};
 pub(crate) use streams::{Command, EventId, GraphSlot, Queueing};
 pub(crate) use stretches::Stretch;
 #[cfg(test)]
@@ -44,6 +46,31 @@ pub(crate) struct Argument<'a> {
     pub host_bytes: &'a [u8],
 }
 
+/// What a plan is made for, beside the values that enter its segment.
+#[derive(Clone, Copy)]
+pub(crate) struct Setting<'a> {
+    /// Whether every result is shown to an observer.
+    pub is_observed: bool,
+    /// One for each of the segment's appends.
+    pub capacities: &'a [Capacity],
+}
+
+/// The plans of each segment of one compiled region.
+pub(crate) struct Plans(IndexVec<SegmentId, Cache>);
+
+impl Plans {
+    pub fn new(root: &CompiledRegion) -> Self {
+        let mut caches = IndexVec::new();
+        root.for_each_segment(&mut |_| _ = caches.push(Cache::default()));
+        Self(caches)
+    }
+
+    /// The number of plans that are kept, over all segments.
+    pub fn count(&self) -> usize {
+        self.0.iter().map(Cache::count).sum()
+    }
+}
+
 /// How often a plan had to be made, and why.
 #[derive(Clone, Default)]
 pub(crate) struct Misses {
@@ -52,43 +79,36 @@ pub(crate) struct Misses {
     pub last_reason: Option<String>,
 }
 
-/// Makes and keeps the plans of one compiled program.
+/// Makes the plans of one program.
 pub(crate) struct Planner {
     /// Its large constants are only shapes: their elements are in the weights.
     pub program: Program,
     pub options: Options,
     pub weights: PerSide<Weights>,
     pub hardware: Hardware,
-    caches: IndexVec<SegmentId, Cache>,
     misses: Mutex<Misses>,
     /// The instructions whose reference kernels the log has named.
     logged_as_slow: Mutex<IndexSet<InstructionId>>,
 }
 
 impl Planner {
-    pub fn new(
-        mut program: Program,
-        root: &CompiledRegion,
-        weights: PerSide<Weights>,
-        hardware: Hardware,
-        options: Options,
-    ) -> Self {
+    pub fn new(mut program: Program, weights: PerSide<Weights>, hardware: Hardware, options: Options) -> Self {
         program.forget_weights();
-        let mut caches = IndexVec::new();
-        root.for_each_segment(&mut |_| _ = caches.push(Cache::default()));
-        Self { program, options, weights, hardware, caches, misses: Mutex::default(), logged_as_slow: Mutex::default() }
+        Self { program, options, weights, hardware, misses: Mutex::default(), logged_as_slow: Mutex::default() }
     }
 
-    /// The plan of a segment for the values that enter it. In one that `is_observed`, every result is shown.
+    /// The plan of a segment for the values that enter it, which is kept among the `plans` of its region.
     pub fn plan<'a>(
         &self,
+        plans: &Plans,
         segment: &Segment,
         arguments: impl Iterator<Item = Argument<'a>> + Clone,
-        is_observed: bool,
+        setting: Setting<'_>,
     ) -> Result<Arc<Plan>, Error> {
-        match self.caches[segment.id].find(arguments.clone(), is_observed) {
+        let cache = &plans.0[segment.id];
+        match cache.find(arguments.clone(), setting) {
             Some(plan) => Ok(plan),
-            None => self.make_plan(segment, &arguments.collect::<Vec<_>>(), is_observed),
+            None => self.make_plan(cache, segment, &arguments.collect::<Vec<_>>(), setting),
         }
     }
 
@@ -98,12 +118,13 @@ impl Planner {
         &self,
         segment: &Segment,
         arguments: impl Iterator<Item = Argument<'a>>,
+        setting: Setting<'_>,
         on_lanes: &Plan,
     ) -> Result<Arc<Plan>, Error> {
         if let Some(plan) = on_lanes.leanest.get() {
             return Ok(plan.clone());
         }
-        let plan = self.specialize(segment, &arguments.collect::<Vec<_>>(), false, Aim::Memory)?;
+        let plan = self.specialize(segment, &arguments.collect::<Vec<_>>(), setting, Aim::Memory)?;
         self.log_plan(segment, &plan, Some("its lanes would not fit the memory limit"));
         Ok(on_lanes.leanest.get_or_init(|| plan).clone())
     }
@@ -117,25 +138,25 @@ impl Planner {
         Weight::largest_of(self.weights.iter().flat_map(Weights::largest))
     }
 
-    /// The number of plans that are kept, over all segments.
-    pub fn cached_plans(&self) -> usize {
-        self.caches.iter().map(Cache::count).sum()
-    }
-
     pub fn misses(&self) -> Misses {
         lock(&self.misses).clone()
     }
 
     /// No lock is held meanwhile, so other runs go on with the plans that they have.
     #[cold]
-    fn make_plan(&self, segment: &Segment, arguments: &[Argument<'_>], is_observed: bool) -> Result<Arc<Plan>, Error> {
-        let cache = &self.caches[segment.id];
-        let reason = cache.explain_miss(&self.program, segment, arguments, is_observed);
+    fn make_plan(
+        &self,
+        cache: &Cache,
+        segment: &Segment,
+        arguments: &[Argument<'_>],
+        setting: Setting<'_>,
+    ) -> Result<Arc<Plan>, Error> {
+        let reason = cache.explain_miss(&self.program, segment, arguments, setting);
         self.count_miss(reason.as_deref());
 
-        let plan = self.specialize(segment, arguments, is_observed, Aim::Speed)?;
+        let plan = self.specialize(segment, arguments, setting, Aim::Speed)?;
         self.log_plan(segment, &plan, reason.as_deref());
-        cache.insert(segment, arguments, is_observed, plan.clone(), self.options.cache_capacity);
+        cache.insert(segment, arguments, setting, plan.clone(), self.options.cache_capacity);
         Ok(plan)
     }
 
@@ -143,10 +164,10 @@ impl Planner {
         &self,
         segment: &Segment,
         arguments: &[Argument<'_>],
-        is_observed: bool,
+        setting: Setting<'_>,
         aim: Aim,
     ) -> Result<Arc<Plan>, Error> {
-        let mut lowered = lower::lower(self, segment, arguments, is_observed)?;
+        let mut lowered = lower::lower(self, segment, arguments, setting)?;
         let arrangement = arrange::arrange(self, &mut lowered, aim)?;
         Ok(Arc::new(assemble::assemble(self, lowered, &arrangement)))
     }

@@ -110,6 +110,15 @@ pub(crate) struct Output {
     pub known: Option<HostBytes>,
 }
 
+/// What a plan has made of one of its segment's appends.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedAppend {
+    /// The rows that its result's memory must have room for.
+    pub capacity: usize,
+    /// How many rows it writes.
+    pub rows: usize,
+}
+
 /// How a segment runs for one set of entering shapes.
 pub(crate) struct Plan {
     pub place: Place,
@@ -121,6 +130,7 @@ pub(crate) struct Plan {
     pub trace_order: Vec<StepId>,
     /// One for each of the segment's leaving values.
     pub outputs: Vec<Output>,
+    pub appends: Vec<PlannedAppend>,
     pub arena_bytes: usize,
     /// The most arena bytes that are live at once in trace order.
     pub lower_bound_bytes: usize,

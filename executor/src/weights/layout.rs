@@ -216,7 +216,7 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn add_region(&mut self, region: &CompiledRegion) {
-        let mut taken_by_frames: Vec<Origin> = region.results.iter().map(|result| result.origin).collect();
+        let mut taken_by_frames: Vec<Origin> = region.results.iter().flatten().map(|result| result.origin).collect();
         for section in &region.sections {
             match section {
                 Section::Segment(segment) if segment.side == self.side => self.add_segment(segment),

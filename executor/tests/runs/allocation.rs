@@ -6,8 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use oarlock_executor::ir::Custom;
-use oarlock_executor::{Executor, Options, Tensor};
+use oarlock_executor::{Executor, Options, RunOptions, Tensor};
 
+use crate::appends::{GROWING, Step, decoder, scope_of};
 use crate::{COUNTING, Gate, WINDING, compile, count, floats, ramp, y};
 
 thread_local! {
@@ -83,4 +84,19 @@ fn many_trips_run_in_constant_memory() {
     let outputs = run(&many);
     assert!(ALLOCATIONS.get() - before <= 2);
     assert_eq!(y(&outputs), [20_000.0, 20_005.0]);
+}
+
+/// Beside its result, a run with a scope takes a list each for what it reads, appends to and stores.
+#[test]
+fn a_step_of_generation_allocates_nothing_for_its_caches() {
+    const RESULT_AND_LISTS: usize = 2 + 3;
+    let executor = decoder(GROWING, Options::default());
+    let scope = scope_of(2, 0);
+    for total in 1..20 {
+        let step = Step::new(0, 1, &[total; 2]);
+        let before = ALLOCATIONS.get();
+        step.run(&executor, RunOptions::default().scope(&scope).outputs(&["y"])).unwrap();
+        let allocations = ALLOCATIONS.get() - before;
+        assert!(total < 4 || allocations <= RESULT_AND_LISTS, "{allocations} allocations for token {total}");
+    }
 }

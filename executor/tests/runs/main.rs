@@ -1,6 +1,7 @@
 //! What a run promises: its frames, its caches, its limits and its hooks.
 
 mod allocation;
+mod appends;
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod caches;
@@ -13,6 +14,7 @@ mod hooks;
 mod limits;
 mod narrow;
 mod operations;
+mod outputs;
 mod parts;
 mod pipelines;
 mod plans;

@@ -59,6 +59,7 @@ fn rows_are_followed_through_reshapes_sizes_and_control_flow() {
         "%i = arg_reduce %x axis=2 keep_axis=true; %y = gather_elements %x, %i axis=2",
         "%i = arg_reduce %x axis=2 keep_axis=true; %y = gather_nd %x, %i batch_axes=2",
         "%i = arg_reduce %x axis=2 keep_axis=true; %u = cast %i to=f32; %y = scatter_elements %x, %i, %u axis=2",
+        "%i = arg_reduce %x axis=2; %p = reduce %i, %1 reduction=min; %y = append %x, %x, %p, %4 axis=1 ends=true",
         "%i = arg_reduce %x axis=2; %t = constant f32[4] [5, 6, 7, 8]; %y = gather %t, %i axis=0",
         "%s = unsqueeze %x, %all; %y = fourier %s, %2, %4 one_sided=true",
         "%f = flatten %x axis=1; %s = unsqueeze %f, %all; %y = short_time_fourier %s, %2, %4",

@@ -1,6 +1,7 @@
 //! A pool of blocks for buffers whose sizes or lifetimes are known only at run time.
 
 mod cache;
+mod charge;
 mod lease;
 
 use std::convert::Infallible;
@@ -8,6 +9,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cache::{Cache, Entry, SizeClass};
+pub use charge::Charge;
 pub use lease::Lease;
 
 /// Names a queue of work that runs in order. Never use one id for two streams: an address will not do.
@@ -85,6 +87,8 @@ pub struct Statistics {
     pub live_bytes: usize,
     /// Bytes that wait for reuse.
     pub cached_bytes: usize,
+    /// Bytes that are [charged](Pool::charge) to the pool.
+    pub charged_bytes: usize,
     /// The most bytes that were ever leased at once.
     pub peak_bytes: usize,
     /// Requests served from the cache.
@@ -138,8 +142,9 @@ struct Shared<A: Allocator, F: Fence> {
 struct State<Block, F> {
     cache: Cache<Block, F>,
     live: usize,
-    /// Bytes promised to allocations that are under way.
+    /// Bytes promised to allocations that are under way, or charged.
     reserved: usize,
+    charged: usize,
     peak: usize,
     hits: u64,
     misses: u64,
@@ -167,7 +172,8 @@ impl<A: Allocator, F: Fence> Drop for Reservation<'_, A, F> {
 impl<A: Allocator, F: Fence> Pool<A, F> {
     /// An empty pool.
     pub fn new(allocator: A, options: PoolOptions) -> Self {
-        let state = Mutex::new(State { cache: Cache::new(), live: 0, reserved: 0, peak: 0, hits: 0, misses: 0 });
+        let state =
+            Mutex::new(State { cache: Cache::new(), live: 0, reserved: 0, charged: 0, peak: 0, hits: 0, misses: 0 });
         Self { shared: Arc::new(Shared { allocator, options, state, eviction: Mutex::new(()) }) }
     }
 
@@ -181,6 +187,13 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
     /// No other stream gets the block afterwards unless it is given a [fence](Lease::set_fence) that is reached.
     pub fn take_on(&self, stream: StreamId, bytes: usize) -> Result<Lease<A, F>, PoolError<A::Error>> {
         self.lease(Some(stream), bytes)
+    }
+
+    /// Counts memory that lies elsewhere against the limit, until the result is dropped. Cached blocks are freed to make room.
+    pub fn charge(&self, bytes: usize) -> Result<Charge<A, F>, PoolError<A::Error>> {
+        let mut reservation = self.reserve(bytes, bytes)?;
+        self.state().charged += std::mem::take(&mut reservation.bytes);
+        Ok(Charge { pool: Arc::downgrade(&self.shared), bytes })
     }
 
     /// Caches a block of `bytes` bytes that no stream is using, such as one that was [detached](Lease::detach).
@@ -228,6 +241,7 @@ impl<A: Allocator, F: Fence> Pool<A, F> {
         Statistics {
             live_bytes: state.live,
             cached_bytes: state.cache.bytes(),
+            charged_bytes: state.charged,
             peak_bytes: state.peak,
             hits: state.hits,
             misses: state.misses,

@@ -205,3 +205,20 @@ fn a_block_is_freed_once_it_has_been_idle_for_whole_periods() {
     assert_eq!([0, 0, 2000, 0, 0].map(cached_after_a_period), [5184, 5184, 1088, 64, 64]);
     assert_eq!(pool.statistics().misses, 3);
 }
+
+#[test]
+fn a_charge_takes_its_room_from_the_cache_and_from_leases_until_it_is_dropped() {
+    let used = Arc::new(AtomicUsize::new(0));
+    let device = Device { size: usize::MAX, used: used.clone(), peak: AtomicUsize::new(0) };
+    let pool: Pool<Device> = Pool::new(device, PoolOptions::default().limit(100).exact(true));
+    drop(pool.take(60).unwrap());
+    let charge = pool.charge(70).unwrap();
+    assert_eq!((used.load(SeqCst), pool.statistics().charged_bytes), (0, 70));
+    assert!(matches!(pool.take(31), Err(PoolError::Limit { .. })) && pool.charge(31).is_err());
+    drop(charge);
+    drop(pool.take(99).unwrap());
+
+    let _outliving = pool.charge(1).unwrap();
+    drop(pool);
+    assert_eq!(used.load(SeqCst), 0);
+}

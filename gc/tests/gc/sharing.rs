@@ -218,3 +218,19 @@ fn a_task_cannot_end_twice() {
     countdown.end_task(2, drop);
     countdown.end_task(2, drop);
 }
+
+/// Task 1 adds to what a cache held before the run, and could take the place of its input if that were all that it wrote.
+#[test]
+fn nothing_moves_into_an_external_buffer_that_is_updated() {
+    let mut buffers = Buffers::new();
+    let rows = buffers.add(16, 4);
+    let cache = buffers.add(16, 4);
+    buffers.mark_external(cache).unwrap();
+    buffers.write(0, rows);
+    buffers.add_uses(1, [rows, cache], [cache]);
+    buffers.offer_in_place(1, rows, cache);
+    let order = Order::program(2);
+    assert_eq!(plan(&buffers, &order).location(rows), Location::in_arena(0));
+    let moved = [Location::in_external(cache, 0); 2];
+    assert!(matches!(check_locations(&buffers, &order, &moved, 0), Err(Violation::Overlap(..))));
+}

@@ -131,6 +131,16 @@ pub enum Op {
     ScatterElements { axis: i64, reduction: Option<Reduction> },
     /// `data, indices, updates`, applied in row-major order. The reduction is not `Mean`.
     ScatterNd { reduction: Option<Reduction> },
+    /// `cache, rows, positions, length`: `cache`, filled up with zeros along the axis if it is shorter than `length`, and with
+    /// `rows` written into it. `rows` has the shape of `cache` but for that axis.
+    ///
+    /// The `i64` `positions` are one for each entry of axis 0, or one for all. Each says where the rows start. With `ends`, it
+    /// says where they end instead, and rows that would then start before the cache start with it. It is an error if rows
+    /// start beyond the end of `cache`, or end beyond that of the result.
+    ///
+    /// With `ends`, whatever follows the new rows is not in use, and becomes zeros. Only an executor that appends to a cache
+    /// where it lies may leave it as it was.
+    Append { axis: i64, ends: bool },
     /// `x [.., k], table [n, k]`: the `i64` position of each row of `x` in a table of ascending rows, or -1. Both are `i64`, or
     /// both are strings, whose widths and layouts may differ.
     Lookup,

@@ -338,6 +338,16 @@ impl Op {
                 cost: Cost::PerElement,
                 rows: RowRule::ScatterNd,
             },
+            Self::Append { axis, .. } => Properties {
+                name: "append",
+                operands: 4..=4,
+                class: Class::Opaque,
+                sizes: Sizes::At(&[3]),
+                failure: Failure::Possible,
+                effects: Effects::empty(),
+                cost: Cost::PerElement,
+                rows: RowRule::Append(*axis),
+            },
             Self::Lookup => Properties {
                 name: "lookup",
                 operands: 2..=2,

@@ -84,6 +84,7 @@ pub(crate) enum RowRule<'a> {
     },
     ScatterElements(i64),
     ScatterNd,
+    Append(i64),
     Range,
     Reduce(&'a Reduce),
     Attention,
@@ -249,6 +250,13 @@ impl Case<'_> {
                 require((0..3).all(has_rows), POSITION)?;
                 Ok(axis)
             }
+            (RowRule::Append(used), 0 | 1) => {
+                require(!is_batch_axis(used), ALONG)?;
+                let has_own_positions = axis != 0 || has_rows(2) || self.dims(2).iter().all(|&size| size == 1);
+                require(has_rows(0) && has_rows(1) && has_own_positions, POSITION)?;
+                Ok(axis)
+            }
+            (RowRule::Append(_), 2) => require(has_rows(0), POSITION).and(Ok(0)),
             (RowRule::GatherNd { batch_axes }, 0 | 1) if axis < batch_axes => {
                 require(has_rows(0) && has_rows(1), POSITION)?;
                 Ok(axis)

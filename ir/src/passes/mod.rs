@@ -6,6 +6,7 @@
 //! patterns for either, and [`Passes`] runs it among these.
 
 mod activations;
+mod appends;
 mod attention;
 mod convolution;
 mod fuse;
@@ -62,6 +63,11 @@ pub fn multiply_integers(program: &Program) -> Result<Program> {
 /// Spells `quantize`, `dequantize`, `conv_integer`, `gather_coded` and products with 8-bit codes in arithmetic on floats, for back ends that lack them.
 pub fn spell_quantization(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut Each(quantized::spelling::rewrite))
+}
+
+/// Spells each `append` of a known rank as a pad and a scatter, for back ends that lack it.
+pub fn spell_appends(program: &Program) -> Result<Program> {
+    rewrite_trusted(program, &mut Each(appends::rewrite))
 }
 
 /// Replaces each quantised function of one tensor of bytes by a gather from a table, which `evaluator` fills.

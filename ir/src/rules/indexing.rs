@@ -45,6 +45,34 @@ pub fn concat(parts: &[&Fact], axis: i64) -> Result<Type> {
     Ok(Type::new(dtype, dims))
 }
 
+pub fn append(operands: &[&Fact], axis: i64) -> Result<Type> {
+    let [cache, rows, positions, length] = [0, 1, 2, 3].map(|position| operands[position]);
+    require_dtype(rows, cache.dtype())?;
+    require_dtype(positions, crate::DType::I64)?;
+    let least_length = super::single_size(length)?;
+    let Some(held) = cache.dims() else { return Ok(Type::unranked(cache.dtype())) };
+    let axis = geometry::axis(axis, held.len())?;
+
+    let mut dims = Dims::from(held);
+    if let Some(new) = rows.dims() {
+        let mismatch =
+            || size_error!("rows of {} do not fit a cache of {} on axis {axis}", dims_text(new), dims_text(held));
+        if new.len() != held.len() {
+            return Err(mismatch());
+        }
+        for other in (0..dims.len()).filter(|&other| other != axis) {
+            dims[other] = unify(held[other], new[other]).ok_or_else(mismatch)?;
+        }
+    }
+    let entries = if axis == 0 { Some(1) } else { dims[0] };
+    let count = positions.ty().element_count();
+    if positions.ty().rank() > Some(1) || (count != Some(1) && unify(count, entries).is_none()) {
+        return Err(size_error!("the positions are {}, which do not fit a cache of {}", positions.ty(), cache.ty()));
+    }
+    dims[axis] = held[axis].zip(least_length).map(|(held, least)| held.max(least));
+    Ok(Type::new(cache.dtype(), dims))
+}
+
 pub fn tile(x: &Fact, repeats: &Fact) -> Result<Type> {
     let Some(repeats) = sizes(repeats)? else { return Ok(same_rank(x)) };
     let Some(dims) = x.dims() else { return Ok(same_rank(x)) };

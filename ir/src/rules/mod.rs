@@ -129,6 +129,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
             indexing::scatter(x, &indexing::gather_elements(x[0], x[1], *axis)?, *reduction)?
         }
         Op::ScatterNd { reduction } => indexing::scatter(x, &indexing::gather_nd(x[0], x[1], 0)?, *reduction)?,
+        Op::Append { axis, .. } => indexing::append(x, *axis)?,
         Op::Lookup => text::lookup(x[0], x[1])?,
         Op::Range => indexing::range(x)?,
         Op::NonZero => Type::new(DType::I64, [x[0].ty().rank(), single_size(x[1])?]),

@@ -61,6 +61,10 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.required("axis", axis)?;
             visitor.optional("reduction", reduction, None)
         }
+        Op::Append { axis, ends } => {
+            visitor.required("axis", axis)?;
+            visitor.optional("ends", ends, false)
+        }
         Op::ScatterNd { reduction } => visitor.optional("reduction", reduction, None),
         Op::Random { distribution, stream } => {
             visitor.required("distribution", distribution)?;
@@ -263,6 +267,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::GatherElements { axis: 0 },
         Op::GatherNd { batch_axes: 0 },
         Op::ScatterElements { axis: 0, reduction: None },
+        Op::Append { axis: 0, ends: false },
         Op::ScatterNd { reduction: None },
         Op::Lookup,
         Op::Range,

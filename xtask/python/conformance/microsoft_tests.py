@@ -190,6 +190,12 @@ def grouped() -> Iterator[Case]:
         tables = [weight(9, 8), weight(9, 8)] if "do_rotary" in more else []
         outputs = "y,keys,values,scores" if "qk_output" in more else "y,keys,values"
         yield Case("GroupQueryAttention", inputs + tables, {"num_heads": 4, "kv_num_heads": 2} | more, outputs)
+    # Caches of one window, which these steps leave full: beyond the tokens that it holds, a cache may hold anything.
+    windowed = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 4, "sliding_window_cache": 1, "do_rotary": 1}
+    for room, (new, total) in itertools.product((4, 7), [(1, 7), (3, 7), (1, 11), (4, 11), (11, 11), (9, 19)]):
+        past = [floats(1, 2, room, 16) for _ in range(2)]
+        inputs = [floats(1, new, 64), floats(1, new, 32), floats(1, new, 32), *past, ints([total - 1]), ints(total)]
+        yield Case("GroupQueryAttention", [*inputs, weight(20, 8), weight(20, 8)], windowed, "y,keys,values")
     packed = [floats(1, 3, 256), None, None, None, None, ints([2]), ints(3), weight(9, 8), weight(9, 8)]
     attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "rotary_interleaved": 1}
     yield Case("GroupQueryAttention", [*packed, np.array([[2, 5, 4]]), floats(1, 4, 3, 3)], attributes, "y,keys,values")

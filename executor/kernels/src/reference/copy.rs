@@ -201,3 +201,24 @@ fn pad_axes(target: &mut [u8], source: &[u8], axes: &[Margins], mode: PadMode, v
         target.copy_within(from * slice..(from + 1) * slice, to * slice);
     }
 }
+
+pub fn append(request: &Request<'_>, axis: i64, ends: bool) -> Prepared {
+    let result = &request.results[0];
+    let axis = geometry::axis(axis, result.rank())?;
+    let [held, rows] = [0, 1].map(|operand| request.operands[operand].layout.shape[axis]);
+    let appending = geometry::Appending { held, rows, length: result.shape[axis], ends };
+    let row_bytes = result.strides[axis] * result.dtype.size();
+    let series_count: usize = result.shape[..axis].iter().product();
+    kernel(0, move |call| {
+        let positions = call.input::<i64>(2);
+        for (number, series) in call.output::<u8>(0).chunks_exact_mut(appending.length * row_bytes).enumerate() {
+            let own =
+                |operand, count: usize| &call.input::<u8>(operand)[number * count * row_bytes..][..count * row_bytes];
+            let written = appending.written(positions[number / (series_count / positions.len())])?;
+            series[..held * row_bytes].copy_from_slice(own(0, held));
+            series[written.start * row_bytes..written.end * row_bytes].copy_from_slice(own(1, rows));
+            series[appending.cleared(&written).start * row_bytes..].fill(0);
+        }
+        Ok(())
+    })
+}

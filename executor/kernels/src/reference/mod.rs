@@ -65,6 +65,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
             indexing::scatter_by(request, indexing::Lookup::elements(request, *axis)?, *reduction)
         }
         Op::ScatterNd { reduction } => indexing::scatter_by(request, indexing::Lookup::slices(request, 0), *reduction),
+        Op::Append { axis, ends } => copy::append(request, *axis, *ends),
         Op::Lookup => indexing::lookup(request),
         Op::Range => generate::range(request),
         Op::NonZero => generate::non_zero(request),

@@ -1,5 +1,6 @@
 //! Chooses each operation's fastest kernel, and says which strides it takes.
 
+mod append;
 mod attention;
 mod byte_table;
 mod ceilings;
@@ -44,6 +45,7 @@ mod widened;
 
 use oarlock_ir::{DType, Formula, Interpolation, Op, geometry};
 
+pub use append::append_in_place;
 pub use ceilings::{Ceilings, measure_ceilings};
 pub use copy::{Part, Window, copy};
 use gather::{CodedGather, PackedGather};
@@ -105,6 +107,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
             Accepts::Repeats
         }
         _ if is_formula(op) => Accepts::Repeats,
+        (Op::Append { .. }, 0 | 1) => Accepts::Any,
         (Op::Concat { .. }, _) | (Op::Attention(_) | Op::SpanAttention(_), 1 | 2) => Accepts::Any,
         (Op::Attention(_), 3) | (Op::SpanAttention(_), 4) => Accepts::Repeats,
         (Op::Attention(_) | Op::SpanAttention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
@@ -196,6 +199,7 @@ fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packi
         (&Op::TopK { axis, largest }, None) => top_k::prepare(machine, request, axis, largest),
         (Op::Reduce(reduce), None) => reduce::prepare(machine, request, reduce),
         (&Op::Pad(mode), None) => pad::pad(machine, request, mode),
+        (&Op::Append { axis, ends }, None) => append::prepare(machine, request, axis, ends),
         (Op::Tile, None) => Some(pad::tile(machine, request)),
         (Op::BitCast(_), None) => Some(copy::densify(machine, first)),
         (Op::Resize(resize), None) if resize.interpolation == Interpolation::Nearest => {

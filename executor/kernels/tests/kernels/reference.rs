@@ -139,6 +139,10 @@ fn lookups() {
          scatter_elements axis=1 | u8[2, 2] [1, 2, 3, 4]; i64[2, 2] [0, 0, 1, 1]; u8[2, 2] [5, 6, 7, 8] | u8[2, 2] [6, 2, 3, 8]
          scatter_nd reduction=product | f32[2, 2] [1, 2, 3, 4]; i64[2, 1] [1, 1]; f32[2, 2] [2, 3, 4, 5] | f32[2, 2] [1, 2, 24, 60]
          scatter_nd | u8[1] [7]; i64[0, 1] []; u8[0] [] | u8[1] [7]
+         append axis=1 | u8[2, 2] [1, 2, 3, 4]; u8[2, 1] [5, 6]; i64[2] [2, 0]; i64[] 3 | u8[2, 3] [1, 2, 5, 6, 4, 0]
+         append axis=0 ends=true | u8[3] [1, 2, 3]; u8[2] [5, 6]; i64[] 1; i64[] 0 | u8[3] [5, 6, 0]
+         append axis=0 | u8[1] [1]; u8[1] [5]; i64[] 2; i64[] 3 | ! new rows start at 2, but the cache holds only 1
+         append axis=0 | u8[2] [1, 2]; u8[2] [5, 6]; i64[] 1; i64[] 0 | ! 2 rows from position 1 on are out of range for a cache of 2
          range | i8[] 100; i8[] -128; i8[] -100 | i8[3] [100, 0, -100]
          range | f32[] 1; f32[] 2; f32[] 0.375 | f32[3] [1, 1.375, 1.75]
          non_zero | f32[2, 2] [0, nan, 2, -0.0]; i64[] 2 | i64[2, 2] [0, 1, 1, 0]

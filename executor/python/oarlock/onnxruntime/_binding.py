@@ -1,8 +1,10 @@
 """`IOBinding`: inputs and outputs that are named before a run."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from oarlock import Tensor
 from oarlock._arrays import Array
@@ -15,7 +17,9 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Inputs and outputs for `run_with_iobinding`. A result is copied into memory that is bound for it.
+    """Inputs and outputs for `run_with_iobinding`. A run writes into the memory that is bound for an output.
+
+    That may be bound for an input too. A cache is then appended to in place.
 
     Binding on `cuda` is unstable: it has not yet run on a GPU.
     """
@@ -100,8 +104,20 @@ class IOBinding:
     def _wants_gpu(self) -> bool:
         return any((at if isinstance(at, str) else at._device()) != "cpu" for at in self._targets.values())
 
-    def _store(self, values: Sequence[Any]) -> None:
-        for (name, target), value in zip(self._targets.items(), values, strict=True):
+    def _arrays(self) -> dict[str, Array]:
+        """The memory of each output that a run can write where it lies."""
+        values = {name: target._value for name, target in self._targets.items() if isinstance(target, OrtValue)}
+        return {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, np.ndarray) and value.flags.carray and value.dtype.kind not in "OUST"
+        }
+
+    def _store(self, values: Mapping[str, Any]) -> None:
+        for name, target in self._targets.items():
+            value = values[name]
+            if isinstance(target, OrtValue) and value is target._value:
+                continue
             result = OrtValue(value)
             if isinstance(value, Tensor):
                 # Waits for the run.

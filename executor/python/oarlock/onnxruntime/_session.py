@@ -148,8 +148,17 @@ class InferenceSession:
         names = list(iobinding._targets)
         if not names:
             raise InvalidArgument("no output is bound")
-        if _providers.CUDA not in self._provider_options or not iobinding._wants_gpu():
-            iobinding._store(self.run(names, iobinding._inputs, run_options))
+        is_on_gpu = _providers.CUDA in self._provider_options
+        if not is_on_gpu and (arrays := iobinding._arrays()):
+            inputs = self._prepare(iobinding._inputs)
+            try:
+                values = self._executor._run_into(inputs, arrays, names, self._native_options(run_options))
+            except oarlock.Error as error:
+                raise translate(error) from None
+            iobinding._store(values)
+            return
+        if not is_on_gpu or not iobinding._wants_gpu():
+            iobinding._store(dict(zip(names, self.run(names, iobinding._inputs, run_options), strict=True)))
             return
         inputs = self._prepare(iobinding._inputs)
         try:
@@ -158,7 +167,7 @@ class InferenceSession:
             raise translate(error) from None
         if list(tensors) != names:
             raise InvalidArgument("sequences and optional values cannot be bound along with outputs on a GPU")
-        iobinding._store(list(tensors.values()))
+        iobinding._store(tensors)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default."""

@@ -230,6 +230,23 @@ fn gathers_and_scatters() {
 }
 
 #[test]
+fn appends() {
+    for_seeds(60, |draw| {
+        let held = [draw.size(4), draw.size(9), draw.size(40)];
+        let axis = draw.below(held.len());
+        let mut new = held;
+        new[axis] = draw.size(5);
+        let length = held[axis] + new[axis] + draw.below(3);
+        let count = if axis > 0 && draw.flag() { held[0] } else { 1 };
+        let positions = Vec::from_iter((0..count).map(|_| draw.below(held[axis] + 1) as i64));
+        let dtype = draw.pick(&TYPES);
+        let [cache, rows] = [held, new].map(|shape| tensor(draw, dtype, &shape, true));
+        let op = Op::Append { axis: axis as i64, ends: draw.flag() };
+        check_exactly(draw, &op, &[cache, rows, ints(&positions), ints(&[length as i64])]);
+    });
+}
+
+#[test]
 fn repeated_indices_move_whole_runs() {
     for_seeds(30, |draw| {
         let shape = [draw.size(9), draw.size(5), draw.size(70)];

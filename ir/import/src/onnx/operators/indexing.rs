@@ -105,11 +105,19 @@ fn tensor_scatter(node: &Node) -> Result<ValueId> {
     let cache = node.input(0)?;
     let update = node.input(1)?;
     let axis = node.int_or("axis", -2)?;
+    let is_circular = node.text("mode")? == Some("circular");
+    if !is_circular && node.ty(cache).rank().is_some() {
+        let starts = match node.optional(2) {
+            Some(starts) => node.flat(node.cast(starts, DType::I64)?)?,
+            None => node.list(&[0]),
+        };
+        return node.apply(Op::Append { axis, ends: false }, &[cache, update, starts, node.list(&[0])]);
+    }
     let mut targets = node.positions(update, axis)?;
     if let Some(starts) = node.optional(2) {
         targets = node.add(targets, node.along(starts, update, 0)?)?;
     }
-    if node.text("mode")? == Some("circular") {
+    if is_circular {
         targets = node.modulo(targets, node.dim(cache, axis)?)?;
     }
     let targets = node.expand(targets, node.shape(update)?)?;

@@ -1,4 +1,7 @@
 //! Attention in which groups of query heads share their keys and values, over a cache that may be longer than what it holds.
+//!
+//! The new keys and values are appended to their caches, and spans say how much of those each query sees. In the usual
+//! case nothing else depends on a cache's length, so the executor can append in place, and use one plan for every length.
 
 use oarlock_ir::{DType, Op, UnaryOp, ValueId};
 
@@ -13,7 +16,7 @@ use crate::onnx::table::{Operator, many};
 const ATTRIBUTES: &str = "causal=0|1 do_rotary k_norm_epsilon (only with a norm's weights, which are refused) \
     k_quant_type=NONE kv_cache_bit_width (only for a quantised cache, which is refused) kv_num_heads local_window_size \
     num_heads q_norm_epsilon (as k_norm_epsilon) qk_norm_epsilon (as k_norm_epsilon) qk_output=0|1|2 \
-    rotary_interleaved scale sliding_window_cache=0 smooth_softmax softcap v_quant_type=NONE";
+    rotary_interleaved scale sliding_window_cache=0|1 smooth_softmax softcap v_quant_type=NONE";
 
 pub const OPERATORS: &[Operator] = &[many("com.microsoft.GroupQueryAttention", 1, ATTRIBUTES, grouped)];
 
@@ -31,15 +34,18 @@ const POSITION_IDS: usize = 9;
 const BIAS: usize = 10;
 const SINKS: usize = 11;
 
+/// The axis of a cache along which its tokens lie.
+const TOKEN_AXIS: i64 = 2;
+
 /// Where the new tokens go. All are `i64`.
 struct Places {
     /// `[1]`: how many new tokens each batch entry has, with any padding.
     new: ValueId,
-    /// `[batch, 1]`: how many tokens each entry had before them.
+    /// `[batch]`: how many tokens each entry had before them.
     starts: ValueId,
-    /// `[batch, 1]`: how many it has with them, without padding.
+    /// `[batch]`: how many it has with them, without padding.
     totals: ValueId,
-    /// `[1]`: a length that no entry exceeds. Attention reads so much of the cache.
+    /// `[1]`: a length that no entry exceeds.
     longest: ValueId,
     /// `[batch, new]`: the position of each new token.
     positions: ValueId,
@@ -48,28 +54,37 @@ struct Places {
 impl Places {
     fn new(node: &Node) -> Result<Self> {
         let new = node.dim(node.input(QUERIES)?, 1)?;
-        let totals = node.with_unit_axes(node.add(node.cast(node.input(LAST_POSITIONS)?, DType::I64)?, 1_i64)?, 1)?;
+        let totals = node.flat(node.add(node.cast(node.input(LAST_POSITIONS)?, DType::I64)?, 1_i64)?)?;
         let longest = node.flat(node.cast(node.input(LONGEST_TOTAL)?, DType::I64)?)?;
         let starts = node.max(node.sub(totals, new)?, 0_i64)?;
-        // Looking each position up refuses one beyond the longest.
-        let positions = node.gather(node.iota(longest)?, node.add(starts, node.iota(new)?)?, 0)?;
+        let mut positions = node.add(node.with_unit_axes(starts, 1)?, node.iota(new)?)?;
+        if node.optional(PAST_KEYS).is_none() {
+            // Looking each position up refuses one beyond the longest, as an append would.
+            positions = node.gather(node.iota(longest)?, positions, 0)?;
+        }
         Ok(Self { new, starts, totals, longest, positions })
     }
 
-    /// For each position of the next cache, as `[batch, heads, room, 1]`: the row that it takes of the new rows, one row of
-    /// zeros, and the past rows, in that order.
-    fn cache_sources(&self, node: &Node, past: ValueId) -> Result<ValueId> {
-        let room = node.iota(node.max(self.longest, node.dim(past, 2)?)?)?;
-        let past_rows = node.add(room, node.add(self.new, 1_i64)?)?;
-        let new_rows_or_zeros = node.min(node.sub(room, self.starts)?, self.new)?;
-        let sources = node.select(node.less(room, self.starts)?, past_rows, new_rows_or_zeros)?;
-        node.expand(node.unsqueeze(sources, &[1, 3])?, node.concat(&[node.dims(past, 0, 2)?, node.list(&[1, 1])], 0)?)
+    /// The same places in a cache that has lost its first `evicted` tokens, which are counted for each entry.
+    fn without(&self, node: &Node, evicted: ValueId) -> Result<Self> {
+        Ok(Self {
+            starts: node.sub(self.starts, evicted)?,
+            totals: node.sub(self.totals, evicted)?,
+            positions: node.sub(self.positions, node.with_unit_axes(evicted, 1)?)?,
+            ..*self
+        })
+    }
+
+    /// The cache at the input `past` with the new rows, and at least this long.
+    fn append(&self, node: &Node, past: usize, rows: ValueId, length: ValueId) -> Result<ValueId> {
+        let past = node.with_rank(node.input(past)?, 4)?;
+        let rows = node.cast(rows, node.dtype(past))?;
+        node.apply(Op::Append { axis: TOKEN_AXIS, ends: true }, &[past, rows, self.totals, length])
     }
 
     /// Which keys each query sees, as `[batch, 1, 1, new, 2]`. The span of a query in the padding may be empty.
     fn spans(&self, node: &Node) -> Result<ValueId> {
-        // How many keys a query sees at most, its own included.
-        let window = node.int("local_window_size")?.filter(|&window| window >= 0);
+        let window = window(node)?;
         let is_causal = node.flag("causal", true)?;
         if window.is_some() && !is_causal {
             return Err(unsupported!("a window on attention that is not causal"));
@@ -84,13 +99,64 @@ impl Places {
     }
 }
 
-/// The next cache: each batch entry's old rows, its new ones, and zeros. The unused part of the past cache is never read,
-/// since it may hold anything, and a mask does not stop a NaN.
-fn next_cache(node: &Node, past: ValueId, new: ValueId, sources: ValueId) -> Result<ValueId> {
-    let one_row = node.concat(&[node.dims(new, 0, 2)?, node.list(&[1]), node.dim(new, 3)?], 0)?;
-    let zeros = node.expand(node.scalar(DType::F32, 0.0)?, one_row)?;
-    let rows = node.concat(&[new, zeros, node.cast(past, DType::F32)?], 2)?;
-    node.apply(Op::GatherNd { batch_axes: 2 }, &[rows, sources])
+/// How many keys a query sees at most, its own included.
+fn window(node: &Node) -> Result<Option<i64>> {
+    Ok(node.int("local_window_size")?.filter(|&window| window >= 0))
+}
+
+/// The keys and values once the new ones have joined them.
+struct Caches {
+    /// What attention reads, and the new tokens' places in it.
+    keys: ValueId,
+    values: ValueId,
+    places: Places,
+    /// What the node gives for the next step.
+    present: [ValueId; 2],
+}
+
+/// Caches that hold every token so far.
+fn whole_caches(node: &Node, heads: Heads, places: Places) -> Result<Caches> {
+    let Heads { mut keys, mut values, .. } = heads;
+    if node.optional(PAST_KEYS).is_some() {
+        keys = places.append(node, PAST_KEYS, keys, places.longest)?;
+        values = places.append(node, PAST_VALUES, values, places.longest)?;
+    }
+    Ok(Caches { keys, values, places, present: [keys, values] })
+}
+
+/// Caches of a fixed capacity, which hold the latest tokens in order from their first row on.
+///
+/// A cache that is full drops its oldest tokens all at once, and keeps one less than a window. So how many it has dropped
+/// follows from the number of tokens alone. A step may drop tokens that its first queries still see, so attention reads a
+/// longer copy, from which the next cache is then cut.
+fn windowed_caches(node: &Node, heads: Heads, places: &Places) -> Result<Caches> {
+    let Some(window) = window(node)?.filter(|&window| window > 0) else {
+        return Err(invalid!("its cache holds one window, but it has no local_window_size"));
+    };
+    if node.optional(BIAS).is_some() || node.int_or("qk_output", 0)? != 0 {
+        return Err(unsupported!("a bias or shown scores beside a cache of one window"));
+    }
+    let past = node.with_rank(node.input(PAST_KEYS)?, 4)?;
+    let capacity = node.dim(past, TOKEN_AXIS)?;
+    let dropped_at_once = node.sub(capacity, window - 1)?;
+    let dropped_at_once = node.provided(dropped_at_once, node.less(0_i64, dropped_at_once)?)?;
+    let evicted = |tokens| {
+        // The excess over the capacity, rounded up to whole drops.
+        let drops = node.div(node.max(node.sub(tokens, window)?, 0_i64)?, dropped_at_once)?;
+        node.mul(drops, dropped_at_once)
+    };
+    let evicted_before = evicted(places.starts)?;
+    let relative = places.without(node, evicted_before)?;
+    let length = node.add(capacity, places.new)?;
+    let keys = relative.append(node, PAST_KEYS, heads.keys, length)?;
+    let values = relative.append(node, PAST_VALUES, heads.values, length)?;
+
+    let evicted_now = node.with_unit_axes(node.sub(evicted(places.totals)?, evicted_before)?, 3)?;
+    let kept = node.add(node.with_unit_axes(node.iota(capacity)?, 1)?, evicted_now)?;
+    let kept = node.min(kept, node.sub(length, 1_i64)?)?;
+    let kept = node.expand(kept, node.concat(&[node.dims(past, 0, 2)?, node.list(&[1, 1])], 0)?)?;
+    let next = |cache| node.apply(Op::GatherNd { batch_axes: 2 }, &[cache, kept]);
+    Ok(Caches { keys, values, places: relative, present: [next(keys)?, next(values)?] })
 }
 
 /// The heads of the new tokens. Without keys, all three kinds are packed in the first input.
@@ -173,13 +239,12 @@ fn grouped(node: &Node) -> Result<Vec<ValueId>> {
         return Err(invalid!("{count} heads cannot share {shared}"));
     }
     let places = Places::new(node)?;
-    let Heads { queries, mut keys, mut values } = rotated(node, new_heads(node, count, shared)?, &places)?;
-    if let Some(past_keys) = node.optional(PAST_KEYS) {
-        let past_keys = node.with_rank(past_keys, 4)?;
-        let sources = places.cache_sources(node, past_keys)?;
-        keys = next_cache(node, past_keys, keys, sources)?;
-        values = next_cache(node, node.with_rank(node.input(PAST_VALUES)?, 4)?, values, sources)?;
-    }
+    let new = rotated(node, new_heads(node, count, shared)?, &places)?;
+    let queries = new.queries;
+    let is_windowed = node.flag("sliding_window_cache", false)?;
+    let Caches { keys, values, places, present } =
+        if is_windowed { windowed_caches(node, new, &places)? } else { whole_caches(node, new, places)? };
+    let shows = node.int_or("qk_output", 0)?;
 
     let groups = node.list(&[shared]);
     let mut bias = None;
@@ -187,25 +252,36 @@ fn grouped(node: &Node) -> Result<Vec<ValueId>> {
         let given = node.with_rank(node.cast(given, DType::F32)?, 4)?;
         bias = Some(in_groups(node, node.slice(given, -1, 0_i64, places.longest)?, groups)?);
     }
-    // The reshape refuses a cache that is shorter than the longest entry.
+    // Spans are enough to keep attention within a cache, unless something else is as long as the keys or would copy them all.
+    let takes_all = is_windowed
+        || (node.optional(PAST_KEYS).is_some() && bias.is_none() && shows == 0 && node.dtype(keys) == DType::F32);
     let used = |cache| {
+        if takes_all {
+            return node.unsqueeze(node.cast(cache, DType::F32)?, &[2]);
+        }
+        // The reshape refuses a cache that is shorter than the longest entry.
         let shape = [node.dims(cache, 0, 2)?, node.list(&[1]), places.longest, node.dim(cache, 3)?];
-        node.with_rank(node.reshape_to(node.slice(cache, 2, 0_i64, places.longest)?, &shape)?, 5)
+        let part = node.reshape_to(node.slice(cache, TOKEN_AXIS, 0_i64, places.longest)?, &shape)?;
+        node.cast(node.with_rank(part, 5)?, DType::F32)
     };
     let heads = Heads { queries: in_groups(node, queries, groups)?, keys: used(keys)?, values: used(values)? };
     let spans = places.spans(node)?;
     let scoring = Scoring { cap: node.float("softcap")?.filter(|&cap| cap > 0.0), bias, sinks: sinks(node, shared)? };
 
     let mut shown = None;
-    let output = match node.int_or("qk_output", 0)? {
+    let output = match shows {
         0 => heads.attend_within(node, spans, scoring)?,
         shows => {
+            // A cache that was appended to in place may hold anything past an entry's length, and no weight stops a NaN.
+            let is_in_use = node.less(node.positions(heads.values, 3)?, node.with_unit_axes(places.totals, 4)?)?;
+            let heads = Heads { values: node.select(is_in_use, heads.values, 0.0)?, ..heads };
             let Shown { output, scores, weights } = attend_and_show(node, heads, spans, scoring)?;
             shown = Some(if shows == 1 { scores } else { weights });
             output
         }
     };
-    let mut results = vec![merge_heads(node, node.reshape_like(output, queries)?, input)?, keys, values];
+    let mut results = vec![merge_heads(node, node.reshape_like(output, queries)?, input)?];
+    results.extend(present);
     if let Some(shown) = shown {
         results.push(node.reshape_to(shown, &[node.dims(queries, 0, 3)?, places.longest])?);
     }
