@@ -202,6 +202,22 @@ impl WeightLayout {
     }
 }
 
+/// A constant, in terms of the one that the model stores.
+#[derive(PartialEq, Eq, Hash)]
+struct Stored {
+    constant: Constant,
+    is_transposed: bool,
+}
+
+impl Stored {
+    fn of(constant: &Constant) -> Self {
+        match constant.as_transposed() {
+            Some((stored, [1, 0])) => Self { constant: stored.clone(), is_transposed: true },
+            _ => Self { constant: constant.clone(), is_transposed: false },
+        }
+    }
+}
+
 /// Collects the forms that one side's instructions want.
 struct Builder<'a> {
     program: &'a Program,
@@ -274,19 +290,20 @@ impl Builder<'_> {
     }
 
     fn add_tables(&mut self) {
-        // A product with a table's transpose holds the table's rows as its columns.
-        let mut packed_tables = IndexMap::<Constant, PackedOperand>::new();
+        // A product with a table's transpose holds the table's rows as its columns. The file may have either of the two.
+        let mut packed_tables = IndexMap::<Stored, PackedOperand>::new();
         for (id, form) in self.layout.forms.iter_enumerated() {
             if let Some(packing) = form.packing
                 && packing.serves_gather()
-                && let Some((table, _)) = form.constants[0].as_transposed()
             {
-                packed_tables.insert(table.clone(), PackedOperand { operand: TABLE_OPERAND, packing, form: id });
+                let matrix = Stored::of(&form.constants[0]);
+                let table = Stored { is_transposed: !matrix.is_transposed, ..matrix };
+                packed_tables.insert(table, PackedOperand { operand: TABLE_OPERAND, packing, form: id });
             }
         }
         for gather in std::mem::take(&mut self.tables) {
             let table = self.program.instruction(gather).operands()[TABLE_OPERAND];
-            if let Some(&packed) = packed_tables.get(self.constant(table)) {
+            if let Some(&packed) = packed_tables.get(&Stored::of(self.constant(table))) {
                 self.layout.packed.insert(gather, packed);
             } else {
                 self.add_plain(table, Some(gather));

@@ -161,6 +161,23 @@ fn a_table_that_a_gather_and_a_matmul_share_is_stored_once() {
 }
 
 #[test]
+fn a_table_that_is_the_transpose_of_a_matmul_s_weights_is_stored_once() {
+    let matrix = ramp(&[8, 320]);
+    let mut builder = Builder::new();
+    let ids = builder.input("ids", Type::fixed(DType::I64, &[1]));
+    let weights = builder.constant(Constant::from_bytes(DType::F32, matrix.shape(), matrix.bytes()).unwrap());
+    let table = builder.apply(Op::Transpose { permutation: None }, &[weights]).unwrap();
+    let rows = builder.apply(Op::Gather { axis: 0 }, &[table, ids]).unwrap();
+    let scores = builder.apply(Op::MatMul { epilogue: None }, &[rows, weights]).unwrap();
+    builder.output("y", rows);
+    builder.output("scores", scores);
+    let executor = Executor::new(builder.finish().unwrap(), Options::default()).unwrap();
+    assert_eq!(executor.statistics().weight_bytes, matrix.bytes().len());
+    let outputs = executor.run([("ids", Tensor::new(&[1], &[7_i64]).unwrap().view())]).unwrap();
+    assert_eq!(y(&outputs), Vec::from_iter(matrix.as_slice::<f32>().unwrap()[7..].iter().copied().step_by(320)));
+}
+
+#[test]
 fn layers_that_only_look_alike_do_not_share_a_kernel() {
     let text = "
         input %x: f32[?]
