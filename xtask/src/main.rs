@@ -9,6 +9,7 @@ mod mpi;
 mod packaging;
 mod phases;
 mod planning;
+mod systems;
 mod tools;
 mod valgrind;
 mod wheel;
@@ -43,6 +44,10 @@ Commands:
                Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
                (a cross compiler, micromamba and a download). It is slow: the arguments go to each test
                program, and PROPTEST_CASES sets the number of cases
+  systems      Check that the libraries, the command and the C library compile for Windows and macOS
+               (micromamba and a download)
+  hosts        Run a pipeline over TCP between network namespaces, and break it in three ways
+               (Linux, Open MPI, iproute2 and Python)
   packaging    Package the crates, and install and depend on the last commit from outside the checkout
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the executor's phases (Python)
   bench [PART...]
@@ -81,6 +86,8 @@ fn main() -> ExitCode {
         ["valgrind"] => valgrind::test("12"),
         ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
         ["arm", ref arguments @ ..] => arm::test(arguments),
+        ["systems"] => systems::check(),
+        ["hosts"] => mpi::test_across_hosts(),
         ["packaging"] => packaging::check(),
         ["lint"] => lint(),
         ["bench", ref options @ ..] => bench::bench(options),

@@ -1,6 +1,8 @@
-//! Turns the `mpi` feature on where Open MPI is installed.
+//! Turns the `mpi` feature on where Open MPI is installed, and tests it over a network.
 
 use std::process::Command;
+
+use crate::tools::{Result, cargo, python, run, target};
 
 fn is_installed() -> bool {
     let says = |program: &str, flag: &str| Command::new(program).arg(flag).output().ok();
@@ -15,4 +17,13 @@ pub fn features() -> &'static [&'static str] {
     }
     eprintln!("skipped: the `mpi` feature, as Open MPI's mpirun and mpicc are not both on the path");
     &[]
+}
+
+/// `cargo xtask hosts`.
+pub fn test_across_hosts() -> Result<()> {
+    if !is_installed() {
+        return Err("this needs Open MPI; on Debian, install libopenmpi-dev openmpi-bin libclang-dev".into());
+    }
+    run(cargo().args(["build", "--workspace", "--bins"]).args(features()))?;
+    run(python()?.arg("xtask/python/conformance/hosts.py").env("OARLOCK", target()?.join("debug/oarlock")))
 }

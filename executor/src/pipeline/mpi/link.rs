@@ -18,6 +18,10 @@ const MESSAGE_BYTES: usize = 4 << 20;
 /// How long a transfer of bytes is polled without sleeping: about what one whole message takes on one machine.
 const EAGER_FOR_BYTES: Duration = Duration::from_millis(1);
 
+/// The tag of every message but a pulse. It is the one that MPI's sends have unless they are given another.
+const DATA_TAG: mpi::Tag = 0;
+pub const PULSE_TAG: mpi::Tag = 1;
+
 pub(super) struct Link {
     pub rank: usize,
     pub ranks: usize,
@@ -64,7 +68,7 @@ impl Link {
         }
     }
 
-    fn call<T>(&self, call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
+    pub fn call<T>(&self, call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
         let is_open = lock(&self.is_open);
         if !*is_open {
             drop(is_open);
@@ -91,6 +95,12 @@ impl Link {
     pub fn abort(&self, message: impl std::fmt::Display) -> ! {
         // One write, so that ranks that fail together do not mix their lines.
         _ = std::io::stderr().write_all(format!("error: rank {}: {message}\n", self.rank).as_bytes());
+        // MPI waits for the launcher to answer, which it never does if that cannot be reached.
+        const MOST_WAIT: Duration = Duration::from_secs(5);
+        _ = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(MOST_WAIT);
+            std::process::exit(1)
+        });
         let is_open = lock(&self.is_open);
         if *is_open { SimpleCommunicator::world().abort(1) } else { std::process::exit(1) }
     }
@@ -120,11 +130,18 @@ impl Link {
         let backoff = Backoff::new(Duration::ZERO);
         loop {
             let count = |status: Status| status.count(u64::equivalent_datatype()) as usize;
-            if let Some(count) = self.call(|world| world.process_at_rank(from as i32).immediate_probe().map(count)) {
+            if let Some(count) =
+                self.call(|world| world.process_at_rank(from as i32).immediate_probe_with_tag(DATA_TAG).map(count))
+            {
                 let mut words = vec![0_u64; count];
                 mpi::request::scope(|scope| {
-                    let request = self
-                        .call(|world| world.process_at_rank(from as i32).immediate_receive_into(scope, &mut words[..]));
+                    let request = self.call(|world| {
+                        world.process_at_rank(from as i32).immediate_receive_into_with_tag(
+                            scope,
+                            &mut words[..],
+                            DATA_TAG,
+                        )
+                    });
                     self.finish(request, Duration::ZERO);
                 });
                 return Ok(words);
@@ -146,8 +163,9 @@ impl Link {
     pub fn receive_bytes(&self, from: usize, bytes: &mut [u8]) {
         for piece in bytes.chunks_mut(MESSAGE_BYTES) {
             mpi::request::scope(|scope| {
-                let request =
-                    self.call(|world| world.process_at_rank(from as i32).immediate_receive_into(scope, piece));
+                let request = self.call(|world| {
+                    world.process_at_rank(from as i32).immediate_receive_into_with_tag(scope, piece, DATA_TAG)
+                });
                 self.finish(request, EAGER_FOR_BYTES);
             });
         }

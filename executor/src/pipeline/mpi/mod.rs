@@ -4,6 +4,7 @@
 //! that receives and one that sends, so transfers overlap its stage's work.
 
 mod link;
+mod pulse;
 mod wire;
 
 use std::cell::Cell;
@@ -22,6 +23,7 @@ use crate::optimize::{prepare, run_passes};
 use crate::run::finite::FiniteCheck;
 use crate::{Cancellation, Error, ErrorKind, Observer, Scope};
 use link::{Link, Timeout};
+use pulse::Pulse;
 use wire::{Agreement, Ticket, checksum, options_checksum, weights_checksum};
 
 /// This process's part in an MPI job. Rank 0 [leads](Self::lead) one pipeline, which all others [serve](Self::serve).
@@ -53,7 +55,8 @@ impl Job {
     /// Initialises MPI, calls `body`, and finalises MPI, which a process can do only once.
     ///
     /// Other ranks cannot be left waiting. So if `body` fails or panics, or a run fails once it is under way, the
-    /// message goes to standard error and the whole job ends with status 1. The only error that is returned is that
+    /// message goes to standard error and the whole job ends with status 1. So it does if a rank has stopped or
+    /// cannot be reached. The only error that is returned is that
     /// MPI cannot be initialised.
     pub fn run<T, E: fmt::Display>(body: impl FnOnce(&Self) -> Result<T, E>) -> Result<T, Error> {
         let (universe, threading) = mpi::initialize_with_threading(mpi::Threading::Serialized)
@@ -62,6 +65,7 @@ impl Job {
         if threading < mpi::Threading::Serialized {
             job.link.abort("this MPI library cannot be called from several threads in turn");
         }
+        let pulse = Pulse::start(job.link.clone()).unwrap_or_else(|error| job.link.abort(error));
         let result = guarded("its main thread", || body(&job).map_err(Error::input))
             .unwrap_or_else(|error| job.link.abort(error));
         match (job.rank(), job.has_begun.get()) {
@@ -70,6 +74,7 @@ impl Job {
             (_, true) => {}
             (_, false) => job.link.abort("it ended without serving its stage"),
         }
+        pulse.stop();
         job.link.close();
         drop(universe);
         Ok(result)
