@@ -2,6 +2,7 @@
 
 mod arm;
 mod bench;
+mod c_library;
 mod cuda;
 mod fuzz;
 mod layers;
@@ -24,11 +25,14 @@ Commands:
   test         Run the tests that need only a Rust toolchain, and those of MPI if Open MPI is installed
   test --full  Also run ONNX's operator tests, compare real models with ONNX Runtime, and open the HTML report
                (Python, downloads and Chromium)
+  test --c     Make the same calls on the C library and on ONNX Runtime's, and run a C++ client on both, as --full
+               does too (Python, g++, micromamba and downloads)
   test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
   test --python [ARGUMENT...]
                Run pytest on the Python package, as --full does too (Python, g++ and a download)
   clients [NAME...]
-               Run other people's packages on the drop-in and on ONNX Runtime, and compare (Python and downloads)
+               Run other people's programs on ONNX Runtime and through `oarlock exec`, and compare their results and
+               times (Python, g++, Node, micromamba and downloads)
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
@@ -40,6 +44,7 @@ Commands:
                Fuzz `text`, `onnx`, `paddle`, `arrays` and `csv`, for 15 minutes each (Python and a C++ compiler)
   valgrind [CASES]
                Run the tests of `unsafe` code under Valgrind, with 12 cases of each property unless told otherwise
+  valgrind --c Run only the C library's calls under it (Python, g++, micromamba and downloads)
   arm [ARGUMENT...]
                Run the libraries' tests for 64-bit Arm under QEMU, built by the oldest Rust that is supported
                (a cross compiler, micromamba and a download). It is slow: the arguments go to each test
@@ -48,7 +53,8 @@ Commands:
                (micromamba and a download)
   hosts        Run a pipeline over TCP between network namespaces, and break it in three ways
                (Linux, Open MPI, iproute2 and Python)
-  packaging    Package the crates, and install and depend on the last commit from outside the checkout
+  packaging    Package the crates and the wheel, and install and depend on the last commit from outside the checkout
+               (what `clients` needs)
   lint         Run rustfmt, clippy, rustdoc, ruff and mypy, and check the layers and the executor's phases (Python)
   bench [PART...]
                Measure, in a release build. By default, all of these parts:
@@ -73,10 +79,12 @@ fn main() -> ExitCode {
             .and_then(|()| run(cargo().args(["run", "--package", "own-runtime"])))
             .and_then(|()| cuda::test_on_stand_in())
             .and_then(|()| wheel::test(&[]))
+            .and_then(|()| c_library::test_if_possible())
             .and_then(|()| test_against_onnx()),
+        ["test", "--c"] => c_library::test(),
         ["test", "--cuda"] => cuda::test_on_stand_in(),
         ["test", "--python", ref arguments @ ..] => wheel::test(arguments),
-        ["clients", ref names @ ..] => test_clients(names),
+        ["clients", ref names @ ..] => c_library::compare_clients(names),
         ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
         ["gpu-bundle"] => cuda::bundle(false),
         ["gpu-bundle", "--dev"] => cuda::bundle(true),
@@ -84,6 +92,7 @@ fn main() -> ExitCode {
         ["differential", ref range @ ..] => test_release("differential", range),
         ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
         ["valgrind"] => valgrind::test("12"),
+        ["valgrind", "--c"] => c_library::test_under_valgrind(),
         ["valgrind", cases] if cases.parse::<u32>().is_ok() => valgrind::test(cases),
         ["arm", ref arguments @ ..] => arm::test(arguments),
         ["systems"] => systems::check(),
@@ -127,10 +136,6 @@ fn test_against_onnx() -> Result<()> {
         let own = in_turn(&["node_tests", "microsoft_tests", "runtime_tests", "ml_tests", "graph_tests"]);
         Ok(own.and(beside.join().expect("running a script does not panic"))?)
     })
-}
-
-fn test_clients(names: &[&str]) -> Result<()> {
-    run(wheel::python_with_release()?.arg("xtask/python/conformance/clients.py").args(names))
 }
 
 fn test_release(script: &str, arguments: &[&str]) -> Result<()> {

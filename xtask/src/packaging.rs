@@ -5,10 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::tools::{Result, cargo, command, run};
+use crate::c_library::run_clients;
+use crate::tools::{Result, cargo, command, python, run};
 
 /// The folders of the crates that can be used with no other part of Oarlock.
 const ALONE: [&str; 4] = ["ir", "scheduler", "gc", "device"];
+
+/// A C++, a Node and a Python program, which an installed package must switch.
+const CLIENTS: [&str; 3] = ["cpp", "transformers.js", "magika"];
 
 /// A temporary folder with a clone, and one target directory for everything. It must be new: `cargo package` would
 /// verify against whatever it had unpacked there before under the same version.
@@ -23,6 +27,11 @@ pub fn check() -> Result<()> {
     let mut outcomes = vec![("cargo package".into(), outside.package()), ("cargo install".into(), outside.install())];
     for name in ["executor"].into_iter().chain(ALONE) {
         outcomes.push((format!("a crate on oarlock-{name}"), outside.depend(name)));
+    }
+    if cfg!(target_os = "linux") {
+        outcomes.push(("a wheel".into(), outside.build_wheel().and_then(|wheel| outside.switch("wheel", &wheel))));
+        let address = format!("git+{}#subdirectory=executor/python", outside.url);
+        outcomes.push(("pip install from git".into(), outside.switch("git", &address)));
     }
     for (name, outcome) in &outcomes {
         match outcome {
@@ -62,6 +71,31 @@ impl Outside {
         let mut oarlock = Command::new(folder.join(format!("bin/oarlock{EXE_SUFFIX}")));
         let images = format!("images={}", digits.join("images.npy").display());
         run(oarlock.current_dir(folder).arg("run").arg(digits.join("digits.onnx")).args(["--input", &images]))
+    }
+
+    /// A pip that builds unoptimised, in the one target directory.
+    fn pip(&self, mut python: Command) -> Command {
+        python.current_dir(self.folder.path()).env("CARGO_TARGET_DIR", self.folder.path().join("target"));
+        python.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
+        python.env("MATURIN_PEP517_ARGS", "--profile dev").args(["-m", "pip", "--quiet"]);
+        python
+    }
+
+    /// Builds the wheel, which must be a `manylinux` one, and gives its path.
+    fn build_wheel(&self) -> Result<String> {
+        let wheels = self.folder.path().join("wheels");
+        let package = self.clone.join("executor/python");
+        run(self.pip(python()?).args(["wheel", "--no-deps", "--wheel-dir"]).args([&wheels, &package]))?;
+        let wheel = fs::read_dir(wheels)?.next().ok_or("pip made no wheel")??.path().display().to_string();
+        if wheel.contains("-manylinux") { Ok(wheel) } else { Err(format!("{wheel} is not for manylinux").into()) }
+    }
+
+    /// Installs the package in a new environment of this name, and runs clients through that one's `oarlock exec`.
+    fn switch(&self, name: &str, requirement: &str) -> Result<()> {
+        let environment = self.folder.path().join(name);
+        run(command("python3").args(["-m", "venv"]).arg(&environment))?;
+        run(self.pip(command(environment.join("bin/python"))).args(["install", requirement]))?;
+        run_clients(python()?.env("OARLOCK", environment.join("bin/oarlock")), &CLIENTS)
     }
 
     /// Makes a crate that depends on one of ours alone, and runs the first example of that one's README.

@@ -36,5 +36,6 @@ pub fn test(cases: &str) -> Result<()> {
     check(&["--test=kernels"], "", &[])?;
     check(&["--test=device", "--test=runs"], "avx2", &[])?;
     let random_runs = ["equals_the_interpreter", "bits_of_a_serial_run"];
-    ["portable", "avx2"].into_iter().try_for_each(|tier| check(&["--test=random"], tier, &random_runs))
+    ["portable", "avx2"].into_iter().try_for_each(|tier| check(&["--test=random"], tier, &random_runs))?;
+    crate::c_library::test_under_valgrind()
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::tools::{Result, cargo, python, python_with, root, run, target};
 use crate::{cuda, mpi};
 
-/// Puts the extension beside the package's sources, and runs pytest there.
+/// Puts the extension and the C library beside the package's sources, and runs pytest there.
 pub fn test(arguments: &[&str]) -> Result<()> {
     // With the features of `cargo xtask test`, so that nothing is built again.
     run(cargo().args(["build", "--workspace", "--lib"]).args(mpi::features()))?;
@@ -18,6 +18,7 @@ pub fn test(arguments: &[&str]) -> Result<()> {
     let mut pytest = python_with(&[&folder])?;
     pytest.current_dir(&folder).args(["-m", "pytest"]).args(arguments);
     if cfg!(target_os = "linux") {
+        fs::copy(target()?.join("debug/liboarlock.so"), folder.join("oarlock/onnxruntime/capi/libonnxruntime.so"))?;
         cuda::use_stand_in(&mut pytest)?;
     }
     run(&mut pytest)

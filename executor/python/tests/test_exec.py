@@ -55,7 +55,7 @@ def test_a_python_that_does_not_use_it_is_left_alone_and_the_command_says_so(tmp
 
 
 def test_a_signal_reaches_the_program_and_its_end_is_reported():
-    program = "import time; time.sleep(0.1); print('ready', flush=True); time.sleep(100)"
+    program = "import time; print('ready', flush=True); time.sleep(100)"
     with subprocess.Popen([*EXEC, sys.executable, "-c", program], stdout=subprocess.PIPE) as command:
         assert command.stdout.readline() == b"ready\n"
         command.terminate()
@@ -65,3 +65,19 @@ def test_a_signal_reaches_the_program_and_its_end_is_reported():
 def test_a_program_that_is_not_there_is_a_failure():
     done = execute("no-such-program")
     assert done.returncode == 1 and 'cannot start "no-such-program"' in done.stderr
+
+
+def test_the_c_library_is_preloaded_and_lies_where_genai_looks_after_install():
+    program = """
+        import ctypes, glob, importlib.util, os
+        (folder,) = importlib.util.find_spec("onnxruntime").submodule_search_locations
+        (library,) = glob.glob(folder + "/capi/libonnxruntime.so*")
+        assert os.path.samefile(library, os.environ["ORT_DYLIB_PATH"])
+        get_base = ctypes.CDLL(None).OrtGetApiBase
+        get_base.restype = ctypes.POINTER(ctypes.CFUNCTYPE(ctypes.c_char_p))
+        print(get_base()[1]().decode())
+    """
+    installed = "import oarlock.onnxruntime; oarlock.onnxruntime.install()"
+    for start in ("", installed):
+        done = execute(sys.executable, "-c", start + textwrap.dedent(program))
+        assert done.stdout == f"1.32.0-oarlock.{oarlock.__version__}\n", done.stderr

@@ -52,8 +52,7 @@ pub fn execute(args: &Args) -> Result<u8> {
     if let Some(startup) = &parts.python_startup {
         command.env("PYTHONPATH", put_first(&folder.without_separators(startup)?, "PYTHONPATH"));
     }
-    let child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
-    let status = signals::wait_and_forward(child).with_context(|| format!("cannot wait for {program:?}"))?;
+    let status = signals::run_and_forward(&mut command).with_context(|| format!("cannot start {program:?}"))?;
 
     if tally.metadata().is_ok_and(|tally| tally.len() == 0) {
         tell(format!("note: {program:?} made no session on Oarlock\n  {}", parts.what_cannot_be_switched()));

@@ -47,8 +47,11 @@ def install() -> None:
         warnings.warn(
             "onnxruntime was imported before install(), and the modules that did so still use it", stacklevel=2
         )
+    if "onnxruntime_genai" in sys.modules:
+        warnings.warn("onnxruntime_genai was imported before install(), and still uses ONNX Runtime", stacklevel=2)
     for name in [name for name in sys.modules if name.startswith(f"{_NAME}.")]:
         del sys.modules[name]
-    # Submodules such as onnxruntime.capi are then found in this package's folder.
+    # Submodules such as onnxruntime.capi are then found in this package's folder. So is the C library, for which
+    # onnxruntime-genai looks there.
     sys.modules[_NAME] = package
     sys.meta_path.insert(0, _Finder())
