@@ -16,13 +16,13 @@ use oarlock_kernels::{Call, Error};
 
 use crate::Launch;
 use crate::library::{Owned, call, load, not_installed, workspace, workspace_room};
-use crate::plan::{Address, Plan, Step, Tensor};
+use crate::plan::{Address, Aligned, LIBRARY_ALIGNMENT, Plan, Step, Tensor};
 
 /// What NVIDIA recommends for Hopper. A product gets only what its algorithm asks for.
 const MOST_WORKSPACE: u64 = 32 << 20;
 
-/// The heuristic has no setting for the bias's alignment, and may choose a kernel that needs this much.
-const BIAS_ALIGNMENT: usize = 16;
+/// The most products in one call. A batch is a grid's third axis, which has no more blocks.
+pub const MOST_BATCH: usize = 65_535;
 
 /// Sets an attribute to a value, which must have the type that cublasLt.h gives for it.
 macro_rules! set {
@@ -101,9 +101,8 @@ struct Product {
     /// Those of cuBLASLt's A, B and D. Its C is laid out as D.
     layouts: [Matrices; 3],
     addresses: [Address; 3],
-    addends: Addends,
-    /// Where a bias that is not aligned is copied to.
-    spare_bias: Tensor,
+    bias: Option<Aligned>,
+    residual: Option<Address>,
     /// Each with the alignment that it needs, the strictest first.
     algorithms: Vec<(usize, sys::cublasLtMatmulHeuristicResult_t)>,
     room: Address,
@@ -127,7 +126,7 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
             let epilogue = cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
             set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue))?;
             // In case the heuristic looks at the address, it is one with no more alignment than a run promises.
-            set_bias(&made, 256 + BIAS_ALIGNMENT)?;
+            set_bias(&made, 256 + LIBRARY_ALIGNMENT)?;
         }
         made
     };
@@ -139,7 +138,7 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     let advisers = plan.gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
     for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
         algorithms
-            .extend(choose(&advisers.blas, &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
+            .extend(choose(advisers.blas(), &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
     }
     drop(advisers);
     if algorithms.last().is_none_or(|&(alignment, _)| alignment != 4) {
@@ -147,10 +146,10 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     }
     let bytes = algorithms.iter().map(|(_, algorithm)| algorithm.workspaceSize).max().unwrap_or(0);
     let room = plan.temporary(DType::U8, &[workspace_room(bytes)])?.address;
-    let spare_bias = plan.temporary(DType::F32, &[addends.bias.map_or(0, |_| y.shape[2])])?;
+    let bias = addends.bias.map(|bias| Aligned::new(plan, bias, y.shape[2])).transpose()?;
     let description = Mutex::new(description);
     let addresses = [b.address, a.address, y.address];
-    plan.push(Product { description, layouts, addresses, addends: *addends, spare_bias, algorithms, room });
+    plan.push(Product { description, layouts, addresses, bias, residual: addends.residual, algorithms, room });
     Ok(true)
 }
 
@@ -198,26 +197,10 @@ fn choose(
             &mut found,
         ) {
             cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok((found > 0 && best.state.result().is_ok()).then_some(best)),
-            cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED => Ok(None),
+            // It is reported to call a matrix with one row or column invalid.
+            cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED | cublasStatus_t::CUBLAS_STATUS_INVALID_VALUE => Ok(None),
             failure => Err(Error(format!("cublasLtMatmulAlgoGetHeuristic gave {failure:?}"))),
         }
-    }
-}
-
-impl Product {
-    /// The bias's address, or that of a copy if it is not aligned. The algorithm, and so the result, stays the same.
-    ///
-    /// # Safety
-    /// As for [`Step::queue`].
-    unsafe fn aligned_bias(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<Option<usize>, Error> {
-        use cudarc::driver::sys;
-        let bias = self.addends.bias.map(|bias| bias.in_call(call));
-        let Some(from) = bias.filter(|bias| !bias.is_multiple_of(BIAS_ALIGNMENT)) else { return Ok(bias) };
-        let to = self.spare_bias.address.in_call(call);
-        let bytes = self.spare_bias.extent();
-        // SAFETY: both have an element for each column, and our caller vouches for them.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, pointer(launch.stream))) }?;
-        Ok(Some(to))
     }
 }
 
@@ -225,8 +208,8 @@ impl Step for Product {
     unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
         let [a, b, d] = self.addresses.map(|address| address.in_call(call));
         // SAFETY: the context is current, and the call is for the plan that holds this step.
-        let bias = unsafe { self.aligned_bias(call, launch) }?;
-        let residual = self.addends.residual.map(|residual| residual.in_call(call));
+        let bias = self.bias.as_ref().map(|bias| unsafe { bias.in_call(call, launch) }).transpose()?;
+        let residual = self.residual.map(|residual| residual.in_call(call));
         let c = residual.unwrap_or(d);
         let alpha = 1.0_f32;
         let beta = f32::from(residual.is_some());
@@ -240,7 +223,7 @@ impl Step for Product {
         // SAFETY: our caller vouches for the memory. The description is read before the call returns.
         unsafe {
             call!(cublasLtMatmul(
-                launch.handles.blas.0.0,
+                launch.handles.blas().0.0,
                 description.0,
                 (&raw const alpha).cast(),
                 pointer::<c_void>(a),

@@ -63,8 +63,10 @@ impl Compiler {
         let mut number = 0;
         let mut major = 0;
         let mut minor = 0;
+        let mut driver = 0;
         // SAFETY: the driver is loaded, since the device is open. Each pointer is to a local.
         unsafe {
+            call!(cuDriverGetVersion(&mut driver))?;
             call!(cuCtxGetDevice(&mut number))?;
             call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, number))?;
             call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, number))?;
@@ -73,15 +75,11 @@ impl Compiler {
         if major < 7 {
             return Err(Error(format!("the GPU has compute capability {major}.{minor}, and 7.0 or later is needed")));
         }
+        let version = nvrtc_version()?;
+        check_nvrtc(version[0], driver / 1000, [major, minor])?;
         // A product and a sum are fused only where a kernel says so.
         let options = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into(), "--fmad=false".into()];
-        Ok(Self {
-            device: device.clone(),
-            options,
-            version: nvrtc_version()?,
-            folder: folder(),
-            modules: Mutex::default(),
-        })
+        Ok(Self { device: device.clone(), options, version, folder: folder(), modules: Mutex::default() })
     }
 
     /// The device's context must be current.
@@ -173,6 +171,27 @@ fn nvrtc_version() -> Result<[i32; 2], Error> {
     }
 }
 
+/// Fails if NVRTC of this major version makes code that the driver cannot load, or none for a GPU of this compute capability.
+fn check_nvrtc(nvrtc: i32, driver: i32, capability: [i32; 2]) -> Result<(), Error> {
+    /// The oldest GPUs for which CUDA 13 compiles.
+    const OLDEST_FOR_13: [i32; 2] = [7, 5];
+    let cause = if nvrtc > driver {
+        format!("the NVIDIA driver is for CUDA {driver}")
+    } else if nvrtc >= 13 && capability < OLDEST_FOR_13 {
+        format!("that has dropped this GPU's compute capability, {}.{}", capability[0], capability[1])
+    } else {
+        return Ok(());
+    };
+    let fitting = if capability < OLDEST_FOR_13 { 12 } else { driver };
+    let packages = match fitting {
+        12 => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 nvidia-cudnn-cu12".into(),
+        _ => format!("'nvidia-cuda-nvrtc=={fitting}.*' 'nvidia-cublas=={fitting}.*' nvidia-cudnn-cu{fitting}"),
+    };
+    Err(Error(format!(
+        "NVRTC is of CUDA {nvrtc}, but {cause}; use the libraries of CUDA {fitting}: pip install {packages}"
+    )))
+}
+
 fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
     use cudarc::nvrtc::sys;
     let source = c_string(source);
@@ -200,7 +219,18 @@ fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::{read_entry, write_entry};
+    use super::{check_nvrtc, read_entry, write_entry};
+
+    #[test]
+    fn an_nvrtc_that_fits_neither_the_driver_nor_the_gpu_says_what_to_install() {
+        for (nvrtc, driver, capability) in [(12, 12, [7, 0]), (12, 13, [7, 0]), (13, 13, [7, 5])] {
+            assert_eq!(check_nvrtc(nvrtc, driver, capability), Ok(()));
+        }
+        for (driver, capability, cause) in [(12, [9, 0], "driver is for CUDA 12"), (13, [7, 0], "capability, 7.0")] {
+            let message = check_nvrtc(13, driver, capability).unwrap_err().0;
+            assert!(message.contains(cause) && message.contains("nvidia-cuda-nvrtc-cu12"), "{message}");
+        }
+    }
 
     #[test]
     fn only_a_whole_entry_of_the_same_recipe_is_read() {

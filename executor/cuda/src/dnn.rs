@@ -12,7 +12,7 @@ use oarlock_ir::geometry::Sweep;
 use oarlock_kernels::{Call, Error};
 
 use crate::library::{Owned, call, load, workspace, workspace_room};
-use crate::plan::{Address, Plan, Step};
+use crate::plan::{Address, Aligned, Plan, Step, Tensor};
 use crate::{Gpu, Launch};
 
 const MOST_WORKSPACE: usize = 256 << 20;
@@ -130,14 +130,14 @@ impl Convolution {
     fn choose(mut self, gpu: &Gpu) -> Result<Option<Self>, Error> {
         use cudnnMathType_t::{CUDNN_DEFAULT_MATH, CUDNN_FMA_MATH};
         let advisers = gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(handle) = advisers.dnn.as_ref().map(Handle::raw) else { return Ok(None) };
+        let Some(handle) = advisers.dnn().map(Handle::raw) else { return Ok(None) };
         let x = self.input.0;
         let filter = self.filter.0;
         let window = self.window.0;
         let y = self.result.0;
         // SAFETY: every descriptor is live, the handle is locked, and a choice may be all zeros.
         unsafe {
-            // The default allows TF32. The descriptor keeps this setting, whatever the heuristic would prefer.
+            // The default allows TF32.
             call!(cudnnSetConvolutionMathType(window, if gpu.tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH }))?;
             let mut choices: [sys::cudnnConvolutionFwdAlgoPerf_t; 16] = std::mem::zeroed();
             let mut found = 0;
@@ -147,7 +147,12 @@ impl Convolution {
             for choice in choices.iter().take(found as usize) {
                 let algorithm = choice.algo;
                 let size = &raw mut self.workspace;
+                // A choice holds only with its own math type. In true `f32`, that must not be one of tensor cores.
+                let is_plain = matches!(choice.mathType, CUDNN_DEFAULT_MATH | CUDNN_FMA_MATH);
+                let math = if gpu.tf32 { choice.mathType } else { CUDNN_FMA_MATH };
                 if choice.status.result().is_ok()
+                    && (gpu.tf32 || is_plain)
+                    && call!(cudnnSetConvolutionMathType(window, math)).is_ok()
                     && sums_each_window_alone(algorithm)
                     && choice.determinism == cudnnDeterminism_t::CUDNN_DETERMINISTIC
                     && call!(cudnnGetConvolutionForwardWorkspaceSize(handle, x, filter, window, y, algorithm, size))
@@ -161,26 +166,31 @@ impl Convolution {
         Ok(None)
     }
 
-    /// Adds it to a plan, with the dense input, weights and result at these addresses.
-    pub fn push(self, plan: &mut Plan<'_>, addresses: [Address; 3]) -> Result<(), Error> {
+    /// Adds it to a plan, for dense tensors. The input and the result are temporaries, and so are aligned.
+    pub fn push(self, plan: &mut Plan<'_>, x: &Tensor, weights: &Tensor, y: &Tensor) -> Result<(), Error> {
+        let weights = Aligned::new(plan, weights.address, weights.count())?;
         let room = plan.temporary(DType::U8, &[workspace_room(self.workspace)])?.address;
-        plan.push(Forward { convolution: self, addresses, room });
+        plan.push(Forward { convolution: self, x: x.address, weights, y: y.address, room });
         Ok(())
     }
 }
 
 struct Forward {
     convolution: Convolution,
-    addresses: [Address; 3],
+    x: Address,
+    weights: Aligned,
+    y: Address,
     room: Address,
 }
 
 impl Step for Forward {
     unsafe fn queue(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<(), Error> {
-        let Some(handle) = launch.handles.dnn.as_ref().map(Handle::raw) else {
+        let Some(handle) = launch.handles.dnn().map(Handle::raw) else {
             return Err(Error("the library handles were made without cuDNN".into()));
         };
-        let [x, weights, y] = self.addresses.map(|address| pointer::<c_void>(address.in_call(call)));
+        // SAFETY: this demands what our caller vouches for.
+        let weights = unsafe { self.weights.in_call(call, launch) }?;
+        let [x, weights, y] = [self.x.in_call(call), weights, self.y.in_call(call)].map(pointer::<c_void>);
         let own = &self.convolution;
         let alpha = 1.0_f32;
         let beta = 0.0_f32;

@@ -10,6 +10,7 @@ mod epilogue;
 mod flag;
 #[cfg(test)]
 mod gpu_tests;
+mod handles;
 mod indexing;
 mod lanes;
 mod library;
@@ -34,6 +35,7 @@ use oarlock_kernels::{Accepts, Call, Error, Kernel, Layout, Part, Request};
 use compiler::Compiler;
 use epilogue::{Epilogue, with_epilogue};
 pub use flag::{FLAG_BYTES, read_flag};
+pub use handles::Handles;
 use plan::{Plan, Port, Tensor};
 
 /// A GPU with its libraries, and the kernels that have been compiled for it.
@@ -44,20 +46,6 @@ pub struct Gpu {
     has_cudnn: bool,
     /// For asking the libraries which algorithm to use.
     advisers: Mutex<Handles>,
-}
-
-/// The libraries' state for one stream at a time.
-pub struct Handles {
-    blas: blas::Handle,
-    dnn: Option<dnn::Handle>,
-    device: Device,
-}
-
-impl Drop for Handles {
-    fn drop(&mut self) {
-        // The fields are dropped next. If the context is broken, there is nothing to be done about them.
-        let _ = self.device.make_current();
-    }
 }
 
 /// A call's [`Queue`](oarlock_kernels::Queue), with the type of its libraries known.
@@ -78,15 +66,6 @@ impl<'a> Launch<'a> {
 
 fn make_current(device: &Device) -> Result<(), Error> {
     device.make_current().map_err(|cause| Error(cause.to_string()))
-}
-
-impl Handles {
-    fn new(device: &Device, has_cudnn: bool) -> Result<Self, Error> {
-        make_current(device)?;
-        let blas = blas::Handle::new()?;
-        let dnn = has_cudnn.then(dnn::Handle::new).transpose()?;
-        Ok(Self { blas, dnn, device: device.clone() })
-    }
 }
 
 impl Gpu {

@@ -59,14 +59,26 @@ pub fn multiply(
     {
         return Ok(());
     }
-    if y.dtype != DType::F32 || !blas::multiply(plan, a, b, &Addends::default(), &product)? {
-        let strides = [[a.strides[0], a.strides[1], 0], [b.strides[0], 0, b.strides[2]]];
-        let source = Source::new(File::Matmul, "matmul").alias("Total", total(y.dtype));
-        let source = source.reads("left", a).reads("right", b).writes("y", y).walk("walk", &product.shape, &strides);
-        let source = source.size("left_step", a.strides[2]).size("right_step", b.strides[1]);
-        plan.for_each(y.count(), source.size("depth", a.shape[2]))?;
+    let count = product.shape[0];
+    for first in (0..count).step_by(blas::MOST_BATCH) {
+        let [a, b, product] = [a, b, &product].map(|whole| {
+            let mut part = whole.clone().skip(first * whole.strides[0]);
+            part.layout.shape[0] = blas::MOST_BATCH.min(count - first);
+            part
+        });
+        if y.dtype != DType::F32 || !blas::multiply(plan, &a, &b, &Addends::default(), &product)? {
+            multiply_plainly(plan, &a, &b, &product)?;
+        }
     }
     epilogue.map_or(Ok(()), |epilogue| epilogue.apply(plan, y, y))
+}
+
+fn multiply_plainly(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, y: &Tensor) -> Result<(), Error> {
+    let strides = [[a.strides[0], a.strides[1], 0], [b.strides[0], 0, b.strides[2]]];
+    let source = Source::new(File::Matmul, "matmul").alias("Total", total(y.dtype));
+    let source = source.reads("left", a).reads("right", b).writes("y", y).walk("walk", &y.shape, &strides);
+    let source = source.size("left_step", a.strides[2]).size("right_step", b.strides[1]);
+    plan.for_each(y.count(), source.size("depth", a.shape[2]))
 }
 
 /// The epilogue as a bias and a residual, if that is all it is. cuBLASLt's activations are left alone: its GELU is an

@@ -8,6 +8,7 @@ use oarlock_kernels::{Call, Error, Kernel, Layout};
 use smallvec::SmallVec;
 
 use crate::compiler::Module;
+use crate::library::call;
 use crate::source::{Late, Source, bits};
 use crate::{Gpu, Launch, make_current};
 
@@ -85,6 +86,40 @@ impl Tensor {
     /// As unsigned integers, for a kernel that only moves it.
     pub fn bits(&self) -> Self {
         Self { address: self.address, layout: Layout { dtype: bits(self.dtype), ..self.layout.clone() } }
+    }
+}
+
+/// What the libraries' fastest kernels need an operand to be aligned to.
+pub const LIBRARY_ALIGNMENT: usize = 16;
+
+/// A dense operand that a library may need aligned, though its heuristic cannot be told that it is not.
+pub struct Aligned {
+    address: Address,
+    /// Where it is copied to if it is not aligned. The algorithm, and so the result, then stays the same.
+    spare: Tensor,
+}
+
+impl Aligned {
+    /// For so many `f32` at this address.
+    pub fn new(plan: &mut Plan<'_>, address: Address, count: usize) -> Result<Self, Error> {
+        Ok(Self { address, spare: plan.temporary(DType::F32, &[count])? })
+    }
+
+    /// The operand's address, or that of a copy.
+    ///
+    /// # Safety
+    /// As for [`Step::queue`].
+    pub unsafe fn in_call(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<usize, Error> {
+        use cudarc::driver::sys;
+        let from = self.address.in_call(call);
+        if from.is_multiple_of(LIBRARY_ALIGNMENT) {
+            return Ok(from);
+        }
+        let to = self.spare.address.in_call(call);
+        let stream = std::ptr::with_exposed_provenance_mut(launch.stream);
+        // SAFETY: both have the operand's elements, and our caller vouches for them.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, self.spare.extent(), stream)) }?;
+        Ok(to)
     }
 }
 

@@ -134,7 +134,7 @@ pub fn conv(
             // Even a dense input is copied, so that cuDNN's choices cannot follow its alignment.
             let x = map::densify(plan, &images.x)?;
             let bare = plan.temporary(DType::F32, &images.y.shape)?;
-            library.push(plan, [x.address, weights.address, bare.address])?;
+            library.push(plan, &x, weights, &bare)?;
             return images.finish(plan, &bare, epilogue, y);
         }
         if conv.groups == 1 && !transposed {

@@ -68,6 +68,15 @@ fn matmul() {
 
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
+fn a_batch_may_have_more_products_than_one_call_takes() {
+    for_seeds(1, |draw| {
+        let values = [[70_000, 1, 2], [70_000, 2, 2]].map(|shape| draw.floats(&shape));
+        assert!(check(draw, &MATMUL, &values, 2e-6));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
 fn a_bias_need_be_aligned_only_for_its_elements() {
     let op = Op::MatMul { epilogue: Some(formula(0)) };
     let values =

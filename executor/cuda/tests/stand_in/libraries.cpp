@@ -11,6 +11,8 @@ static double operand(float value, bool is_tf32) {
     return is_tf32 ? __builtin_bit_cast(float, (__builtin_bit_cast(unsigned, value) + 0x1000) & ~0x1fffu) : value;
 }
 
+static const char* SPOILS_CAPTURES = "destroying a handle waits for the GPU, which spoils the captures of other threads";
+
 static bool is_workspace(void* pointer, size_t bytes, size_t needed) {
     return bytes >= needed && uintptr_t(pointer) % 256 == 0 && on_device(pointer, bytes);
 }
@@ -31,7 +33,7 @@ static int nvrtc(const char* name, Arguments... arguments) {
 
 extern "C" {
 // No real version, so that no real cache can be mixed up with ours.
-int nvrtcVersion(int* major, int* minor) { return *major = 1000, *minor = 0; }
+int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 1000, 0; }
 int nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return nvrtc(__func__, program->real, bytes); }
 int nvrtcGetProgramLog(Program* program, char* log) { return nvrtc(__func__, program->real, log); }
 int nvrtcGetCUBINSize(Program* program, size_t* bytes) { return *bytes = program->source.size() + 1, 0; }
@@ -105,7 +107,7 @@ struct Heuristic {
 
 extern "C" {
 int cublasLtCreate(void** handle) { return has_context() ? *handle = malloc(1), 0 : NOT_INITIALIZED; }
-int cublasLtDestroy(void* handle) { return free(handle), 0; }
+int cublasLtDestroy(void*) { return require(false, SPOILS_CAPTURES), 0; }
 
 int cublasLtMatrixLayoutCreate(Attributes** layout, int type, uint64_t rows, uint64_t columns, int64_t leading) {
     *layout = new Attributes{{{ROWS, {8, rows}},
@@ -139,16 +141,16 @@ ATTRIBUTES(cublasLtMatmulDesc)
 ATTRIBUTES(cublasLtMatmulPreference)
 
 // The algorithm needs all the alignment that it is promised. For a depth of 13 there is none, which callers must bear.
+// With one row too, that is called invalid.
 int cublasLtMatmulAlgoGetHeuristic(void*, Attributes& description, Attributes& a_layout, Attributes& b_layout,
                                    Attributes& c_layout, Attributes& d_layout, Attributes& wish, int, Heuristic* result,
                                    int* found) {
     Matrix a(a_layout, description[TRANSPOSE_A]), b(b_layout, description[TRANSPOSE_B]), d(d_layout);
     bool fits =
         a.columns == b.rows && a.rows == d.rows && b.columns == d.columns && a.count == d.count && b.count == d.count;
-    if (!has_context() || !fits || c_layout.all != d_layout.all ||
-        (description[EPILOGUE] != 1 && description[EPILOGUE] != 4))
-        return INVALID;
-    if (a.columns == 13) return *found = 0, NOT_SUPPORTED;
+    bool has_known_epilogue = description[EPILOGUE] == 1 || description[EPILOGUE] == 4;
+    require(has_context() && fits && c_layout.all == d_layout.all && has_known_epilogue, "a product is described wrongly");
+    if (a.columns == 13) return *found = 0, d.columns == 1 ? INVALID : NOT_SUPPORTED;
     *result = {};
     for (int matrix = 0; matrix < 4; matrix++) result->algorithm.alignments[matrix] = wish[ALIGNMENT_A + matrix];
     // No preference covers the bias.
@@ -166,7 +168,7 @@ int cublasLtMatmul(void*, Attributes& description, const float* alpha, const flo
     Matrix a(a_layout, description[TRANSPOSE_A]), b(b_layout, description[TRANSPOSE_B]), c(c_layout), d(d_layout);
     auto bias = reinterpret_cast<const float*>(description[EPILOGUE] == 4 ? description[BIAS] : 0);
     auto& needs = algorithm.alignments;
-    if (!has_context() || !a.lies_at(a_start, needs[0]) || !b.lies_at(b_start, needs[1]) ||
+    if (!has_context() || d.count > 65535 || !a.lies_at(a_start, needs[0]) || !b.lies_at(b_start, needs[1]) ||
         !c.lies_at(c_start, needs[2]) || !d.lies_at(d_start, needs[3]) ||
         !is_workspace(workspace, bytes, algorithm.workspace) ||
         (description[EPILOGUE] == 4 && (uintptr_t(bias) % needs[4] != 0 || !on_device(bias, 4 * d.rows))))
@@ -203,7 +205,7 @@ struct Shape {
     int64_t at(int64_t image, int64_t channel, int64_t y, int64_t x) const {
         return ((image * c + channel) * h + y) * w + x;
     }
-    bool lies_at(const float* start) const { return on_device(start, 4 * n * c * h * w); }
+    bool lies_at(const float* start) const { return uintptr_t(start) % 16 == 0 && on_device(start, 4 * n * c * h * w); }
 };
 
 struct Window {
@@ -227,7 +229,7 @@ static bool fits(const Shape& x, const Shape& filter, const Window& window, cons
 extern "C" {
 size_t cudnnGetVersion() { return 90100; }
 int cudnnCreate(void*** handle) { return has_context() ? *handle = new void*(), 0 : BAD_PARAMETER; }
-int cudnnDestroy(void** handle) { return delete handle, 0; }
+int cudnnDestroy(void**) { return require(false, SPOILS_CAPTURES), 0; }
 int cudnnSetStream(void** handle, void* stream) { return *handle = stream, 0; }
 
 #define DESCRIPTOR(kind, Type) \
@@ -253,12 +255,14 @@ int cudnnSetConvolution2dDescriptor(Window& window, int top, int left, int down,
 int cudnnSetConvolutionGroupCount(Window& window, int groups) { return window.groups = groups, 0; }
 int cudnnSetConvolutionMathType(Window& window, int math) { return window.math = math, 0; }
 
-// Only algorithm 1 will do: the first has failed, the second is not deterministic, and the third is Winograd's.
+// The first has failed, the second is not deterministic, and the third is Winograd's. The fourth needs math type 1, which is
+// that of tensor cores.
 int cudnnGetConvolutionForwardAlgorithm_v7(void*, Shape& x, Shape& filter, Window& window, Shape& y, int room,
                                            int* found, Choice* choices) {
     const Choice all[] = {
-        {0, UNSUPPORTED, -1, 0, 1, 0, {}}, {2, 0, -1, 0, 0, 0, {}}, {6, 0, -1, 0, 1, 0, {}}, {1, 0, -1, 0, 1, 0, {}}};
-    memcpy(choices, all, (*found = std::min(room, 4)) * sizeof(Choice));
+        {0, UNSUPPORTED, -1, 0, 1, 0, {}}, {2, 0, -1, 0, 0, 0, {}}, {6, 0, -1, 0, 1, 0, {}},
+        {3, 0, -1, 0, 1, 1, {}},           {1, 0, -1, 0, 1, 0, {}}};
+    memcpy(choices, all, (*found = std::min(room, 5)) * sizeof(Choice));
     return fits(x, filter, window, y) ? 0 : BAD_PARAMETER;
 }
 
@@ -271,7 +275,8 @@ int cudnnConvolutionForward(void** handle, const float* alpha, Shape& x, const f
                             const float* weights, Window& window, int algorithm, void* workspace, size_t bytes,
                             const float* beta, Shape& y, float* result) {
     LOCKED;
-    if (!fits(x, filter, window, y) || algorithm != 1 || !is_workspace(workspace, bytes, 700) || !x.lies_at(input) ||
+    bool is_offered = algorithm == 1 || (algorithm == 3 && window.math == 1);
+    if (!fits(x, filter, window, y) || !is_offered || !is_workspace(workspace, bytes, 700) || !x.lies_at(input) ||
         !filter.lies_at(weights) || !y.lies_at(result))
         return BAD_PARAMETER;
     return enqueue(
