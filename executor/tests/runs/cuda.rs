@@ -2,6 +2,7 @@
 
 use oarlock_executor::{DeviceTensor, Error, Executor, Options, Outputs, Place, Profile, RunOptions, Tensor};
 
+use crate::appends::{GROWING, Step, decoder, scope_of};
 use crate::{Gate, WINDING, WOUND, compile, count, floats, y};
 
 fn on_gpu() -> Options {
@@ -215,4 +216,17 @@ fn random_values_follow_the_seed_and_the_trip_however_often_a_plan_repeats() {
             .map(|executor| y(&run(executor, &[("n", count(4))], RunOptions::default().seed(seed)).unwrap()));
         assert_eq!(got, wanted);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_decoders_appends_are_spelled_out_and_its_caches_carried() {
+    let executors = [Options::default(), on_gpu()].map(|options| decoder(GROWING, options));
+    let scopes = [scope_of(2, 0), scope_of(2, 0)];
+    for (tokens, totals) in [(3, [3, 3]), (1, [4, 2]), (2, [6, 4])] {
+        let step = Step::new(0, tokens, &totals);
+        let [wanted, got] = [0, 1].map(|side| step.run(&executors[side], RunOptions::default().scope(&scopes[side])));
+        assert_close(&y(&got.unwrap()), &y(&wanted.unwrap()));
+    }
+    assert!(Step::new(0, 1, &[9, 9]).run(&executors[1], RunOptions::default().scope(&scopes[1])).is_err());
 }
