@@ -121,3 +121,34 @@ def test_an_output_goes_into_an_array_that_may_overlap_an_input():
     ]:
         with pytest.raises(oarlock.InputError, match=message):
             executor.run({"x": floats(1, 2, 3)}, out=out)
+
+
+STANDARD = {
+    "attention": (0, 'y, next_keys, next_values = Attention <is_causal = 1> (x, x, x, "", keys, values)'),
+    "scatter": (
+        8,
+        """next_keys = TensorScatter(keys, x, start)
+        next_values = TensorScatter(values, x, start)
+        y = Attention (x, next_keys, next_values, "", "", "", length)""",
+    ),
+}
+
+
+@pytest.mark.parametrize(("room", "nodes"), STANDARD.values(), ids=STANDARD)
+def test_standard_operators_append_to_a_carried_cache(room, nodes):
+    layer = parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 24]>
+        layer (float[1, 1, 1, 16] x, int64[1] start, float[1, 1, p, 16] keys, float[1, 1, p, 16] values)
+            => (float[1, 1, 1, 16] y, float[1, 1, q, 16] next_keys, float[1, 1, q, 16] next_values)
+            <int64[1] one = {{1}}> {{ length = Add(start, one) {nodes} }}
+    """).SerializeToString()
+    executor, session = oarlock.Executor(layer, carry=CARRY), onnxruntime.InferenceSession(layer)
+    scope, caches = oarlock.Scope(), empty_caches(room)
+    for name, cache in caches.items():
+        scope[name] = cache
+    for position in range(5):
+        inputs = {"x": TOKENS[None, :, position : position + 1, :16], "start": np.array([position])}
+        y, caches["keys"], caches["values"] = session.run(None, inputs | caches)
+        np.testing.assert_allclose(executor.run(inputs, outputs=["y"], scope=scope)["y"], y, atol=1e-5)
+        same(scope["keys"], caches["keys"])
+    assert executor.statistics().state_bytes > 0

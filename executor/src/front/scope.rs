@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
 
 use indexmap::{IndexMap, IndexSet};
 use oarlock_ir::DType;
@@ -67,8 +68,8 @@ pub(crate) struct Found {
 /// The variables that a run in flight will write.
 struct Claim {
     names: Names,
-    /// Whether it is writing over rows that a cache among them holds now, so that they must not be read until it ends.
-    is_overwriting: bool,
+    /// The run's thread, if it is writing over rows that a cache among them holds now. They must not be read until it ends.
+    overwriter: Option<ThreadId>,
 }
 
 #[derive(Default)]
@@ -101,12 +102,19 @@ impl Node {
         lock(&self.variables)
     }
 
-    /// The variables, once no run is overwriting any whose name `is_wanted`.
-    fn settled_variables(&self, is_wanted: impl Fn(&Names) -> bool) -> MutexGuard<'_, Variables> {
-        let must_wait = |variables: &mut Variables| {
-            variables.claims.iter().any(|claim| claim.is_overwriting && is_wanted(&claim.names))
-        };
-        self.settled.wait_while(self.variables(), must_wait).unwrap_or_else(PoisonError::into_inner)
+    /// The variables, once no run is overwriting any whose name `is_wanted`. That run's own thread cannot wait for it, as a
+    /// signal handler or a custom kernel would.
+    fn settled_variables(&self, is_wanted: impl Fn(&Names) -> bool) -> Result<MutexGuard<'_, Variables>, Error> {
+        let mut variables = self.variables();
+        while let Some(overwriter) =
+            variables.claims.iter().find_map(|claim| claim.overwriter.filter(|_| is_wanted(&claim.names)))
+        {
+            if overwriter == thread::current().id() {
+                return Err(Error::input("a cache cannot be read from within the run that is writing over it"));
+            }
+            variables = self.settled.wait(variables).unwrap_or_else(PoisonError::into_inner);
+        }
+        Ok(variables)
     }
 }
 
@@ -156,7 +164,7 @@ impl Scope {
     /// The variable of this name, here or in the nearest ancestor that has one. One that a run has left on a device is
     /// downloaded, and a cache is copied. The tensor never changes.
     pub fn get(&self, name: &str) -> Result<Option<Tensor>, Error> {
-        self.look_up(&[name]).pop().flatten().map(|found| found.value.to_tensor()).transpose()
+        self.look_up(&[name])?.pop().flatten().map(|found| found.value.to_tensor()).transpose()
     }
 
     /// Whether this scope or an ancestor has a variable of this name.
@@ -186,7 +194,7 @@ impl Scope {
         };
         note(&own);
         for ancestor in self.lineage().skip(1) {
-            note(&ancestor.settled_variables(|_| true));
+            note(&*ancestor.settled_variables(|_| true)?);
         }
         let changed: Vec<_> = visible.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
         changed.iter().try_for_each(|(name, _)| own.check_unclaimed(name))?;
@@ -219,25 +227,25 @@ impl Scope {
     }
 
     /// Reads several variables, and each scope's at one moment, so that they never show part of a run's stores.
-    pub(crate) fn look_up(&self, names: &[impl AsRef<str>]) -> Vec<Option<Found>> {
+    pub(crate) fn look_up(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<Found>>, Error> {
         let mut found = vec![None; names.len()];
         for (depth, node) in self.lineage().enumerate() {
             let lacks_one_of = |claimed: &Names| {
                 names.iter().zip(&found).any(|(name, slot)| Option::is_none(slot) && claimed.contains(name.as_ref()))
             };
-            let variables = node.settled_variables(lacks_one_of);
+            let variables = node.settled_variables(lacks_one_of)?;
             for (name, slot) in names.iter().zip(&mut found).filter(|(_, slot)| slot.is_none()) {
                 let value = variables.values.get(name.as_ref()).cloned();
                 *slot = value.map(|value| Found { value, is_own: depth == 0 });
             }
         }
-        found
+        Ok(found)
     }
 
     pub(crate) fn claim<'a>(&'a self, names: &'a Names) -> Result<Writer<'a>, Error> {
         let mut variables = self.0.variables();
         names.iter().try_for_each(|name| variables.check_unclaimed(name))?;
-        variables.claims.push(Claim { names: names.clone(), is_overwriting: false });
+        variables.claims.push(Claim { names: names.clone(), overwriter: None });
         Ok(Writer { scope: self, names })
     }
 }
@@ -254,11 +262,13 @@ impl Writer<'_> {
     /// Calls `claim` while no one can look a variable up. If that succeeds, no one can look up this writer's until it is dropped.
     pub fn begin_overwriting(&self, claim: impl FnOnce() -> bool) -> bool {
         let mut variables = self.scope.0.variables();
-        let is_claimed = claim();
-        for own in variables.claims.iter_mut().filter(|claim| Arc::ptr_eq(&claim.names, self.names)) {
-            own.is_overwriting |= is_claimed;
+        if !claim() {
+            return false;
         }
-        is_claimed
+        for own in variables.claims.iter_mut().filter(|claim| Arc::ptr_eq(&claim.names, self.names)) {
+            own.overwriter.get_or_insert_with(|| thread::current().id());
+        }
+        true
     }
 
     /// Sets all the variables at once, from values in the order of their names.
@@ -277,7 +287,7 @@ impl Drop for Writer<'_> {
     fn drop(&mut self) {
         let mut variables = self.scope.0.variables();
         let own = variables.claims.iter().position(|claim| Arc::ptr_eq(&claim.names, self.names));
-        if own.is_some_and(|own| variables.claims.swap_remove(own).is_overwriting) {
+        if own.is_some_and(|own| variables.claims.swap_remove(own).overwriter.is_some()) {
             self.scope.0.settled.notify_all();
         }
     }

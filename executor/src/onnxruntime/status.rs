@@ -43,6 +43,7 @@ impl Reason {
             }
             ErrorKind::Input | ErrorKind::Output => Self::InvalidArgument,
             ErrorKind::Instruction if message.contains("is out of range for axis") => Self::IndexOutOfRange,
+            ErrorKind::Instruction if message.contains("are out of range for a cache") => Self::IndexOutOfRange,
             ErrorKind::Instruction => Self::NodeFailed,
             ErrorKind::Device => Self::DeviceFailed,
             ErrorKind::Memory | ErrorKind::Timeout | ErrorKind::Cancelled | ErrorKind::Task => Self::Other,

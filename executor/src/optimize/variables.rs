@@ -150,7 +150,7 @@ impl Variables {
     }
 
     fn load(&self, scope: &Scope) -> Result<Vec<Option<Found>>, Error> {
-        let loaded = scope.look_up(&self.read_names);
+        let loaded = scope.look_up(&self.read_names)?;
         for ((name, reader), found) in self.read_names.iter().zip(&self.readers).zip(&loaded) {
             // A carried input is checked as an input, since the caller may give it instead.
             if reader.is_hidden {

@@ -87,7 +87,8 @@ impl Run<'_> {
             let slot = segment.leaving[append.leaving].slot;
             if plan.outputs[append.leaving].byte_count == 0 {
                 continue;
-            } else if self.caches.is_in_scope(append.cache) {
+            }
+            if self.caches.is_in_scope(append.cache) {
                 frame[slot] = Some(self.place_in_scope(&sized, first_row, segment.side, frame)?);
             } else if segment.side == Side::Host && target.is_some() {
                 frame[slot] = Some(self.value_in_target(cache.output, sized.shaped)?);

@@ -328,22 +328,24 @@ fn a_reader_never_sees_rows_that_a_failing_run_has_written_over() {
     let meeting = Arc::new(Barrier::new(2));
     let in_run = meeting.clone();
     let is_first = AtomicBool::new(true);
+    let scope = scope_of(1, 6);
+    let own_scope = scope.clone();
     let gate = Gate(move |_: &Custom| {
         if is_first.swap(false, Ordering::Relaxed) {
             return Ok(());
         }
         in_run.wait();
         std::thread::sleep(Duration::from_millis(5));
-        Err("shut".into())
+        Err(own_scope.get("keys").unwrap_err().into())
     });
-    let executor = compile(&text(FIXED), carrying(Options::default().kernel("gate", gate)));
-    let scope = scope_of(1, 6);
+    let executor = compile(&text(FIXED), carrying(Options::default().threads(1).kernel("gate", gate)));
     Step::new(0, 2, &[2]).run(&executor, RunOptions::default().scope(&scope)).unwrap();
     let before = caches(&scope);
     std::thread::scope(|threads| {
-        threads.spawn(|| Step::new(1, 2, &[3]).run(&executor, RunOptions::default().scope(&scope)).unwrap_err());
+        let run = threads.spawn(|| Step::new(1, 2, &[3]).run(&executor, RunOptions::default().scope(&scope)));
         meeting.wait();
         assert_same(&caches(&scope.child()), &before, "during the run");
+        assert!(run.join().unwrap().unwrap_err().to_string().contains("cannot be read from within the run"));
     });
 }
 
