@@ -85,6 +85,11 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(())
     }
 
+    /// Waits for all work on the device, whoever has queued it.
+    fn synchronize_all(&self) -> Result<(), Error> {
+        Err(Error::unsupported(self.place(), "a wait for all its streams"))
+    }
+
     /// [Records](Self::record) an event that keeps the device's time. With `None`, launched work reads the host's clock.
     fn record_timed(&self, _stream: &Self::Stream) -> Result<Option<Self::Event>, Error> {
         Ok(None)

@@ -224,6 +224,10 @@ unsafe impl Backend for Cuda {
         check(self.place, "cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(pointer(self.context)) })
     }
 
+    fn synchronize_all(&self) -> Result<(), Error> {
+        call!(self, cuCtxSynchronize())
+    }
+
     fn record_timed(&self, stream: &CudaStream) -> Result<Option<CudaEvent>, Error> {
         self.record_with(stream, sys::CUevent_flags::CU_EVENT_DEFAULT).map(Some)
     }

@@ -120,6 +120,13 @@ impl Device {
         self.any_backend().make_current()
     }
 
+    /// Waits for all work on a GPU, that of other libraries too. It spoils any capture that is under way.
+    ///
+    /// **Unstable.** It has not run on a GPU, and may change.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.any_backend().synchronize_all()
+    }
+
     /// Gives this thread its present CUDA context back when the result is dropped, which must be on the same thread.
     /// The crate's own calls, other than [`make_current`](Self::make_current), leave it as it is.
     ///

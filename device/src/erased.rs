@@ -81,6 +81,10 @@ unsafe impl<B: Backend> Backend for Erased<B> {
         self.0.make_current()
     }
 
+    fn synchronize_all(&self) -> Result<(), Error> {
+        self.0.synchronize_all()
+    }
+
     fn record_timed(&self, stream: &Opaque) -> Result<Option<Opaque>, Error> {
         Ok(self.0.record_timed(reveal(stream))?.map(hide))
     }

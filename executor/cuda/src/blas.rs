@@ -135,12 +135,11 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     // the middle of its buffer can lack, so such a view gets the same algorithm on every run too.
     let layouts = [first, second, result];
     let mut algorithms = Vec::new();
-    let advisers = plan.gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
+    let handles = plan.gpu.handles()?;
     for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
         algorithms
-            .extend(choose(advisers.blas(), &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
+            .extend(choose(handles.blas(), &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
     }
-    drop(advisers);
     if algorithms.last().is_none_or(|&(alignment, _)| alignment != 4) {
         return Ok(false);
     }

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut as pointer;
-use std::sync::PoisonError;
 
 use cudarc::cudnn::sys::cudnnDataType_t::CUDNN_DATA_FLOAT;
 use cudarc::cudnn::sys::cudnnTensorFormat_t::CUDNN_TENSOR_NCHW;
@@ -129,13 +128,13 @@ impl Convolution {
 
     fn choose(mut self, gpu: &Gpu) -> Result<Option<Self>, Error> {
         use cudnnMathType_t::{CUDNN_DEFAULT_MATH, CUDNN_FMA_MATH};
-        let advisers = gpu.advisers.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(handle) = advisers.dnn().map(Handle::raw) else { return Ok(None) };
+        let handles = gpu.handles()?;
+        let Some(handle) = handles.dnn().map(Handle::raw) else { return Ok(None) };
         let x = self.input.0;
         let filter = self.filter.0;
         let window = self.window.0;
         let y = self.result.0;
-        // SAFETY: every descriptor is live, the handle is locked, and a choice may be all zeros.
+        // SAFETY: every descriptor is live, no other thread has the handle, and a choice may be all zeros.
         unsafe {
             // The default allows TF32.
             call!(cudnnSetConvolutionMathType(window, if gpu.tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH }))?;

@@ -26,8 +26,6 @@ mod source;
 mod support;
 mod window;
 
-use std::sync::Mutex;
-
 use oarlock_device::Device;
 use oarlock_ir::{DType, Op};
 use oarlock_kernels::{Accepts, Call, Error, Kernel, Layout, Part, Request};
@@ -44,8 +42,6 @@ pub struct Gpu {
     tf32: bool,
     compiler: Compiler,
     has_cudnn: bool,
-    /// For asking the libraries which algorithm to use.
-    advisers: Mutex<Handles>,
 }
 
 /// A call's [`Queue`](oarlock_kernels::Queue), with the type of its libraries known.
@@ -79,8 +75,7 @@ impl Gpu {
         let compiler = Compiler::new(device)?;
         blas::load()?;
         let has_cudnn = std::env::var_os("OARLOCK_CUDNN").is_none_or(|value| value != "0") && dnn::load()?;
-        let advisers = Mutex::new(Handles::new(device, has_cudnn)?);
-        Ok(Self { device: device.clone(), tf32, compiler, has_cudnn, advisers })
+        Ok(Self { device: device.clone(), tf32, compiler, has_cudnn })
     }
 
     /// This GPU with every convolution done by our own lowering.
@@ -89,7 +84,7 @@ impl Gpu {
         Self { has_cudnn: false, ..self }
     }
 
-    /// Makes a set of library handles. This may allocate and synchronise.
+    /// Takes a set of library handles. This may allocate and synchronise.
     pub fn handles(&self) -> Result<Handles, Error> {
         Handles::new(&self.device, self.has_cudnn)
     }

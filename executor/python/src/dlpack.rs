@@ -9,9 +9,9 @@ use dlpark::python::{CudaStreamRequest, ExportRequest, ImportRequest};
 use dlpark::{AllocationDeleter, DlpackFlags, Managed, ManagedTensorBase};
 use oarlock_executor::device::{Device, Stream};
 use oarlock_executor::{DType, DeviceTensor, Input, Place};
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyDict};
 
 use crate::error::{bad_input, raise};
 use crate::{array, dtypes};
@@ -66,7 +66,19 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
     let request = ImportRequest::new(value.as_borrowed())?;
     // A bare capsule names no device beforehand, and takes no stream.
     let consumer = if request.device().ok() == gpu { stream.map(Consumer) } else { None };
-    let managed = request.import(consumer.as_ref().map(|consumer| consumer as _), None)?;
+    let managed = match request.import(consumer.as_ref().map(|consumer| consumer as _), None) {
+        // A producer from before DLPack 1.0 takes no `max_version`.
+        Err(error) if error.is_instance_of::<PyTypeError>(value.py()) => {
+            let arguments = PyDict::new(value.py());
+            if let Some(Consumer(stream)) = consumer {
+                // DLPack writes the default stream as 1.
+                arguments.set_item("stream", stream.as_raw().max(1))?;
+            }
+            let capsule = value.call_method("__dlpack__", (), Some(&arguments)).map_err(|_| error)?;
+            ImportRequest::new(capsule.as_borrowed())?.import(None, None)?
+        }
+        outcome => outcome?,
+    };
     let tensor = managed.validate().map_err(malformed)?;
     let Some(dtype) = dtypes::from_dlpack(tensor.dtype()) else {
         return Err(bad_input(format!("{what} has an element type that Oarlock lacks: {:?}", tensor.dtype())));
@@ -97,7 +109,7 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
             "{what} is on {place}, where it cannot be read\n  move it to the CPU, or give it to an executor there"
         )));
     }
-    if tensor.num_elements() > 0 && !tensor.is_compact().map_err(malformed)? {
+    if tensor.num_elements() > 0 && tensor.strides().is_some_and(|strides| !is_dense(&shape, strides)) {
         return Err(bad_input(format!("{what} is on a GPU and is not contiguous\n  call `.contiguous()` on it first")));
     }
     // SAFETY: it is dense and on the stream's GPU, its producer has ordered the stream after its own, and the caller
@@ -111,6 +123,16 @@ pub fn import<'py>(what: &str, value: &Bound<'py, PyAny>, stream: Option<&Stream
         _deleter: managed.into_deleter(),
     };
     Ok(Imported::Device(input, memory))
+}
+
+/// Whether strides are those of row-major order. That of an axis of one element may be anything.
+fn is_dense(shape: &[usize], strides: &[i64]) -> bool {
+    let mut dense = 1;
+    shape.iter().zip(strides).rev().all(|(&length, &stride)| {
+        let fits = length == 1 || stride as usize == dense;
+        dense = dense.saturating_mul(length);
+        fits
+    })
 }
 
 /// Shares another library's tensor once it is ready: as an array or, on a GPU, as [`Borrowed`] memory.

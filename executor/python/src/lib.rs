@@ -28,7 +28,9 @@ use pyo3::prelude::*;
 mod native {
     use std::ffi::OsString;
 
+    use oarlock_executor::Executor;
     use oarlock_executor::device::Device;
+    use oarlock_executor::ir::Program;
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -67,9 +69,19 @@ mod native {
         py.detach(|| oarlock_cli::main(arguments))
     }
 
-    /// Whether a device can be opened.
+    /// Why no model can run on a device, such as for want of a library. It is `None` if one can.
     #[pyfunction]
-    fn can_open(py: Python<'_>, place: &str) -> bool {
-        py.detach(|| place.parse().and_then(Device::open).is_ok())
+    fn why_unavailable(py: Python<'_>, place: &str) -> Option<String> {
+        let open = || {
+            let program = Program::parse("oarlock 1\ninput %x: f32[]\noutput %x")?;
+            Executor::new(program, oarlock_executor::Options::default().threads(1).device(place.parse()?))
+        };
+        py.detach(|| open().err().map(|error| error.to_string()))
+    }
+
+    /// Waits for all work on a GPU.
+    #[pyfunction]
+    fn synchronize(py: Python<'_>, place: &str) -> PyResult<()> {
+        py.detach(|| place.parse().and_then(Device::open)?.synchronize()).map_err(crate::error::raise)
     }
 }

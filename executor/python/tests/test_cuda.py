@@ -32,9 +32,7 @@ def test_a_tensor_crosses_through_dlpack_without_leaving_the_gpu(executor):
 
 
 def test_a_run_takes_its_turn_on_the_callers_stream(executor):
-    driver, context, stream = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), ctypes.c_void_p()
-    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxSetCurrent(context) == 0
-    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    _, stream = new_stream()
     # PyTorch's default stream has the handle 0.
     for given in (stream.value, SimpleNamespace(cuda_stream=0), SimpleNamespace(__cuda_stream__=lambda: (0, 0))):
         first = executor.queue({"x": X, "y": Y}, stream=given)["sum"]
@@ -56,3 +54,51 @@ def test_a_session_binds_the_gpus_memory():
     assert [value.device_name() for value in binding.get_outputs()] == ["cuda", "cuda"]
     same(binding.copy_outputs_to_cpu(), [X + Y, X * Y])
     same(target.numpy(), X * Y)
+
+
+def new_stream():
+    driver, context, stream = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxSetCurrent(context) == 0
+    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    return driver, stream
+
+
+def test_synchronize_inputs_waits_for_another_librarys_stream():
+    session = ort.InferenceSession(ARITHMETIC, providers=["CUDAExecutionProvider"])
+    x, y = (ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0) for array in (X, Y))
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_input("y", y)
+    binding.bind_output("sum")
+    # Allocating may itself wait for the GPU, so a first run does that.
+    session.run_with_iobinding(binding)
+    driver, stream = new_stream()
+    assert driver.cuMemsetD8Async(ctypes.c_void_p(x.data_ptr()), 0, ctypes.c_size_t(X.nbytes), stream) == 0
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    same(binding.copy_outputs_to_cpu(), [0 * X + Y])
+
+
+class OldProducer:
+    """Offers DLPack as it was before 1.0."""
+
+    def __init__(self, tensor):
+        self.tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.tensor.__dlpack__(stream=stream)
+
+
+def test_a_producer_that_takes_no_version_is_asked_again(executor):
+    first = executor.queue({"x": X, "y": Y})["sum"]
+    same(executor.run({"x": OldProducer(first), "y": OldProducer(Y.copy())})["sum"], X + 2 * Y)
+
+
+def test_an_axis_of_one_element_may_have_any_stride(executor):
+    capsule = executor.queue({"x": X[:1], "y": Y})["sum"].__dlpack__(stream=1)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    # The strides follow the data, the device, the rank, the type and the shape.
+    ctypes.POINTER(ctypes.c_int64).from_address(tensor + 32)[0] = 77
+    value = ort.OrtValue.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (2, 0)))
+    same(value.numpy(), X[:1] + Y)

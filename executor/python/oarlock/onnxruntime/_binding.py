@@ -1,19 +1,24 @@
 """`IOBinding`: inputs and outputs that are named before a run."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock import Tensor
 from oarlock._arrays import Array
-from oarlock._native import upload
+from oarlock._native import synchronize, upload
 from oarlock.onnxruntime._errors import InvalidArgument
 from oarlock.onnxruntime._value import OrtValue, at_address, place
 
 if TYPE_CHECKING:
     from oarlock.onnxruntime._session import InferenceSession
+
+
+def _wait_for(bound: Iterable[OrtValue | str]) -> None:
+    for device in {one if isinstance(one, str) else one._device() for one in bound} - {"cpu"}:
+        synchronize(device)
 
 
 class IOBinding:
@@ -88,10 +93,12 @@ class IOBinding:
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
-        """Does nothing: binding queues no copies."""
+        """Waits for all work on each GPU that holds an input, such as another library's that fills it."""
+        _wait_for(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """Does nothing: a run has ended when it returns."""
+        """Waits for all work on each GPU that holds an output."""
+        _wait_for(self._targets.values())
 
     def _bind(self, name: str, target: OrtValue | str) -> None:
         if name not in self._output_names:

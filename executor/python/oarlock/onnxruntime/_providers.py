@@ -21,8 +21,12 @@ def get_all_providers() -> list[str]:
 
 
 @functools.cache
+def _why_no_gpu() -> str | None:
+    return _native.why_unavailable("cuda:0")
+
+
 def _has_gpu() -> bool:
-    return _native.can_open("cuda:0")
+    return _why_no_gpu() is None
 
 
 def get_available_providers() -> list[str]:
@@ -31,7 +35,7 @@ def get_available_providers() -> list[str]:
 
 
 def get_device() -> str:
-    """`GPU` if this machine has one that Oarlock can open, and otherwise `CPU`."""
+    """`GPU` if this machine has one that Oarlock can run on, and otherwise `CPU`."""
     return "GPU" if _has_gpu() else "CPU"
 
 
@@ -49,7 +53,9 @@ def choose(providers: Providers | None, provider_options: Sequence[Mapping[str, 
             break
         if name == CUDA and _has_gpu():
             return {CUDA: {"device_id": "0"} | {key: str(value) for key, value in options.items()}, CPU: {}}
-        warnings.warn(f"{name} is not available; Oarlock has {', '.join(get_available_providers())}", stacklevel=3)
+        cause = f": {_why_no_gpu()}" if name == CUDA else ""
+        available = ", ".join(get_available_providers())
+        warnings.warn(f"{name} is not available{cause}; Oarlock has {available}", stacklevel=3)
     return {CPU: {}}
 
 

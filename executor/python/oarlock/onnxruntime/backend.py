@@ -41,7 +41,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         """Whether this machine has it."""
-        return device.partition(":")[0] in ("CPU", "CUDA") and _native.can_open(device)
+        return device.partition(":")[0] in ("CPU", "CUDA") and _native.why_unavailable(device) is None
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto | Source, device: str = "CPU", **kwargs: Any) -> bool:
