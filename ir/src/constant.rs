@@ -268,6 +268,25 @@ impl Constant {
         self.reshaped(&[rows, columns]).transposed(&[1, 0])
     }
 
+    /// The slice at one position of the first axis, without that axis. One that lies in a file is not read yet.
+    ///
+    /// # Panics
+    /// If there is no such position.
+    pub fn part(&self, index: usize) -> Result<Self, Error> {
+        assert!(index < self.shape[0], "a part lies outside its constant");
+        let shape = &self.shape[1..];
+        let first = index * (self.element_count() / self.shape[0]);
+        if let Some((base, [0, rest @ ..])) = self.as_transposed() {
+            return base.part(index)?.transposed(&Vec::from_iter(rest.iter().map(|axis| axis - 1)));
+        }
+        match &*self.data {
+            Data::File { file, offset } => {
+                Self::from_file(self.dtype, shape, file, offset + (first * self.dtype.size()) as u64)
+            }
+            _ => Self::filled_by(self.dtype, shape, |bytes| self.read(first, bytes)),
+        }
+    }
+
     /// Records a reordering of the axes.
     pub(crate) fn transposed(&self, permutation: &[usize]) -> Result<Self, Error> {
         let shape: Vec<_> = permutation.iter().map(|&axis| self.shape[axis]).collect();

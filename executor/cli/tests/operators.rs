@@ -1,6 +1,7 @@
 //! Worked cases of the ONNX operators that the importer decomposes. They are here because they need the executor too.
 
 mod classical;
+mod decoders;
 #[path = "../../../ir/import/tests/models/mod.rs"]
 mod models;
 mod paddle;

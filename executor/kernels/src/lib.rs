@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod boxes;
+mod experts;
 mod halt;
 mod kernel;
 mod layout;

@@ -3,7 +3,7 @@
 use oarlock_ir::Op;
 use smallvec::SmallVec;
 
-use crate::{Layout, Request};
+use crate::{Layout, Operand, Request};
 
 /// A plain kernel does this many in under a second, and a tuned one is not slowed by looking at the clock.
 const LONG_OPERATIONS: u64 = 1 << 26;
@@ -51,9 +51,17 @@ impl Work {
             Op::Conv(_) => count.saturating_mul(operands[1].layout.shape[2..].iter().product::<usize>() as u64),
             _ => 0,
         };
+        let read = |(position, operand): (usize, &Operand<'_>)| match (op, &operand.layout.shape[..]) {
+            // At most one expert is read for each row of the result.
+            (Op::MatMulExperts { .. }, &[experts @ (1..), _, _, ..]) if position > 0 => {
+                let rows = results[0].shape[0] * results[0].shape[1];
+                bytes_of(operand.layout) / experts as u64 * rows.min(experts) as u64
+            }
+            _ => bytes_of(operand.layout),
+        };
         Self {
             operations,
-            bytes: operands.iter().map(|operand| bytes_of(operand.layout)).fold(written, u64::saturating_add),
+            bytes: operands.iter().enumerate().map(read).fold(written, u64::saturating_add),
             is_long: operations.max(tries) >= LONG_OPERATIONS,
         }
     }

@@ -188,6 +188,11 @@ pub enum Op {
     /// `indices, codes, scales, zeros`: the columns at these indices of a matrix like [`MatMul4Bit`](Self::MatMul4Bit)'s, each
     /// along a new last axis.
     GatherCoded(CodeBits),
+    /// `a [tokens, 1 or chosen, k], weights [experts, k, n], choices [tokens, chosen]`: each row of `a` times the weights of the
+    /// expert that it has chosen, as `f32[tokens, chosen, n]`. The choices are `i64`, and one that names no expert is an error.
+    /// The weights are `f32` or 16-bit floats. With `bits`, the codes, scales and zero points of a
+    /// [coded product](Self::coded_product) take their place, each with a first axis of experts unless it is one number.
+    MatMulExperts { bits: Option<CodeBits>, rounded: bool },
     /// `x [.., d], cosines [.., pairs], sines [.., pairs]`, in `f32`: turns that many pairs of elements at the start of each row of
     /// `x`, and keeps the rest. A pair is two neighbours if it is `interleaved`, and else lies `pairs` apart. The tables' rows
     /// broadcast to those of `x`.
@@ -343,6 +348,12 @@ impl Op {
             CodeBits::Four => Self::MatMul4Bit { epilogue: None },
             CodeBits::Eight => Self::MatMul8Bit { epilogue: None },
         }
+    }
+
+    /// For a [`MatMulExperts`](Self::MatMulExperts), the product of some rows and one expert's weights.
+    pub fn expert_product(&self) -> Option<Self> {
+        let &Self::MatMulExperts { bits, rounded } = self else { return None };
+        Some(bits.map_or(Self::MatMul { epilogue: None }, |bits| Self::coded_product(bits, rounded)))
     }
 
     /// The size of its weights' codes, if its operands 1 to 3 are codes, scales and zero points.

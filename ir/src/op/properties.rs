@@ -498,6 +498,16 @@ impl Op {
                 cost: Cost::Elimination,
                 rows: RowRule::Matrices,
             },
+            Self::MatMulExperts { bits, .. } => Properties {
+                name: "matmul_experts",
+                operands: if bits.is_some() { 5..=5 } else { 3..=3 },
+                class: Class::Arithmetic,
+                sizes: Sizes::None,
+                failure: Failure::Possible,
+                effects: Effects::empty(),
+                cost: Cost::Product,
+                rows: RowRule::Experts,
+            },
             Self::GatherCoded(_) => Properties {
                 name: "gather_coded",
                 operands: 4..=4,

@@ -87,6 +87,7 @@ pub(crate) enum RowRule<'a> {
     Append(i64),
     Range,
     Reduce(&'a Reduce),
+    Experts,
     Attention,
     Recurrent,
     Resize(&'a Resize),
@@ -281,6 +282,9 @@ impl Case<'_> {
             (RowRule::ProductWithWeights, 0) => require(from_back > 1, SUMMED).and(aligned(from_back)),
             (RowRule::Matrices, 0) => require(from_back > 2, ALONG).and(Ok(axis)),
             (RowRule::IndicesWithWeights, 0) => Ok(axis),
+            (RowRule::Experts, _) if operand == 0 || operand + 1 == self.rows.len() => {
+                require(axis == 0, ALONG).and(Ok(0))
+            }
             (RowRule::Attention, 0 | 3..) | (RowRule::RowWise, _) => {
                 require(from_back > 1, ALONG).and(aligned(from_back))
             }

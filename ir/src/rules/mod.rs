@@ -9,6 +9,7 @@ mod control;
 mod custom;
 mod detection;
 mod elementwise;
+mod experts;
 mod fourier;
 mod indexing;
 mod recurrent;
@@ -151,6 +152,7 @@ fn infer_own(op: &Op, x: &[&Fact]) -> Result<Facts> {
         Op::Rotate { .. } => contraction::rotate(x)?,
         Op::Determinant => contraction::determinant(x[0])?,
         Op::Inverse => contraction::determinant(x[0]).map(|_| x[0].ty().clone())?,
+        Op::MatMulExperts { bits, rounded } => experts::matmul(x, *bits, *rounded)?,
         Op::GatherCoded(bits) => contraction::gather_coded(x, *bits)?,
         Op::Attention(_) => contraction::attention(x)?,
         Op::SpanAttention(_) => contraction::span_attention(x)?,

@@ -109,6 +109,10 @@ fn visit(op: &mut Op, visitor: &mut impl Visitor) -> Result<()> {
             visitor.optional("epilogue", epilogue, None)
         }
         Op::Rotate { interleaved } => visitor.optional("interleaved", interleaved, false),
+        Op::MatMulExperts { bits, rounded } => {
+            visitor.optional("bits", bits, None)?;
+            visitor.optional("rounded", rounded, false)
+        }
         Op::GatherCoded(bits) => visitor.required("bits", bits),
         Op::Attention(Attention { scale, zero_nan }) => {
             visitor.optional("scale", scale, 1.0)?;
@@ -286,6 +290,7 @@ pub fn blanks() -> IndexMap<&'static str, Op> {
         Op::MatMul8Bit { epilogue: None },
         Op::MatMulRounded { bits: CodeBits::Four, epilogue: None },
         Op::GatherCoded(CodeBits::Four),
+        Op::MatMulExperts { bits: None, rounded: false },
         Op::Rotate { interleaved: false },
         Op::Determinant,
         Op::Inverse,

@@ -202,6 +202,57 @@ def grouped() -> Iterator[Case]:
     yield Case("GroupQueryAttention", [*packed, None, None, weight(4)], attributes, "y,keys,values")
 
 
+def hybrid() -> Iterator[Case]:
+    for length, activation in ((1, "none"), (5, "silu")):
+        inputs = [floats(2, 3, length), weight(3, 1, 4), weight(3), floats(2, 3, 3)]
+        attributes = {"activation": activation, "ndim": 1, "state_window": 0}
+        yield Case("CausalConvWithState", inputs, attributes, "y,state")
+    yield Case("CausalConvWithState", [floats(2, 3, 5), weight(3, 1, 3)], {"dilation": 2}, "y,state")
+    x = floats(2, 3, 8)
+    yield Case("GatedAdd", [x, floats(2, 3, 8), floats(2, 3, 1)], {})
+    yield Case("GatedRMSNorm", [x, weight(4), floats(2, 3, 8)], {})
+    yield Case("GatedRMSNorm", [x, weight(8), floats(2, 3, 8)], {"activation": "sigmoid", "epsilon": 0.1})
+    yield Case("LinearAttentionGate", [x, weight(8), weight(8)], {})
+    yield Case("LinearAttentionGate", [x, weight(8), weight(8), floats(2, 3, 8)], {}, "decay,rate")
+    for queries, keys, values in ((2, 2, 2), (4, 2, 2), (2, 2, 4), (4, 2, 4)):
+        inputs = [floats(2, 3, queries * 4), floats(2, 3, keys * 4) / 2, floats(2, 3, values * 5)]
+        inputs += [floats(2, values, 4, 5), -abs(floats(2, 3, values)), abs(floats(2, 3, values)) / 2]
+        yield Case("LinearAttention", inputs, {"q_num_heads": queries, "kv_num_heads": values}, "y,state")
+    angles = [random.integers(0, 9, (3, 2, 3)), weight(9, 8), weight(9, 8)]
+    for layout in (0, 1):
+        sections = {"mrope_section": [5, 2, 1], "mrope_layout": layout}
+        yield Case("MRotaryEmbedding", [floats(2, 2, 3, 16), *angles], sections | {"interleaved": layout})
+        yield Case(
+            "MRotaryEmbedding", [floats(2, 3, 40), *angles], sections | {"num_heads": 2, "rotary_embedding_dim": 16}
+        )
+
+
+def experts() -> Iterator[Case]:
+    """Five experts of width 32, with an inner width of 64."""
+    tokens = [floats(2, 7, 32), floats(14, 5)]
+    swiglu = {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2}
+    limited = swiglu | {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 2.0}
+    for normalizes in (0, 1):
+        routing = {"normalize_routing_weights": normalizes}
+        for attributes in (swiglu, limited):
+            layers = [weight(5, 128, 32), weight(5, 128), weight(5, 32, 64), weight(5, 32)]
+            yield Case("MoE", tokens + layers, attributes | routing)
+        for bits, block in itertools.product((4, 8), (0, 32)):
+            layers, zeros = [], []
+            for columns, depth in ((128, 32), (32, 64)):
+                shape = (5, columns, depth // block) if block else (5, columns)
+                layers += [Weight(codes(5, columns, depth * bits // 8)), Weight(floats(*shape) / 2**bits)]
+                layers.append(weight(5, columns))
+                zeros.append(Weight(codes(*shape[:-1], -(-shape[-1] * bits // 8))))
+            attributes = limited | routing | {"expert_weight_bits": bits} | ({"block_size": block} if block else {})
+            yield Case("QMoE", tokens + layers, attributes)
+            yield Case("QMoE", [*tokens, *layers, None, None, None, *zeros], attributes)
+            yield Case("QMoE", [*tokens, *layers, *[None] * 6, abs(floats(14, 5))], attributes)
+    for name in ("relu", "gelu", "silu", "identity"):
+        inputs = [floats(3, 32), floats(3, 5), weight(5, 64, 32), None, weight(5, 32, 64)]
+        yield Case("MoE", inputs, {"activation_type": name})
+
+
 def tensors() -> Iterator[Case]:
     x = floats(2, 3, 5, 4)
     yield from (Case("ExpandDims", [x, ints(axis)], {}) for axis in (1, -1))
@@ -225,7 +276,17 @@ def tensors() -> Iterator[Case]:
 
 
 def cases() -> list[Case]:
-    return [*fused(), *quantized(), *attention(), *rotary(), *grouped(), *requantized(), *tensors()]
+    return [
+        *fused(),
+        *quantized(),
+        *attention(),
+        *rotary(),
+        *grouped(),
+        *requantized(),
+        *tensors(),
+        *hybrid(),
+        *experts(),
+    ]
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ pub(crate) mod coded;
 mod copy;
 mod elementwise;
 pub(crate) mod elimination;
+mod experts;
 pub(crate) mod fold;
 pub(crate) mod fourier;
 mod generate;
@@ -83,6 +84,7 @@ pub fn prepare(request: &Request<'_>) -> Result<Box<dyn Kernel>, Error> {
         Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. } => coded::multiply(request),
         Op::Rotate { interleaved } => matrix::rotate(request, *interleaved),
         Op::Determinant | Op::Inverse => elimination::prepare(request),
+        Op::MatMulExperts { .. } => experts::multiply(request),
         Op::GatherCoded(_) => coded::gather(request),
         Op::DynamicQuantize => reduction::dynamic_quantize(),
         Op::QuantizationRange => reduction::quantization_range(),

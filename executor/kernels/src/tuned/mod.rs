@@ -11,6 +11,7 @@ mod elementwise;
 #[cfg(feature = "emulated")]
 mod emulated;
 mod epilogue;
+mod experts;
 mod fold;
 mod fourier;
 mod gather;
@@ -112,7 +113,7 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
         (Op::Attention(_), 3) | (Op::SpanAttention(_), 4) => Accepts::Repeats,
         (Op::Attention(_) | Op::SpanAttention(_) | Op::MatMul { .. }, 0) if dtypes[1] == DType::F32 => Accepts::Rows,
         (Op::Rotate { .. }, 0) => Accepts::Rows,
-        (Op::MatMul { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
+        (Op::MatMul { .. } | Op::MatMulExperts { .. }, 1) if dtypes[1] == DType::F32 => Accepts::Any,
         _ => typed::accepts(op, operand, dtypes),
     }
 }
@@ -121,6 +122,9 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
 ///
 /// With a `packing`, each operand that it was chosen for comes as that layout.
 pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, Error> {
+    if let Op::MatMulExperts { .. } = request.op {
+        return experts::prepare(machine, request, packing);
+    }
     let Some(formula) = request.op.epilogue() else {
         let tuned = prepare_direct(machine, request, packing).or_else(|| widened::prepare(machine, request));
         return tuned.map_or_else(|| reference::prepare(request), Ok);
@@ -173,7 +177,7 @@ fn prepare_apart(
 /// `None` leaves an epilogue to run apart, and anything else to a [`typed`] kernel or the reference one.
 fn prepare_tuned(machine: &Machine, request: &Request<'_>, packing: Option<Packing>) -> Option<Box<dyn Kernel>> {
     let first = request.operands.first()?.layout;
-    match (request.op, packing.map(|packing| packing.0)) {
+    match (request.op, packing.map(|packing| packing.form)) {
         (Op::MatMul { .. }, Some(Form::Matrix(panels))) => matmul::prepare(machine, request, Some(panels)),
         (Op::Gather { .. }, Some(Form::Matrix(panels) | Form::Halves(compact::Halves { panels, .. }))) => {
             Some(Box::new(PackedGather::new(request, panels)))

@@ -7,7 +7,7 @@ use oarlock_ir::{Constant, DType, Op};
 use super::conv::Filters;
 use super::product::codes::Codes;
 use super::product::{Panels, Strides, compact, integer};
-use super::simd::Half;
+use super::simd::{Half, LINE_BYTES};
 use super::{convert, recurrent};
 use crate::Machine;
 
@@ -29,7 +29,11 @@ pub(super) enum Form {
 /// A layout for the weights of a matmul, a convolution or a recurrent layer, which are its operands from 1 on. It depends on the
 /// weights, the attributes and the tier alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Packing(pub(super) Form);
+pub struct Packing {
+    pub(super) form: Form,
+    /// For a mixture of experts, how many matrices follow one another in that form.
+    experts: Option<usize>,
+}
 
 /// Reads consecutive elements into a buffer that is used again and again.
 pub(super) struct Reader {
@@ -68,11 +72,21 @@ impl Packing {
     /// The most compact layout in which an operation's tuned kernel takes its weights, if it has one. Operand 0
     /// has the element type `first`. `constants` are the operands that follow it, as far as they are constant.
     pub fn choose(machine: &Machine, op: &Op, first: DType, constants: &[Constant]) -> Option<Self> {
+        let Some(product) = op.expert_product() else {
+            return Some(Self { form: Self::choose_form(machine, op, first, constants)?, experts: None });
+        };
+        let &experts @ (1..) = constants.first()?.shape().first()? else { return None };
+        let stacks = &constants[..constants.len().min(if product.code_bits().is_some() { 3 } else { 1 })];
+        let form = Self::choose_form(machine, &product, first, &expert_weights(stacks, 0).ok()?)?;
+        Some(Self { form, experts: Some(experts) })
+    }
+
+    fn choose_form(machine: &Machine, op: &Op, first: DType, constants: &[Constant]) -> Option<Form> {
         if let Some(bits) = op.code_bits() {
-            return Some(Self(Form::Codes(Codes::new(machine.tier, bits, constants)?)));
+            return Some(Form::Codes(Codes::new(machine.tier, bits, constants)?));
         }
         let weights = constants.first()?;
-        Some(Self(match (op, weights.dtype(), weights.shape()) {
+        Some(match (op, weights.dtype(), weights.shape()) {
             (Op::MatMul { .. }, DType::F32, &[depth @ (1..), columns @ (1..)]) => {
                 Form::Matrix(Panels::new(machine.tier, depth, columns))
             }
@@ -91,12 +105,22 @@ impl Packing {
                 })
             }
             _ => return None,
-        }))
+        })
+    }
+
+    /// The layout of each expert's weights, if this is that of a mixture.
+    pub(super) fn of_one_expert(self) -> Self {
+        Self { experts: None, ..self }
+    }
+
+    /// How far apart the experts' weights start.
+    pub(super) fn expert_stride(self) -> usize {
+        self.of_one_expert().bytes().min(isize::MAX as usize).next_multiple_of(LINE_BYTES)
     }
 
     /// How many operands it holds. Coded weights have their scales among them, and their zero points if there are many.
     pub fn operand_count(&self) -> usize {
-        match self.0 {
+        match self.form {
             Form::Codes(codes) => 1 + codes.parameter_count(),
             _ => 1,
         }
@@ -106,23 +130,26 @@ impl Packing {
     /// [`choose`](Self::choose), this may read them.
     #[must_use]
     pub fn narrowed(self, constants: &[Constant]) -> Self {
-        match self.0 {
-            Form::Integers(layout) => Self(Form::Integers(layout.narrowed(&constants[0]))),
-            Form::Codes(codes) => Self(Form::Codes(codes.narrowed(constants))),
+        match self.form {
+            Form::Integers(layout) => Self { form: Form::Integers(layout.narrowed(&constants[0])), ..self },
+            Form::Codes(codes) => Self { form: Form::Codes(codes.narrowed(constants)), ..self },
             _ => self,
         }
     }
 
     /// A layout for the same operation that is faster and larger, if there is one.
     pub fn enlarged(&self, machine: &Machine, op: &Op) -> Option<Self> {
-        let (Form::Filters(filters) | Form::HalfFilters(filters)) = self.0 else { return None };
+        let (Form::Filters(filters) | Form::HalfFilters(filters)) = self.form else { return None };
         let Op::Conv(conv) = op else { return None };
-        filters.with_winograd(machine.tier, conv).map(|filters| Self(Form::Filters(filters)))
+        filters.with_winograd(machine.tier, conv).map(|filters| Self { form: Form::Filters(filters), ..*self })
     }
 
     /// The size of the packed weights.
     pub fn bytes(&self) -> usize {
-        match &self.0 {
+        if let Some(experts) = self.experts {
+            return experts.saturating_mul(self.expert_stride());
+        }
+        match &self.form {
             Form::Matrix(panels) => size_of::<f32>() * panels.size(),
             Form::Halves(halves) => halves.panels.size().saturating_mul(size_of::<u16>()),
             Form::Codes(codes) => codes.bytes(),
@@ -135,14 +162,23 @@ impl Packing {
 
     /// Whether a gather along axis 0 of the weights' transpose can read this layout too.
     pub fn serves_gather(&self) -> bool {
-        matches!(self.0, Form::Matrix(_) | Form::Halves(_))
+        self.experts.is_none() && matches!(self.form, Form::Matrix(_) | Form::Halves(_))
     }
 
     /// Packs the weights that this layout was chosen for into [`bytes`](Self::bytes) aligned bytes.
     pub fn pack(&self, constants: &[Constant], target: &mut [u8]) -> Result<(), oarlock_ir::Error> {
         assert_eq!(target.len(), self.bytes(), "weights do not fit their layout");
+        if self.experts.is_some() {
+            let each = self.of_one_expert();
+            for (expert, place) in target.chunks_exact_mut(self.expert_stride()).enumerate() {
+                let (own, gap) = place.split_at_mut(each.bytes());
+                each.pack(&expert_weights(&constants[..self.operand_count()], expert)?, own)?;
+                gap.fill(0);
+            }
+            return Ok(());
+        }
         let weights = &constants[0];
-        match self.0 {
+        match self.form {
             Form::Matrix(panels) => pack_matrix(panels, weights, bytemuck::cast_slice_mut(target))?,
             Form::Halves(halves) => halves.pack(weights, bytemuck::cast_slice_mut(target))?,
             Form::Codes(codes) => codes.pack(constants, target)?,
@@ -157,6 +193,11 @@ impl Packing {
         }
         Ok(())
     }
+}
+
+/// One expert's part of each constant. A single number serves them all.
+fn expert_weights(stacks: &[Constant], expert: usize) -> Result<Vec<Constant>, oarlock_ir::Error> {
+    stacks.iter().map(|stack| if stack.shape().is_empty() { Ok(stack.clone()) } else { stack.part(expert) }).collect()
 }
 
 fn pack_matrix(panels: Panels, weights: &Constant, target: &mut [f32]) -> Result<(), oarlock_ir::Error> {

@@ -4,6 +4,7 @@ from benchmarks.operator_cases import (
     attention,
     axes,
     classical,
+    decoders,
     elementwise,
     generators,
     moving,
@@ -14,7 +15,7 @@ from benchmarks.operator_cases import (
 )
 from benchmarks.operator_cases.case import Case
 
-FAMILIES = (elementwise, axes, moving, windows, products, attention, quantized, generators, classical, values)
+FAMILIES = (elementwise, axes, moving, windows, products, attention, decoders, quantized, generators, classical, values)
 
 NO_WORK = "It computes nothing in a run"
 NOT_IN_PEER = "ONNX Runtime cannot run it"

@@ -100,6 +100,39 @@ fn rounded_products_neither_saturate_nor_hide_what_is_not_finite() {
 }
 
 #[test]
+fn matmul_experts() {
+    for_seeds(40, |draw| {
+        // With many tokens, an expert gets more rows than its tallest product has.
+        let is_crowded = draw.below(8) == 0;
+        let tokens = if is_crowded { 200 } else { draw.size(20) };
+        let experts = draw.size(if is_crowded { 2 } else { 6 });
+        let chosen = draw.size(3);
+        let columns = draw.size(if is_crowded { 8 } else { 80 });
+        let runs = draw.size(2);
+        let depth = 32 * runs;
+        let rows = [tokens, draw.pick(&[1, chosen]), depth];
+        let mut values = vec![draw.floats(&rows)];
+        let bits = draw.pick(&[None, Some(CodeBits::Four), Some(CodeBits::Eight)]);
+        if let Some(bits) = bits {
+            let per_run = [experts, runs, columns];
+            let scales = Vec::from_iter(draw.floats(&per_run).numbers().iter().map(|&x| x as f32 / 128.0));
+            let zeros = draw.pick(&[vec![], per_run.to_vec()]);
+            let points = Vec::from_iter((0..zeros.iter().product()).map(|_| draw.below(16) as f32));
+            values.push(draw.tensor(DType::U8, &[experts, columns, runs, 32 / bits.per_byte()]));
+            values.extend([Value::of(&per_run, &scales), Value::of(&zeros, &points)]);
+        } else {
+            let cast = Op::Cast(draw.pick(&[DType::F32, DType::F32, DType::F16]));
+            values.extend(expected(&cast, &[draw.floats(&[experts, depth, columns])]).unwrap());
+        }
+        let choices = Vec::from_iter((0..tokens * chosen).map(|_| draw.below(experts) as i64));
+        values.push(Value::of(&[tokens, chosen], &choices));
+        let op = Op::MatMulExperts { bits, rounded: bits.is_some() && draw.flag() };
+        assert!(expected(&op, &values).is_some());
+        check(draw, &op, &values, 2e-6);
+    });
+}
+
+#[test]
 fn gather_from_coded_weights() {
     for_seeds(30, |draw| {
         let bits = draw.pick(CodeBits::ALL);

@@ -243,7 +243,7 @@ pub fn rotate(node: &Node, x: ValueId, [cosines, sines]: [ValueId; 2], interleav
     node.cast(node.apply(Op::Rotate { interleaved }, &operands)?, node.dtype(x))
 }
 
-fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {
+pub fn causal_conv(node: &Node) -> Result<Vec<ValueId>> {
     let x = node.input(0)?;
     let weights = node.input(1)?;
     let dilation = node.size("dilation")?.unwrap_or(1);

@@ -2,8 +2,10 @@
 //! taken apart, and the passes join them again in their own way.
 
 pub mod attention;
+pub mod experts;
 pub mod fused;
 pub mod grouped;
+pub mod hybrid;
 pub mod packed;
 pub mod quantized;
 pub mod requantized;

@@ -13,7 +13,7 @@ const BLOCK_PRODUCT: &str = "K N accuracy_level bits=2|4|8 block_size weight_pre
 const TABLE_PRODUCT: &str = "K N block_size quant_type=0|1 training_mode (it only concerns gradients) transB";
 
 /// The `accuracy_level` that allows 8-bit activations. The lower ones allow kinds of floats, for which `f32` stands in.
-const ACCURACY_OF_BYTES: i64 = 4;
+pub const ACCURACY_OF_BYTES: i64 = 4;
 
 pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.GatherBlockQuantized", 1, "bits=2|4|8 block_size gather_axis quantize_axis", gather_blocks),
@@ -22,7 +22,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// The codes of `bits` bits that fill each byte along the last axis from its low end up, as `f32`.
-fn unpack(node: &Node, bytes: ValueId, bits: usize) -> Result<ValueId> {
+pub fn unpack(node: &Node, bytes: ValueId, bits: usize) -> Result<ValueId> {
     if bits == 8 {
         return node.cast(bytes, DType::F32);
     }

@@ -28,7 +28,7 @@ impl Rotation {
     }
 }
 
-fn rotary_embedding(node: &Node) -> Result<ValueId> {
+pub fn rotary_embedding(node: &Node) -> Result<ValueId> {
     let input = node.input(0)?;
     let heads = node.int_or("num_heads", 0)?;
     let turned = node.size("rotary_embedding_dim")?.unwrap_or(0) as i64;
