@@ -33,6 +33,8 @@ Commands:
   clients [NAME...]
                Run other people's programs on ONNX Runtime and through `oarlock exec`, and compare their results and
                times (Python, g++, Node, micromamba and downloads)
+  decoders [PATTERN...]
+               Export a tiny language model of each family, and compare its steps with ONNX Runtime's (Python and downloads)
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
   gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
@@ -85,6 +87,7 @@ fn main() -> ExitCode {
         ["test", "--cuda"] => cuda::test_on_stand_in(),
         ["test", "--python", ref arguments @ ..] => wheel::test(arguments),
         ["clients", ref names @ ..] => c_library::compare_clients(names),
+        ["decoders", ref patterns @ ..] => test_decoders(patterns),
         ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
         ["gpu-bundle"] => cuda::bundle(false),
         ["gpu-bundle", "--dev"] => cuda::bundle(true),
@@ -136,6 +139,10 @@ fn test_against_onnx() -> Result<()> {
         let own = in_turn(&["node_tests", "microsoft_tests", "runtime_tests", "ml_tests", "graph_tests"]);
         Ok(own.and(beside.join().expect("running a script does not panic"))?)
     })
+}
+
+fn test_decoders(patterns: &[&str]) -> Result<()> {
+    run(wheel::python_with_release()?.arg("xtask/python/conformance/decoder_tests.py").args(patterns))
 }
 
 fn test_release(script: &str, arguments: &[&str]) -> Result<()> {
