@@ -62,7 +62,7 @@ impl Experts {
         &self,
         request: &Request<'_>,
         rows: usize,
-        prepare: &dyn Fn(&Request<'_>) -> Result<Box<dyn Kernel>, Error>,
+        prepare: impl Fn(&Request<'_>) -> Result<Box<dyn Kernel>, Error>,
     ) -> Result<Box<dyn Kernel>, Error> {
         let op = request.op.expert_product().expect("the operation is a matmul_experts");
         let mut layouts = vec![Layout::dense(DType::F32, &[rows, self.depth])];

@@ -1,5 +1,6 @@
 """Optimum and sentence-transformers. They need an older `transformers` than the other scripts, so they lie apart."""
 
+import functools
 import subprocess
 import sys
 
@@ -24,6 +25,7 @@ SHARED = {
 }
 
 
+@functools.cache
 def use_optimum() -> None:
     """Installs them if need be, and makes this process import them and the versions that they need."""
     folder = CACHE / "optimum"

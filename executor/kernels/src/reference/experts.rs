@@ -6,7 +6,7 @@ use crate::experts::Experts;
 
 pub fn multiply(request: &Request<'_>) -> Prepared {
     let experts = Experts::new(request);
-    let product = experts.product(request, 1, &super::prepare)?;
+    let product = experts.product(request, 1, super::prepare)?;
     kernel(product.scratch().div_ceil(8), move |call| {
         for (pair, &choice) in call.halt.cut(call.input::<i64>(experts.choices).iter().enumerate()) {
             let inputs = experts.inputs(call.inputs, experts.chosen(choice)?, experts.row(call.inputs[0], pair));

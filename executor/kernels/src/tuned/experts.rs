@@ -44,7 +44,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, packing: Option<Packing
     let tallest = experts.tokens.min(MOST_ROWS);
     let mut products = Vec::new();
     for height in HEIGHTS.into_iter().filter(|&height| height < tallest).chain([tallest]) {
-        let kernel = experts.product(request, height, &|request| super::prepare(machine, request, each))?;
+        let kernel = experts.product(request, height, |request| super::prepare(machine, request, each))?;
         products.push(Product { height, kernel });
     }
     let areas = [
