@@ -74,12 +74,20 @@ def test_a_cache_of_one_window_gives_what_a_whole_one_does():
     scope = oarlock.Scope()
     for name, cache in empty_caches(5).items():
         scope[name] = cache + np.nan
-    misses = set()
+    misses = []
     for position in range(12):
         outputs = executor.run(step(position, position + 1), outputs=["y"], scope=scope)
         np.testing.assert_allclose(outputs["y"], y[:, position : position + 1], atol=1e-5)
-        misses.add(executor.statistics().plan_misses)
-    assert len(misses) == 1
+        misses.append(executor.statistics().plan_misses)
+    assert misses == [misses[0]] * 5 + [misses[5]] * 7
+
+    # Until it is full, the caller's own cache is only appended to.
+    caches = {name: cache + 7 for name, cache in empty_caches(5).items()}
+    for position in range(12):
+        out = {output: caches[name] for output, name in CARRY.items()}
+        outputs = executor.run(step(position, position + 1) | caches, out=out)
+        np.testing.assert_allclose(outputs["y"], y[:, position : position + 1], atol=1e-5)
+        assert (caches["keys"][:, :, position + 1 :] == 7).all()
 
 
 @pytest.mark.parametrize("runtime", [onnxruntime, oarlock.onnxruntime])

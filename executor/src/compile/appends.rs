@@ -3,11 +3,11 @@
 //! An output is a cache if it is an `append` to an input, or a `concat` that starts with the input to which it is carried.
 //! Either may stand in a branch. A run puts the old rows where the result will lie, unless they are there already, and the
 //! plan writes only the new ones. A `concat` leaves the old rows as they are, so anything may read them too. An `append` may
-//! write over them, so it must be the only user of its input.
+//! write over them, so nothing else may read its input in a run that takes its branch.
 
 use index_vec::{IndexVec, define_index_type};
 use indexmap::{IndexMap, IndexSet};
-use oarlock_ir::{Instruction, InstructionId, Op, Program, ValueId, geometry};
+use oarlock_ir::{Instruction, InstructionId, Op, Program, RegionId, ValueId, geometry};
 use slotmap::SecondaryMap;
 
 use super::elastic;
@@ -107,7 +107,7 @@ impl Appends {
             request.links.iter().map(|link| ((link.input, link.output), link.variable)).collect();
         self.cache_of_input = vec![None; inputs.len()];
         for (output, port) in program.outputs().iter().enumerate().filter(|&(output, _)| request.wanted[output]) {
-            let mut appends = appends_behind(program, uses, port.value);
+            let Origins { mut appends, other_branches } = Origins::find(program, uses, port.value);
             let Some(&first) = appends.first() else { continue };
             let past = program.instruction(first).operands()[APPEND_CACHE];
             let Some(&input) = inputs.get(&past).filter(|&&input| self.cache_of_input[input].is_none()) else {
@@ -121,7 +121,14 @@ impl Appends {
 
             let variable = variables.get(&(input, output)).copied();
             let is_concat = |&id: &InstructionId| matches!(program.instruction(id).op(), Op::Concat { .. });
-            let is_only_appended_to = uses.users(past).len() == appends.len() && !uses.is_yielded(past);
+            // A plan that sees the cache at its capacity must not be asked for its shape.
+            let is_harmless = |user: InstructionId| {
+                let home = uses.homes[user];
+                let is_apart = appends.iter().all(|&append| uses.homes[append] != home);
+                other_branches.contains(&home) || (*program.instruction(user).op() == Op::Shape && is_apart)
+            };
+            let readers = uses.users(past).iter().filter(|&&user| !is_harmless(user)).count();
+            let is_only_appended_to = readers == appends.len() && !uses.is_yielded(past);
             let is_cache = if appends.iter().all(is_concat) { variable.is_some() } else { is_only_appended_to };
             if !is_cache {
                 continue;
@@ -136,34 +143,46 @@ impl Appends {
     }
 }
 
-/// The appends and concatenations that a value of the root region may be. At most one of them runs, as any two stand in
-/// different branches.
-fn appends_behind(program: &Program, uses: &Uses, value: ValueId) -> Vec<InstructionId> {
-    let mut appends = Vec::new();
-    let mut pending = vec![(value, program.root())];
-    while let Some((value, region)) = pending.pop() {
-        let Some(id) = program.producer_id(value).filter(|&id| uses.homes.get(id) == Some(&region)) else { continue };
-        let instruction = program.instruction(id);
-        let operands = instruction.operands();
-        match instruction.op() {
-            Op::If => {
-                let position = instruction.results().iter().position(|&result| result == value);
-                let position = position.expect("a value is a result of its producer");
-                let yielded = |&branch| (program.region(branch).results()[position], branch);
-                pending.extend(instruction.regions().iter().map(yielded));
-            }
-            Op::Concat { .. } if operands.len() > 1 => appends.push(id),
-            // A run reads the positions, and finds those of a constant in its fact.
-            Op::Append { .. } => {
-                let positions = operands[APPEND_POSITIONS];
-                if program.constant(positions).is_none() || program.fact(positions).is_known() {
-                    appends.push(id);
+/// What a value of the root region may come from. A run takes exactly one of these ways, as any two are different branches.
+#[derive(Default)]
+struct Origins {
+    /// The appends and concatenations.
+    appends: Vec<InstructionId>,
+    /// The regions that give it in some other way.
+    other_branches: IndexSet<RegionId>,
+}
+
+impl Origins {
+    fn find(program: &Program, uses: &Uses, value: ValueId) -> Self {
+        let mut origins = Self::default();
+        let mut pending = vec![(value, program.root())];
+        while let Some((value, region)) = pending.pop() {
+            match program.producer_id(value).filter(|&id| uses.homes.get(id) == Some(&region)) {
+                Some(id) if *program.instruction(id).op() == Op::If => {
+                    let choice = program.instruction(id);
+                    let position = choice.results().iter().position(|&result| result == value);
+                    let position = position.expect("a value is a result of its producer");
+                    let yielded = |&branch| (program.region(branch).results()[position], branch);
+                    pending.extend(choice.regions().iter().map(yielded));
                 }
+                Some(id) if can_append_in_place(program, program.instruction(id)) => origins.appends.push(id),
+                _ => _ = origins.other_branches.insert(region),
             }
-            _ => {}
         }
+        origins
     }
-    appends
+}
+
+fn can_append_in_place(program: &Program, instruction: &Instruction) -> bool {
+    match instruction.op() {
+        Op::Concat { .. } => instruction.operands().len() > 1,
+        // A run reads the positions, and finds those of a constant in its fact.
+        Op::Append { .. } => {
+            let positions = instruction.operands()[APPEND_POSITIONS];
+            program.constant(positions).is_none() || program.fact(positions).is_known()
+        }
+        _ => false,
+    }
 }
 
 /// The axis of an append or a concatenation, if its rank is known and it has plain elements.

@@ -48,6 +48,22 @@ const FIXED: &str = "
     %mixed = add %next_keys, %next_values
 ";
 
+/// Caches of a fixed size that some steps replace, as a window that slides does.
+const REPLACING: &str = "
+    %is_short = less %tokens, %two
+    %next_keys, %next_values = if %is_short {
+      %same_keys = append %keys, %x, %starts, %zero axis=2
+      %same_values = append %values, %negated, %starts, %zero axis=2
+      yield %same_keys, %same_values
+    } else {
+      %other_keys = append %keys, %negated, %starts, %zero axis=2
+      %sum = add %other_keys, %values
+      %difference = sub %keys, %values
+      yield %sum, %difference
+    }
+    %mixed = add %next_keys, %next_values
+";
+
 /// A merged decoder, whose first step has no past. The old values are read again, and the new ones by a kernel that needs
 /// them dense.
 const JOINING: &str = "
@@ -186,8 +202,9 @@ fn check_random_history(body: &str, options: Options, seed: u64) {
     let executor = compile(&text(body), carrying(options.seed(seed).kernel("gate", gate)));
     let oracle = copying(body, true);
     let observed_oracle = copying(body, false);
+    let is_fixed = [FIXED, REPLACING].contains(&body);
     let batch = random.usize(1..=3);
-    let root = scope_of(batch, if body == FIXED { FIXED_LENGTH } else { 0 });
+    let root = scope_of(batch, if is_fixed { FIXED_LENGTH } else { 0 });
     let mut tree = vec![Branch { own: Some(caches(&root)), scope: Some(root), parent: 0 }];
     let mut taken = Vec::new();
 
@@ -203,14 +220,14 @@ fn check_random_history(body: &str, options: Options, seed: u64) {
             2 => {
                 let length = random.usize(..=held);
                 scope.truncate(length).unwrap();
-                if body != FIXED && held > length {
+                if !is_fixed && held > length {
                     tree[chosen].own = Some(before.each_ref().map(|cache| first_rows(cache, length)));
                 }
             }
             action => {
                 let tokens = if body == GROWING && random.u8(..20) == 0 { 150 } else { random.usize(1..=3) };
-                let latest = if body == FIXED { FIXED_LENGTH - tokens } else { held };
-                let start = |_| if body == FIXED || random.u8(..5) == 0 { random.usize(..=latest) } else { held };
+                let latest = if is_fixed { FIXED_LENGTH - tokens } else { held };
+                let start = |_| if is_fixed || random.u8(..5) == 0 { random.usize(..=latest) } else { held };
                 let totals = Vec::from_iter((0..batch).map(start).map(|start| start + tokens));
                 let step = Step::new(turn, tokens, &totals);
                 let options = RunOptions::default().scope(&scope).check_finite(action == 3);
@@ -250,8 +267,8 @@ fn any_history_of_scopes_gives_what_copying_runs_give() {
         Options::default().threads(1).optimize(false),
         Options::default().threads(1).device(Place::Sim).streams(2),
     ];
-    for body in [GROWING, FIXED, JOINING] {
-        for (seed, options) in (0..8).zip(ways.iter().cycle()) {
+    for body in [GROWING, FIXED, REPLACING, JOINING] {
+        for (seed, options) in (0..6).zip(ways.iter().cycle()) {
             check_random_history(body, options.clone(), seed);
         }
     }

@@ -3,7 +3,7 @@
 //! The new keys and values are appended to their caches, and spans say how much of those each query sees. In the usual
 //! case nothing else depends on a cache's length, so the executor can append in place, and use one plan for every length.
 
-use oarlock_ir::{DType, Op, UnaryOp, ValueId};
+use oarlock_ir::{DType, Op, Reduction, UnaryOp, ValueId};
 
 use super::attention::{Heads, Scoring, head_count, split_heads};
 use super::rotary::Rotation;
@@ -104,38 +104,16 @@ fn window(node: &Node) -> Result<Option<i64>> {
     Ok(node.int("local_window_size")?.filter(|&window| window >= 0))
 }
 
-/// The keys and values once the new ones have joined them.
-struct Caches {
-    /// What attention reads, and the new tokens' places in it.
-    keys: ValueId,
-    values: ValueId,
-    places: Places,
-    /// What the node gives for the next step.
-    present: [ValueId; 2],
-}
-
-/// Caches that hold every token so far.
-fn whole_caches(node: &Node, heads: Heads, places: Places) -> Result<Caches> {
-    let Heads { mut keys, mut values, .. } = heads;
-    if node.optional(PAST_KEYS).is_some() {
-        keys = places.append(node, PAST_KEYS, keys, places.longest)?;
-        values = places.append(node, PAST_VALUES, values, places.longest)?;
-    }
-    Ok(Caches { keys, values, places, present: [keys, values] })
-}
-
-/// Caches of a fixed capacity, which hold the latest tokens in order from their first row on.
+/// Attention over caches of a fixed capacity, which hold the latest tokens in order from their first row on. It gives the
+/// result and the next caches.
 ///
 /// A cache that is full drops its oldest tokens all at once, and keeps one less than a window. So how many it has dropped
-/// follows from the number of tokens alone. A step may drop tokens that its first queries still see, so attention reads a
-/// longer copy, from which the next cache is then cut.
-fn windowed_caches(node: &Node, heads: Heads, places: &Places) -> Result<Caches> {
+/// follows from the number of tokens alone. Most steps drop none, and only append. Any other may drop tokens that its first
+/// queries still see, so attention reads a longer copy, from which the next cache is then cut.
+fn attend_in_window(node: &Node, new: Heads, places: &Places, scoring: Scoring) -> Result<Vec<ValueId>> {
     let Some(window) = window(node)?.filter(|&window| window > 0) else {
         return Err(invalid!("its cache holds one window, but it has no local_window_size"));
     };
-    if node.optional(BIAS).is_some() || node.int_or("qk_output", 0)? != 0 {
-        return Err(unsupported!("a bias or shown scores beside a cache of one window"));
-    }
     let past = node.with_rank(node.input(PAST_KEYS)?, 4)?;
     let capacity = node.dim(past, TOKEN_AXIS)?;
     let dropped_at_once = node.sub(capacity, window - 1)?;
@@ -147,16 +125,35 @@ fn windowed_caches(node: &Node, heads: Heads, places: &Places) -> Result<Caches>
     };
     let evicted_before = evicted(places.starts)?;
     let relative = places.without(node, evicted_before)?;
-    let length = node.add(capacity, places.new)?;
-    let keys = relative.append(node, PAST_KEYS, heads.keys, length)?;
-    let values = relative.append(node, PAST_VALUES, heads.values, length)?;
+    let spans = relative.spans(node)?;
+    let append_and_attend = |length| -> Result<Vec<ValueId>> {
+        let keys = relative.append(node, PAST_KEYS, new.keys, length)?;
+        let values = relative.append(node, PAST_VALUES, new.values, length)?;
+        let heads = Heads { keys: for_groups(node, keys)?, values: for_groups(node, values)?, ..new };
+        Ok(vec![heads.attend_within(node, spans, scoring)?, keys, values])
+    };
 
-    let evicted_now = node.with_unit_axes(node.sub(evicted(places.totals)?, evicted_before)?, 3)?;
-    let kept = node.add(node.with_unit_axes(node.iota(capacity)?, 1)?, evicted_now)?;
-    let kept = node.min(kept, node.sub(length, 1_i64)?)?;
-    let kept = node.expand(kept, node.concat(&[node.dims(past, 0, 2)?, node.list(&[1, 1])], 0)?)?;
-    let next = |cache| node.apply(Op::GatherNd { batch_axes: 2 }, &[cache, kept]);
-    Ok(Caches { keys, values, places: relative, present: [next(keys)?, next(values)?] })
+    let latest_start = node.reduce_all(Reduction::Max, relative.starts)?;
+    let has_room = node.less_or_equal(node.add(latest_start, places.new)?, capacity)?;
+    let appending = node.region(Vec::new(), |_| append_and_attend(node.list(&[0])))?;
+    let sliding = node.region(Vec::new(), |_| {
+        let length = node.add(capacity, places.new)?;
+        let mut results = append_and_attend(length)?;
+        let evicted_now = node.with_unit_axes(node.sub(evicted(places.totals)?, evicted_before)?, 3)?;
+        let kept = node.add(node.with_unit_axes(node.iota(capacity)?, 1)?, evicted_now)?;
+        let kept = node.min(kept, node.sub(length, 1_i64)?)?;
+        let kept = node.expand(kept, node.concat(&[node.dims(past, 0, 2)?, node.list(&[1, 1])], 0)?)?;
+        for cache in &mut results[1..] {
+            *cache = node.apply(Op::GatherNd { batch_axes: 2 }, &[*cache, kept])?;
+        }
+        Ok(results)
+    })?;
+    node.push(Op::If, &[has_room], &[appending, sliding])
+}
+
+/// A whole cache in `f32`, with an axis for the heads that share it.
+fn for_groups(node: &Node, cache: ValueId) -> Result<ValueId> {
+    node.unsqueeze(node.cast(cache, DType::F32)?, &[2])
 }
 
 /// The heads of the new tokens. Without keys, all three kinds are packed in the first input.
@@ -231,6 +228,37 @@ fn attend_and_show(node: &Node, heads: Heads, spans: ValueId, scoring: Scoring) 
     Ok(Shown { output: node.matmul(weights, heads.values)?, scores: node.select(seen, scores, 0.0)?, weights })
 }
 
+/// Attention over caches that hold every token so far. It gives the result, the next caches, and what `qk_output` `shows`.
+fn attend_to_all(node: &Node, new: Heads, places: &Places, scoring: Scoring, shows: i64) -> Result<Vec<ValueId>> {
+    let Heads { queries, mut keys, mut values } = new;
+    let has_past = node.optional(PAST_KEYS).is_some();
+    if has_past {
+        keys = places.append(node, PAST_KEYS, keys, places.longest)?;
+        values = places.append(node, PAST_VALUES, values, places.longest)?;
+    }
+    // Spans are enough to keep attention within a cache, unless something else is as long as the keys or would copy them all.
+    let takes_all = has_past && scoring.bias.is_none() && shows == 0 && node.dtype(keys) == DType::F32;
+    let used = |cache| {
+        if takes_all {
+            return for_groups(node, cache);
+        }
+        // The reshape refuses a cache that is shorter than the longest entry.
+        let shape = [node.dims(cache, 0, 2)?, node.list(&[1]), places.longest, node.dim(cache, 3)?];
+        let part = node.reshape_to(node.slice(cache, TOKEN_AXIS, 0_i64, places.longest)?, &shape)?;
+        node.cast(node.with_rank(part, 5)?, DType::F32)
+    };
+    let mut heads = Heads { queries, keys: used(keys)?, values: used(values)? };
+    let spans = places.spans(node)?;
+    if shows == 0 {
+        return Ok(vec![heads.attend_within(node, spans, scoring)?, keys, values]);
+    }
+    // A cache that was appended to in place may hold anything past an entry's length, and no weight stops a NaN.
+    let is_in_use = node.less(node.positions(heads.values, 3)?, node.with_unit_axes(places.totals, 4)?)?;
+    heads.values = node.select(is_in_use, heads.values, 0.0)?;
+    let Shown { output, scores, weights } = attend_and_show(node, heads, spans, scoring)?;
+    Ok(vec![output, keys, values, if shows == 1 { scores } else { weights }])
+}
+
 fn grouped(node: &Node) -> Result<Vec<ValueId>> {
     let input = node.input(QUERIES)?;
     let count = head_count(node, "num_heads")?;
@@ -240,50 +268,26 @@ fn grouped(node: &Node) -> Result<Vec<ValueId>> {
     }
     let places = Places::new(node)?;
     let new = rotated(node, new_heads(node, count, shared)?, &places)?;
-    let queries = new.queries;
-    let is_windowed = node.flag("sliding_window_cache", false)?;
-    let Caches { keys, values, places, present } =
-        if is_windowed { windowed_caches(node, new, &places)? } else { whole_caches(node, new, places)? };
-    let shows = node.int_or("qk_output", 0)?;
-
     let groups = node.list(&[shared]);
     let mut bias = None;
     if let Some(given) = node.optional(BIAS) {
         let given = node.with_rank(node.cast(given, DType::F32)?, 4)?;
         bias = Some(in_groups(node, node.slice(given, -1, 0_i64, places.longest)?, groups)?);
     }
-    // Spans are enough to keep attention within a cache, unless something else is as long as the keys or would copy them all.
-    let takes_all = is_windowed
-        || (node.optional(PAST_KEYS).is_some() && bias.is_none() && shows == 0 && node.dtype(keys) == DType::F32);
-    let used = |cache| {
-        if takes_all {
-            return node.unsqueeze(node.cast(cache, DType::F32)?, &[2]);
-        }
-        // The reshape refuses a cache that is shorter than the longest entry.
-        let shape = [node.dims(cache, 0, 2)?, node.list(&[1]), places.longest, node.dim(cache, 3)?];
-        let part = node.reshape_to(node.slice(cache, TOKEN_AXIS, 0_i64, places.longest)?, &shape)?;
-        node.cast(node.with_rank(part, 5)?, DType::F32)
-    };
-    let heads = Heads { queries: in_groups(node, queries, groups)?, keys: used(keys)?, values: used(values)? };
-    let spans = places.spans(node)?;
     let scoring = Scoring { cap: node.float("softcap")?.filter(|&cap| cap > 0.0), bias, sinks: sinks(node, shared)? };
+    let shows = node.int_or("qk_output", 0)?;
 
-    let mut shown = None;
-    let output = match shows {
-        0 => heads.attend_within(node, spans, scoring)?,
-        shows => {
-            // A cache that was appended to in place may hold anything past an entry's length, and no weight stops a NaN.
-            let is_in_use = node.less(node.positions(heads.values, 3)?, node.with_unit_axes(places.totals, 4)?)?;
-            let heads = Heads { values: node.select(is_in_use, heads.values, 0.0)?, ..heads };
-            let Shown { output, scores, weights } = attend_and_show(node, heads, spans, scoring)?;
-            shown = Some(if shows == 1 { scores } else { weights });
-            output
-        }
+    let grouped = Heads { queries: in_groups(node, new.queries, groups)?, ..new };
+    let mut results = if !node.flag("sliding_window_cache", false)? {
+        attend_to_all(node, grouped, &places, scoring, shows)?
+    } else if bias.is_none() && shows == 0 {
+        attend_in_window(node, grouped, &places, scoring)?
+    } else {
+        return Err(unsupported!("a bias or shown scores beside a cache of one window"));
     };
-    let mut results = vec![merge_heads(node, node.reshape_like(output, queries)?, input)?];
-    results.extend(present);
-    if let Some(shown) = shown {
-        results.push(node.reshape_to(shown, &[node.dims(queries, 0, 3)?, places.longest])?);
+    results[0] = merge_heads(node, node.reshape_like(results[0], new.queries)?, input)?;
+    if let Some(shown) = results.get_mut(3) {
+        *shown = node.reshape_to(*shown, &[node.dims(new.queries, 0, 3)?, places.longest])?;
     }
     results.into_iter().map(|result| node.cast(result, node.dtype(input))).collect()
 }
