@@ -64,6 +64,20 @@ def test_a_text_is_generated_with_one_plan_and_can_be_cut_back():
     assert executor.statistics().state_bytes == 0
 
 
+def test_a_cache_of_16_bits_is_read_where_it_lies_with_one_plan():
+    executor = oarlock.Executor(parser.parse_model(LAYER.replace("float[", "float16[")).SerializeToString(), carry=CARRY)
+    y, _, _ = wanted()
+    text = oarlock.Scope()
+    for name, cache in empty_caches().items():
+        text[name] = cache.astype(np.float16)
+    misses = []
+    for start, end in [(0, 6), (6, 7), (7, 8), (8, 9)]:
+        inputs = step(start, end) | {"x": TOKENS[:, start:end].astype(np.float16)}
+        np.testing.assert_allclose(executor.run(inputs, outputs=["y"], scope=text)["y"], y[:, start:end], atol=4e-3)
+        misses.append(executor.statistics().plan_misses)
+    assert misses[1] == misses[-1]
+
+
 def test_a_cache_of_one_window_gives_what_a_whole_one_does():
     def with_attributes(attributes):
         return parser.parse_model(LAYER.replace("<num_heads", f"<{attributes}, num_heads")).SerializeToString()

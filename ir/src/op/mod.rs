@@ -208,7 +208,7 @@ pub enum Op {
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], [mask]`, in `f32`.
     Attention(Attention),
     /// `queries [.., m, d], keys [.., d, n], values [.., n, e], spans [.., m, 2], [mask [.., m, n], [sinks [.., m, 1]]]`, in
-    /// `f32` but for the `i64` spans. A span is the first key that a query sees and one past the last, and is clamped to the
+    /// `f32` but for the `i64` spans. Keys and values may both be 16-bit floats. A span is the first key that a query sees and one past the last, and is clamped to the
     /// keys. All broadcast, which is how heads share their keys and values. [`SpanAttention`] has the rules.
     SpanAttention(SpanAttention),
     /// `inputs [steps, batch, directions, gates * hidden], weights [directions, gates * hidden, hidden], bias [directions,

@@ -161,7 +161,12 @@ fn per_query(operand: &Fact, count: usize) -> Result<Option<Dims>> {
 pub fn span_attention(operands: &[&Fact]) -> Result<Type> {
     const SPANS: usize = 3;
     for (position, operand) in operands.iter().enumerate() {
-        require_dtype(operand, if position == SPANS { DType::I64 } else { DType::F32 })?;
+        match position {
+            1 if matches!(operand.dtype(), DType::F16 | DType::BF16) => {}
+            2 => require_dtype(operand, operands[1].dtype())?,
+            SPANS => require_dtype(operand, DType::I64)?,
+            _ => require_dtype(operand, DType::F32)?,
+        }
     }
     let mut scores = broadcast(score_dims(operands)?.as_deref(), per_query(operands[SPANS], 2)?.as_deref())?;
     if let Some(mask) = operands.get(4) {

@@ -132,6 +132,7 @@ pub fn span_attention(request: &Request<'_>, attention: SpanAttention) -> Prepar
     let width = from_back(shape, 1);
     let depth = from_back(&layouts[0].shape, 1);
     let positions = from_back(&layouts[2].shape, 2);
+    let dtypes = layouts.map(|layout| layout.dtype);
     let (walk, strides) = batch_walk(&shape[..shape.len() - 2], layouts);
     kernel(positions + 1, move |call| {
         let scratch = call.scratch::<f64>();
@@ -140,7 +141,10 @@ pub fn span_attention(request: &Request<'_>, attention: SpanAttention) -> Prepar
             let place = |operand: usize, row: usize, column: usize| {
                 offsets[operand] + row * strides[operand][0] + column * strides[operand][1]
             };
-            let at = |operand, row, column| f64::from(call.input::<f32>(operand)[place(operand, row, column)]);
+            let at = |operand: usize, row, column| {
+                let size = dtypes[operand].size();
+                dtypes[operand].read(&call.input::<u8>(operand)[place(operand, row, column) * size..][..size]).to_f64()
+            };
             for row in call.halt.cut(0..rows) {
                 let bound = |end| call.input::<i64>(SPANS)[place(SPANS, row, end)].clamp(0, positions as i64) as usize;
                 let mut span = bound(0)..bound(1);

@@ -21,7 +21,7 @@ use crate::halt::Halt;
 use crate::tuned::math;
 use crate::tuned::matrix::{Matrix, MatrixMut};
 use crate::tuned::product::floats::{FloatOperands, Floats, TILE_ROWS};
-use crate::tuned::product::{Block, MEMORY_BOUND_ROWS, Panels, nanoseconds};
+use crate::tuned::product::{Block, MEMORY_BOUND_ROWS, Panels, Strides, nanoseconds};
 use crate::tuned::rooms::Rooms;
 use crate::tuned::simd::{LINE_FLOATS, tiered};
 use crate::tuned::softmax::{Softmax, exponentiate, score};
@@ -49,8 +49,8 @@ struct Banded {
     group_bands: usize,
     group_tasks: usize,
     chunks: usize,
-    /// Each thread's packed keys, packed values, scores, and sums of one block's values.
-    rooms: Rooms<4>,
+    /// Each thread's packed keys, packed values, scores, sums of one block's values, and widened keys and values.
+    rooms: Rooms<6>,
 }
 
 pub fn prepare(machine: &Machine, spans: Spans) -> Box<dyn Kernel> {
@@ -67,7 +67,9 @@ pub fn prepare(machine: &Machine, spans: Spans) -> Box<dyn Kernel> {
     let chunks = if wanted == 1 { 1 } else { (groups * group_tasks).min(FINER_CHUNKS * wanted) };
 
     let band_rows = queries.min(BAND_ROWS);
-    let areas = [key_panels.size(), value_panels.size(), band_rows * SCORES_STRIDE, band_rows * width];
+    let [wide_keys, wide_values] = spans.widening_rooms(BLOCK_KEYS);
+    let areas =
+        [key_panels.size(), value_panels.size(), band_rows * SCORES_STRIDE, band_rows * width, wide_keys, wide_values];
     Box::new(Banded {
         tier: machine.tier,
         spans,
@@ -217,12 +219,12 @@ impl Banded {
     ///
     /// # Safety
     /// The block must be of the band's group, and be packed in the room. The band and the room must be this thread's.
-    unsafe fn attend(&self, band: &mut Band, block: &KeyBlock, room: [Bytes; 4]) {
+    unsafe fn attend(&self, band: &mut Band, block: &KeyBlock, room: [Bytes; 6]) {
         let keys = overlap(&band.seen, &block.keys);
         if keys.is_empty() {
             return;
         }
-        let [packed_keys, packed_values, scores, sums] = room;
+        let [packed_keys, packed_values, scores, sums, ..] = room;
         let within = counted_from(block.keys.start, &keys);
         let rows = band.result.rows;
         let block_scores = MatrixMut::dense(scores.pointer(), rows, SCORES_STRIDE).only_columns(0..block.keys.len());
@@ -250,7 +252,7 @@ impl Banded {
 
     /// # Safety
     /// The ranges must be those of a call, and the task and the room this thread's.
-    unsafe fn run_task(&self, task: usize, inputs: &[Bytes], output: Bytes, room: [Bytes; 4], halt: Halt<'_>) {
+    unsafe fn run_task(&self, task: usize, inputs: &[Bytes], output: Bytes, room: [Bytes; 6], halt: Halt<'_>) {
         let group = task / self.group_tasks;
         let mut bands = SmallVec::<[Band; MOST_TASK_BANDS]>::new();
         for number in share(self.group_bands, task % self.group_tasks, self.group_tasks) {
@@ -258,8 +260,6 @@ impl Banded {
             bands.push(unsafe { self.begin_band(inputs, output, group, number) });
         }
 
-        let offsets = self.spans.heads.offsets(group * self.spans.group_heads);
-        let start_of = |operand: usize| inputs[operand].pointer::<f32>().wrapping_offset(offsets[operand]);
         let seen = hull(bands.iter().map(|band| band.seen.clone()));
         for number in halt.cut(seen.start / BLOCK_KEYS..seen.end.div_ceil(BLOCK_KEYS)) {
             let keys = overlap(&seen, &(number * BLOCK_KEYS..(number + 1) * BLOCK_KEYS));
@@ -268,13 +268,14 @@ impl Banded {
                 value_panels: Panels { depth: keys.len(), ..self.value_panels },
                 keys,
             };
-            let strides = &self.spans.strides;
-            let first_key = start_of(KEYS).wrapping_add(block.keys.start * strides[KEYS].column);
-            let first_value = start_of(VALUES).wrapping_add(block.keys.start * strides[VALUES].row);
-            // SAFETY: spans are clamped to the keys, and the room has an area for a whole block of each operand.
+            let [packed_keys, packed_values, _, _, wide_keys, wide_values] = room;
+            // SAFETY: spans are clamped to the keys, and the room has areas for a whole block of each operand.
             unsafe {
-                pack(&block.key_panels, first_key, strides[KEYS], room[0]);
-                pack(&block.value_panels, first_value, strides[VALUES], room[1]);
+                let keys = self.spans.cache_rows(inputs, KEYS, group, block.keys.clone(), wide_keys);
+                let as_columns = Strides { row: keys.strides.column, column: keys.strides.row };
+                pack(&block.key_panels, keys.start, as_columns, packed_keys);
+                let values = self.spans.cache_rows(inputs, VALUES, group, block.keys.clone(), wide_values);
+                pack(&block.value_panels, values.start, values.strides, packed_values);
             }
             for band in &mut bands {
                 // SAFETY: the block is of this task's group, and has been packed.

@@ -11,10 +11,11 @@ use std::ops::Range;
 
 use oarlock_ir::SpanAttention;
 
-use super::in_place::{mix_values, score_keys};
+use super::in_place::{NOTHING_NEXT, mix_values, score_keys};
 use super::spanned::{KEYS, QueryRows, Spans, VALUES, cap_scores, counted_from, hull, overlap, sink_weight};
 use crate::tuned::math;
 use crate::tuned::matrix::{Matrix, MatrixMut};
+use crate::tuned::rooms::Rooms;
 use crate::tuned::simd::{LINE_FLOATS, tiered};
 use crate::tuned::softmax::{Softmax, exponentiate, score};
 use crate::tuned::walk::share;
@@ -43,6 +44,8 @@ struct Segmented {
     segments: usize,
     /// The elements of a task's partials. They lie query by query and then head by head, and end on a cache line.
     task_floats: usize,
+    /// Each thread's widened keys and values. They come before the partials in the scratch space.
+    rooms: Rooms<2>,
 }
 
 pub fn prepare(machine: &Machine, spans: Spans) -> Box<dyn Kernel> {
@@ -51,6 +54,7 @@ pub fn prepare(machine: &Machine, spans: Spans) -> Box<dyn Kernel> {
         groups: spans.heads.count() / spans.group_heads,
         segments: spans.keys.div_ceil(SEGMENT_KEYS),
         task_floats: (spans.queries * spans.group_heads * (SUM + spans.width)).next_multiple_of(LINE_FLOATS),
+        rooms: Rooms::new(machine, usize::MAX, spans.widening_rooms(SEGMENT_KEYS)),
         spans,
     })
 }
@@ -147,7 +151,7 @@ impl Segmented {
     fn partials(&self, scratch: Bytes, group: usize, segment: usize, query: usize) -> *mut f32 {
         let task = group * self.segments + segment;
         let within = query * self.spans.group_heads * (SUM + self.spans.width);
-        scratch.pointer::<f32>().wrapping_add(task * self.task_floats + within)
+        scratch.pointer::<f32>().wrapping_byte_add(self.rooms.bytes()).wrapping_add(task * self.task_floats + within)
     }
 
     /// The keys that any query of a group sees.
@@ -163,14 +167,22 @@ impl Segmented {
     }
 
     /// # Safety
-    /// The ranges must be those of a call, in which no other thread has this segment of this group.
-    unsafe fn run_task(&self, inputs: &[Bytes], scratch: Bytes, group: usize, segment: usize) {
-        let Spans { attention, group_heads, ref strides, depth, width, .. } = self.spans;
+    /// The ranges must be those of a call, in which no other thread has this segment of this group, or these rooms.
+    unsafe fn run_task(&self, inputs: &[Bytes], scratch: Bytes, wide: [Bytes; 2], group: usize, segment: usize) {
+        let Spans { attention, group_heads, depth, width, .. } = self.spans;
         let tier = self.machine.tier;
-        let offsets = self.spans.heads.offsets(group * group_heads);
-        let start_of = |operand: usize| inputs[operand].pointer::<f32>().wrapping_offset(offsets[operand]);
-        let all_keys = Matrix::new(start_of(KEYS), strides[KEYS].column);
-        let all_values = Matrix::new(start_of(VALUES), strides[VALUES].row);
+        // SAFETY: the caller vouches for the inputs.
+        let own =
+            overlap(&unsafe { self.seen(inputs, group) }, &(segment * SEGMENT_KEYS..(segment + 1) * SEGMENT_KEYS));
+        if own.is_empty() {
+            return;
+        }
+        let [own_keys, own_values] = [(KEYS, wide[0]), (VALUES, wide[1])].map(|(operand, room)| {
+            // SAFETY: spans are clamped to the keys, and each room holds a whole segment.
+            let rows = unsafe { self.spans.cache_rows(inputs, operand, group, own.clone(), room) };
+            Matrix::new(rows.start, rows.strides.row)
+        });
+        let next_keys = if self.spans.has_halves() { NOTHING_NEXT } else { own_keys.at(own.len(), 0) };
         let mut room = std::mem::MaybeUninit::<[[f32; SEGMENT_KEYS]; MOST_ROWS]>::uninit();
 
         for query in 0..self.spans.queries {
@@ -179,20 +191,20 @@ impl Segmented {
                 let rows = self.spans.rows_across_heads(inputs, group, query).from(head);
                 // SAFETY: these are heads of the group.
                 let seen = hull((0..count).map(|row| unsafe { rows.span(row) }));
-                let keys = overlap(&seen, &(segment * SEGMENT_KEYS..(segment + 1) * SEGMENT_KEYS));
+                let keys = overlap(&seen, &own);
                 if keys.is_empty() {
                     continue;
                 }
-                let values = all_values.at(keys.start, 0);
+                let values = own_values.at(keys.start - own.start, 0);
                 let scores =
                     MatrixMut::dense(room.as_mut_ptr().cast(), count, SEGMENT_KEYS).only_columns(0..keys.len());
                 let first_partial = self.partials(scratch, group, segment, query).wrapping_add(head * (SUM + width));
                 let partials = MatrixMut::dense(first_partial, count, SUM + width);
                 // SAFETY: spans are clamped to the keys, the room has a score for each of these, and the partials are this task's.
                 unsafe {
-                    score_keys(tier, rows.queries, all_keys.at(keys.start, 0), depth, scores, values);
+                    score_keys(tier, rows.queries, own_keys.at(keys.start - own.start, 0), depth, scores, values);
                     weigh(tier, attention, rows, keys.clone(), scores, partials);
-                    mix_values(tier, scores, values, partials.only_columns(SUM..SUM + width), all_keys.at(keys.end, 0));
+                    mix_values(tier, scores, values, partials.only_columns(SUM..SUM + width), next_keys);
                 }
             }
         }
@@ -226,7 +238,8 @@ impl Segmented {
 
 impl Kernel for Segmented {
     fn scratch(&self) -> usize {
-        self.groups.saturating_mul(self.segments).saturating_mul(self.task_floats * size_of::<f32>())
+        let tasks = self.groups.saturating_mul(self.segments);
+        tasks.saturating_mul(self.task_floats * size_of::<f32>()).saturating_add(self.rooms.bytes())
     }
 
     fn chunks(&self) -> usize {
@@ -239,10 +252,13 @@ impl Kernel for Segmented {
         let segments = segments_of(&hull((0..self.groups).map(|group| unsafe { self.seen(inputs, group) })));
         let tasks = self.groups * segments.len();
         let chunks = self.task_chunks(segments.len());
-        call.crew.parallel_for(chunks, |chunk, _| {
+        call.crew.parallel_for(chunks, |chunk, member| {
+            let wide = self.rooms.areas(scratch, member);
             for task in halt.cut(share(tasks, chunk, chunks)) {
-                // SAFETY: these are the call's ranges, and each task is in one chunk.
-                unsafe { self.run_task(inputs, scratch, task / segments.len(), segments.start + task % segments.len()) }
+                // SAFETY: these are the call's ranges. Each task is in one chunk, and each member has its own rooms.
+                unsafe {
+                    self.run_task(inputs, scratch, wide, task / segments.len(), segments.start + task % segments.len())
+                }
             }
         });
 

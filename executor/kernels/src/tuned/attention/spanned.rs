@@ -6,15 +6,15 @@
 
 use std::ops::Range;
 
-use oarlock_ir::SpanAttention;
+use oarlock_ir::{DType, SpanAttention};
 
 use super::{bands, broadcast_strides, segments};
-use crate::tuned::math;
 use crate::tuned::matrix::Matrix;
 use crate::tuned::product::Strides;
 use crate::tuned::product::floats::matmul::Matrices;
 use crate::tuned::simd::Simd;
 use crate::tuned::walk::Axes;
+use crate::tuned::{convert, math};
 use crate::{Bytes, Kernel, Machine, Request};
 
 // The positions of the operands.
@@ -40,6 +40,8 @@ pub struct Spans {
     pub strides: [Strides; OPERANDS],
     pub queries: usize,
     pub keys: usize,
+    /// The type of the keys and the values.
+    cache_type: DType,
     /// The elements of a key.
     pub depth: usize,
     /// The elements of a value.
@@ -63,6 +65,7 @@ pub fn prepare(machine: &Machine, request: &Request<'_>, attention: SpanAttentio
         strides: std::array::from_fn(|index| broadcast_strides(operands.get(index))),
         queries: result.rows,
         keys: operands[VALUES].rows,
+        cache_type: request.operands[KEYS].layout.dtype,
         depth: operands[QUERIES].columns,
         width: result.columns,
     };
@@ -85,7 +88,63 @@ pub struct QueryRows {
     keys: usize,
 }
 
+/// Some keys or values in `f32`, a row for each.
+pub struct CacheRows {
+    pub start: *const f32,
+    pub strides: Strides,
+}
+
 impl Spans {
+    /// Whether keys and values have to be widened before they are used.
+    pub fn has_halves(&self) -> bool {
+        self.cache_type != DType::F32
+    }
+
+    /// The `f32` in which so many keys, and as many values, are widened.
+    pub fn widening_rooms(&self, keys: usize) -> [usize; 2] {
+        [self.depth, self.width].map(|length| if self.has_halves() { keys.saturating_mul(length) } else { 0 })
+    }
+
+    /// Some of a group's [`KEYS`] or [`VALUES`]: where they lie, or widened into the room.
+    ///
+    /// # Safety
+    /// The inputs must be those of a call, which has these keys. The room must be this thread's, and be
+    /// [large enough](Self::widening_rooms).
+    pub unsafe fn cache_rows(
+        &self,
+        inputs: &[Bytes],
+        operand: usize,
+        group: usize,
+        keys: Range<usize>,
+        room: Bytes,
+    ) -> CacheRows {
+        let own = self.strides[operand];
+        let (strides, length) = match operand {
+            KEYS => (Strides { row: own.column, column: own.row }, self.depth),
+            _ => (own, self.width),
+        };
+        let first = self.heads.offsets(group * self.group_heads)[operand] as usize + keys.start * strides.row;
+        if !self.has_halves() {
+            return CacheRows { start: inputs[operand].pointer::<f32>().wrapping_add(first), strides };
+        }
+        // SAFETY: the room is this thread's, and has a row for each of the keys.
+        let widened = unsafe { room.elements_mut::<f32>(0..keys.len() * length) };
+        let piece = match strides {
+            Strides { row, column: 1 } if row == length => widened.len(),
+            Strides { column: 1, .. } => length,
+            _ => 1,
+        };
+        for (number, floats) in widened.chunks_mut(piece.max(1)).enumerate() {
+            let element = number * piece;
+            let offset = first + element / length * strides.row + element % length * strides.column;
+            // SAFETY: a piece is contiguous, and lies within these keys.
+            let halves =
+                unsafe { std::slice::from_raw_parts(inputs[operand].pointer::<u16>().add(offset), floats.len()) };
+            convert::widen(halves, self.cache_type, floats);
+        }
+        CacheRows { start: room.pointer(), strides: Strides { row: length, column: 1 } }
+    }
+
     /// The queries of one head.
     pub fn rows(&self, inputs: &[Bytes], head: usize) -> QueryRows {
         self.rows_by(inputs, head, 0, self.strides.map(|strides| strides.row))

@@ -195,9 +195,13 @@ fn attention() {
 
 #[test]
 fn span_attention() {
-    for_seeds(60, |draw| {
+    for_seeds(80, |draw| {
         let most_keys = draw.pick(&[40, 600]);
-        let (op, values) = sequences::span_attention(draw, most_keys);
+        let (op, mut values) = sequences::span_attention(draw, most_keys);
+        let cast = Op::Cast(draw.pick(&[DType::F32, DType::F32, DType::F16, DType::BF16]));
+        for cache in &mut values[1..3] {
+            *cache = expected(&cast, std::slice::from_ref(cache)).unwrap().remove(0);
+        }
         assert!(expected(&op, &values).is_some());
         check(draw, &op, &values, 4e-6);
     });

@@ -151,9 +151,14 @@ fn attend_in_window(node: &Node, new: Heads, places: &Places, scoring: Scoring) 
     node.push(Op::If, &[has_room], &[appending, sliding])
 }
 
-/// A whole cache in `f32`, with an axis for the heads that share it.
+/// A cache in a type that attention reads: its own if that has 16 bits, and else `f32`.
+fn as_read(node: &Node, cache: ValueId) -> Result<ValueId> {
+    if matches!(node.dtype(cache), DType::F16 | DType::BF16) { Ok(cache) } else { node.cast(cache, DType::F32) }
+}
+
+/// A whole cache, with an axis for the heads that share it.
 fn for_groups(node: &Node, cache: ValueId) -> Result<ValueId> {
-    node.unsqueeze(node.cast(cache, DType::F32)?, &[2])
+    node.unsqueeze(as_read(node, cache)?, &[2])
 }
 
 /// The heads of the new tokens. Without keys, all three kinds are packed in the first input.
@@ -236,8 +241,8 @@ fn attend_to_all(node: &Node, new: Heads, places: &Places, scoring: Scoring, sho
         keys = places.append(node, PAST_KEYS, keys, places.longest)?;
         values = places.append(node, PAST_VALUES, values, places.longest)?;
     }
-    // Spans are enough to keep attention within a cache, unless something else is as long as the keys or would copy them all.
-    let takes_all = has_past && scoring.bias.is_none() && shows == 0 && node.dtype(keys) == DType::F32;
+    // Spans are enough to keep attention within a cache, unless something else is as long as the keys.
+    let takes_all = has_past && scoring.bias.is_none() && shows == 0;
     let used = |cache| {
         if takes_all {
             return for_groups(node, cache);
@@ -245,7 +250,8 @@ fn attend_to_all(node: &Node, new: Heads, places: &Places, scoring: Scoring, sho
         // The reshape refuses a cache that is shorter than the longest entry.
         let shape = [node.dims(cache, 0, 2)?, node.list(&[1]), places.longest, node.dim(cache, 3)?];
         let part = node.reshape_to(node.slice(cache, TOKEN_AXIS, 0_i64, places.longest)?, &shape)?;
-        node.cast(node.with_rank(part, 5)?, DType::F32)
+        let part = node.with_rank(part, 5)?;
+        if shows == 0 { as_read(node, part) } else { node.cast(part, DType::F32) }
     };
     let mut heads = Heads { queries, keys: used(keys)?, values: used(values)? };
     let spans = places.spans(node)?;
