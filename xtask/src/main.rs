@@ -152,6 +152,8 @@ fn test_release(script: &str, arguments: &[&str]) -> Result<()> {
 
 /// Every check runs even if an earlier one fails, so that one pass shows all there is to fix.
 fn lint() -> Result<()> {
+    /// It is a workspace of its own.
+    const CHAT_EXAMPLE: &str = "--manifest-path=executor/examples/chat/Cargo.toml";
     let module = |arguments: &[&str]| run(python()?.arg("-m").args(arguments));
     let outcomes = [
         layers::check(),
@@ -160,6 +162,11 @@ fn lint() -> Result<()> {
         run(cargo()
             .args(["clippy", "--workspace", "--all-targets"])
             .args(mpi::features())
+            .args(["--", "-D", "warnings"])),
+        run(cargo().args(["fmt", "--check", CHAT_EXAMPLE])),
+        run(cargo()
+            .args(["clippy", CHAT_EXAMPLE, "--target-dir"])
+            .arg(tools::target()?)
             .args(["--", "-D", "warnings"])),
         run(cargo()
             .args(["doc", "--workspace", "--lib", "--no-deps", "--features", "oarlock-executor/ndarray"])

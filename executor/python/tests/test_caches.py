@@ -65,7 +65,9 @@ def test_a_text_is_generated_with_one_plan_and_can_be_cut_back():
 
 
 def test_a_cache_of_16_bits_is_read_where_it_lies_with_one_plan():
-    executor = oarlock.Executor(parser.parse_model(LAYER.replace("float[", "float16[")).SerializeToString(), carry=CARRY)
+    executor = oarlock.Executor(
+        parser.parse_model(LAYER.replace("float[", "float16[")).SerializeToString(), carry=CARRY
+    )
     y, _, _ = wanted()
     text = oarlock.Scope()
     for name, cache in empty_caches().items():

@@ -23,7 +23,8 @@ from shared.decoders import FAMILIES, VOCABULARY, WINDOW
 FOLDER = CACHE / "decoders"
 SCRIPTS = Path(__file__).parents[1]
 
-# As a share of an output's largest magnitude. Where a model lets the rows of its products be rounded to 8 bits, an element near a tie may
+# As a share of an output's largest magnitude. Where a model lets the rows of its products be rounded to 8 bits, an
+# element near a tie may
 # round either way, which these seeded weights amplify.
 EXACT_TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 5e-2

@@ -135,11 +135,11 @@ def check(seed: int) -> None:
         if net.random.random() < 0.7:
             net.choose_levels()
         net.x = net.rounded(y)
-    ports = [
+    inputs, outputs = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
         for name, shape in (("x", net.input.shape), (net.x, net.shape))
     ]
-    graph = helper.make_graph(net.nodes, "network", *ports, net.constants)
+    graph = helper.make_graph(net.nodes, "network", inputs, outputs, net.constants)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), path)

@@ -104,10 +104,7 @@ fn summer<const IS_NIBBLES: bool>(machine: &Machine) -> Summer {
         #[cfg(target_arch = "aarch64")]
         Tier::Portable if machine.features.contains(Features::ARM_DOT) => arm::dot::<IS_NIBBLES>,
         #[cfg(feature = "emulated")]
-        // SAFETY: plain loops need no feature, and the caller vouches for the work.
-        Tier::Emulated => {
-            |work, stage| unsafe { sum_strip::<_, Plain, IS_NIBBLES, 4>(crate::tuned::emulated::Emulated, work, stage) }
-        }
+        Tier::Emulated => emulated::<IS_NIBBLES>,
         _ => plain::<IS_NIBBLES>,
     }
 }
@@ -118,6 +115,14 @@ unsafe fn plain<const IS_NIBBLES: bool>(work: &Work, stage: &mut Stage) {
     const VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
     // SAFETY: plain loops need no feature, and the caller vouches for the work.
     unsafe { sum_strip::<_, Plain, IS_NIBBLES, VECTORS>(portable(), work, stage) }
+}
+
+/// # Safety
+/// As [`sum_strip`] demands, with weights that were packed for the emulated tier.
+#[cfg(feature = "emulated")]
+unsafe fn emulated<const IS_NIBBLES: bool>(work: &Work, stage: &mut Stage) {
+    // SAFETY: plain loops need no feature, and the caller vouches for the work.
+    unsafe { sum_strip::<_, Plain, IS_NIBBLES, 4>(crate::tuned::emulated::Emulated, work, stage) }
 }
 
 impl Packer for Rounded {
