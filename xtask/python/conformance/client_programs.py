@@ -101,7 +101,8 @@ def fastembed() -> Results:
     name, folder = "Xenova/all-MiniLM-L6-v2", minilm("model.onnx")().parents[1]
     for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         hub(name, file)()
-    TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), 384)
+    if all(model["model"] != name for model in TextEmbedding.list_supported_models()):
+        TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), 384)
     vectors = np.array(list(TextEmbedding(name, specific_model_path=str(folder)).embed([*SENTENCES, "I need a chart"])))
     return {"nearest": SENTENCES[np.argmax(vectors[:-1] @ vectors[-1])], "vectors": vectors}
 
