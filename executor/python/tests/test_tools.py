@@ -100,6 +100,9 @@ def test_weights_are_rounded_to_4_bits_by_onnx_runtimes_own_function(before, lay
 def test_the_transformers_optimiser(layer, tmp_path):
     program = """
         from onnxruntime.transformers.optimizer import optimize_model
+        from types import SimpleNamespace
+        # The tool imports PyTorch only to ask which GPUs it was built for.
+        sys.modules.setdefault("torch", SimpleNamespace(version=SimpleNamespace(cuda=None, hip=None)))
         optimize_model(sys.argv[1], "bert").save_model_to_file(sys.argv[2])
     """
     assert "LayerNormalization" in convert(program, layer, tmp_path / "fused.onnx")
