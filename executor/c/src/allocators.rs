@@ -45,6 +45,13 @@ static DEFAULT: OrtAllocator = OrtAllocator {
     shrink: None,
 };
 
+#[cfg(windows)]
+extern "C" fn allocate(_: *mut OrtAllocator, size: usize) -> *mut c_void {
+    // SAFETY: the alignment is a power of two.
+    if size > 0 { unsafe { libc::aligned_malloc(size, ALIGNMENT) } } else { ptr::null_mut() }
+}
+
+#[cfg(unix)]
 extern "C" fn allocate(_: *mut OrtAllocator, size: usize) -> *mut c_void {
     let mut block = ptr::null_mut();
     // SAFETY: the alignment is a power of two and a multiple of a pointer's size, and `block` can be written.
@@ -53,8 +60,12 @@ extern "C" fn allocate(_: *mut OrtAllocator, size: usize) -> *mut c_void {
 }
 
 unsafe extern "C" fn free(_: *mut OrtAllocator, block: *mut c_void) {
+    #[cfg(windows)]
+    use libc::aligned_free as release;
+    #[cfg(unix)]
+    use libc::free as release;
     // SAFETY: the caller gives back null or a block of `allocate`, which came from the C library's heap.
-    unsafe { libc::free(block) }
+    unsafe { release(block) }
 }
 
 extern "C" fn describe(_: *const OrtAllocator) -> *const MemoryInfo {

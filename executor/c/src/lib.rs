@@ -1,6 +1,4 @@
 #![doc = include_str!("../README.md")]
-// On Windows, the interface has paths in UTF-16.
-#![cfg(unix)]
 // The functions in the table have the names that the C header gives them.
 #![allow(non_snake_case)]
 

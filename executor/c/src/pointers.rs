@@ -6,11 +6,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, OsStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::slice;
 
 use crate::status::{Result, Status};
@@ -92,9 +91,29 @@ impl<'a> Text<'a> {
         let text = self.c_str()?;
         text.to_str().map_err(|_| Status::invalid(format!("{text:?} is not UTF-8")))
     }
+}
 
-    pub fn path(&self) -> Result<&'a Path> {
-        Ok(OsStr::from_bytes(self.c_str()?.to_bytes()).as_ref())
+/// A `const ORTCHAR_T*` that ends with a NUL. Its characters are UTF-16 on Windows, and bytes elsewhere.
+#[repr(transparent)]
+pub struct PathText<'a>(Text<'a>);
+
+impl PathText<'_> {
+    #[cfg(unix)]
+    pub fn path(&self) -> Result<PathBuf> {
+        use std::os::unix::ffi::OsStrExt;
+        Ok(std::ffi::OsStr::from_bytes(self.0.c_str()?.to_bytes()).into())
+    }
+
+    #[cfg(windows)]
+    pub fn path(&self) -> Result<PathBuf> {
+        use std::os::windows::ffi::OsStringExt;
+        let start = self.0.0.cast::<u16>();
+        if start.is_null() {
+            return Err(null("a string"));
+        }
+        // SAFETY: it is not null, so the header makes it a string of wide characters with a NUL.
+        let characters = unsafe { slice::from_raw_parts(start, libc::wcslen(start)) };
+        Ok(std::ffi::OsString::from_wide(characters).into())
     }
 }
 

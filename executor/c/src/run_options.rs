@@ -10,7 +10,7 @@ use oarlock_executor::Cancellation;
 
 use crate::logger::{Logger, Severity};
 use crate::pairs::KeyValuePairs;
-use crate::pointers::{In, New, Out, Text};
+use crate::pointers::{In, New, Out, PathText, Text};
 use crate::status::{Outcome, Status, guarded, lock};
 
 /// Clones are the same options.
@@ -124,8 +124,8 @@ pub extern "C" fn GetRunConfigEntry(options: In<RunOptions>, key: Text) -> *cons
     }
 }
 
-pub extern "C" fn RunOptionsEnableProfiling(options: In<RunOptions>, prefix: Text) -> Outcome {
-    guarded(|| prefix.path().and_then(|prefix| set(&options, |details| details.profile_prefix = Some(prefix.into()))))
+pub extern "C" fn RunOptionsEnableProfiling(options: In<RunOptions>, prefix: PathText) -> Outcome {
+    guarded(|| prefix.path().and_then(|prefix| set(&options, |details| details.profile_prefix = Some(prefix))))
 }
 
 pub extern "C" fn RunOptionsDisableProfiling(options: In<RunOptions>) -> Outcome {

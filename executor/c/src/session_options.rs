@@ -10,7 +10,7 @@ use oarlock_executor::onnxruntime::Settings;
 
 use crate::logger::{LoggingFunction, Sink};
 use crate::pairs::KeyValuePairs;
-use crate::pointers::{Capacity, Count, In, List, Mut, New, Out, Room, Text, UserData};
+use crate::pointers::{Capacity, Count, In, List, Mut, New, Out, PathText, Room, Text, UserData};
 use crate::status::{Outcome, Result, Status, guarded};
 use crate::values::Value;
 
@@ -68,17 +68,17 @@ pub extern "C" fn SetSessionGraphOptimizationLevel(options: Mut<SessionOptions>,
     guarded(|| options.get()?.settings.set_optimization_level(level.into()))
 }
 
-pub extern "C" fn SetOptimizedModelFilePath(options: Mut<SessionOptions>, path: Text) -> Outcome {
+pub extern "C" fn SetOptimizedModelFilePath(options: Mut<SessionOptions>, path: PathText) -> Outcome {
     guarded(|| {
         let path = path.path()?;
-        options.get()?.copy_path = (!path.as_os_str().is_empty()).then(|| path.into());
+        options.get()?.copy_path = (!path.as_os_str().is_empty()).then_some(path);
         Ok(())
     })
 }
 
-pub extern "C" fn EnableProfiling(options: Mut<SessionOptions>, prefix: Text) -> Outcome {
+pub extern "C" fn EnableProfiling(options: Mut<SessionOptions>, prefix: PathText) -> Outcome {
     guarded(|| {
-        options.get()?.profile_prefix = Some(prefix.path()?.into());
+        options.get()?.profile_prefix = Some(prefix.path()?);
         Ok(())
     })
 }
@@ -204,7 +204,7 @@ pub extern "C" fn AddExternalInitializers(
 /// The header calls it `AddExternalInitializersFromFilesInMemory`.
 pub extern "C" fn AddExternalInitializersFromMemory(
     options: Mut<SessionOptions>,
-    locations: List<Text>,
+    locations: List<PathText>,
     contents: List<List<u8>>,
     lengths: List<Count>,
     count: Count,
@@ -213,7 +213,7 @@ pub extern "C" fn AddExternalInitializersFromMemory(
         let settings = &mut options.get()?.settings;
         let files = contents.get(count)?.iter().zip(lengths.get(count)?);
         for (location, (bytes, &length)) in locations.get(count)?.iter().zip(files) {
-            settings.add_data_file(location.path()?, copy_of(bytes.get(length)?)?);
+            settings.add_data_file(&location.path()?, copy_of(bytes.get(length)?)?);
         }
         Ok(())
     })

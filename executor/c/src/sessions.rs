@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::ffi::c_char;
 use std::ops::Deref;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -15,7 +14,7 @@ use crate::devices::{CPU, Device};
 use crate::environments::Env;
 use crate::logger::{Logger, Severity};
 use crate::memory::{HOST, MemoryInfo};
-use crate::pointers::{Count, In, List, New, Out, Room, Text};
+use crate::pointers::{Count, In, List, New, Out, PathText, Room};
 use crate::session_options::{SessionOptions, copy_of};
 use crate::status::{Outcome, Reason, Result, Status, failure, guarded, lock};
 use crate::types::TypeInfo;
@@ -174,8 +173,13 @@ fn create(
     })
 }
 
-pub extern "C" fn CreateSession(env: In<Env>, path: Text, options: In<SessionOptions>, out: New<Session>) -> Outcome {
-    create(env, options, out, &|settings| settings.open(path.path()?))
+pub extern "C" fn CreateSession(
+    env: In<Env>,
+    path: PathText,
+    options: In<SessionOptions>,
+    out: New<Session>,
+) -> Outcome {
+    create(env, options, out, &|settings| settings.open(&path.path()?))
 }
 
 /// The bytes are copied, since the caller may free them at once and a later run may have to compile them again.
@@ -191,7 +195,7 @@ pub extern "C" fn CreateSessionFromArray(
 
 pub extern "C" fn CreateSessionWithPrepackedWeightsContainer(
     env: In<Env>,
-    path: Text,
+    path: PathText,
     options: In<SessionOptions>,
     _container: In<Placeholder>,
     out: New<Session>,
@@ -334,7 +338,7 @@ pub extern "C" fn SessionEndProfiling(session: In<Session>, allocator: Allocator
         out.check()?;
         let profile = lock(&session.get()?.profile).take();
         let path = profile.map(|profile| profile.save()).transpose()?.unwrap_or_default();
-        allocator.give_text(path.as_os_str().as_bytes(), out)
+        allocator.give_text(path.as_os_str().as_encoded_bytes(), out)
     })
 }
 
