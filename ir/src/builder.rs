@@ -134,6 +134,15 @@ impl Builder {
         &self.program
     }
 
+    /// Gives a value a [half type](Program::half_type) or none. Only an `f32` gets one, and only one of 16 bits.
+    pub fn set_half_type(&mut self, value: ValueId, half_type: Option<crate::DType>) {
+        let is_wide = self.program.contains(value) && self.program.ty(value).dtype() == crate::DType::F32;
+        match half_type {
+            Some(dtype) if is_wide && dtype.is_half() => self.program.half_types.insert(value, dtype),
+            _ => self.program.half_types.remove(value),
+        };
+    }
+
     /// Names the nodes that the instructions added from now on come from.
     pub fn set_sources(&mut self, sources: impl IntoIterator<Item = Source>) {
         self.sources = sources.into_iter().collect();

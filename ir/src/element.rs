@@ -136,6 +136,11 @@ impl DType {
         matches!(self, Self::Char | Self::PackedChar)
     }
 
+    /// Whether it is `f16` or `bf16`.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether it is `u8` or `i8`, the types that values are quantised to.
     pub fn is_byte(self) -> bool {
         matches!(self, Self::U8 | Self::I8)

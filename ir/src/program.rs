@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::arena::{Arena, Stamp};
 use crate::sequence::Sequence;
-use crate::{Constant, Effects, Error, Fact, Op, Type};
+use crate::{Constant, DType, Effects, Error, Fact, Op, Type};
 
 slotmap::new_key_type! {
     /// A tensor or a sequence that is defined once: a region's parameter, or an instruction's result.
@@ -206,6 +206,8 @@ pub struct Program {
     pub(crate) outputs: Vec<Output>,
     /// How many operands the instructions have, all together.
     pub(crate) operand_count: usize,
+    /// The [half type](Self::half_type) of each value that has one.
+    pub(crate) half_types: SecondaryMap<ValueId, DType>,
     /// Every stamp that its ids have had. New ids get the last.
     stamps: Vec<Stamp>,
 }
@@ -236,6 +238,7 @@ impl Program {
             inputs: Vec::new(),
             outputs: Vec::new(),
             operand_count: 0,
+            half_types: SecondaryMap::new(),
             stamps: Vec::new(),
         }
     }
@@ -356,6 +359,12 @@ impl Program {
     /// The id of the instruction that defines a value, unless it is a parameter.
     pub fn producer_id(&self, value: ValueId) -> Option<InstructionId> {
         self.values[value].producer
+    }
+
+    /// The 16-bit type that an `f32` value had in the model, before its arithmetic was [widened](crate::passes::widen_halves).
+    /// A back end may store the value in that type. The text form does not keep this.
+    pub fn half_type(&self, value: ValueId) -> Option<DType> {
+        self.half_types.get(value).copied()
     }
 
     /// The constant that a value is, if it is one.

@@ -6,10 +6,6 @@ use super::rewrite::{Result, Rewriter, Rule};
 use crate::program::Values;
 use crate::{BinaryOp, DType, Instruction, Op, UnaryOp, ValueId};
 
-pub fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
-}
-
 /// Whether a slightly other operand gives only a slightly other result. Anything else must see the rounded value.
 fn is_smooth(op: &Op) -> bool {
     match op {
@@ -33,7 +29,7 @@ impl Rule for Widen {
         let mut operands = rewriter.operands(instruction)?;
         let dtype = |value: &ValueId| old.ty(*value).dtype();
         let wide = operands.first().and_then(|&first| self.0.get(first).copied());
-        let gives_half = instruction.results.first().is_some_and(|result| is_half(dtype(result)));
+        let gives_half = instruction.results.first().is_some_and(|result| dtype(result).is_half());
         match (op, wide) {
             (Op::Shape | Op::Cast(DType::F32), Some(wide)) => {
                 return Ok(Some(rewriter.builder.push(op.clone(), &[wide], &[])?.into()));
@@ -50,13 +46,14 @@ impl Rule for Widen {
                     Op::MatMul { .. } => weights.shape().len() == 2,
                     other => matches!(other, Op::Conv(_)),
                 });
-            if is_half(dtype(original)) && !is_weights {
+            if dtype(original).is_half() && !is_weights {
                 let known = self.0.get(*operand).copied();
                 *operand = known.map_or_else(|| rewriter.builder.apply(Op::Cast(DType::F32), &[*operand]), Ok)?;
             }
         }
         let mut results: Values = rewriter.builder.push(op.clone(), &operands, &[])?.into();
         for (result, original) in results.iter_mut().zip(&instruction.results) {
+            rewriter.builder.set_half_type(*result, Some(dtype(original)));
             let rounded = rewriter.builder.apply(Op::Cast(dtype(original)), &[*result])?;
             self.0.insert(rounded, std::mem::replace(result, rounded));
         }

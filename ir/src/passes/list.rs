@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::rewrite::Result;
 use super::{
-    Evaluator, fold_into_convolutions, fuse, halves, layout, move_channels_last, quantize_in_products, recognize,
+    Evaluator, fold_into_convolutions, fuse, layout, move_channels_last, quantize_in_products, recognize,
     remove_dead_code, requantize, rewrite_trusted, siblings, simplify, tabulate, widen_halves,
 };
 use crate::{DType, Editor, Error, Op, Program, ValueId};
@@ -117,7 +117,7 @@ impl Passes {
         Self(vec![
             Pass::standard("simplify", |program, evaluator| simplify(&program, evaluator).map(Cow::Owned)),
             Pass::standard("widen_halves", |program, evaluator| {
-                if !program.values.values().any(|value| halves::is_half(value.fact.dtype())) {
+                if !program.values.values().any(|value| value.fact.dtype().is_half()) {
                     return Ok(program);
                 }
                 simplify(&widen_halves(&program)?, evaluator).map(Cow::Owned)

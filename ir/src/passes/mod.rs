@@ -60,7 +60,7 @@ pub fn multiply_integers(program: &Program) -> Result<Program> {
     rewrite_trusted(&moved, &mut Each(quantized::products::rewrite))
 }
 
-/// Spells `quantize`, `dequantize`, `conv_integer`, `gather_coded` and products with 8-bit codes in arithmetic on floats, for back ends that lack them.
+/// Spells `quantize`, `dequantize`, `conv_integer` and `gather_coded` in arithmetic on floats, for back ends that lack them.
 pub fn spell_quantization(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut Each(quantized::spelling::rewrite))
 }
@@ -87,7 +87,7 @@ pub fn quantize_in_products(program: &Program) -> Result<Program> {
 }
 
 /// Computes on `f16` and `bf16` in `f32`, and rounds only where a value is stored, compared or made whole. The weights of
-/// a matrix product or a convolution stay as they are.
+/// a matrix product or a convolution stay as they are. Each widened result keeps its [half type](Program::half_type).
 pub fn widen_halves(program: &Program) -> Result<Program> {
     rewrite_trusted(program, &mut halves::Widen::default())
 }

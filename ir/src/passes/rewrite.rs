@@ -46,6 +46,8 @@ pub struct Rewriter<'a> {
     mapped: SecondaryMap<ValueId, ValueId>,
     /// For each old result, the region that defines it.
     homes: SecondaryMap<ValueId, RegionId>,
+    /// The new values that replace an old one. They are listed only if some old ones have half types.
+    replacements: SecondaryMap<ValueId, ()>,
     region: RegionId,
 }
 
@@ -87,8 +89,15 @@ pub(super) fn rewrite_trusted(old: &Program, rule: &mut impl Rule) -> Result<Pro
 fn copy_program(old: &Program, rule: &mut impl Rule) -> Result<Builder> {
     let mapped = SecondaryMap::with_capacity(old.values.len());
     let homes = SecondaryMap::with_capacity(old.values.len());
-    let mut rewriter =
-        Rewriter { old, builder: Builder::new(), reads: old.count_reads(), mapped, homes, region: old.root };
+    let mut rewriter = Rewriter {
+        old,
+        builder: Builder::new(),
+        reads: old.count_reads(),
+        mapped,
+        homes,
+        replacements: SecondaryMap::new(),
+        region: old.root,
+    };
     for input in old.inputs() {
         rewriter.builder.set_sources([]);
         let value = rule.input(&mut rewriter.builder, input, old.ty(input.value));
@@ -188,11 +197,36 @@ impl<'a> Rewriter<'a> {
             };
             let results = replaced.map_or_else(|| self.copy(instruction, rule), Ok)?;
             self.check_replacement(instruction, &results)?;
+            self.carry_half_types(instruction, &results);
             self.mapped.extend(instruction.results.iter().copied().zip(results));
             self.homes.extend(instruction.results.iter().map(|&value| (value, region)));
         }
         self.region = outer;
         Ok(())
+    }
+
+    /// Gives the values that replace an instruction's results the [half types](Program::half_type) of those. So it does for what
+    /// they are new views of, since a later pass may cancel a view. A value that comes to stand for arithmetic which the model
+    /// does in `f32` loses its own.
+    fn carry_half_types(&mut self, instruction: &Instruction, results: &[ValueId]) {
+        if self.old.half_types.is_empty() {
+            return;
+        }
+        let computes = !instruction.op.is_view() && !matches!(instruction.op, Op::Cast(_));
+        for (&old, &new) in instruction.results.iter().zip(results) {
+            let half_type = self.old.half_type(old);
+            if half_type.is_none() {
+                if self.replacements.insert(new, ()).is_some() && computes {
+                    self.builder.set_half_type(new, None);
+                }
+                continue;
+            }
+            let mut next = Some(new);
+            while let Some(value) = next.filter(|&value| self.replacements.insert(value, ()).is_none()) {
+                self.builder.set_half_type(value, half_type);
+                next = self.new_program().producer(value).filter(|view| view.op.is_view()).map(|view| view.operands[0]);
+            }
+        }
     }
 
     fn check_replacement(&self, instruction: &Instruction, results: &[ValueId]) -> Result<()> {
