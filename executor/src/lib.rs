@@ -44,7 +44,7 @@ pub use front::model::{Model, locate, read_model};
 pub use front::observe::{Observer, Profile, Span};
 pub use front::options::{Cancellation, Mode, Options, Precision, RunOptions};
 pub use front::output_buffer::OutputBuffer;
-pub use front::report::{Ceilings, Report, Statistics, Step, Weight};
+pub use front::report::{Ceilings, DeviceCounts, Report, Statistics, Step, Weight};
 pub use front::scope::Scope;
 pub use front::signature::Port;
 pub use front::tensor::{Outputs, Tensor, TensorView};

@@ -56,6 +56,12 @@ pub fn execute(args: &Args, transport: Transport<'_>) -> Result<()> {
         "median {median:.3} ms, 90th percentile {p90:.3} ms, least {least:.3} ms, over {runs} runs\n\
          first result {load:.1} ms after opening the file\n"
     );
+    let counts = session.device_counts();
+    report["device"] = counts.iter().map(|(&name, &count)| (name, count)).collect();
+    if counts.values().any(|&count| count > 0) {
+        let counts = counts.iter().map(|(name, count)| format!("{} {count}", name.replace('_', " ")));
+        text += &format!("on the device: {}\n", Vec::from_iter(counts).join(", "));
+    }
     // Profiled runs are apart from the timed ones, which reading a clock for each kernel would slow.
     let profile = Profile::new();
     if let Some(path) = &args.profile {

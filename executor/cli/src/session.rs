@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use oarlock_executor::pipeline::{Partition, Pipeline, PipelineOptions};
 use oarlock_executor::{Executor, Interface, Model, Options, Outputs, RunOptions};
 
@@ -104,6 +105,19 @@ impl Session {
             Engine::Staged(pipeline) => pipeline.run_with(self.inputs.views(), options)?,
         };
         Ok(Outcome { outputs, time: start.elapsed() })
+    }
+
+    /// Each count of what has happened on the device, over all of this process's stages.
+    pub fn device_counts(&self) -> IndexMap<&'static str, usize> {
+        let all = match &self.engine {
+            Engine::Whole(executor) => vec![executor.statistics()],
+            Engine::Staged(pipeline) => pipeline.statistics(),
+        };
+        let mut sums = IndexMap::new();
+        for (name, count) in all.iter().flat_map(|statistics| statistics.device.named()) {
+            *sums.entry(name).or_default() += count;
+        }
+        sums
     }
 
     /// How long it takes to run the inputs `count` times, as fast as they are taken.

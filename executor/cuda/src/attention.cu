@@ -11,8 +11,8 @@ struct Span { i64 first, end; };
 
 // Copies the corner of a matrix to the LINES lines of a tile, with zeros beyond its `lines` and their `length`.
 // Neighbouring threads follow a line, and all loads are issued before the first store.
-template <int LINES, int LENGTH, int BETWEEN, int ALONG>
-DEVICE void load_lines(f32* tile, const f32* matrix, i64 between, i64 along, i64 lines, i64 length) {
+template <int LINES, int LENGTH, int BETWEEN, int ALONG, class T>
+DEVICE void load_lines(f32* tile, const T* matrix, i64 between, i64 along, i64 lines, i64 length) {
     constexpr int AT_ONCE = WARPS * WARP / LENGTH;
     int line = threadIdx.x / LENGTH, place = threadIdx.x % LENGTH;
     int left = place < length ? int(least(lines, i64(LINES))) - line : 0;
@@ -20,14 +20,14 @@ DEVICE void load_lines(f32* tile, const f32* matrix, i64 between, i64 along, i64
     tile += line * BETWEEN + place * ALONG;
     f32 held[LINES / AT_ONCE];
     UNROLL for (int turn = 0; turn < LINES / AT_ONCE; turn++, matrix += AT_ONCE * between) {
-        held[turn] = turn * AT_ONCE < left ? *matrix : 0;
+        held[turn] = turn * AT_ONCE < left ? f32(*matrix) : 0;
     }
     UNROLL for (int turn = 0; turn < LINES / AT_ONCE; turn++) tile[turn * AT_ONCE * BETWEEN] = held[turn];
 }
 
 // Loads a tile along the matrix's shorter stride.
-template <int HEIGHT, int PITCH>
-DEVICE void load_tile(f32 (&tile)[HEIGHT][PITCH], const f32* matrix, Strides strides, i64 rows, i64 columns) {
+template <int HEIGHT, int PITCH, class T>
+DEVICE void load_tile(f32 (&tile)[HEIGHT][PITCH], const T* matrix, Strides strides, i64 rows, i64 columns) {
     auto [down, across] = strides;
     if (down < across) load_lines<TILE, HEIGHT, 1, PITCH>(&tile[0][0], matrix, across, down, columns, rows);
     else load_lines<HEIGHT, TILE, PITCH, 1>(&tile[0][0], matrix, down, across, rows, columns);
@@ -80,7 +80,7 @@ KERNEL attention(const A& a) {
     UNROLL for (int row = 0; row < OWN; row++) {
         i64 query = top + first + row;
         spans[row] = span_of(a, at[4], query);
-        largest[row] = a.has_sinks && query < a.rows ? a.sinks[at[5] + query * a.strides[5].down] : lowest<f32>();
+        largest[row] = a.has_sinks && query < a.rows ? f32(a.sinks[at[5] + query * a.strides[5].down]) : lowest<f32>();
         // A sink is the first score, which one thread of the warp counts.
         if (lane == 0 && largest[row] != lowest<f32>()) totals[row] = exp(largest[row] - largest[row]);
     }
@@ -94,7 +94,7 @@ KERNEL attention(const A& a) {
             }
             load_tile(keys, a.keys + at[1] + step * k.down + key * k.across, k, depth, visited.end - key);
             if (step == 0) {
-                const f32* corner = a.values + at[2] + key * v.down + left * v.across;
+                auto corner = a.values + at[2] + key * v.down + left * v.across;
                 load_tile(values, corner, v, visited.end - key, a.width - left);
             }
             __syncthreads();
@@ -106,7 +106,7 @@ KERNEL attention(const A& a) {
             UNROLL for (int half = 0; half < 2; half++) {
                 i64 query = top + first + row, position = key + lane + half * WARP;
                 bool is_inside = spans[row].first <= position && position < spans[row].end;
-                f32 mask = a.has_mask && is_inside ? a.mask[at[3] + query * m.down + position * m.across] : 0;
+                f32 mask = a.has_mask && is_inside ? f32(a.mask[at[3] + query * m.down + position * m.across]) : 0;
                 f32 product = scores[row][half];
                 f32 score = a.has_cap ? fma(tanh(product * a.scale / a.cap), a.cap, mask) : fma(product, a.scale, mask);
                 scores[row][half] = is_inside ? score : lowest<f32>();

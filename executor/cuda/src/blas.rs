@@ -1,22 +1,23 @@
-//! Products of `f32` matrices by cuBLASLt.
+//! Products of matrices of 16-bit or 32-bit floats by cuBLASLt, with sums in `f32`.
 //!
 //! Its matrices are column-major, so it sees each of ours transposed, and is asked for `b * a`.
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut as pointer;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
-use cudarc::cublaslt::sys::cudaDataType_t::CUDA_R_32F;
+use cudarc::cublaslt::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtEpilogue_t, cublasLtReductionScheme_t, cublasStatus_t};
 use oarlock_ir::DType;
 use oarlock_kernels::{Call, Error};
 
-use crate::Launch;
-use crate::library::{Owned, call, load, not_installed, workspace, workspace_room};
+use crate::library::{Owned, call, invoke, owned, workspace, workspace_room};
 use crate::plan::{Address, Aligned, LIBRARY_ALIGNMENT, Plan, Step, Tensor};
+use crate::search::{Library, Platform};
+use crate::{Launch, map};
 
 /// What NVIDIA recommends for Hopper. A product gets only what its algorithm asks for.
 const MOST_WORKSPACE: u64 = 32 << 20;
@@ -32,12 +33,19 @@ macro_rules! set {
     }};
 }
 
-pub fn load() -> Result<(), Error> {
-    let is_installed = load!("cuBLASLt": cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
+pub static LIBRARY: Library = Library {
+    title: "cuBLASLt",
+    file: |major| if cfg!(windows) { format!("cublasLt64_{major}.dll") } else { format!("libcublasLt.so.{major}") },
+    companions: None,
+    functions: "cublasLtCreate cublasLtDestroy cublasLtMatmul cublasLtMatmulAlgoGetHeuristic
         cublasLtMatmulDescCreate cublasLtMatmulDescSetAttribute cublasLtMatmulDescDestroy
         cublasLtMatrixLayoutCreate cublasLtMatrixLayoutSetAttribute cublasLtMatrixLayoutDestroy
-        cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy)?;
-    if is_installed { Ok(()) } else { Err(not_installed("cuBLASLt", "libcublasLt")) }
+        cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceSetAttribute cublasLtMatmulPreferenceDestroy",
+    loaded: OnceLock::new(),
+};
+
+pub fn load(platform: Platform) -> Result<(), Error> {
+    if LIBRARY.load(platform.versions())? { Ok(()) } else { Err(platform.missing(&LIBRARY)) }
 }
 
 pub struct Handle(Owned<sys::cublasLtContext, cublasStatus_t>);
@@ -46,16 +54,16 @@ impl Handle {
     /// The library must be loaded, and the context current.
     pub fn new() -> Result<Self, Error> {
         // SAFETY: the two functions belong together.
-        unsafe { Owned::new(|new| call!(cublasLtCreate(new)), sys::cublasLtDestroy).map(Self) }
+        unsafe { owned!(cublasLtCreate(), cublasLtDestroy).map(Self) }
     }
 }
 
 /// What is added to a product.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Addends {
-    /// One element for each column.
-    pub bias: Option<Address>,
-    /// Laid out as the product is.
+    /// One element for each column. It is rounded to the product's type.
+    pub bias: Option<Tensor>,
+    /// Of the product's type and layout.
     pub residual: Option<Address>,
 }
 
@@ -80,12 +88,18 @@ fn describe(matrices: &Tensor) -> Result<Option<(Matrices, bool)>, Error> {
     if ![count, rows, columns].into_iter().all(fits) {
         return Ok(None);
     }
+    let element = match matrices.dtype {
+        DType::F32 => CUDA_R_32F,
+        DType::F16 => CUDA_R_16F,
+        DType::BF16 => CUDA_R_16BF,
+        _ => return Ok(None),
+    };
     let height = if transposed { rows } else { columns } as u64;
     let width = if transposed { columns } else { rows } as u64;
     // SAFETY: the two functions belong together, and the attributes have their documented types.
     unsafe {
-        let create = |new| call!(cublasLtMatrixLayoutCreate(new, CUDA_R_32F, height, width, leading as i64));
-        let layout = Owned::new(create, sys::cublasLtMatrixLayoutDestroy)?;
+        let layout =
+            owned!(cublasLtMatrixLayoutCreate(element, height, width, leading as i64), cublasLtMatrixLayoutDestroy)?;
         if count > 1 {
             let distance = matrices.strides[0] as i64;
             set!(cublasLtMatrixLayoutSetAttribute(layout.0, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count as i32))?;
@@ -108,18 +122,20 @@ struct Product {
     room: Address,
 }
 
-/// Adds the product of two batches of matrices to a plan, unless cuBLASLt has no algorithm for it.
+/// Adds the product of two batches of matrices of one type to a plan, unless cuBLASLt has no algorithm for it.
 pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, y: &Tensor) -> Result<bool, Error> {
+    if y.dtype != a.dtype && y.dtype != DType::F32 {
+        return Ok(false);
+    }
     let Some((first, first_transposed)) = describe(b)? else { return Ok(false) };
     let Some((second, second_transposed)) = describe(a)? else { return Ok(false) };
     let Some((result, _)) = describe(y)? else { return Ok(false) };
-    let tf32 = plan.gpu.tf32;
+    let tf32 = plan.gpu.tf32 && a.dtype == DType::F32;
     let compute =
         if tf32 { cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32 } else { cublasComputeType_t::CUBLAS_COMPUTE_32F };
     // SAFETY: the two functions belong together, and the attributes have their documented types. CUBLAS_OP_T is 1.
     let description = unsafe {
-        let create = |new| call!(cublasLtMatmulDescCreate(new, compute, CUDA_R_32F));
-        let made = Owned::new(create, sys::cublasLtMatmulDescDestroy)?;
+        let made = owned!(cublasLtMatmulDescCreate(compute, CUDA_R_32F), cublasLtMatmulDescDestroy)?;
         set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(first_transposed)))?;
         set!(cublasLtMatmulDescSetAttribute(made.0, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(second_transposed)))?;
         if addends.bias.is_some() {
@@ -136,16 +152,22 @@ pub fn multiply(plan: &mut Plan<'_>, a: &Tensor, b: &Tensor, addends: &Addends, 
     let layouts = [first, second, result];
     let mut algorithms = Vec::new();
     let handles = plan.gpu.handles()?;
-    for &alignment in if tf32 { &[16, 4][..] } else { &[4] } {
-        algorithms
-            .extend(choose(handles.blas(), &description, &layouts, alignment as u32)?.map(|one| (alignment, one)));
+    let element = a.dtype.size();
+    let for_tensor_cores = (tf32 || a.dtype.is_half()).then_some(LIBRARY_ALIGNMENT);
+    for alignment in for_tensor_cores.into_iter().chain([element]) {
+        let chosen = choose(handles.blas(), &description, &layouts, alignment, y.dtype)?;
+        algorithms.extend(chosen.map(|one| (alignment, one)));
     }
-    if algorithms.last().is_none_or(|&(alignment, _)| alignment != 4) {
+    if algorithms.last().is_none_or(|&(alignment, _)| alignment != element) {
         return Ok(false);
     }
     let bytes = algorithms.iter().map(|(_, algorithm)| algorithm.workspaceSize).max().unwrap_or(0);
     let room = plan.temporary(DType::U8, &[workspace_room(bytes)])?.address;
-    let bias = addends.bias.map(|bias| Aligned::new(plan, bias, y.shape[2])).transpose()?;
+    let mut bias = None;
+    if let Some(given) = &addends.bias {
+        let typed = if given.dtype == y.dtype { given.clone() } else { map::convert(plan, given, y.dtype)? };
+        bias = Some(Aligned::new(plan, &typed)?);
+    }
     let description = Mutex::new(description);
     let addresses = [b.address, a.address, y.address];
     plan.push(Product { description, layouts, addresses, bias, residual: addends.residual, algorithms, room });
@@ -162,28 +184,33 @@ fn choose(
     handle: &Handle,
     description: &Description,
     layouts: &[Matrices; 3],
-    alignment: u32,
+    alignment: usize,
+    result: DType,
 ) -> Result<Option<sys::cublasLtMatmulHeuristicResult_t>, Error> {
     use cublasLtReductionScheme_t::{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, CUBLASLT_REDUCTION_SCHEME_INPLACE};
-    // Both of these add the parts of a split sum in a fixed order.
-    let schemes = CUBLASLT_REDUCTION_SCHEME_INPLACE as u32 | CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+    // Both of these add the parts of a split sum in a fixed order. The second adds them in the result's type.
+    let mut schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+    if result == DType::F32 {
+        schemes |= CUBLASLT_REDUCTION_SCHEME_INPLACE as u32;
+    }
+    let of_result = alignment.max(result.size());
     let [a, b, d] = layouts.each_ref().map(|layout| layout.0);
     // SAFETY: every object is live, the attributes have their documented types, and a result may be all zeros.
     unsafe {
-        let wish = Owned::new(|new| call!(cublasLtMatmulPreferenceCreate(new)), sys::cublasLtMatmulPreferenceDestroy)?;
+        let wish = owned!(cublasLtMatmulPreferenceCreate(), cublasLtMatmulPreferenceDestroy)?;
         set!(cublasLtMatmulPreferenceSetAttribute(wish.0, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE))?;
         set!(cublasLtMatmulPreferenceSetAttribute(wish.0, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes))?;
-        for matrix in [
-            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+        for (matrix, bytes) in [
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, of_result),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, of_result),
         ] {
-            set!(cublasLtMatmulPreferenceSetAttribute(wish.0, matrix, alignment))?;
+            set!(cublasLtMatmulPreferenceSetAttribute(wish.0, matrix, bytes as u32))?;
         }
         let mut best: sys::cublasLtMatmulHeuristicResult_t = std::mem::zeroed();
         let mut found = 0;
-        match sys::cublasLtMatmulAlgoGetHeuristic(
+        match invoke!(cublasLtMatmulAlgoGetHeuristic(
             handle.0.0,
             description.0,
             a,
@@ -194,7 +221,7 @@ fn choose(
             1,
             &mut best,
             &mut found,
-        ) {
+        )) {
             cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok((found > 0 && best.state.result().is_ok()).then_some(best)),
             // It is reported to call a matrix with one row or column invalid.
             cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED | cublasStatus_t::CUBLAS_STATUS_INVALID_VALUE => Ok(None),

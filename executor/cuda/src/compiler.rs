@@ -8,20 +8,31 @@ use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::{env, fs};
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
+use cudarc::driver::sys::{CUmod_st, CUresult, cuModuleUnload};
+use cudarc::nvrtc::sys;
 use oarlock_device::Device;
 use oarlock_kernels::Error;
 
-use crate::library::{Owned, call, load, not_installed};
+use crate::library::{Owned, call, driver, invoke};
+use crate::search::{Library, Platform};
 use crate::source::Text;
+
+static LIBRARY: Library = Library {
+    title: "NVRTC",
+    file: |major| if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") },
+    companions: Some(if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." }),
+    functions: "nvrtcVersion nvrtcCreateProgram nvrtcCompileProgram nvrtcGetProgramLogSize nvrtcGetProgramLog
+        nvrtcGetCUBINSize nvrtcGetCUBIN nvrtcDestroyProgram",
+    loaded: OnceLock::new(),
+};
 
 /// A loaded kernel.
 pub struct Module {
     function: usize,
-    _module: Owned<sys::CUmod_st, sys::CUresult>,
+    _module: Owned<CUmod_st, CUresult>,
     device: Device,
 }
 
@@ -37,7 +48,7 @@ impl Module {
         let mut arguments = words.as_mut_ptr().cast();
         // SAFETY: the function is loaded, and the caller vouches for its words. The driver copies the arguments before it returns.
         unsafe {
-            call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut arguments, null_mut()))
+            driver!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut arguments, null_mut()))
         }
     }
 }
@@ -58,25 +69,16 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// The device's context must be current.
-    pub fn new(device: &Device) -> Result<Self, Error> {
-        let mut number = 0;
-        let mut major = 0;
-        let mut minor = 0;
-        let mut driver = 0;
-        // SAFETY: the driver is loaded, since the device is open. Each pointer is to a local.
-        unsafe {
-            call!(cuDriverGetVersion(&mut driver))?;
-            call!(cuCtxGetDevice(&mut number))?;
-            call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, number))?;
-            call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, number))?;
+    /// Loads NVRTC.
+    pub fn new(device: &Device, platform: Platform) -> Result<Self, Error> {
+        if !LIBRARY.load(platform.versions())? {
+            return Err(platform.missing(&LIBRARY));
         }
-        // The kernels' arguments are `__grid_constant__`.
-        if major < 7 {
-            return Err(Error(format!("the GPU has compute capability {major}.{minor}, and 7.0 or later is needed")));
-        }
-        let version = nvrtc_version()?;
-        check_nvrtc(version[0], driver / 1000, [major, minor])?;
+        let mut version = [0; 2];
+        let [major, minor] = &mut version;
+        // SAFETY: it is loaded, and the pointers are to a local.
+        unsafe { call!(nvrtcVersion(major, minor)) }?;
+        let [major, minor] = platform.capability;
         // A product and a sum are fused only where a kernel says so.
         let options = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into(), "--fmad=false".into()];
         Ok(Self { device: device.clone(), options, version, folder: folder(), modules: Mutex::default() })
@@ -93,8 +95,8 @@ impl Compiler {
         let mut function = null_mut();
         // SAFETY: the image is whole, as NVRTC made it. Asking for the function loads it now, rather than at a launch.
         let module = unsafe {
-            let module = Owned::new(|new| call!(cuModuleLoadData(new, image.as_ptr().cast())), sys::cuModuleUnload)?;
-            call!(cuModuleGetFunction(&mut function, module.0, name.as_ptr()))?;
+            let module = Owned::new(|new| driver!(cuModuleLoadData(new, image.as_ptr().cast())), cuModuleUnload)?;
+            driver!(cuModuleGetFunction(&mut function, module.0, name.as_ptr()))?;
             Module { function: function.expose_provenance(), _module: module, device: self.device.clone() }
         };
         Ok(modules().entry(text).or_insert(Arc::new(module)).clone())
@@ -153,47 +155,7 @@ fn c_string(text: &str) -> CString {
     CString::new(text).expect("our own text has no zero byte")
 }
 
-/// Loads NVRTC.
-fn nvrtc_version() -> Result<[i32; 2], Error> {
-    use cudarc::nvrtc::sys;
-    let is_installed = load!("NVRTC": nvrtcVersion nvrtcCreateProgram nvrtcCompileProgram nvrtcGetProgramLogSize
-        nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN nvrtcDestroyProgram)?;
-    if !is_installed {
-        return Err(not_installed("NVRTC", "libnvrtc"));
-    }
-    let mut major = 0;
-    let mut minor = 0;
-    // SAFETY: it is loaded, and the pointers are to locals.
-    unsafe { call!(nvrtcVersion(&mut major, &mut minor)) }?;
-    match major {
-        12.. => Ok([major, minor]),
-        _ => Err(Error(format!("the installed NVRTC is version {major}.{minor}, and 12.0 or later is needed"))),
-    }
-}
-
-/// Fails if NVRTC of this major version makes code that the driver cannot load, or none for a GPU of this compute capability.
-fn check_nvrtc(nvrtc: i32, driver: i32, capability: [i32; 2]) -> Result<(), Error> {
-    /// The oldest GPUs for which CUDA 13 compiles.
-    const OLDEST_FOR_13: [i32; 2] = [7, 5];
-    let cause = if nvrtc > driver {
-        format!("the NVIDIA driver is for CUDA {driver}")
-    } else if nvrtc >= 13 && capability < OLDEST_FOR_13 {
-        format!("that has dropped this GPU's compute capability, {}.{}", capability[0], capability[1])
-    } else {
-        return Ok(());
-    };
-    let fitting = if capability < OLDEST_FOR_13 { 12 } else { driver };
-    let packages = match fitting {
-        12 => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 nvidia-cudnn-cu12".into(),
-        _ => format!("'nvidia-cuda-nvrtc=={fitting}.*' 'nvidia-cublas=={fitting}.*' nvidia-cudnn-cu{fitting}"),
-    };
-    Err(Error(format!(
-        "NVRTC is of CUDA {nvrtc}, but {cause}; use the libraries of CUDA {fitting}: pip install {packages}"
-    )))
-}
-
 fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
-    use cudarc::nvrtc::sys;
     let source = c_string(source);
     let options = options.each_ref().map(|option| c_string(option));
     let options: [*const c_char; 3] = options.each_ref().map(|option| option.as_ptr());
@@ -202,7 +164,7 @@ fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
     unsafe {
         let program = Owned::new(
             |new| call!(nvrtcCreateProgram(new, source.as_ptr(), c"oarlock.cu".as_ptr(), 0, null(), null())),
-            |mut program| sys::nvrtcDestroyProgram(&mut program),
+            |mut program| invoke!(nvrtcDestroyProgram(&mut program)),
         )?;
         if let Err(failure) = call!(nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr())) {
             call!(nvrtcGetProgramLogSize(program.0, &mut size))?;
@@ -219,18 +181,7 @@ fn compile(source: &str, options: &[String; 3]) -> Result<Vec<u8>, Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::{check_nvrtc, read_entry, write_entry};
-
-    #[test]
-    fn an_nvrtc_that_fits_neither_the_driver_nor_the_gpu_says_what_to_install() {
-        for (nvrtc, driver, capability) in [(12, 12, [7, 0]), (12, 13, [7, 0]), (13, 13, [7, 5])] {
-            assert_eq!(check_nvrtc(nvrtc, driver, capability), Ok(()));
-        }
-        for (driver, capability, cause) in [(12, [9, 0], "driver is for CUDA 12"), (13, [7, 0], "capability, 7.0")] {
-            let message = check_nvrtc(13, driver, capability).unwrap_err().0;
-            assert!(message.contains(cause) && message.contains("nvidia-cuda-nvrtc-cu12"), "{message}");
-        }
-    }
+    use super::{read_entry, write_entry};
 
     #[test]
     fn only_a_whole_entry_of_the_same_recipe_is_read() {

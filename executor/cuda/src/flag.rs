@@ -1,6 +1,7 @@
 //! The words on the device in which a kernel records a fault: its kind, the launch's tag, and three details.
 
 use oarlock_ir::DType;
+use oarlock_ir::geometry::Appending;
 use oarlock_kernels::Error;
 use oarlock_kernels::reference::out_of_range;
 
@@ -18,7 +19,21 @@ pub fn read_flag(flag: &[u8]) -> Option<(u64, Error)> {
         3 => Error("an integer is divided by zero".into()),
         4 => Error(format!("{first} elements are not zero, but their count was given as {second}")),
         5 => Error("a window holds nothing but padding".into()),
-        _ => Error("the GPU's error flag was overwritten".into()),
+        6 => misplaced(first as i64, Appending { held: second as usize, rows: 0, length: 0, ends: false }),
+        7 => {
+            let appending = Appending { held: usize::MAX, rows: second as usize, length: third as usize, ends: false };
+            misplaced(first as i64, appending)
+        }
+        _ => overwritten(),
     };
     Some((tag, error))
+}
+
+/// The error of new rows that do not fit from `start` on.
+fn misplaced(start: i64, appending: Appending) -> Error {
+    appending.written(start).map_or_else(Error::from, |_| overwritten())
+}
+
+fn overwritten() -> Error {
+    Error("the GPU's error flag was overwritten".into())
 }

@@ -77,7 +77,7 @@ KERNEL softmax(const A& a) {
     using T = typename A::T;
     Lane lane = own_lane(a);
     T largest = lowest<T>(), rest = 0, ties = 0;
-    EACH_OWN(index, lane.length) largest = greatest(largest, a.x[lane[index]]);
+    EACH_OWN(index, lane.length) largest = greatest(largest, widen(a.x[lane[index]]));
     largest = a.team.max(largest);
     // A largest score's own term is 1. Leaving one out of the sum keeps the digits of a logarithm near 0.
     EACH_OWN(index, lane.length) {
@@ -159,7 +159,7 @@ KERNEL non_zero(const A& a) {
 template <class T> DEVICE u64 order_key(T element, bool descending, u64 for_nan) {
     const u64 sign = 1ull << 63, reverse = descending ? ~0ull : 0;
     auto x = widen(element);
-    if constexpr (is_float<T>) {
+    if constexpr (is_float<decltype(x)>) {
         u64 bits = x == 0 ? 0 : __double_as_longlong(f64(x));
         return x != x ? for_nan : bits ^ (x < 0 ? ~0ull : sign) ^ reverse;
     } else {

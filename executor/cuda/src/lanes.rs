@@ -5,7 +5,7 @@ use oarlock_kernels::{Error, Layout, Request};
 
 use crate::epilogue::{Epilogue, with_finish};
 use crate::plan::{BLOCK, Plan, Port, Tensor};
-use crate::source::{File, Source, counter, total, type_name};
+use crate::source::{File, Source, counter, total, type_name, widened};
 
 /// The threads that share a lane, as in lanes.cu.
 #[derive(Clone, Copy)]
@@ -108,8 +108,8 @@ fn reduce_parts(
     y: &Tensor,
 ) -> Result<(), Error> {
     let identity = match reduction {
-        Reduction::Min => format!("widen(highest<{}>())", type_name(kept.dtype)),
-        Reduction::Max => format!("widen(lowest<{}>())", type_name(kept.dtype)),
+        Reduction::Min => format!("widen(highest<{}>())", type_name(widened(kept.dtype))),
+        Reduction::Max => format!("widen(lowest<{}>())", type_name(widened(kept.dtype))),
         _ => u8::from(reduction == Reduction::Product).to_string(),
     };
     let source = with_combine(Source::new(File::Lanes, "reduce"), reduction)?
@@ -127,7 +127,13 @@ fn reduce_parts(
 }
 
 pub fn softmax(plan: &mut Plan<'_>, axis: i64, log: bool, x: &Tensor, y: &Tensor) -> Result<(), Error> {
-    each_lane(plan, Source::new(File::Lanes, "softmax").alias("T", x.dtype).truth("log", log), x, y, along(x, axis)?)
+    each_lane(
+        plan,
+        Source::new(File::Lanes, "softmax").alias("T", widened(x.dtype)).truth("log", log),
+        x,
+        y,
+        along(x, axis)?,
+    )
 }
 
 pub fn normalize(
@@ -138,7 +144,7 @@ pub fn normalize(
     y: &Tensor,
 ) -> Result<(), Error> {
     let [length, inner] = along(x, normalize.axis)?;
-    let source = Source::new(File::Lanes, "normalize").alias("T", x.dtype).truth("center", normalize.center);
+    let source = Source::new(File::Lanes, "normalize").alias("T", widened(x.dtype)).truth("center", normalize.center);
     each_lane(plan, with_finish(source.float("epsilon", normalize.epsilon), epilogue, y)?, x, y, [length * inner, 1])
 }
 

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![allow(unsafe_code)]
 
+mod append;
 mod attention;
 mod blas;
 mod border;
@@ -19,6 +20,7 @@ mod matmul;
 mod plan;
 mod recurrent;
 mod sampling;
+mod search;
 mod source;
 #[cfg(test)]
 #[allow(dead_code, reason = "the CPU's tests use more of it")]
@@ -28,13 +30,15 @@ mod window;
 
 use oarlock_device::Device;
 use oarlock_ir::{DType, Op};
-use oarlock_kernels::{Accepts, Call, Error, Kernel, Layout, Part, Request};
+use oarlock_kernels::{Accepts, Call, Error, InPlaceAppend, Kernel, Layout, Part, Request};
 
+use append::NewRows;
 use compiler::Compiler;
 use epilogue::{Epilogue, with_epilogue};
 pub use flag::{FLAG_BYTES, read_flag};
 pub use handles::Handles;
 use plan::{Plan, Port, Tensor};
+use search::Platform;
 
 /// A GPU with its libraries, and the kernels that have been compiled for it.
 pub struct Gpu {
@@ -72,8 +76,9 @@ impl Gpu {
             return Err(Error(format!("{} is not a CUDA device", device.place())));
         }
         make_current(device)?;
-        let compiler = Compiler::new(device)?;
-        blas::load()?;
+        let platform = Platform::current()?;
+        let compiler = Compiler::new(device, platform)?;
+        blas::load(platform)?;
         let has_cudnn = std::env::var_os("OARLOCK_CUDNN").is_none_or(|value| value != "0") && dnn::load()?;
         Ok(Self { device: device.clone(), tf32, compiler, has_cudnn })
     }
@@ -91,6 +96,8 @@ impl Gpu {
 
     /// Prepares an operation that [`supports`] allows, other than the views and concatenations that
     /// [`copy`](Self::copy) makes. This makes the GPU's context current.
+    ///
+    /// If the operation [`converts`], the layout of an operand or a result in `f32` may have a 16-bit float instead.
     ///
     /// A call of the kernel needs a [`Queue`](oarlock_kernels::Queue). Its stream is a `CUstream` of the current context,
     /// its libraries are [`Handles`] of this GPU, and its flag has [`FLAG_BYTES`] bytes, aligned to 8.
@@ -139,6 +146,13 @@ impl Gpu {
             Op::MatMul { .. } => {
                 with_epilogue(p, request, epilogue, &y, |p, epilogue, y| matmul::prepare(p, x, &inputs[1], epilogue, y))
             }
+            Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. } => {
+                let bits = op.code_bits().ok_or_else(missing)?;
+                with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
+                    matmul::prepare_coded(p, bits, &inputs, epilogue, y)
+                })
+            }
+            Op::Append { axis, ends } => append::prepare(p, *axis, *ends, &inputs, &y),
             Op::Conv(conv) => with_epilogue(p, request, epilogue, &y, |p, epilogue, y| {
                 window::conv(p, conv, x, &inputs[1], epilogue, y)
             }),
@@ -149,6 +163,16 @@ impl Gpu {
             Op::Recurrent(layer) => recurrent::prepare(p, request, *layer, &inputs),
             _ => Err(missing()),
         }?;
+        Ok(plan.finish())
+    }
+
+    /// Prepares an `append` to a cache that is in its result's place already.
+    pub fn append_in_place(&self, append: &InPlaceAppend<'_>) -> Result<Box<dyn Kernel>, Error> {
+        let &InPlaceAppend { cache, rows, positions, axis, ends } = append;
+        let mut plan = Plan::new(self)?;
+        let rows = &Tensor::new(Port::Input(0), rows);
+        let positions = &Tensor::new(Port::Input(1), &Layout::dense(DType::I64, &[positions]));
+        NewRows { rows, positions, axis, ends }.write_in_place(&mut plan, &Tensor::new(Port::Output(0), cache))?;
         Ok(plan.finish())
     }
 
@@ -167,29 +191,33 @@ impl Gpu {
     }
 }
 
-/// Whether an operation on operands of these element types can run on a GPU. Floats of 16 bits can only be moved.
+/// Whether an operation on operands of these element types can run on a GPU.
 pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
-    let is_half = |dtype: &DType| matches!(dtype, DType::F16 | DType::BF16);
     let is_only_stored = |dtype: &DType| dtype.is_compact() || dtype.is_text();
-    let computes = || !(0..).zip(dtypes).any(|(operand, dtype)| is_half(dtype) && !op.reads_as_size(operand));
     match op {
         _ if dtypes.iter().any(is_only_stored) => false,
-        _ if op.is_view() => true,
-        Op::Formula(formula) if formula.zero_point().is_some() => false,
-        Op::Constant(_) | Op::If | Op::Loop | Op::Shape | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Select => {
-            true
-        }
+        Op::Formula(formula) => formula.zero_point().is_none(),
+        Op::Cast(to) => !is_only_stored(to),
+        _ if op.is_view() || converts(op) => true,
+        Op::Constant(_) | Op::If | Op::Loop | Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Append { .. } => true,
         Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. } | Op::Random { .. } => true,
-        Op::ScatterElements { reduction, .. } | Op::ScatterNd { reduction } => reduction.is_none() || computes(),
-        Op::Cast(to) => computes() && !is_half(to) && !is_only_stored(to),
-        Op::Range => !dtypes.iter().any(is_half),
-        Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Resize(_) | Op::NonZero | Op::Reduce(_) => computes(),
-        Op::ArgReduce { .. } | Op::CumSum { .. } | Op::TopK { .. } | Op::Softmax { .. } | Op::Normalize(_) => {
-            computes()
+        Op::ScatterElements { .. } | Op::ScatterNd { .. } => true,
+        Op::NonZero | Op::ArgReduce { .. } | Op::CumSum { .. } | Op::TopK { .. } => true,
+        Op::Range | Op::GridSample(_) | Op::RoiAlign(_) | Op::Fold(_) | Op::Recurrent(_) => {
+            !dtypes.iter().any(|dtype| dtype.is_half())
         }
-        Op::MatMul { .. } | Op::Attention(_) | Op::Conv(_) | Op::Pool(_) => computes(),
-        Op::GridSample(_) | Op::RoiAlign(_) | Op::Fold(_) => computes(),
-        Op::SpanAttention(_) | Op::Rotate { .. } | Op::Recurrent(_) => computes(),
+        _ => false,
+    }
+}
+
+/// Whether an operation's kernel widens each 16-bit float as it reads it, and rounds its result as it writes it. So any of its
+/// tensors of `f32` may be stored in 16 bits, whatever the others are.
+pub fn converts(op: &Op) -> bool {
+    match op {
+        Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Cast(_) | Op::Select | Op::Shape => true,
+        Op::Reduce(_) | Op::Softmax { .. } | Op::Normalize(_) | Op::Pool(_) | Op::Resize(_) => true,
+        Op::MatMul { .. } | Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. } => true,
+        Op::Conv(_) | Op::Attention(_) | Op::SpanAttention(_) | Op::Rotate { .. } => true,
         _ => false,
     }
 }
@@ -199,7 +227,8 @@ pub fn accepts(op: &Op, operand: usize, dtypes: &[DType]) -> Accepts {
     match (op, operand) {
         _ if operand + op.epilogue_operands() >= dtypes.len() || op.is_elementwise() => Accepts::Any,
         (Op::Concat { .. } | Op::Tile | Op::Pad(_) | Op::Resize(_) | Op::Reduce(_), _) => Accepts::Any,
-        (Op::MatMul { .. } | Op::Attention(_) | Op::SpanAttention(_), _) => Accepts::Any,
+        (Op::MatMul { .. } | Op::Attention(_) | Op::SpanAttention(_), _) | (Op::Append { .. }, 0 | 1) => Accepts::Any,
+        (Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. }, 0) => Accepts::Any,
         (Op::Rotate { .. }, 0) => Accepts::Rows,
         (Op::Conv(_) | Op::Gather { .. } | Op::GatherElements { .. } | Op::GatherNd { .. }, 0) => Accepts::Any,
         _ => Accepts::Dense,

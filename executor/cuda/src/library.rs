@@ -1,35 +1,82 @@
 //! What the calls of NVIDIA's libraries share.
+//!
+//! cudarc gives their types. It would load them by their bare names first, so that any toolkit's copy could win over the one
+//! that fits the driver. So only the driver is reached through it, and the others through a [`Library`](crate::search::Library).
 
 use oarlock_kernels::Error;
 
-/// Calls a function of the `sys` module in scope, and names it if it fails. The caller supplies `unsafe`.
-macro_rules! call {
+/// The type of one of cudarc's wrappers, and that of the C function behind it.
+pub trait Wrapper {
+    type Foreign: Copy;
+}
+
+macro_rules! wrappers {
+    () => {
+        impl<Status> Wrapper for unsafe fn() -> Status {
+            type Foreign = unsafe extern "C" fn() -> Status;
+        }
+    };
+    ($first:ident $($rest:ident)*) => {
+        impl<Status, $first, $($rest),*> Wrapper for unsafe fn($first, $($rest),*) -> Status {
+            type Foreign = unsafe extern "C" fn($first, $($rest),*) -> Status;
+        }
+        wrappers!($($rest)*);
+    };
+}
+wrappers!(A B C D E F G H I J K L M N O P);
+
+/// Stands for the type of an argument.
+macro_rules! inferred {
+    ($argument:expr) => {
+        _
+    };
+}
+pub(crate) use inferred;
+
+/// Calls a function of the `LIBRARY` in scope, as the `sys` module in scope declares it. The caller supplies `unsafe`.
+macro_rules! invoke {
     ($function:ident($($argument:expr),* $(,)?)) => {{
-        let status = sys::$function($($argument),*);
+        let wrapper: unsafe fn($(crate::library::inferred!($argument)),*) -> _ = sys::$function;
+        LIBRARY.function(wrapper, concat!(stringify!($function), "\0"))($($argument),*)
+    }};
+}
+pub(crate) use invoke;
+
+/// Turns the status of a function into a result that names it.
+macro_rules! checked {
+    ($function:ident, $status:expr) => {{
+        let status = $status;
         status.result().map_err(|_| oarlock_kernels::Error(format!("{} gave {status:?}", stringify!($function))))
     }};
 }
+pub(crate) use checked;
+
+/// [Invokes](invoke) a function, and names it if it fails.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        crate::library::checked!($function, crate::library::invoke!($function($($argument),*)))
+    };
+}
 pub(crate) use call;
 
-/// Loads the library of the `sys` module in scope, and says whether it is installed. cudarc answers a missing function
-/// with a panic, so this looks for all that will be called.
-macro_rules! load {
-    ($name:literal: $($function:ident)*) => {{
-        // SAFETY: NVIDIA's libraries can be loaded at any time, and no symbol is used.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-        // SAFETY: the symbol is only looked for, and is never called as this type.
-        let lacks = |name: &&str| library.is_some_and(|library| unsafe { library.get::<*const ()>(*name) }.is_err());
-        match [$(stringify!($function)),*].into_iter().find(lacks) {
-            Some(function) => Err(oarlock_kernels::Error(format!("the installed {} is too old: it lacks {function}", $name))),
-            None => Ok(library.is_some()),
-        }
-    }};
+/// Calls a function of the driver, and names it if it fails. The caller supplies `unsafe`.
+macro_rules! driver {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        crate::library::checked!($function, cudarc::driver::sys::$function($($argument),*))
+    };
 }
-pub(crate) use load;
+pub(crate) use driver;
 
-pub fn not_installed(name: &str, file: &str) -> Error {
-    Error(format!("{name} ({file}) is not installed, or its folder is not on the loader's path (LD_LIBRARY_PATH)"))
+/// Makes an [`Owned`] by two functions of the `LIBRARY` in scope. The first takes where to put it, and then the arguments.
+macro_rules! owned {
+    ($create:ident($($argument:expr),*), $destroy:ident) => {
+        crate::library::Owned::new(
+            |new| crate::library::call!($create(new, $($argument),*)),
+            |made| crate::library::invoke!($destroy(made)),
+        )
+    };
 }
+pub(crate) use owned;
 
 /// Something that a library made, and its function that destroys it.
 pub struct Owned<T, Status>(pub *mut T, unsafe fn(*mut T) -> Status);

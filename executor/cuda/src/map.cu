@@ -18,14 +18,14 @@ KERNEL rotate_pairs(const A& a) {
     if (position >= a.count) return;
     i64 column = position % a.width;
     auto at = a.rows(position / a.width);
-    const f32* x = a.x + at[0];
+    auto x = a.x + at[0];
     f32 value = x[column];
     if (column < 2 * a.pairs) {
         bool is_second = a.interleaved ? column % 2 == 1 : column >= a.pairs;
         i64 pair = a.interleaved ? column / 2 : column % a.pairs;
         i64 distance = a.interleaved ? 1 : a.pairs;
-        f32 partner = is_second ? x[column - distance] : -x[column + distance];
-        value = a.cosines[at[1] + pair] * value + a.sines[at[2] + pair] * partner;
+        f32 partner = is_second ? f32(x[column - distance]) : -f32(x[column + distance]);
+        value = f32(a.cosines[at[1] + pair]) * value + f32(a.sines[at[2] + pair]) * partner;
     }
     a.y[position] = value;
 }

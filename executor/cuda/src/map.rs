@@ -65,13 +65,23 @@ fn returning(expression: &str) -> impl FnOnce(Source, &mut String) -> Result<Sou
     }
 }
 
+/// Moves the bits between tensors of one type, and otherwise casts.
 pub fn copy(plan: &mut Plan<'_>, from: &Tensor, to: &Tensor) -> Result<(), Error> {
-    map(plan, [&from.bits()], &to.bits(), returning("x1"))
+    if from.dtype == to.dtype {
+        map(plan, [&from.bits()], &to.bits(), returning("x1"))
+    } else {
+        map(plan, [from], to, returning("x1"))
+    }
 }
 
 /// A copy in scratch space, in row-major order.
 pub fn densify(plan: &mut Plan<'_>, tensor: &Tensor) -> Result<Tensor, Error> {
-    let dense = plan.temporary(tensor.dtype, &tensor.shape)?;
+    convert(plan, tensor, tensor.dtype)
+}
+
+/// A copy of another type in scratch space, in row-major order.
+pub fn convert(plan: &mut Plan<'_>, tensor: &Tensor, dtype: DType) -> Result<Tensor, Error> {
+    let dense = plan.temporary(dtype, &tensor.shape)?;
     copy(plan, tensor, &dense)?;
     Ok(dense)
 }
@@ -84,6 +94,9 @@ pub fn elementwise(plan: &mut Plan<'_>, op: &Op, inputs: &[Tensor], y: &Tensor) 
     plan.in_place.extend((0..inputs.len()).filter(|&input| inputs[input].dtype.size() == y.dtype.size()));
     match op {
         Op::Cast(_) => map(plan, inputs, y, returning("x1")),
+        Op::Select if inputs[1..].iter().any(|input| input.dtype != y.dtype) => {
+            map(plan, inputs, y, returning("x1 ? x2 : x3"))
+        }
         Op::Select => {
             map(plan, [&inputs[0], &inputs[1].bits(), &inputs[2].bits()], &y.bits(), returning("x1 ? x2 : x3"))
         }

@@ -1,5 +1,6 @@
-// The products that cuBLASLt does not take, with a thread for each element of the result.
+// What products need beside cuBLASLt.
 
+// For those that it does not take, with a thread for each element of the result.
 KERNEL matmul(const A& a) {
     using Total = typename A::Total;
     i64 position = thread_number();
@@ -11,4 +12,16 @@ KERNEL matmul(const A& a) {
         total = op_add(total, op_mul(left, right));
     }
     store(a.y[position], total);
+}
+
+// Writes the weights that codes stand for, one column after another. A run's scale and zero point are `[runs, columns]`.
+KERNEL decode(const A& a) {
+    i64 position = thread_number();
+    if (position >= a.count) return;
+    constexpr int PER_BYTE = 8 / A::BITS;
+    i64 column = position / a.depth, step = position % a.depth;
+    int byte = a.codes[column * a.column_bytes + step / PER_BYTE];
+    int code = (byte >> (step % PER_BYTE * A::BITS)) % (1 << A::BITS);
+    i64 run = step / a.run * a.columns + column;
+    a.y[position] = (f32(code) - f32(a.zeros[a.has_one_zero ? 0 : run])) * f32(a.scales[run]);
 }

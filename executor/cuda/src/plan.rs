@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use oarlock_ir::DType;
-use oarlock_kernels::{Call, Error, Kernel, Layout};
+use oarlock_kernels::{Call, Error, Fallback, Kernel, Layout};
 use smallvec::SmallVec;
 
 use crate::compiler::Module;
-use crate::library::call;
+use crate::library::driver;
 use crate::source::{Late, Source, bits};
 use crate::{Gpu, Launch, make_current};
 
@@ -100,9 +100,8 @@ pub struct Aligned {
 }
 
 impl Aligned {
-    /// For so many `f32` at this address.
-    pub fn new(plan: &mut Plan<'_>, address: Address, count: usize) -> Result<Self, Error> {
-        Ok(Self { address, spare: plan.temporary(DType::F32, &[count])? })
+    pub fn new(plan: &mut Plan<'_>, dense: &Tensor) -> Result<Self, Error> {
+        Ok(Self { address: dense.address, spare: plan.temporary(dense.dtype, &dense.shape)? })
     }
 
     /// The operand's address, or that of a copy.
@@ -110,7 +109,6 @@ impl Aligned {
     /// # Safety
     /// As for [`Step::queue`].
     pub unsafe fn in_call(&self, call: &Call<'_>, launch: &Launch<'_>) -> Result<usize, Error> {
-        use cudarc::driver::sys;
         let from = self.address.in_call(call);
         if from.is_multiple_of(LIBRARY_ALIGNMENT) {
             return Ok(from);
@@ -118,7 +116,7 @@ impl Aligned {
         let to = self.spare.address.in_call(call);
         let stream = std::ptr::with_exposed_provenance_mut(launch.stream);
         // SAFETY: both have the operand's elements, and our caller vouches for them.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, self.spare.extent(), stream)) }?;
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, self.spare.extent(), stream)) }?;
         Ok(to)
     }
 }
@@ -135,6 +133,7 @@ pub struct Plan<'a> {
     pub gpu: &'a Gpu,
     /// The inputs on which result 0 may lie.
     pub in_place: SmallVec<[usize; 2]>,
+    pub fallbacks: Vec<Fallback>,
     steps: Vec<Box<dyn Step>>,
     scratch: usize,
 }
@@ -142,7 +141,7 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn new(gpu: &'a Gpu) -> Result<Self, Error> {
         make_current(&gpu.device)?;
-        Ok(Self { gpu, in_place: SmallVec::new(), steps: Vec::new(), scratch: 0 })
+        Ok(Self { gpu, in_place: SmallVec::new(), fallbacks: Vec::new(), steps: Vec::new(), scratch: 0 })
     }
 
     /// Makes room for a dense tensor in scratch space.
@@ -176,7 +175,12 @@ impl<'a> Plan<'a> {
     }
 
     pub fn finish(self) -> Box<dyn Kernel> {
-        Box::new(Queued { steps: self.steps, scratch: self.scratch, in_place: self.in_place })
+        Box::new(Queued {
+            steps: self.steps,
+            scratch: self.scratch,
+            in_place: self.in_place,
+            fallbacks: self.fallbacks,
+        })
     }
 }
 
@@ -207,6 +211,7 @@ struct Queued {
     steps: Vec<Box<dyn Step>>,
     scratch: usize,
     in_place: SmallVec<[usize; 2]>,
+    fallbacks: Vec<Fallback>,
 }
 
 impl Kernel for Queued {
@@ -216,6 +221,10 @@ impl Kernel for Queued {
 
     fn works_in_place(&self, input: usize) -> bool {
         self.in_place.contains(&input)
+    }
+
+    fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
     }
 
     fn run(&self, call: &Call<'_>) -> Result<(), Error> {

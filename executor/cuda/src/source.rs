@@ -11,6 +11,7 @@ use crate::plan::{Address, Tensor};
 /// A file of kernels.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum File {
+    Append,
     Attention,
     Border,
     Indexing,
@@ -40,6 +41,7 @@ impl Text {
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let own = match self.file {
+            File::Append => include_str!("append.cu"),
             File::Attention => include_str!("attention.cu"),
             File::Border => include_str!("border.cu"),
             File::Indexing => include_str!("indexing.cu"),
@@ -76,7 +78,7 @@ pub struct Source {
     pub late: SmallVec<[(usize, Late); 4]>,
 }
 
-/// An element type's name in the kernels. Floats of 16 bits have none, and can only be moved as [`bits`].
+/// An element type's name in the kernels.
 pub fn type_name(dtype: DType) -> &'static str {
     if dtype == DType::Bool { "Bool" } else { dtype.name() }
 }
@@ -89,6 +91,11 @@ pub fn bits(dtype: DType) -> DType {
         4 => DType::U32,
         _ => DType::U64,
     }
+}
+
+/// The type in which elements of this one are compared and multiplied.
+pub fn widened(dtype: DType) -> DType {
+    if dtype.is_half() { DType::F32 } else { dtype }
 }
 
 /// The type in which elements of this one are summed.

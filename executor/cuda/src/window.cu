@@ -44,7 +44,8 @@ KERNEL conv(const A& a) {
     typename A::T sum = 0;
     each_tap<0>(a, at, at[0] + group * a.inputs * a.channel_step, 0, [&](i64 offset, i64 tap) {
         for (i64 input = 0; input < a.inputs; input++) {
-            sum = fma(a.x[offset + input * a.channel_step], a.weights[filter + input * a.input_step + tap], sum);
+            auto weight = widen(a.weights[filter + input * a.input_step + tap]);
+            sum = fma(widen(a.x[offset + input * a.channel_step]), weight, sum);
         }
     });
     a.y[position] = a.finish(sum, position);
@@ -63,7 +64,7 @@ KERNEL unfold(const A& a) {
         is_inside = is_inside && input >= 0 && input < sweep.input;
         offset += input * sweep.step;
     }
-    a.y[position] = is_inside ? a.x[offset] : 0;
+    a.y[position] = is_inside ? widen(a.x[offset]) : 0;
 }
 
 // Ends a transposed convolution. Its input holds, for each pixel and channel, what every tap adds.
@@ -82,7 +83,7 @@ KERNEL max_pool(const A& a) {
     auto at = a.walk(position);
     auto largest = lowest<typename A::T>();
     each_tap<0>(a, at, at[0] + at[1] * a.channel_step, 0, [&](i64 offset, i64) {
-        largest = greatest(largest, a.x[offset]);
+        largest = greatest(largest, typename A::T(a.x[offset]));
     });
     a.y[position] = largest;
 }
@@ -114,7 +115,7 @@ KERNEL arg_max_pool(const A& a) {
     i64 plane = at[0] + at[1] * a.channel_step, best = -1;
     typename A::T largest = 0;
     each_tap<0>(a, at, plane, 0, [&](i64 offset, i64) {
-        auto value = a.x[offset];
+        typename A::T value = a.x[offset];
         if (best < 0 || value > largest || (value != value && largest == largest)) {
             best = offset;
             largest = value;

@@ -2,14 +2,14 @@
 
 use oarlock_ir::geometry::Sweep;
 use oarlock_ir::{Conv, DType, Pool, PoolKind, RuleError, Window};
-use oarlock_kernels::{Error, Sizes};
+use oarlock_kernels::{Error, Fallback, Sizes};
 
-use crate::dnn::Convolution;
+use crate::dnn::{Convolution, Problem};
 use crate::epilogue::{Epilogue, with_finish};
 use crate::map;
-use crate::matmul::{matrices, multiply};
+use crate::matmul::{in_f32, matrices, multiply, of_one_type};
 use crate::plan::{Plan, Tensor};
-use crate::source::{File, Source, counter};
+use crate::source::{File, Source, counter, widened};
 
 /// The most elements that a lowering to a product keeps in scratch space at once.
 const MOST_LOWERED: usize = if cfg!(test) { 16 << 10 } else { 16 << 20 };
@@ -69,7 +69,7 @@ impl Images {
             [sweep.input, sweep.taps, sweep.stride, sweep.dilation, sweep.before, sweep.after, step]
                 .map(|size| size as u64)
         });
-        (Source::new(File::Window, kernel).constant("AXES", self.sweeps.len()).alias("T", x.dtype))
+        (Source::new(File::Window, kernel).constant("AXES", self.sweeps.len()).alias("T", widened(x.dtype)))
             .reads("x", x)
             .size("channel_step", x.strides[1])
             .array("Sweep", "sweeps", sweeps)
@@ -126,16 +126,20 @@ pub fn conv(
     let transposed = conv.transposition.is_some();
 
     // A depthwise convolution is bound by memory, so the direct kernel, which has its epilogue in it, does best.
-    if x.dtype == DType::F32 && x.count() > 0 && (conv.groups == 1 || inputs > 1) {
-        let library = (taps > 1 && !transposed)
-            .then(|| Convolution::new(plan.gpu, batch, channels, conv.groups, &images.sweeps))
-            .flatten();
-        if let Some(library) = library {
-            // Even a dense input is copied, so that cuDNN's choices cannot follow its alignment.
-            let x = map::densify(plan, &images.x)?;
-            let bare = plan.temporary(DType::F32, &images.y.shape)?;
-            library.push(plan, &x, weights, &bare)?;
-            return images.finish(plan, &bare, epilogue, y);
+    if widened(x.dtype) == DType::F32 && x.count() > 0 && (conv.groups == 1 || inputs > 1) {
+        if taps > 1 && !transposed {
+            // cuDNN gives its result in the type of its operands, and one that is wanted in `f32` must not be rounded.
+            let dtype = if x.dtype == weights.dtype && x.dtype == y.dtype { x.dtype } else { DType::F32 };
+            let problem = Problem { dtype, batch, channels, groups: conv.groups, sweeps: &images.sweeps };
+            if let Some(library) = Convolution::new(plan.gpu, &problem) {
+                // Even a dense input is copied, so that cuDNN's choices cannot follow its alignment.
+                let x = map::convert(plan, &images.x, dtype)?;
+                let [x, weights] = if dtype.is_half() { [x, weights.clone()] } else { in_f32(plan, &x, weights)? };
+                let bare = plan.temporary(dtype, &images.y.shape)?;
+                library.push(plan, &x, &weights, &bare)?;
+                return images.finish(plan, &bare, epilogue, y);
+            }
+            plan.fallbacks.push(Fallback::ConvolutionWithoutCudnn);
         }
         if conv.groups == 1 && !transposed {
             return unfold_and_multiply(plan, &images, weights, epilogue, y);
@@ -163,7 +167,7 @@ fn unfold_and_multiply(
     epilogue: Option<Epilogue<'_>>,
     y: &Tensor,
 ) -> Result<(), Error> {
-    let x = &images.x;
+    let [x, weights] = &of_one_type(plan, &images.x, weights)?;
     let outputs = images.y.shape[1];
     let axes = images.sweeps.len();
     let pixels = y.count() / outputs;
@@ -182,7 +186,7 @@ fn unfold_and_multiply(
         let mut shape = channels_last(&images.y).shape.clone();
         shape[1 + axes] = x.shape[1];
         shape.extend(images.sweeps.iter().map(|sweep| sweep.taps));
-        let room = plan.temporary(DType::F32, &[band, depth])?;
+        let room = plan.temporary(x.dtype, &[band, depth])?;
         for first in (0..pixels).step_by(band) {
             let rows = band.min(pixels - first);
             let counted = [1 + axes].into_iter().chain(1..1 + axes);
@@ -204,7 +208,7 @@ fn multiply_and_fold(
     epilogue: Option<Epilogue<'_>>,
     y: &Tensor,
 ) -> Result<(), Error> {
-    let x = channels_last(&images.x);
+    let [x, weights] = of_one_type(plan, &channels_last(&images.x), weights)?;
     let inputs = images.x.shape[1];
     let outputs = images.y.shape[1];
     let rows = matrices(plan, &x, [1, x.count() / inputs, inputs])?;

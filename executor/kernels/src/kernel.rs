@@ -67,6 +67,33 @@ impl<'a> Request<'a> {
     }
 }
 
+/// An `append` to a cache that is in its result's place already. Its kernel's inputs are the rows and their positions, and it
+/// touches only the new rows of its result.
+#[derive(Clone, Copy)]
+pub struct InPlaceAppend<'a> {
+    /// The dense layout of the result.
+    pub cache: &'a Layout,
+    /// The layout of the new rows.
+    pub rows: &'a Layout,
+    /// How many positions there are.
+    pub positions: usize,
+    /// The axis along which the cache grows.
+    pub axis: usize,
+    /// Whether positions say where the rows end, rather than where they start.
+    pub ends: bool,
+}
+
+/// A slower way that a GPU's kernel takes, because the usual one is closed to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fallback {
+    /// A product that cuBLASLt does not take has a thread for each element.
+    NaiveProduct,
+    /// Weights of 16 bits are copied to `f32` in each run, since what they multiply has that type.
+    WidenedWeights,
+    /// A convolution that cuDNN does not take, or that finds none, is done by our own kernels.
+    ConvolutionWithoutCudnn,
+}
+
 /// An operation that has been prepared for certain shapes.
 pub trait Kernel: Send + Sync {
     /// The bytes of scratch space that a run needs. It holds anything at first, and is aligned to 64.
@@ -87,6 +114,11 @@ pub trait Kernel: Send + Sync {
     /// Whether it is, or runs, a [reference](crate::reference) kernel. Logs and reports name those, as they are slow.
     fn is_reference(&self) -> bool {
         false
+    }
+
+    /// The slower ways that it takes on a GPU. Logs and statistics count those.
+    fn fallbacks(&self) -> &[Fallback] {
+        &[]
     }
 
     /// Writes every element of every result.

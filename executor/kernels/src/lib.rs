@@ -14,7 +14,7 @@ mod trees;
 mod tuned;
 mod work;
 
-pub use kernel::{Bare, Bytes, Call, Error, Kernel, Operand, Queue, Request};
+pub use kernel::{Bare, Bytes, Call, Error, Fallback, InPlaceAppend, Kernel, Operand, Queue, Request};
 pub use layout::{Layout, Sizes};
 pub use machine::{Caches, Features, Machine, Tier};
 pub use team::{Crew, Team, Workers};

@@ -8,7 +8,7 @@
 Whatever is marked unstable is specific to CUDA, has not yet run on a GPU, and may change in any release.
 """
 
-from oarlock import _native
+from oarlock import _cuda, _native
 from oarlock._errors import (
     CancelledError,
     DeviceError,
@@ -26,6 +26,8 @@ from oarlock._native import Cancellation, Profile, Scope, Span, Tensor, ThreadPo
 from oarlock._pipeline import Pipeline, Stage
 
 __version__ = _native.VERSION
+
+_cuda.offer_packages()
 
 __all__ = [
     "Cancellation",

@@ -75,6 +75,8 @@ class Executor(Model):
     ) -> dict[str, Tensor]:
         """Like `run`, but the outputs stay on the executor's device, and the work may still be queued there.
 
+        So an index that is out of range may be raised only when an output is read.
+
         An input on the GPU must not be changed before that work ends, other than by later work on `stream`. A sequence
         or an optional value comes back as the plain tensors that it is made of. On a GPU, this is unstable.
         """

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from oarlock import _native
@@ -95,6 +95,8 @@ class Statistics:
     """How often a new plan had to be made."""
     last_miss: str | None
     """Why, the last time that no cached plan fitted."""
+    device: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """By name, how many graphs were captured or failed, and how many instructions take each slower way. Unstable."""
 
 
 def native_source(model: Source) -> NativeSource:

@@ -208,7 +208,7 @@ pub fn export<'py>(
         }
         place => return Err(PyBufferError::new_err(format!("no other library can read {place}; call `.numpy()`"))),
     };
-    let address = tensor.address_on(&stream).map_err(raise)?;
+    let address = py.detach(|| tensor.address_on(&stream)).map_err(raise)?;
     let dense = Dense { dtype: tensor.dtype(), shape: tensor.shape(), device: device_at(tensor.place()), address };
     let owner = || Box::new(Exported(tensor.clone(), stream.clone()));
     // SAFETY: the owner holds a clone of the tensor, so its memory is not freed or reused while the capsule lives.

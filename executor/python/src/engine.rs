@@ -1,5 +1,6 @@
 //! A compiled model, whole or in stages, and its runs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use oarlock_executor::pipeline::{Partition, Pipeline, Stage};
@@ -39,6 +40,7 @@ struct StatisticsFields {
     cached_plans: usize,
     plan_misses: u64,
     last_miss: Option<String>,
+    device: BTreeMap<&'static str, usize>,
 }
 
 enum Kind {
@@ -131,17 +133,15 @@ impl Engine {
             Kind::Whole(whole) => vec![whole.executor.statistics()],
             Kind::Staged { pipeline, .. } => pipeline.statistics(),
         };
-        let fields = |Statistics {
-                          weight_bytes,
-                          live_bytes,
-                          state_bytes,
-                          idle_bytes,
-                          cached_plans,
-                          plan_misses,
-                          last_miss,
-                          ..
-                      }| {
-            StatisticsFields { weight_bytes, live_bytes, state_bytes, idle_bytes, cached_plans, plan_misses, last_miss }
+        let fields = |statistics: Statistics| StatisticsFields {
+            weight_bytes: statistics.weight_bytes,
+            live_bytes: statistics.live_bytes,
+            state_bytes: statistics.state_bytes,
+            idle_bytes: statistics.idle_bytes,
+            cached_plans: statistics.cached_plans,
+            plan_misses: statistics.plan_misses,
+            last_miss: statistics.last_miss,
+            device: statistics.device.named().collect(),
         };
         all.into_iter().map(fields).collect()
     }

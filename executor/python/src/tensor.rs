@@ -52,6 +52,11 @@ impl Tensor {
         self.elements.place().to_string()
     }
 
+    /// Waits until it is ready. Like every way to its elements, this raises the error of a run that has failed.
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.elements.wait()).map_err(raise)
+    }
+
     /// Waits until it is ready, and gives a copy in the host's memory.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         array::readable(py, py.detach(|| self.elements.download()).map_err(raise)?)
@@ -98,7 +103,7 @@ impl Tensor {
     /// Its address on its device, once it is ready.
     fn _address(&self, py: Python<'_>) -> PyResult<usize> {
         let address = || {
-            self.elements.ready().synchronize()?;
+            self.elements.wait()?;
             self.elements.address_on(&self.device.create_stream()?)
         };
         if self.elements.shape().contains(&0) { Ok(0) } else { py.detach(address).map_err(raise) }

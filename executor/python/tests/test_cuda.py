@@ -1,11 +1,13 @@
 """Tensors and streams of a GPU. `cargo xtask test --python` supplies a stand-in for one."""
 
 import ctypes
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import ARITHMETIC, Foreign, floats, same
+from helpers import ARITHMETIC, LOOK_UP, Foreign, floats, python, same
 
 import oarlock
 import oarlock.onnxruntime as ort
@@ -56,8 +58,52 @@ def test_a_session_binds_the_gpus_memory():
     same(target.numpy(), X * Y)
 
 
+def test_an_index_out_of_range_is_raised_by_every_way_to_the_result():
+    inputs = {"table": Y, "at": np.array([2])}
+    found = oarlock.Executor(LOOK_UP, device="cuda:0").queue(inputs)["found"]
+    for read in (found.wait, found.numpy, found.__dlpack__):
+        with pytest.raises(oarlock.InstructionError, match='"lookup"'):
+            read()
+    session = ort.InferenceSession(LOOK_UP, providers=["CUDAExecutionProvider"])
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("found", "cuda")
+    with pytest.raises(Exception, match='"lookup"') as on_the_host:
+        session.run(None, inputs)
+    with pytest.raises(on_the_host.type, match='"lookup"'):
+        session.run_with_iobinding(binding)
+
+
+@pytest.mark.skipif("STAND_IN" not in os.environ, reason="it moves the stand-in's libraries about")
+def test_pips_libraries_are_found_and_cuda_is_offered_only_with_them(tmp_path):
+    stand_in = Path(os.environ["STAND_IN"])
+    (tmp_path / "libcuda.so.1").symlink_to(stand_in / "libcuda.so.1")
+    environment = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.environ["PYTHONPATH"]}
+    program = """
+        import warnings
+        sys.path.insert(0, sys.argv[1])
+        from helpers import ARITHMETIC
+        import oarlock.onnxruntime as ort
+        with warnings.catch_warnings(record=True) as caught:
+            print(ort.InferenceSession(ARITHMETIC, providers=["CUDAExecutionProvider"]).get_providers()[0])
+        print(*(warning.message for warning in caught))
+    """
+    # As a regular package, it hides any that are really installed.
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia/__init__.py").touch()
+    without = python(program, tmp_path, env=environment)
+    assert without.startswith("CPUExecutionProvider")
+    assert "pip install 'nvidia-cuda-nvrtc==13.*'" in without
+    for package, library in (("cuda_nvrtc", "libnvrtc.so.12"), ("cublas", "libcublasLt.so.12")):
+        folder = tmp_path / "nvidia" / package / "lib"
+        folder.mkdir(parents=True)
+        (folder / library).symlink_to(stand_in / "libcuda.so.1")
+    assert python(program, tmp_path, env=environment) == "CUDAExecutionProvider"
+
+
 def new_stream():
-    driver, context, stream = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), ctypes.c_void_p()
+    driver, context, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver.cuCtxSetCurrent(context) == 0
     assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
     return driver, stream

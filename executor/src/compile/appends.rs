@@ -13,7 +13,6 @@ use slotmap::SecondaryMap;
 use super::elastic;
 use super::uses::Uses;
 use super::{Liveness, Request};
-use crate::hardware::Hardware;
 
 /// The operands of an `append`.
 pub(crate) const APPEND_CACHE: usize = 0;
@@ -64,13 +63,12 @@ impl Appends {
     pub(super) fn find(
         program: &Program,
         liveness: &Liveness<'_>,
-        hardware: &Hardware,
         request: &Request<'_>,
         allows_elastic: bool,
     ) -> Self {
         let mut found = Self::default();
         let has_append = program.instructions().any(|instruction| matches!(instruction.op(), Op::Append { .. }));
-        if (!has_append && request.links.is_empty()) || hardware.kernels(hardware.home()).appends_for().is_none() {
+        if !has_append && request.links.is_empty() {
             return found;
         }
         let uses = Uses::new(program, liveness);

@@ -12,7 +12,7 @@ use super::appends::{APPEND_CACHE, APPEND_LENGTH, APPEND_POSITIONS, Appends, Cac
 use super::cut::Straight;
 use super::region::{Origin, SlotId, Slots, Wanted};
 use super::twins::Twins;
-use super::{Role, Roles};
+use super::{Role, Roles, halves};
 use crate::hardware::{Hardware, Side, operand_types};
 
 define_index_type! {
@@ -110,9 +110,16 @@ pub(crate) struct Segment {
     pub appends: Vec<SegmentAppend>,
     /// For each value, the strides that all its readers can take.
     pub accepts: IndexVec<LocalId, Accepts>,
+    /// For each value of `f32`, the 16-bit type in which it is stored, if any. The list is empty if there is none.
+    pub halves: IndexVec<LocalId, Option<DType>>,
 }
 
 impl Segment {
+    /// The 16-bit type in which a value of `f32` is stored, if any.
+    pub fn half_type(&self, value: LocalId) -> Option<DType> {
+        self.halves.get(value).copied().flatten()
+    }
+
     /// The nodes that are computed in every run.
     pub fn kernels(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| node.role == Role::Kernel)
@@ -201,6 +208,7 @@ impl<'a> SegmentBuilder<'a> {
         let may_fail = |node: &Node| {
             node.role == Role::Kernel && can_fail(self.program, self.program.instruction(node.instruction))
         };
+        let first_result = LocalId::new(self.entering.len() + self.constants.len());
         Segment {
             id,
             side: self.side,
@@ -212,6 +220,7 @@ impl<'a> SegmentBuilder<'a> {
             entering,
             constants: constants.collect(),
             accepts: self.accepted_strides(&nodes),
+            halves: halves::choose(self.program, self.hardware.kernels(self.side), &nodes.raw, first_result, &leaving),
             nodes,
             appends: self.segment_appends(&leaving, slots),
             leaving,
@@ -320,7 +329,6 @@ fn may_blend(program: &Program, first: &Instruction, reader: &Instruction) -> bo
     let has_type = |instruction: &Instruction, wanted: fn(DType) -> bool| {
         instruction.operands().iter().chain(instruction.results()).any(|&value| wanted(program.ty(value).dtype()))
     };
-    let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
     let is_not_f32 = |dtype| dtype != DType::F32;
     let is_elementwise = |instruction: &Instruction| match instruction.op() {
         Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => true,
@@ -329,8 +337,8 @@ fn may_blend(program: &Program, first: &Instruction, reader: &Instruction) -> bo
         _ => false,
     };
     match (first.op(), reader.op()) {
-        (Op::Cast(_), Op::Softmax { .. } | Op::Normalize(_)) => has_type(first, is_half),
-        (Op::Softmax { .. } | Op::Normalize(_), Op::Cast(_)) => has_type(reader, is_half),
+        (Op::Cast(_), Op::Softmax { .. } | Op::Normalize(_)) => has_type(first, DType::is_half),
+        (Op::Softmax { .. } | Op::Normalize(_), Op::Cast(_)) => has_type(reader, DType::is_half),
         _ => {
             is_elementwise(first)
                 && is_elementwise(reader)
@@ -340,7 +348,7 @@ fn may_blend(program: &Program, first: &Instruction, reader: &Instruction) -> bo
 }
 
 /// Whether a kernel that has been prepared can still fail, for the values that it meets.
-fn can_fail(program: &Program, instruction: &Instruction) -> bool {
+pub(crate) fn can_fail(program: &Program, instruction: &Instruction) -> bool {
     let first_operand = instruction.operands().first().map(|&value| program.ty(value).dtype());
     instruction.op().can_fail(first_operand)
 }

@@ -10,7 +10,7 @@ use oarlock_ir::Type;
 use crate::front::device_tensor::Given;
 use crate::front::scope::{Found, Variable};
 use crate::front::signature::{Inputs, Signature};
-use crate::memory::TensorBuffer;
+use crate::memory::{RunEnd, TensorBuffer};
 use crate::run::{FrameValue, OpenCaches, Target, Targets};
 use crate::{DeviceTensor, Error, Input, Port};
 
@@ -26,7 +26,13 @@ pub(super) struct Sources<'s, 'list, 'a> {
 impl Signature {
     /// # Safety
     /// The input must stay borrowed until the value, and all others of its run, have been dropped.
-    unsafe fn hold(&self, position: usize, input: Input<'_>, stream: &Stream) -> Result<FrameValue, Error> {
+    unsafe fn hold(
+        &self,
+        position: usize,
+        input: Input<'_>,
+        stream: &Stream,
+        end: &RunEnd,
+    ) -> Result<FrameValue, Error> {
         let Port { name, ty, .. } = &self.inputs[position];
         let value = match input.0 {
             Given::Host(tensor) => match tensor.in_other_layout(ty.dtype())? {
@@ -41,13 +47,17 @@ impl Signature {
                 // SAFETY: whoever made the input keeps its memory as it is until the run's work, which only reads it, ends.
                 let buffer = unsafe { stream.device().borrow_memory(address, shaped.byte_count()) };
                 let storage = Arc::new(TensorBuffer::foreign(buffer));
-                FrameValue::device_input(&DeviceTensor { dtype: shaped.dtype, shape: shaped.shape, storage }, stream)?
+                FrameValue::device_input(
+                    &DeviceTensor { dtype: shaped.dtype, shape: shaped.shape, storage },
+                    stream,
+                    end,
+                )?
             }
             Given::Device(tensor) if tensor.dtype.is_text() && ty.dtype().is_text() && tensor.dtype != ty.dtype() => {
                 FrameValue::of_tensor(tensor.download()?.view().to_strings_as(ty.dtype())?)
             }
             Given::Device(tensor) if tensor.storage.buffer().device() == stream.device() => {
-                FrameValue::device_input(tensor, stream)?
+                FrameValue::device_input(tensor, stream, end)?
             }
             Given::Device(tensor) => {
                 let message = format!("input {name:?} is on another device ({}) than the executor's", tensor.place());
@@ -79,6 +89,7 @@ impl Signature {
         Sources { given, targets, loaded }: Sources<'_, '_, '_>,
         caches: &mut OpenCaches<'_>,
         stream: &Stream,
+        end: &RunEnd,
         frame: &mut [Option<FrameValue>],
     ) -> Result<(), Error> {
         let mut lend = |position: usize, value| match frame[position].replace(value) {
@@ -88,7 +99,7 @@ impl Signature {
         for input in given {
             let (position, input) = input?;
             // SAFETY: the value goes into the frame, which is cleared while the inputs are still borrowed.
-            lend(position, unsafe { self.hold(position, input, stream) }?)?;
+            lend(position, unsafe { self.hold(position, input, stream, end) }?)?;
         }
         for (_, Target { shaped, bytes, input }) in targets.iter() {
             if let &Some(position) = input {
@@ -101,7 +112,7 @@ impl Signature {
             }
             if let Some(Found { value: Variable::Tensor(tensor), .. }) = &*found {
                 // SAFETY: the value goes into the frame, which is cleared while `loaded` is still borrowed.
-                frame[position] = Some(unsafe { self.hold(position, tensor.into(), stream) }?);
+                frame[position] = Some(unsafe { self.hold(position, tensor.into(), stream, end) }?);
             } else if let Some(Found { value: Variable::Cache(prefix), is_own }) = found.take() {
                 frame[position] = Some(self.checked(position, caches.admit(position, prefix, is_own)?)?);
             }

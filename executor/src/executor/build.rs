@@ -7,7 +7,7 @@ use oarlock_ir::{Definition, Op, Program};
 use super::Executor;
 use super::selection::{Selections, Variant};
 use crate::base::threads::available_threads;
-use crate::compile::{CompiledRegion, Request, compile, refuse_host_kernels};
+use crate::compile::{CompiledRegion, Request, compile, host_kernels, refuse_host_kernels};
 use crate::front::interface::OutputSet;
 use crate::front::signature::Signature;
 use crate::hardware::{Hardware, PerSide, Side, detect_machine, open_device};
@@ -49,6 +49,9 @@ impl Executor {
 
         let planner = Planner::new(program, weights, hardware, options);
         log_compiled(&planner, root);
+        for instruction in host_kernels(&planner.program, root, &planner.hardware) {
+            planner.tally.note_host_kernel(instruction);
+        }
         let runtime = Runtime::new(planner, contexts)?;
         let selections = Selections::new(Variant::new(wanted, compiled), signature.output_names.clone());
         Ok(Self { runtime, selections, original, signature, variables, caller: CallersContext::default() })

@@ -8,11 +8,12 @@ use oarlock_kernels::Sizes;
 use smallvec::SmallVec;
 
 use super::admit::Sources;
-use super::explain::{blame_original, with_inputs};
+use super::explain::{blame_original, inputs_line, with_inputs};
 use super::selection::Selection;
 use crate::front::scope::{Variable, Writer};
 use crate::front::signature::Inputs;
 use crate::hardware::{PerSide, Side};
+use crate::memory::{RunEnd, Verdicts};
 use crate::optimize::variables::OpenScope;
 use crate::run::finite::FiniteCheck;
 use crate::run::{ContextState, Deadline, Frame, Inspection, Monitor, OpenCaches, Run, Targets, Values, filled};
@@ -23,6 +24,15 @@ use crate::{DeviceTensor, Error, ErrorKind, Executor, Observer, Outputs, RunOpti
 struct Gathered {
     outputs: Vec<DeviceTensor>,
     stored: Vec<Variable>,
+}
+
+impl Gathered {
+    /// Whether all of it is outputs on a device. A run that stores a variable must know first that it has not failed.
+    fn can_carry_errors(&self) -> bool {
+        self.stored.is_empty()
+            && !self.outputs.is_empty()
+            && self.outputs.iter().all(|output| output.storage.is_on_device())
+    }
 }
 
 /// What one call is asked to do.
@@ -81,6 +91,7 @@ impl Executor {
         let _caller = self.device().keep_callers_context();
         let mut binding = self.runtime.contexts.bind();
         let mut context = self.lease_context(&mut binding, options.stream)?;
+        let end = RunEnd::of(context.stream);
         let workspace = &mut context.state.workspace;
         let mut lists = Lists {
             slots: workspace.take_values(selection.variant.compiled.root.slots.len()),
@@ -88,11 +99,12 @@ impl Executor {
             input_shapes: std::mem::take(&mut workspace.input_shapes),
         };
         // SAFETY: the root frame is cleared below, or dropped by a panic, while the inputs and the scope are borrowed.
-        let outcome = unsafe { self.attempt(sources, &job, &mut context, &mut lists, inspection) };
+        let outcome = unsafe { self.attempt(sources, &job, &mut context, &end, &mut lists, inspection) };
         let workspace = &mut context.state.workspace;
         workspace.input_shapes = lists.input_shapes;
         workspace.return_values(lists.results);
         workspace.return_values(lists.slots);
+        drop(end);
         self.runtime.end_run(workspace, context.stream);
 
         let Gathered { outputs, stored } = outcome?;
@@ -128,6 +140,7 @@ impl Executor {
         sources: Sources<'_, '_, '_>,
         job: &Job<'_>,
         context: &mut Context<'_, ContextState>,
+        end: &RunEnd,
         lists: &mut Lists,
         inspection: Option<&mut Inspection>,
     ) -> Result<Gathered, Error> {
@@ -136,13 +149,20 @@ impl Executor {
         let appender = job.writer.filter(|_| job.monitor.observer.is_none());
         let mut caches = OpenCaches::new(&variant.compiled.appends, appender, context.stream);
         // SAFETY: `admit` asks of the root frame just what this method's contract gives.
-        unsafe { self.signature.admit(sources, &mut caches, context.stream, &mut lists.slots) }?;
+        unsafe { self.signature.admit(sources, &mut caches, context.stream, end, &mut lists.slots) }?;
         lists.input_shapes.clear();
+        let mut inherited = Verdicts::default();
         for (port, value) in self.signature.inputs.iter().zip(lists.slots.iter().flatten()) {
             lists.input_shapes.push(value.shaped.shape.clone());
+            if let Some(verdicts) = value.verdicts() {
+                inherited.inherit(verdicts);
+            }
             if let Some(finite) = job.finite {
                 finite.check_input(&port.name, &value.view())?;
             }
+        }
+        if job.monitor.observer.is_some() {
+            inherited.wait()?;
         }
         job.monitor.check()?;
 
@@ -156,6 +176,8 @@ impl Executor {
                 workspace,
                 stream: context.stream,
                 own_stream: context.own_stream,
+                end,
+                inherited,
                 crew,
                 monitor: job.monitor,
                 inspection,
@@ -165,12 +187,32 @@ impl Executor {
             let frame = Frame::from_slice_mut(&mut lists.slots);
             let outcome = run.run_region(&variant.compiled.root, frame, job.seed, &mut lists.results);
             let outcome = outcome.and_then(|()| self.gather(&mut run, &mut lists.results, job));
-            // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
-            let gathered = run.check_device().and(outcome).map_err(|error| self.explain(error, &lists.input_shapes))?;
+            let gathered = match outcome {
+                Ok(gathered) if gathered.can_carry_errors() => {
+                    self.leave_errors(&mut run, gathered, &lists.input_shapes)?
+                }
+                // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
+                outcome => run.check_device().and(outcome).map_err(|error| self.explain(error, &lists.input_shapes))?,
+            };
             self.conclude(job, &gathered)?;
             run.caches.keep_changes();
             Ok(gathered)
         })
+    }
+
+    /// Leaves it to a queued run's outputs to say whether its kernels have failed.
+    fn leave_errors(&self, run: &mut Run<'_>, gathered: Gathered, shapes: &[Sizes]) -> Result<Gathered, Error> {
+        let names = self.signature.inputs.iter().map(|port| port.name.as_str());
+        let verdicts =
+            run.check_device_later(|| (!shapes.is_empty()).then(|| inputs_line(names, &self.input_types(shapes))))?;
+        if !verdicts.is_empty() {
+            gathered.outputs.iter().for_each(|output| output.storage.set_verdicts(&verdicts));
+        }
+        Ok(gathered)
+    }
+
+    fn input_types(&self, shapes: &[Sizes]) -> SmallVec<[Type; 4]> {
+        self.signature.inputs.iter().zip(shapes).map(|(port, shape)| Type::fixed(port.ty.dtype(), shape)).collect()
     }
 
     /// The last checks, after which a call cannot fail.
@@ -242,8 +284,7 @@ impl Executor {
             return error;
         }
         let ports = &self.signature.inputs;
-        let types: SmallVec<[Type; 4]> =
-            ports.iter().zip(shapes).map(|(port, shape)| Type::fixed(port.ty.dtype(), shape)).collect();
+        let types = self.input_types(shapes);
         if error.kind() == ErrorKind::Instruction
             && let Some(original) = &self.original
             && let Some(blamed) = blame_original(original, &types)

@@ -15,7 +15,11 @@ pub(crate) fn blame_original(original: &Program, input_types: &[Type]) -> Option
 
 /// Adds a line with the name and the shape of each input.
 pub(crate) fn with_inputs<'a>(error: Error, names: impl Iterator<Item = &'a str>, types: &[Type]) -> Error {
+    error.with_line(inputs_line(names, types))
+}
+
+pub(crate) fn inputs_line<'a>(names: impl Iterator<Item = &'a str>, types: &[Type]) -> String {
     let describe = |(name, ty): (&str, &Type)| format!("{} {:?}", name.escape_debug(), ty.shape().unwrap_or_default());
     let inputs: Vec<String> = names.zip(types).map(describe).collect();
-    error.with_line(format!("inputs were: {}", inputs.join(", ")))
+    format!("inputs were: {}", inputs.join(", "))
 }

@@ -113,10 +113,10 @@ impl Executor {
     /// Queues a run whose inputs may be on the device already, and whose outputs stay there. Each output carries the event
     /// at which it is ready.
     ///
-    /// The host may wait for the upload of an input of its own. Otherwise it waits only where it needs a value: for a
-    /// size or a condition, for an instruction of its own, and, at the end, to learn whether an index was out of range or
-    /// an integer was divided by zero. A model that has no such instruction returns with its work still queued, unless
-    /// it appends to a cache in its scope on a device other than CUDA.
+    /// The host waits only where it needs a value: for a size or a condition, or for an instruction of its own. So an index that
+    /// is out of range, or an integer that is divided by zero, may be an error of [the outputs](DeviceTensor::wait) instead, and
+    /// of whatever other runs make of those. A run that stores a variable waits to learn of that, and so does one that appends
+    /// to a cache in its scope.
     pub fn queue<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,

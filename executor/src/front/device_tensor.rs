@@ -8,7 +8,7 @@ use oarlock_ir::{DType, Type};
 use oarlock_kernels::Sizes;
 
 use super::tensor::{Shaped, check_size};
-use crate::memory::TensorBuffer;
+use crate::memory::{TensorBuffer, Verdicts};
 use crate::{Error, Tensor, TensorView};
 
 /// A tensor in a device's memory, with the event at which its elements are ready. Clones share the elements, which never
@@ -30,12 +30,25 @@ impl DeviceTensor {
         Ok(Self { dtype: tensor.dtype, shape: tensor.shape.clone(), storage })
     }
 
-    /// Waits until the elements are ready, and copies them to the host. One that is there already is shared.
+    /// Waits until the elements are ready. It fails if the [queued](crate::Executor::queue) run that made them has, or one that
+    /// made that one's inputs.
+    pub fn wait(&self) -> Result<(), Error> {
+        self.check_runs()?;
+        Ok(self.ready().synchronize()?)
+    }
+
+    /// Waits for the runs that the elements come from, if those can fail.
+    fn check_runs(&self) -> Result<(), Error> {
+        self.storage.verdicts().map_or(Ok(()), Verdicts::wait)
+    }
+
+    /// [Waits](Self::wait) until the elements are ready, and copies them to the host. One that is there already is shared.
     pub fn download(&self) -> Result<Tensor, Error> {
         let device = self.storage.buffer().device();
         if device.is_host() {
             return Ok(Tensor(self.clone()));
         }
+        self.check_runs()?;
         let stream = device.create_stream()?;
         let mut buffer = Device::host().allocate(self.byte_count())?;
         stream.wait(self.ready())?;
@@ -58,17 +71,19 @@ impl DeviceTensor {
         self.storage.buffer().place()
     }
 
-    /// The event after which the elements can be read.
+    /// The event after which the elements can be read. Only [`wait`](Self::wait) says whether they are right.
     pub fn ready(&self) -> &Event {
         self.storage.ready()
     }
 
     /// Where its device's kernels find the first element, for reading on `stream`, which this makes wait until it is
-    /// ready. Call [`used_on`](Self::used_on) once that work is queued.
+    /// ready. Call [`used_on`](Self::used_on) once that work is queued. If its run can fail, the host [waits](Self::wait) to
+    /// learn whether it has.
     ///
     /// **Unstable.** It has not run on a GPU.
     pub fn address_on(&self, stream: &Stream) -> Result<usize, Error> {
         self.check_device(stream)?;
+        self.check_runs()?;
         stream.wait(self.ready())?;
         Ok(self.storage.buffer().address())
     }

@@ -112,6 +112,41 @@ pub struct Statistics {
     pub plan_misses: u64,
     /// Which guard failed the last time that a segment had plans and none of them fitted.
     pub last_miss: Option<String>,
+    /// How its work has gone to its device. Without one, all are 0.
+    pub device: DeviceCounts,
+}
+
+/// What an executor has done on its device so far, and how many instructions have taken a slower way. The log names each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceCounts {
+    /// How often a plan has been captured as a graph.
+    pub graphs_captured: usize,
+    /// How often that has failed, so that the plan goes on kernel by kernel.
+    pub graphs_failed: usize,
+    /// The products that cuBLASLt does not take.
+    pub naive_products: usize,
+    /// The products and convolutions whose 16-bit weights are copied to `f32` in each run.
+    pub widened_weights: usize,
+    /// The convolutions that would go to cuDNN, if it were there and took them.
+    pub convolutions_without_cudnn: usize,
+    /// The instructions that run on the host.
+    pub host_instructions: usize,
+}
+
+impl DeviceCounts {
+    /// Each count, with the name of its field.
+    pub fn named(self) -> impl Iterator<Item = (&'static str, usize)> {
+        [
+            ("graphs_captured", self.graphs_captured),
+            ("graphs_failed", self.graphs_failed),
+            ("naive_products", self.naive_products),
+            ("widened_weights", self.widened_weights),
+            ("convolutions_without_cudnn", self.convolutions_without_cudnn),
+            ("host_instructions", self.host_instructions),
+        ]
+        .into_iter()
+    }
 }
 
 /// What one core of this processor can do at best, to hold the rates of a profile's kernels against.

@@ -1,7 +1,7 @@
 //! The CPU's kernels, which the simulated device runs too.
 
 use oarlock_ir::{DType, Op};
-use oarlock_kernels::{self as kernels, Accepts, Kernel, Layout, Machine, Packing, Part, Request};
+use oarlock_kernels::{self as kernels, Accepts, InPlaceAppend, Kernel, Layout, Machine, Packing, Part, Request};
 
 use super::KernelSet;
 
@@ -23,8 +23,8 @@ impl KernelSet for Machine {
         Some(self)
     }
 
-    fn appends_for(&self) -> Option<&Machine> {
-        Some(self)
+    fn append_in_place(&self, append: &InPlaceAppend<'_>) -> Result<Box<dyn Kernel>, kernels::Error> {
+        Ok(kernels::append_in_place(self, append))
     }
 
     fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error> {

@@ -2,15 +2,19 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
 
 use oarlock_cuda::{self as cuda, Gpu, Handles};
-use oarlock_device::{Buffer, Device, Stream, Work};
+use oarlock_device::{Buffer, Device, Event, PinnedBuffer, Stream, Work};
 use oarlock_ir::{DType, Op};
-use oarlock_kernels::{self as kernels, Accepts, Call, Crew, Kernel, Layout, Machine, Packing, Part, Request};
+use oarlock_kernels::{
+    self as kernels, Accepts, Call, Crew, InPlaceAppend, Kernel, Layout, Machine, Packing, Part, Request,
+};
 use slotmap::{Key, KeyData};
 
-use super::{Accelerator, KernelFailure, KernelSet, Launch, Launcher};
+use super::{Accelerator, FlagCopy, KernelFailure, KernelSet, Launch, Launcher};
+use crate::base::threads::lock;
 use crate::{Error, ErrorKind, Precision};
 
 /// Loads the libraries that the kernels need.
@@ -38,6 +42,14 @@ impl KernelSet for Cuda {
         None
     }
 
+    fn converts_halves(&self, op: &Op) -> bool {
+        cuda::converts(op)
+    }
+
+    fn append_in_place(&self, append: &InPlaceAppend<'_>) -> Result<Box<dyn Kernel>, kernels::Error> {
+        self.0.append_in_place(append)
+    }
+
     fn prepare(&self, request: &Request<'_>, _: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error> {
         self.0.prepare(request)
     }
@@ -54,7 +66,7 @@ impl Accelerator for Cuda {
 
     fn launcher(&self, device: &Device) -> Result<Box<dyn Launcher>, Error> {
         let flag = device.allocate(cuda::FLAG_BYTES)?;
-        Ok(Box::new(CudaLauncher { handles: Vec::new(), flag, gpu: self.0.clone() }))
+        Ok(Box::new(CudaLauncher { handles: Vec::new(), flag, spare_copies: Arc::default(), gpu: self.0.clone() }))
     }
 }
 
@@ -62,7 +74,40 @@ struct CudaLauncher {
     /// The libraries' state, for each lane.
     handles: Vec<Handles>,
     flag: Buffer,
+    spare_copies: SpareCopies,
     gpu: Arc<Gpu>,
+}
+
+/// Page-locked memory for a copy of the flag, with the end of the last copy into it.
+struct PinnedFlag {
+    bytes: PinnedBuffer,
+    copied: Event,
+}
+
+/// They are used again, the oldest first, because freeing page-locked memory waits for the whole GPU.
+type SpareCopies = Arc<Mutex<VecDeque<PinnedFlag>>>;
+
+/// A copy of the flag, which becomes a spare one when it is dropped.
+struct LentFlag {
+    flag: Option<PinnedFlag>,
+    home: SpareCopies,
+}
+
+impl LentFlag {
+    fn read(mut self) -> Result<Option<KernelFailure>, Error> {
+        Ok(failure_in(self.flag.as_mut().expect("only a drop takes the flag").bytes.bytes_mut()?))
+    }
+}
+
+impl Drop for LentFlag {
+    fn drop(&mut self) {
+        lock(&self.home).extend(self.flag.take());
+    }
+}
+
+fn failure_in(flag: &[u8]) -> Option<KernelFailure> {
+    let (tag, cause) = cuda::read_flag(flag)?;
+    Some(KernelFailure { instruction: KeyData::from_ffi(tag).into(), cause })
 }
 
 impl Launcher for CudaLauncher {
@@ -97,7 +142,18 @@ impl Launcher for CudaLauncher {
     fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error> {
         let mut bytes = [0; cuda::FLAG_BYTES];
         stream.download(&self.flag, 0, &mut bytes)?;
-        let Some((tag, cause)) = cuda::read_flag(&bytes) else { return Ok(None) };
-        Ok(Some(KernelFailure { instruction: KeyData::from_ffi(tag).into(), cause }))
+        Ok(failure_in(&bytes))
+    }
+
+    fn copy_flag(&mut self, stream: &Stream) -> Result<FlagCopy, Error> {
+        let spare = lock(&self.spare_copies).pop_front_if(|oldest| oldest.copied.is_complete());
+        let mut bytes = match spare {
+            Some(spare) => spare.bytes,
+            None => stream.device().allocate_pinned(cuda::FLAG_BYTES)?,
+        };
+        bytes.download(stream, &self.flag, 0)?;
+        let flag = Some(PinnedFlag { bytes, copied: stream.record()? });
+        let lent = LentFlag { flag, home: self.spare_copies.clone() };
+        Ok(Box::new(move || lent.read()))
     }
 }

@@ -14,7 +14,9 @@ use std::sync::Arc;
 use oarlock_device::sim::Simulator;
 use oarlock_device::{Device, Place, Stream, Work};
 use oarlock_ir::{DType, Instruction, InstructionId, Op, Program};
-use oarlock_kernels::{self as kernels, Accepts, Bytes, Kernel, Layout, Machine, Packing, Part, Request};
+use oarlock_kernels::{
+    self as kernels, Accepts, Bytes, InPlaceAppend, Kernel, Layout, Machine, Packing, Part, Request,
+};
 use smallvec::SmallVec;
 
 pub(crate) use side::{PerSide, Side};
@@ -41,13 +43,15 @@ pub(crate) trait KernelSet: Send + Sync {
         None
     }
 
-    /// The processor whose kernels [append to a cache](kernels::append_in_place) where it lies, if there is one.
-    fn appends_for(&self) -> Option<&Machine> {
-        None
+    /// Whether any of the operation's tensors of `f32` may be [stored in 16 bits](crate::compile::Segment::halves).
+    fn converts_halves(&self, _op: &Op) -> bool {
+        false
     }
 
     /// Prepares the kernel of an operation that is [supported](Self::supports).
     fn prepare(&self, request: &Request<'_>, packing: Option<Packing>) -> Result<Box<dyn Kernel>, kernels::Error>;
+
+    fn append_in_place(&self, append: &InPlaceAppend<'_>) -> Result<Box<dyn Kernel>, kernels::Error>;
 
     /// Prepares a kernel that copies each part into a result with the layout `target`.
     fn copy(&self, parts: &mut dyn Iterator<Item = Part>, target: &Layout) -> Result<Box<dyn Kernel>, kernels::Error>;
@@ -87,7 +91,13 @@ pub(crate) trait Launcher: Send {
 
     /// Waits for the stream's work, and gives the failure that has set the flag, if any.
     fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error>;
+
+    /// Queues a copy of the flag, which can be read after the context has gone on to other runs.
+    fn copy_flag(&mut self, stream: &Stream) -> Result<FlagCopy, Error>;
 }
+
+/// Gives the failure that had set a flag, if any. It is called once the copy's work has ended.
+pub(crate) type FlagCopy = Box<dyn FnOnce() -> Result<Option<KernelFailure>, Error> + Send>;
 
 /// One kernel to queue, with its memory as addresses on the device.
 pub(crate) struct Launch<'a> {
@@ -152,11 +162,6 @@ pub(crate) fn open_device(options: &Options) -> Result<Device, Error> {
 
 /// Whether a place has kernels for quantisation and for products of 8-bit integers.
 pub(crate) fn multiplies_integers(place: Place) -> bool {
-    !matches!(place, Place::Cuda(_))
-}
-
-/// Whether a place has a kernel for `append`.
-pub(crate) fn has_append(place: Place) -> bool {
     !matches!(place, Place::Cuda(_))
 }
 

@@ -3,13 +3,13 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use oarlock_device::sim::Simulator;
 use oarlock_device::{Device, Stream, Work};
 use oarlock_kernels::{self as kernels, Bytes, Call, Crew, Kernel, Machine};
 
-use super::{Accelerator, KernelFailure, KernelSet, Launch, Launcher};
+use super::{Accelerator, FlagCopy, KernelFailure, KernelSet, Launch, Launcher};
 use crate::Error;
 use crate::base::threads::lock;
 
@@ -89,5 +89,13 @@ impl Launcher for PortableLauncher {
     fn read_flag(&self, stream: &Stream) -> Result<Option<KernelFailure>, Error> {
         stream.synchronize()?;
         Ok(lock(&self.flag).clone())
+    }
+
+    fn copy_flag(&mut self, stream: &Stream) -> Result<FlagCopy, Error> {
+        let flag = self.flag.clone();
+        let copy = Arc::new(OnceLock::new());
+        let target = copy.clone();
+        stream.launch(Work::new("copying the flag", move |_, _| _ = target.set(lock(&flag).clone())))?;
+        Ok(Box::new(move || Ok(copy.get().cloned().flatten())))
     }
 }

@@ -3,9 +3,8 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use oarlock_device::{Buffer, Event, Stream};
-use oarlock_gc::StreamId;
 
-use super::{Fence, Lease, Pool, Prefix};
+use super::{End, Fence, Lease, Pool, Prefix, Verdicts};
 use crate::base::threads::lock;
 
 /// A result's buffer is no part of the budget, but is offered back to its pool when it is dropped: fresh pages from the
@@ -16,15 +15,12 @@ pub(crate) struct TensorBuffer {
     source: Mutex<Option<Prefix>>,
     home: Weak<Pool>,
     ready: Event,
-    uses: Mutex<Vec<Use>>,
+    /// Those of the queued runs that the elements come from, if any may yet fail.
+    verdicts: OnceLock<Verdicts>,
+    /// When each stream that may still be using it is done.
+    uses: Mutex<Vec<End>>,
     /// Whether another library owns the memory, and so decides when it is used again.
     is_foreign: bool,
-}
-
-/// A stream that may still be using a buffer, and when it is done.
-struct Use {
-    stream: StreamId,
-    end: Event,
 }
 
 impl TensorBuffer {
@@ -49,13 +45,21 @@ impl TensorBuffer {
 
     fn of(buffer: OnceLock<Buffer>, source: Option<Prefix>) -> Self {
         let source = Mutex::new(source);
-        Self { buffer, source, home: Weak::new(), ready: Event::default(), uses: Mutex::default(), is_foreign: false }
+        Self {
+            buffer,
+            source,
+            home: Weak::new(),
+            ready: Event::default(),
+            verdicts: OnceLock::new(),
+            uses: Mutex::default(),
+            is_foreign: false,
+        }
     }
 
     /// Makes it ready when the work that is on `stream` now has ended.
     pub fn written_on(mut self, stream: &Stream) -> Result<Self, oarlock_device::Error> {
         self.ready = stream.record()?;
-        self.uses = Mutex::new(vec![Use { stream: stream.id(), end: self.ready.clone() }]);
+        self.uses = Mutex::new(vec![End::at(self.ready.clone(), stream)]);
         Ok(self)
     }
 
@@ -76,21 +80,44 @@ impl TensorBuffer {
         self.buffer.get_mut().expect("the buffer has just been made")
     }
 
+    pub fn is_on_device(&self) -> bool {
+        self.buffer.get().is_some_and(|buffer| !buffer.device().is_host())
+    }
+
     pub fn ready(&self) -> &Event {
         &self.ready
     }
 
+    pub fn verdicts(&self) -> Option<&Verdicts> {
+        self.verdicts.get()
+    }
+
+    /// Makes a new result depend on these.
+    pub fn set_verdicts(&self, verdicts: &Verdicts) {
+        self.verdicts.get_or_init(|| verdicts.clone());
+    }
+
     /// Keeps the buffer from being reused until the work that is on `stream` now has ended.
     pub fn note_use(&self, stream: &Stream) -> Result<(), oarlock_device::Error> {
-        if self.is_foreign {
-            return Ok(());
+        if !self.is_foreign {
+            // Recorded under the lock, so that a stream's later event is never replaced by an earlier one.
+            let mut uses = lock(&self.uses);
+            self.add_use(&mut uses, End::at(stream.record()?, stream));
         }
-        // Recorded under the lock, so that a stream's later event is never replaced by an earlier one.
-        let mut uses = lock(&self.uses);
-        let event = stream.record()?;
-        uses.retain(|earlier| earlier.stream != stream.id() && !earlier.end.is_done_with(self.buffer().addresses()));
-        uses.push(Use { stream: stream.id(), end: event });
         Ok(())
+    }
+
+    /// Keeps the buffer from being reused until the end of a run, which has queued all its work on it and has not ended yet.
+    pub fn note_use_until(&self, end: End) {
+        if !self.is_foreign {
+            self.add_use(&mut lock(&self.uses), end);
+        }
+    }
+
+    fn add_use(&self, uses: &mut Vec<End>, end: End) {
+        let addresses = self.buffer().addresses();
+        uses.retain(|earlier| earlier.stream_id() != end.stream_id() && !earlier.is_done_with(addresses.clone()));
+        uses.push(end);
     }
 }
 
@@ -107,12 +134,10 @@ impl Drop for TensorBuffer {
             && let Some(buffer) = self.buffer.take()
         {
             let addresses = buffer.addresses();
-            let fences = uses.map(|used| (used.stream, Fence { event: used.end, addresses: addresses.clone() }));
+            let fences = uses.map(|end| (end.stream_id(), Fence { end, addresses: addresses.clone() }));
             return pool.adopt_behind(buffer.len(), buffer, fences);
         }
-        // The buffer is freed after this, so the work that uses it must have ended. Work that has failed has ended too.
-        for used in uses {
-            let _ = used.end.synchronize();
-        }
+        // The buffer is freed after this, so the work that uses it must have ended.
+        uses.for_each(|end| end.wait());
     }
 }

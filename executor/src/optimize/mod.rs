@@ -5,10 +5,10 @@ pub(crate) mod inference;
 pub(crate) mod variables;
 
 use indexmap::IndexSet;
-use oarlock_ir::{Constant, DType, Op, Program, ValueId, passes};
+use oarlock_ir::{Constant, Op, Program, ValueId, passes};
 
 use crate::base::error::catch_panic;
-use crate::hardware::{detect_machine, has_append, multiplies_integers};
+use crate::hardware::{detect_machine, multiplies_integers};
 use crate::{Error, ErrorKind, Options, Place};
 use variables::{Carry, Variables};
 
@@ -69,8 +69,8 @@ fn bind_defaults(program: Program, options: &Options) -> Result<Program, Error> 
 /// The program as the passes leave it for the places that will run it, or `None` if no pass applies.
 ///
 /// Arithmetic on 16-bit floats is widened even when optimisation is off. It is a matter of results and not of speed:
-/// models are made for runtimes that widen, and their intermediate values often overflow 16 bits. Quantisation and
-/// appends are likewise always spelled out for a place that has no kernels for them.
+/// models are made for runtimes that widen, and their intermediate values often overflow 16 bits. Quantisation is
+/// likewise always spelled out for a place that has no kernels for it.
 pub(crate) fn run_passes(
     program: &Program,
     options: &Options,
@@ -78,22 +78,17 @@ pub(crate) fn run_passes(
 ) -> Result<Option<Program>, Error> {
     let is_bytes = |&value: &ValueId| program.ty(value).dtype().is_byte();
     let reads_bytes = program.instructions().any(|instruction| instruction.operands().iter().any(is_bytes));
-    let places = Vec::from_iter(places);
     let mut rewritten = None;
-    if reads_bytes && !places.iter().copied().all(multiplies_integers) {
+    if reads_bytes && !places.into_iter().all(multiplies_integers) {
         rewritten = Some(passes::spell_quantization(program)?);
     } else if reads_bytes && options.optimize {
         rewritten = Some(passes::multiply_integers(program)?);
-    }
-    let appends = program.instructions().any(|instruction| matches!(instruction.op(), Op::Append { .. }));
-    if appends && !places.into_iter().all(has_append) {
-        rewritten = Some(passes::spell_appends(rewritten.as_ref().unwrap_or(program))?);
     }
     let program = rewritten.as_ref().unwrap_or(program);
     if options.optimize {
         return fold_and_fuse(program, options).map(Some);
     }
-    let is_half = |&value: &ValueId| matches!(program.ty(value).dtype(), DType::F16 | DType::BF16);
+    let is_half = |&value: &ValueId| program.ty(value).dtype().is_half();
     if !program.instructions().any(|instruction| instruction.results().iter().any(is_half)) {
         return Ok(rewritten);
     }

@@ -159,8 +159,11 @@ impl Copier<'_> {
         let regions = instruction.regions().iter().map(|&region| self.copy_region(region, operands));
         let regions = regions.collect::<Result<Vec<_>, _>>()?;
         self.builder.set_sources(instruction.sources().iter().cloned());
-        let results = self.builder.push(instruction.op().clone(), operands, &regions)?;
-        self.copies.extend(instruction.results().iter().copied().zip(results.iter().copied()));
+        let results = self.builder.push(instruction.op().clone(), operands, &regions)?.to_vec();
+        for (&old, new) in instruction.results().iter().zip(results) {
+            self.builder.set_half_type(new, self.old.half_type(old));
+            self.copies.insert(old, new);
+        }
         Ok(())
     }
 

@@ -162,7 +162,7 @@ impl Run<'_> {
                 self.caches.save(cache, series, rows.start..rows.end.min(sized.held))?;
             }
         }
-        Ok(FrameValue::over_side(sized.shaped.clone(), side, bytes, self.stream))
+        Ok(FrameValue::over_side(sized.shaped.clone(), side, bytes))
     }
 
     fn sized<'s>(

@@ -13,7 +13,7 @@ use super::sequence::{Item, Sequence};
 use crate::compile::{CacheId, SlotId};
 use crate::front::tensor::Shaped;
 use crate::hardware::Side;
-use crate::memory::{Fence, Lease, TensorBuffer};
+use crate::memory::{End, Fence, Lease, RunEnd, TensorBuffer, Verdicts};
 use crate::specialize::Argument;
 use crate::{DeviceTensor, Error, Tensor, TensorView};
 
@@ -75,26 +75,30 @@ impl Stored {
     }
 }
 
-/// A copy on the device. Work that uses it may still be queued when it is dropped, so that records the run's stream: no
-/// other stream gets the memory before this one has reached that point.
+/// A copy on the device. Work that uses it may still be queued when it is dropped, so no other stream gets the memory before
+/// the run's end.
 struct DeviceCopy {
     stored: Stored,
     /// The caller's tensor, if that is what is borrowed.
     lender: Option<Arc<TensorBuffer>>,
-    stream: Stream,
+    /// The end of the run, if it has an owner or a lender.
+    end: Option<End>,
+}
+
+impl DeviceCopy {
+    fn borrowed(bytes: Bytes) -> Box<Self> {
+        Box::new(Self { stored: Stored::borrowed(bytes), lender: None, end: None })
+    }
 }
 
 impl Drop for DeviceCopy {
     fn drop(&mut self) {
-        // Recording fails only on a broken device, where nothing runs any more.
-        if let Some(lease) = &mut self.stored.owner
-            && let Ok(event) = self.stream.record()
-        {
-            let fence = Fence::new(event, lease);
-            lease.set_fence(self.stream.id(), fence);
-        }
-        if let Some(lender) = &self.lender {
-            let _ = lender.note_use(&self.stream);
+        let Some(end) = self.end.take() else { return };
+        if let Some(lease) = &mut self.stored.owner {
+            let addresses = lease.addresses();
+            lease.set_fence(end.stream_id(), Fence { end, addresses });
+        } else if let Some(lender) = &self.lender {
+            lender.note_use_until(end);
         }
     }
 }
@@ -120,12 +124,11 @@ impl FrameValue {
     }
 
     /// Borrows bytes of either side that outlive the frame.
-    pub(super) fn over_side(shaped: Shaped, side: Side, bytes: Bytes, stream: &Stream) -> Self {
+    pub(super) fn over_side(shaped: Shaped, side: Side, bytes: Bytes) -> Self {
         if side == Side::Host {
             return Self::over(shaped, bytes);
         }
-        let device = Box::new(DeviceCopy { stored: Stored::borrowed(bytes), lender: None, stream: stream.clone() });
-        Self { shaped, host: Stored::NOTHING, device: Some(device), shared: None }
+        Self { shaped, host: Stored::NOTHING, device: Some(DeviceCopy::borrowed(bytes)), shared: None }
     }
 
     /// The first rows of one of the run's caches.
@@ -182,15 +185,16 @@ impl FrameValue {
     }
 
     /// Borrows an input that is on the stream's device, once it is ready.
-    pub fn device_input(tensor: &DeviceTensor, stream: &Stream) -> Result<Self, Error> {
+    pub fn device_input(tensor: &DeviceTensor, stream: &Stream, end: &RunEnd) -> Result<Self, Error> {
         let shaped = Shaped { dtype: tensor.dtype, shape: tensor.shape.clone() };
-        let stored = Stored::borrowed(at_address(tensor.address_on(stream)?, shaped.byte_count()));
-        let device = Box::new(DeviceCopy { stored, lender: Some(tensor.storage.clone()), stream: stream.clone() });
+        stream.wait(tensor.ready())?;
+        let stored = Stored::borrowed(at_address(tensor.storage.buffer().address(), shaped.byte_count()));
+        let device = Box::new(DeviceCopy { stored, lender: Some(tensor.storage.clone()), end: Some(end.share()) });
         Ok(Self { shaped, host: Stored::NOTHING, device: Some(device), shared: None })
     }
 
     /// Makes the first `length` bytes of a lease its copy on one side.
-    pub(super) fn own(&mut self, side: Side, mut lease: Lease, length: usize, stream: &Stream) {
+    pub(super) fn own(&mut self, side: Side, mut lease: Lease, length: usize, end: &RunEnd) {
         let bytes = match lease.host_bytes_mut() {
             Some(all) => Bytes::of_mut(&mut all[..length]),
             None => at_address(lease.address(), length),
@@ -198,19 +202,13 @@ impl FrameValue {
         let stored = Stored { bytes, owner: Some(lease), outlives_the_run: false };
         match side {
             Side::Host => self.host = stored,
-            Side::Device => self.device = Some(Box::new(DeviceCopy { stored, lender: None, stream: stream.clone() })),
+            Side::Device => self.device = Some(Box::new(DeviceCopy { stored, lender: None, end: Some(end.share()) })),
         }
     }
 
     /// Another value with the same copies, which it does not own.
     pub(super) fn borrowed(&self) -> Self {
-        let device = self.device.as_ref().map(|own| {
-            Box::new(DeviceCopy {
-                stored: Stored::borrowed(own.stored.bytes),
-                lender: None,
-                stream: own.stream.clone(),
-            })
-        });
+        let device = self.device.as_ref().map(|own| DeviceCopy::borrowed(own.stored.bytes));
         let host = Stored { owner: None, ..self.host };
         Self { shaped: self.shaped.clone(), host, device, shared: self.shared.clone() }
     }
@@ -305,6 +303,11 @@ impl FrameValue {
 
     pub(super) fn argument(&self) -> Argument<'_> {
         Argument { shaped: &self.shaped, host_bytes: self.host_bytes() }
+    }
+
+    /// The verdicts on the runs that made it, if it is an input on the device that has any.
+    pub fn verdicts(&self) -> Option<&Verdicts> {
+        self.device.as_ref()?.lender.as_ref()?.verdicts()
     }
 
     /// Takes one side's buffer away, as a result. Whoever gets the device's must record the stream.

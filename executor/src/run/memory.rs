@@ -17,7 +17,7 @@ use super::{ContextState, Monitor, Run};
 use crate::Error;
 use crate::base::error::{MemoryUse, out_of_memory};
 use crate::hardware::Side;
-use crate::memory::{DeviceAllocator, Lease, Pool};
+use crate::memory::{DeviceAllocator, Lease, Pool, RunEnd};
 
 /// How long a run sleeps between two tries. It is short beside a run that fills a budget, and costs next to no processor time.
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
@@ -130,11 +130,18 @@ pub(super) struct Supply<'a> {
     contexts: &'a ContextPool<ContextState>,
     /// The run's stream. Between segments, all its work on others has been joined to this.
     pub stream: &'a Stream,
+    pub end: &'a RunEnd,
 }
 
 impl<'a> Run<'a> {
     pub(super) fn supply(&self, side: Side) -> Supply<'a> {
-        Supply { side, memory: &self.runtime.memories[side], contexts: &self.runtime.contexts, stream: self.stream }
+        Supply {
+            side,
+            memory: &self.runtime.memories[side],
+            contexts: &self.runtime.contexts,
+            stream: self.stream,
+            end: self.end,
+        }
     }
 
     /// The run's leave to wait for `wanted` more bytes, if there is a limit and it holds next to nothing.

@@ -5,12 +5,14 @@
 //! [replays](replay) the plan on the host's threads, or [queues](queue) it on a device. [Control flow](control) gets a
 //! frame for each branch and trip, and [transfer]s bring values to the side that needs them. Operations on
 //! [sequences](sequence) run between segments too, and so do [measures](measure) of inputs. A run holds the [caches] that it
-//! [appends](append) to, and may write outputs into the caller's [targets](target).
+//! [appends](append) to, and may write outputs into the caller's [targets](target). A device's kernels report their
+//! [failures] later.
 
 mod append;
 mod arena;
 mod caches;
 mod control;
+mod failures;
 pub(crate) mod finite;
 mod frame;
 mod inspection;
@@ -43,6 +45,7 @@ use crate::Error;
 use crate::compile::{CompiledRegion, Origin, RegionResult, Section};
 use crate::front::tensor::Shaped;
 use crate::hardware::{PerSide, Side};
+use crate::memory::{RunEnd, Verdicts};
 use crate::specialize::Plans;
 
 /// One call in progress.
@@ -56,6 +59,9 @@ pub(crate) struct Run<'a> {
     pub stream: &'a Stream,
     /// The stream that the context owns.
     pub own_stream: &'a Stream,
+    pub end: &'a RunEnd,
+    /// Those on the queued runs that made its inputs, until it has waited for them.
+    pub inherited: Verdicts,
     pub crew: Crew<'a>,
     pub monitor: Monitor<'a>,
     pub inspection: Option<&'a mut Inspection>,

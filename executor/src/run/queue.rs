@@ -12,13 +12,14 @@ use oarlock_device::{Device, Event, Graph, Stream};
 use oarlock_ir::Program;
 use oarlock_kernels::Bytes;
 
+use super::failures::check_flag;
 use super::timer::DeviceTimer;
 use super::{FrameValue, Monitor, Run};
 use crate::compile::Segment;
 use crate::front::tensor::Shaped;
 use crate::hardware::{Launch, Launcher, Side};
 use crate::memory::{readable, writable};
-use crate::specialize::{Command, EventId, GraphSlot, Plan, Queueing, StepId};
+use crate::specialize::{Command, EventId, GraphSlot, Plan, Queueing, StepId, Tally};
 use crate::{Error, ErrorKind, Tensor};
 
 /// What has come of capturing a plan.
@@ -38,30 +39,17 @@ struct Repeat {
 
 /// What a context keeps for its device.
 pub(super) struct Queues {
-    launcher: Box<dyn Launcher>,
+    pub launcher: Box<dyn Launcher>,
     /// The streams of the lanes after the main one.
     side_streams: Vec<Stream>,
     repeats: Vec<Repeat>,
     /// Whether the launcher's flag may be set by an earlier run, or has never been cleared.
-    must_clear_flag: bool,
+    pub must_clear_flag: bool,
     /// Whether kernels that can fail have been queued since the flag was last read.
-    must_read_flag: bool,
+    pub must_read_flag: bool,
 }
 
 impl Run<'_> {
-    /// Fails if a kernel that has been queued does. This waits for them, unless none can.
-    pub fn check_device(&mut self) -> Result<(), Error> {
-        let program = self.program();
-        let Some(queues) = &mut self.workspace.queues else { return Ok(()) };
-        if !queues.must_read_flag {
-            return Ok(());
-        }
-        let outcome = check_flag(&*queues.launcher, program, self.stream);
-        queues.must_read_flag = false;
-        queues.must_clear_flag = outcome.is_err();
-        outcome
-    }
-
     /// `values` are those that enter the segment and then those that leave it. The arena is large enough.
     pub(super) fn queue<'a>(
         &mut self,
@@ -108,7 +96,8 @@ impl Run<'_> {
             }
             self.monitor.check()?;
             if matches!(capture, Capture::NotTried) {
-                *capture = submission.capture(self.own_stream)?;
+                let _alone = self.end.reserve_stream();
+                *capture = submission.capture(self.own_stream, &self.runtime.planner.tally)?;
             }
             let copies = values.zip(slots).map(|(value, &slot)| SlotCopy::new(value, arena_bytes, slot));
             return submission.submit_through_slots(capture, copies, segment.entering.len());
@@ -144,14 +133,6 @@ impl Run<'_> {
             queues.must_clear_flag = false;
         }
         Ok(())
-    }
-}
-
-/// Waits for the stream's work, and fails if one of its kernels has.
-fn check_flag(launcher: &dyn Launcher, program: &Program, stream: &Stream) -> Result<(), Error> {
-    match launcher.read_flag(stream)? {
-        Some(failure) => Err(Error::in_instruction(program.instruction(failure.instruction), failure.cause)),
-        None => Ok(()),
     }
 }
 
@@ -206,11 +187,17 @@ struct Submission<'a> {
 impl Submission<'_> {
     /// The caller's stream may be the default one, or have another user, and neither can be captured. So it is always the
     /// context's own stream that is.
-    fn capture(&self, own_stream: &Stream) -> Result<Capture, Error> {
+    fn capture(&self, own_stream: &Stream, tally: &Tally) -> Result<Capture, Error> {
         match own_stream.capture(|| Submission { main_stream: own_stream, ..*self }.submit()) {
-            Ok(graph) => Ok(Capture::Done(graph)),
+            Ok(graph) => {
+                tally.note_capture();
+                Ok(Capture::Done(graph))
+            }
             // Another thread that waits for the whole GPU is enough to spoil a capture.
-            Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory) => Ok(Capture::Failed),
+            Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Memory) => {
+                tally.note_failed_capture(&error);
+                Ok(Capture::Failed)
+            }
             Err(error) => Err(error),
         }
     }

@@ -3,11 +3,14 @@
 //! A run leases a *context*: a stream, a team of threads and a [`Workspace`]. There are as many contexts as there have
 //! ever been runs at once. Everything else is shared, and is behind a lock or never changes.
 
+use std::sync::{Arc, OnceLock};
+
 use oarlock_device::{ContextPool, Stream};
 use oarlock_kernels::{Sizes, Team};
 
 use super::Values;
 use super::arena::{self, Arena, RunCounter};
+use super::failures::FallibleNames;
 use super::lanes::Cursors;
 use super::memory::SharedMemory;
 use super::queue::Queues;
@@ -59,6 +62,8 @@ pub(crate) struct Runtime {
     pub contexts: ContextPool<ContextState>,
     pub(super) memories: PerSide<SharedMemory>,
     pub planner: Planner,
+    /// How errors name the instructions that can fail. They are listed when a run first leaves its error for later.
+    pub(super) fallible_names: OnceLock<Arc<FallibleNames>>,
     runs: RunCounter,
 }
 
@@ -83,7 +88,7 @@ impl Runtime {
                 limit,
             ))
         })?;
-        Ok(Self { contexts, memories, planner, runs: RunCounter::default() })
+        Ok(Self { contexts, memories, planner, fallible_names: OnceLock::new(), runs: RunCounter::default() })
     }
 
     /// Starts new threads in a child process. The old ones are forgotten and not stopped, since stopping takes locks
@@ -147,6 +152,7 @@ impl Runtime {
             cached_plans,
             plan_misses: misses.count,
             last_miss: misses.last_reason,
+            device: self.planner.tally.counts(),
         }
     }
 }

@@ -52,11 +52,11 @@ impl Demand<'_> {
         for (leaving, output) in self.pooled_outputs() {
             let value = frame[leaving.slot].insert(FrameValue::without_elements(output.shaped.clone()));
             if output.byte_count > 0 {
-                value.own(supply.side, supply.take(output.byte_count)?, output.byte_count, supply.stream);
+                value.own(supply.side, supply.take(output.byte_count)?, output.byte_count, supply.end);
             }
         }
         for &Absent { entering, byte_count } in self.absent {
-            filled(frame[entering.slot].as_mut()).own(supply.side, supply.take(byte_count)?, byte_count, supply.stream);
+            filled(frame[entering.slot].as_mut()).own(supply.side, supply.take(byte_count)?, byte_count, supply.end);
         }
         supply.grow(arena, self.plan.arena_bytes)
     }

@@ -32,7 +32,7 @@ impl Run<'_> {
             };
             supply.memory.refusal(shortage, needed, vec![MemoryUse { bytes: capacity, what }])
         })?;
-        value.own(side, lease, capacity, self.stream);
+        value.own(side, lease, capacity, self.end);
         self.owned_bytes[side] += capacity;
         if let Some(inspection) = &mut self.inspection {
             inspection.note_pooled(self.owned_bytes[side]);

@@ -38,6 +38,7 @@ use crate::weights::Weights;
 /// What is known of one of the segment's values.
 struct Local {
     fact: Fact,
+    /// Its type is the one that it is [stored in](Segment::halves).
     layout: Layout,
     /// `None` for a value that only the host knows, or that is never computed.
     site: Option<Site>,
@@ -176,7 +177,7 @@ impl<'a> Lowering<'a> {
         let mut task = None;
         let has_elements = self.locals[first_result..].iter().any(|result| result.layout.count() > 0);
         if node.role == Role::Kernel && !node.is_append && (has_elements || op.effects().must_run()) {
-            if op.is_view() {
+            if op.is_view() || self.is_cast_in_name_only(node, op, first_result) {
                 self.lower_view(node, op, first_result)?;
             } else if let Some(site) = self.find_repeated(node, op, first_result) {
                 self.locals[first_result].site = Some(site);
@@ -191,6 +192,12 @@ impl<'a> Lowering<'a> {
             self.show_results(node, first_result)?;
         }
         Ok(())
+    }
+
+    /// Whether a node is a cast whose operand is stored in the same 16-bit type as its result.
+    fn is_cast_in_name_only(&self, node: &Node, op: &Op, result: LocalId) -> bool {
+        let stored = |value: LocalId| self.locals[value].layout.dtype;
+        matches!(op, Op::Cast(_)) && stored(result).is_half() && stored(node.operands[0]) == stored(result)
     }
 
     fn operand_facts(&self, node: &Node) -> SmallVec<[&Fact; 4]> {
@@ -217,6 +224,10 @@ impl<'a> Lowering<'a> {
                 return None;
             }
         }
+        // A kernel that converts halves has one result, and the results of a view follow its operand.
+        if self.segment.half_type(self.locals.next_idx()) != self.segment.half_type(self.nodes[id].first_result) {
+            return None;
+        }
         let packing =
             |node: &Node| self.weights.packed(node.instruction).map(|packed| (packed.operand, packed.packing));
         if packing(node) == packing(twin) { Some(self.nodes[id]) } else { None }
@@ -228,7 +239,8 @@ impl<'a> Lowering<'a> {
             let Local { fact, layout, .. } = &self.locals[LocalId::new(twin)];
             let fact = if node.role == Role::ShapeArithmetic { fact.clone() } else { fact.ty().clone().into() };
             // The twin's view may have been left as strides. This one has other readers, so it starts out dense.
-            let layout = if op.is_view() { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
+            let may_be_strided = op.is_view() || matches!(op, Op::Cast(_));
+            let layout = if may_be_strided { Layout::dense(layout.dtype, &layout.shape) } else { layout.clone() };
             self.locals.push(Local { fact, layout, site: None, producer: Some(node.instruction) });
         }
     }
@@ -245,7 +257,9 @@ impl<'a> Lowering<'a> {
             self.check_user_results(node, &results)?;
         }
         for fact in results {
-            let layout = Layout::of(fact.ty()).ok_or_else(|| format!("its result, {}, cannot be sized", fact.ty()))?;
+            let mut layout =
+                Layout::of(fact.ty()).ok_or_else(|| format!("its result, {}, cannot be sized", fact.ty()))?;
+            layout.dtype = self.segment.half_type(self.locals.next_idx()).unwrap_or(layout.dtype);
             self.locals.push(Local { fact, layout, site: None, producer: Some(node.instruction) });
         }
         Ok(())

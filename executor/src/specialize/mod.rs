@@ -13,6 +13,7 @@ mod lowered;
 mod plan;
 mod streams;
 mod stretches;
+mod tally;
 mod views;
 
 use std::sync::{Arc, Mutex};
@@ -30,11 +31,12 @@ pub(crate) use streams::{Command, EventId, GraphSlot, Queueing};
 pub(crate) use stretches::Stretch;
 #[cfg(test)]
 pub(crate) use stretches::Wait;
+pub(crate) use tally::Tally;
 
 use crate::base::threads::lock;
 use crate::compile::{CompiledRegion, Segment, SegmentId};
 use crate::front::tensor::Shaped;
-use crate::hardware::{Hardware, PerSide};
+use crate::hardware::{Hardware, PerSide, Side};
 use crate::weights::Weights;
 use crate::{Error, Options, Weight};
 
@@ -86,6 +88,7 @@ pub(crate) struct Planner {
     pub options: Options,
     pub weights: PerSide<Weights>,
     pub hardware: Hardware,
+    pub tally: Tally,
     misses: Mutex<Misses>,
     /// The instructions whose reference kernels the log has named.
     logged_as_slow: Mutex<IndexSet<InstructionId>>,
@@ -94,7 +97,15 @@ pub(crate) struct Planner {
 impl Planner {
     pub fn new(mut program: Program, weights: PerSide<Weights>, hardware: Hardware, options: Options) -> Self {
         program.forget_weights();
-        Self { program, options, weights, hardware, misses: Mutex::default(), logged_as_slow: Mutex::default() }
+        Self {
+            program,
+            options,
+            weights,
+            hardware,
+            tally: Tally::default(),
+            misses: Mutex::default(),
+            logged_as_slow: Mutex::default(),
+        }
     }
 
     /// The plan of a segment for the values that enter it, which is kept among the `plans` of its region.
@@ -169,7 +180,11 @@ impl Planner {
     ) -> Result<Arc<Plan>, Error> {
         let mut lowered = lower::lower(self, segment, arguments, setting)?;
         let arrangement = arrange::arrange(self, &mut lowered, aim)?;
-        Ok(Arc::new(assemble::assemble(self, lowered, &arrangement)))
+        let plan = assemble::assemble(self, lowered, &arrangement);
+        if segment.side == Side::Device {
+            self.tally.note_plan(&self.program, &plan);
+        }
+        Ok(Arc::new(plan))
     }
 
     fn count_miss(&self, reason: Option<&str>) {

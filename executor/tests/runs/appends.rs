@@ -42,7 +42,7 @@ pub const GROWING: &str = "
 ";
 
 /// Caches of a fixed size, which are read whole.
-const FIXED: &str = "
+pub const FIXED: &str = "
     %next_keys = append %keys, %x, %starts, %zero axis=2
     %next_values = append %values, %negated, %starts, %zero axis=2
     %mixed = add %next_keys, %next_values
@@ -66,7 +66,7 @@ const REPLACING: &str = "
 
 /// A merged decoder, whose first step has no past. The old values are read again, and the new ones by a kernel that needs
 /// them dense.
-const JOINING: &str = "
+pub const JOINING: &str = "
     %keys_shape = shape %keys
     %held = gather %keys_shape, %two axis=0
     %has_past = less %zero, %held

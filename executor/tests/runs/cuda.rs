@@ -1,8 +1,10 @@
 //! Whole programs on CUDA against the CPU. These need GPU 0, or the stand-in of `cargo xtask test --cuda`.
 
-use oarlock_executor::{DeviceTensor, Error, Executor, Options, Outputs, Place, Profile, RunOptions, Tensor};
+use oarlock_executor::{
+    DeviceCounts, DeviceTensor, Error, Executor, Options, Outputs, Place, Profile, RunOptions, Tensor,
+};
 
-use crate::appends::{GROWING, Step, decoder, scope_of};
+use crate::appends::{FIXED, GROWING, JOINING, Step, decoder, scope_of};
 use crate::{Gate, WINDING, WOUND, compile, count, floats, y};
 
 fn on_gpu() -> Options {
@@ -73,6 +75,11 @@ fn streams_and_graphs_give_the_same_bits_and_the_cpus_result() {
         assert_close(&results[0], &result(&cpu, &inputs));
         assert!(results.iter().all(|other| *other == results[0]), "call {seed} depends on streams or graphs");
     }
+    for (executor, (_, graphs)) in executors.iter().zip(ways) {
+        let mut counts = executor.statistics().device;
+        assert_eq!(std::mem::take(&mut counts.graphs_captured) >= 2, graphs);
+        assert_eq!(counts, DeviceCounts::default(), "something has fallen back, or cuDNN is not installed");
+    }
     let inputs = block_inputs(0, 20);
     assert!(executors[3].inspect(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap().lanes > 1);
 }
@@ -137,6 +144,9 @@ fn an_index_out_of_range_is_the_cpus_error_and_leaves_no_trace() {
             outcome.map(|outputs| y(&outputs)).map_err(|error| (error.kind(), error.to_string()))
         });
         assert_eq!(got, wanted);
+        let queued = gpu.queue(inputs.iter().map(|(name, tensor)| (name, tensor.view())), RunOptions::default());
+        let later = queued.unwrap()["y"].download().map(|found| found.as_slice::<f32>().unwrap().to_vec());
+        assert_eq!(later.map_err(|error| (error.kind(), error.to_string())), wanted);
         assert_eq!(got.is_ok(), indices.iter().all(|index| (-3..3).contains(index)));
     }
 }
@@ -161,6 +171,7 @@ fn an_instruction_with_no_kernel_is_refused_unless_the_host_may_run_it() {
         let inputs = [("x", floats(&[0.0, 1.0, last]))];
         assert_eq!(result(&gpu, &inputs), result(&cpu, &inputs));
     }
+    assert_eq!([&gpu, &cpu].map(|executor| executor.statistics().device.host_instructions), [1, 0]);
 }
 
 #[test]
@@ -220,13 +231,58 @@ fn random_values_follow_the_seed_and_the_trip_however_often_a_plan_repeats() {
 
 #[test]
 #[ignore = "needs a GPU or its stand-in"]
-fn a_decoders_appends_are_spelled_out_and_its_caches_carried() {
-    let executors = [Options::default(), on_gpu()].map(|options| decoder(GROWING, options));
-    let scopes = [scope_of(2, 0), scope_of(2, 0)];
-    for (tokens, totals) in [(3, [3, 3]), (1, [4, 2]), (2, [6, 4])] {
-        let step = Step::new(0, tokens, &totals);
-        let [wanted, got] = [0, 1].map(|side| step.run(&executors[side], RunOptions::default().scope(&scopes[side])));
-        assert_close(&y(&got.unwrap()), &y(&wanted.unwrap()));
+fn caches_grow_in_place() {
+    for (body, held) in [(GROWING, 0), (FIXED, 8), (JOINING, 0)] {
+        let executors = [Options::default(), on_gpu()].map(|options| decoder(body, options));
+        let scopes = [scope_of(2, held), scope_of(2, held)];
+        let run = |step: &Step, side: usize| step.run(&executors[side], RunOptions::default().scope(&scopes[side]));
+        for (tokens, totals) in [(3, [3, 3]), (1, [4, 2]), (2, [6, 4]), (1, [7, 5])] {
+            let step = Step::new(0, tokens, &totals);
+            assert_close(&y(&run(&step, 1).unwrap()), &y(&run(&step, 0).unwrap()));
+            assert!(executors[1].statistics().state_bytes > 0);
+        }
+        let beyond = Step::new(0, 1, &[19, 19]);
+        assert_eq!(run(&beyond, 1).err(), run(&beyond, 0).err());
     }
-    assert!(Step::new(0, 1, &[9, 9]).run(&executors[1], RunOptions::default().scope(&scopes[1])).is_err());
+}
+
+/// A layer with a residual, whose normalisation is spelled out and has squares that would overflow 16 bits.
+const HALVES: &str = "
+    input %x: f32[?, 32]
+    input %weights: f32[32, 32]
+    %last = constant i64[1] [-1]
+    %large = constant f16[] 2000
+    %small = cast %x to=f16
+    %matrix = cast %weights to=f16
+    %rows = mul %small, %large
+    %product = matmul %rows, %matrix
+    %sum = add %product, %rows
+    %squares = mul %sum, %sum
+    %total = reduce %squares, %last reduction=sum keep_axes=true
+    %length = sqrt %total
+    %unit = div %sum, %length
+    %again = matmul %unit, %matrix
+    %y = cast %again to=f32
+    output %y
+";
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn values_are_stored_in_16_bits_where_the_model_has_them_but_not_where_they_would_overflow() {
+    let block = block_inputs(0, 1);
+    let inputs = [("x", block[3].1.clone()), ("weights", block[4].1.clone())];
+    let wanted = result(&compile(HALVES, Options::default()), &inputs);
+    for optimize in [true, false] {
+        let gpu = compile(HALVES, on_gpu().optimize(optimize));
+        let got = result(&gpu, &inputs);
+        assert!(got.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 2e-3), "{got:?} is not {wanted:?}");
+        let plan = gpu.inspect(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap();
+        let results_of = |operation: &str| {
+            let steps = plan.steps.iter().filter(|step| step.operation == operation);
+            Vec::from_iter(steps.map(|step| step.result.as_ref().unwrap().dtype().name()))
+        };
+        assert_eq!(results_of("matmul")[0], "f16");
+        assert_eq!(results_of("reduce"), ["f32"]);
+        assert_eq!(results_of("cast").iter().filter(|&&dtype| dtype == "f16").count(), 2);
+    }
 }

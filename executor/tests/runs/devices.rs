@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use oarlock_executor::device::sim::{Call, Fault, Simulator};
 use oarlock_executor::device::{Device, Work};
 use oarlock_executor::{
-    Cancellation, DeviceTensor, ErrorKind, Executor, Options, Place, Precision, Profile, RunOptions, Tensor, ir,
+    Cancellation, DeviceTensor, ErrorKind, Executor, Options, Place, Precision, Profile, RunOptions, Scope, Tensor, ir,
 };
 
 use crate::{Gate, WINDING, WOUND, compile, count, floats, ramp, y};
@@ -204,10 +204,80 @@ fn an_index_out_of_range_is_the_same_error_as_on_the_cpu_in_a_graph_too() {
         let inputs = || [("x", x.view()), ("i", i.view())];
         let wanted = cpu.run(inputs()).map(|outputs| y(&outputs));
         assert_eq!(executor.run(inputs()).map(|outputs| y(&outputs)), wanted);
-        assert_eq!(executor.queue(inputs(), RunOptions::default()).err(), wanted.err());
+        assert_eq!(executor.queue(inputs(), RunOptions::default()).unwrap()["y"].wait().err(), wanted.err());
     }
     assert_eq!(simulator.count(Call::LaunchGraph), 9);
     assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn a_gather_does_not_block_a_queue_and_its_error_follows_all_that_is_made_of_its_results() {
+    let (simulator, executor) = simulated(LOOKUP, 0, Options::default());
+    let x = DeviceTensor::from(floats(&[0.0, 1.0]));
+    let queue = |x: &DeviceTensor, index: i64| {
+        let i = DeviceTensor::from(count(index));
+        executor.queue([("x", x), ("i", &i)], RunOptions::default()).unwrap()["y"].clone()
+    };
+    queue(&x, 0).wait().unwrap();
+    let waits = simulator.count(Call::Synchronize);
+    let bad = queue(&x, 7);
+    let good = queue(&x, 0);
+    let derived = queue(&queue(&bad, 1), 9);
+    assert_eq!(simulator.count(Call::Synchronize), waits);
+    assert!(simulator.statistics().queued > 0);
+
+    let inputs = [("x", floats(&[0.0, 1.0])), ("i", count(7))];
+    let wanted = executor.run(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap_err();
+    let stream = executor.device().create_stream().unwrap();
+    assert_eq!(derived.address_on(&stream), Err(wanted.clone()));
+    drop(executor);
+    assert_eq!(bad.download().unwrap_err(), wanted);
+    assert_eq!(good.download().unwrap().as_slice::<f32>().unwrap(), [-1.0, 0.0]);
+}
+
+#[test]
+fn a_queued_run_that_stores_a_variable_waits_for_its_error() {
+    let (_, executor) = simulated(LOOKUP, 0, Options::default().carry("y", "x"));
+    let scope = Scope::new();
+    scope.set("x", floats(&[0.0, 1.0])).unwrap();
+    assert!(executor.queue([("i", count(7).view())], RunOptions::default().scope(&scope)).is_err());
+    assert_eq!(scope.get("x").unwrap().unwrap().as_slice::<f32>().unwrap(), [0.0, 1.0]);
+}
+
+#[test]
+fn the_values_that_a_run_releases_need_no_events_of_their_own() {
+    let text = "
+        input %x: f32[?]
+        input %n: i64[]
+        %yes = constant bool[] true
+        %y = loop %n, %yes, %x (%trip: i64[], %going: bool[], %old: f32[?]) {
+          %new = neg %old
+          yield %going, %new
+        }
+        output %y
+    ";
+    let (simulator, executor) = simulated(text, 0, Options::default());
+    let records = [1, 2, 50].map(|trips| {
+        let before = simulator.count(Call::Record);
+        executor.run([("x", floats(&[1.0]).view()), ("n", count(trips).view())]).unwrap();
+        simulator.count(Call::Record) - before
+    });
+    assert_eq!(records[1], records[2]);
+    assert_nothing_is_left(&simulator, executor);
+}
+
+#[test]
+fn a_capture_that_fails_is_counted() {
+    let x = ramp(&[64, 64]);
+    let counts = |options: Options| {
+        let executor = compile(TOWERS, options);
+        (0..3).for_each(|_| assert_eq!(y(&executor.run([("x", x.view())]).unwrap()), towers_on_the_cpu(&x)));
+        let counts = executor.statistics().device;
+        [counts.graphs_captured, counts.graphs_failed]
+    };
+    assert_eq!(counts(Options::default().device(Place::Sim)), [1, 0]);
+    // This back end has no graphs.
+    assert_eq!(counts(Options::default().shared_device(&Device::new(workers::Workers).unwrap())), [0, 1]);
 }
 
 #[test]

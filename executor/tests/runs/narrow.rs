@@ -297,7 +297,7 @@ fn codes_that_are_spelled_out_give_the_same_values() {
     for &bits in CodeBits::ALL {
         let program = coded_decoder(bits, false);
         let spelled = ir::passes::spell_quantization(&program).unwrap();
-        assert!(!spelled.instructions().any(|one| matches!(one.op(), Op::GatherCoded(_) | Op::MatMul8Bit { .. })));
+        assert!(!spelled.instructions().any(|one| matches!(one.op(), Op::GatherCoded(_))));
         assert_close(&run(&spelled, &x, true).y, &run(&program, &x, false).y);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Each element type and formula is compiled apart, so tests draw many shapes and few of those.
 
+mod halves;
 mod harness;
 mod products;
 
@@ -22,7 +23,7 @@ use products::{check_with_epilogue, image};
 #[test]
 fn what_has_no_kernel_is_not_supported() {
     assert!(!supports(&Op::DynamicQuantize, &[F32]));
-    assert!(!supports(&Op::Binary(BinaryOp::Add), &[F16, F16]) && !supports(&Op::Cast(F16), &[F32]));
+    assert!(supports(&Op::Binary(BinaryOp::Add), &[F16, F16]) && !supports(&Op::Range, &[F16; 3]));
     assert!(supports(&Op::Gather { axis: 0 }, &[F16, I64]) && supports(&Op::Binary(BinaryOp::Add), &[U8, U8]));
     let refusal = Gpu::new(&Device::open(Place::Cpu).unwrap(), false).err().unwrap();
     assert_eq!(refusal.0, "cpu is not a CUDA device");
@@ -288,6 +289,42 @@ fn scatters_apply_repeated_indices_in_order() {
         let values = [data, indices(draw, I64, &[count, depth], &shape[..depth]), updates];
         assert!(check(draw, &Op::ScatterNd { reduction }, &values, 0.0));
     });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn appends() {
+    for_seeds(80, |draw| {
+        let dtype = draw.pick(&[F16, F32]);
+        let mut shape = draw.shape(3, 9);
+        let axis = 1 + draw.below(2);
+        let held = shape[axis];
+        let cache = tensor(draw, dtype, &shape);
+        shape[axis] = draw.size(4);
+        let rows = tensor(draw, dtype, &shape);
+        let entries = draw.pick(&[1, shape[0]]);
+        let positions = filled(I64, &[entries], || Scalar::Int(draw.below(held + 3) as i64 - 1));
+        let length = Value::of(&[], &[(held + draw.below(6)) as i64]);
+        let op = Op::Append { axis: axis as i64, ends: draw.flag() };
+        assert!(check(draw, &op, &[cache, rows, positions, length], 0.0));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn long_copies_pass_through_more_slots_than_there_are() {
+    let device = Device::open(Place::Cuda(0)).unwrap();
+    let stream = device.create_stream().unwrap();
+    let pattern = Vec::from_iter(0..251_u8);
+    let sent = pattern.repeat(150_000);
+    let mut buffer = device.allocate(sent.len()).unwrap();
+    stream.upload(&sent, &mut buffer, 0).unwrap();
+    for (number, piece) in sent.chunks(100).take(600).enumerate() {
+        stream.upload(piece, &mut buffer, 100 * number).unwrap();
+    }
+    let mut back = vec![0; sent.len()];
+    stream.download(&buffer, 0, &mut back).unwrap();
+    assert!(back == sent);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use oarlock_ir::BinaryOp::{Add, Max, Mul};
 use oarlock_ir::Term::{Binary, Input, Number, Unary};
 use oarlock_ir::{Attention, Conv, DType, Formula, Op, Padding, Transposition, UnaryOp, Window};
+use oarlock_kernels::Fallback;
 
 use super::harness::{EXACT, Rig, TF32, WITHOUT_CUDNN, Way, check, check_on, distance, execute, prepare, tensor};
 use crate::support::{Draw, Value, add_epilogue, expected, for_seeds, sequences};
@@ -37,9 +38,9 @@ pub fn image(draw: &mut Draw, window: &Window, channels: usize) -> Value {
     draw.floats(&shape)
 }
 
-const MATMUL: Op = Op::MatMul { epilogue: None };
+pub const MATMUL: Op = Op::MatMul { epilogue: None };
 
-fn matrices(draw: &mut Draw, dtype: DType) -> Vec<Value> {
+pub fn matrices(draw: &mut Draw, dtype: DType) -> Vec<Value> {
     let batch = [draw.size(3), draw.size(2)];
     let [rows, depth, columns] = [0; 3].map(|_| draw.pick(&[0, 1, 1, 4, 13, 16, 24, 33, 40, 64]));
     let mut side = |matrix: [usize; 2]| {
@@ -63,6 +64,45 @@ fn matmul() {
     for_seeds(20, |draw| {
         let values = matrices(draw, DType::I32);
         check(draw, &MATMUL, &values, 0.0);
+    });
+}
+
+/// A product with codes of 4 or 8 bits.
+pub fn coded_product(draw: &mut Draw) -> (Op, Vec<Value>) {
+    let (op, per_byte) = draw.pick(&[(Op::MatMul4Bit { epilogue: None }, 2), (Op::MatMul8Bit { epilogue: None }, 1)]);
+    let [rows, depth, columns] = [5, 70, 20].map(|most| draw.size(most));
+    let runs = depth.div_ceil(16);
+    let zeros = if draw.flag() { vec![runs, columns] } else { Vec::new() };
+    let codes = draw.tensor(DType::U8, &[columns, runs, 16 / per_byte]);
+    (op, vec![draw.floats(&[2, rows, depth]), codes, draw.floats(&[runs, columns]), draw.floats(&zeros)])
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn coded_products() {
+    for_seeds(20, |draw| {
+        let (op, values) = coded_product(draw);
+        assert!(check(draw, &op, &values, 2e-6));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn kernels_say_which_slower_ways_they_take() {
+    for_seeds(1, |draw| {
+        let conv = Op::Conv(Box::new(Conv::new(Window::new(2))));
+        let images = [draw.floats(&[1, 8, 6, 6]), draw.floats(&[8, 8, 3, 3])];
+        let mut of = |dtypes: [DType; 2]| dtypes.map(|dtype| tensor(draw, dtype, &[16, 16]));
+        let cases: [(&Rig, &Op, _, &[Fallback]); 5] = [
+            (&EXACT, &MATMUL, of([DType::F32; 2]), &[]),
+            (&EXACT, &MATMUL, of([DType::F16; 2]), &[]),
+            (&EXACT, &MATMUL, of([DType::I32; 2]), &[Fallback::NaiveProduct]),
+            (&EXACT, &MATMUL, of([DType::F32, DType::F16]), &[Fallback::WidenedWeights]),
+            (&WITHOUT_CUDNN, &conv, images, &[Fallback::ConvolutionWithoutCudnn]),
+        ];
+        for (rig, op, values, wanted) in cases {
+            assert_eq!(prepare(rig, op, &values).unwrap().0.fallbacks(), wanted);
+        }
     });
 }
 
@@ -109,36 +149,40 @@ fn tf32_is_used_only_when_asked_for() {
     });
 }
 
+pub fn convolution(draw: &mut Draw) -> (Op, Vec<Value>) {
+    let axes = draw.pick(&[1, 2, 2]);
+    let mut conv = Conv::new(draw.window(axes, 3));
+    let mut taps: Vec<_> = (0..axes).map(|_| draw.size(4)).collect();
+    let mut inputs = draw.size(9);
+    match draw.below(6) {
+        0 => {
+            taps = vec![1; axes];
+            conv.window.padding = Padding::SameUpper;
+        }
+        1 => {
+            conv.groups = draw.size(9);
+            inputs = 1;
+        }
+        2 => conv.groups = 2,
+        3 => conv.window.padding = Padding::Explicit(taps.iter().map(|taps| [taps / 2; 2]).collect()),
+        _ => {}
+    }
+    let outputs = draw.size(9);
+    let mut channels = [conv.groups * outputs, inputs];
+    if draw.below(4) == 0 {
+        let mut transposition = Transposition::default();
+        transposition.output_padding = (0..axes).map(|_| draw.below(2)).collect();
+        conv.transposition = Some(transposition);
+        channels = [conv.groups * inputs, outputs];
+    }
+    let values = vec![image(draw, &conv.window, conv.groups * inputs), draw.floats(&[&channels, &taps[..]].concat())];
+    (Op::Conv(Box::new(conv)), values)
+}
+
 fn check_convolutions(rig: &Rig, tolerance: f64) {
     for_seeds(200, |draw| {
-        let axes = draw.pick(&[1, 2, 2]);
-        let mut conv = Conv::new(draw.window(axes, 3));
-        let mut taps: Vec<_> = (0..axes).map(|_| draw.size(4)).collect();
-        let mut inputs = draw.size(9);
-        match draw.below(6) {
-            0 => {
-                taps = vec![1; axes];
-                conv.window.padding = Padding::SameUpper;
-            }
-            1 => {
-                conv.groups = draw.size(9);
-                inputs = 1;
-            }
-            2 => conv.groups = 2,
-            3 => conv.window.padding = Padding::Explicit(taps.iter().map(|taps| [taps / 2; 2]).collect()),
-            _ => {}
-        }
-        let outputs = draw.size(9);
-        let mut channels = [conv.groups * outputs, inputs];
-        if draw.below(4) == 0 {
-            let mut transposition = Transposition::default();
-            transposition.output_padding = (0..axes).map(|_| draw.below(2)).collect();
-            conv.transposition = Some(transposition);
-            channels = [conv.groups * inputs, outputs];
-        }
-        let values =
-            vec![image(draw, &conv.window, conv.groups * inputs), draw.floats(&[&channels, &taps[..]].concat())];
-        check_with_epilogue(rig, draw, Op::Conv(Box::new(conv)), values, tolerance);
+        let (op, values) = convolution(draw);
+        check_with_epilogue(rig, draw, op, values, tolerance);
     });
 }
 

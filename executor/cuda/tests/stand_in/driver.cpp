@@ -22,6 +22,18 @@ enum { UNSUPPORTED_IN_CAPTURE = 900, UNJOINED = 904, ISOLATION = 905 };
 
 std::recursive_mutex driver_lock;
 
+// Products widen each weight many times, and a processor may have no instruction for it.
+float widen_f16(unsigned short bits) {
+    static const std::vector<float> all = [] {
+        std::vector<float> values;
+        for (unsigned each = 0; each < 1 << 16; each++) values.push_back(__builtin_bit_cast(_Float16, uint16_t(each)));
+        return values;
+    }();
+    return all[bits];
+}
+
+unsigned short round_to_f16(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+
 // ---- A block's threads ----
 
 Index threadIdx, blockIdx;
@@ -240,13 +252,6 @@ int cuMemFreeHost(void* pointer) {
     return release(pointer);
 }
 
-// The memory type.
-int cuPointerGetAttribute(unsigned* type, int attribute, void* pointer) {
-    CALL;
-    *type = lies_in(pointer, 1, true) ? 2 : lies_in(pointer, 1, false);
-    return attribute == 2 && *type ? 0 : INVALID_VALUE;
-}
-
 int cuStreamCreate(Stream** stream, unsigned) {
     CALL;
     return streams.insert(*stream = new Stream), 0;
@@ -268,18 +273,18 @@ int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* handle)
     return enqueue(handle, [=] { memcpy(to, from, bytes); });
 }
 
+static const char* PAGEABLE = "a copy with pageable memory may make the host wait for its stream";
+
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void* handle) {
     CALL;
+    require(lies_in(to, bytes, false), PAGEABLE);
     return on_device(from, bytes) ? enqueue(handle, [=] { memcpy(to, from, bytes); }) : INVALID_VALUE;
 }
 
-// Pageable memory is staged at once, except by a graph.
-int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, void* handle) {
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, void* handle) {
     CALL;
-    STREAM(handle);
-    if (!on_device(to, bytes)) return INVALID_VALUE;
-    if (stream->capture || lies_in(from, bytes, false)) return enqueue(handle, [=] { memcpy(to, from, bytes); });
-    return enqueue(handle, [=, staged = std::string(from, bytes)] { memcpy(to, staged.data(), bytes); });
+    require(lies_in(from, bytes, false), PAGEABLE);
+    return on_device(to, bytes) ? enqueue(handle, [=] { memcpy(to, from, bytes); }) : INVALID_VALUE;
 }
 
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void* handle) {

@@ -4,6 +4,8 @@ struct Index { unsigned x; };
 extern Index threadIdx, blockIdx;
 void __syncthreads();
 unsigned long long shuffle(unsigned long long bits, int lane_mask);
+float widen_f16(unsigned short bits);
+unsigned short round_to_f16(float value);
 
 #ifdef ENTRY
 #define __device__
@@ -25,6 +27,8 @@ template <class T> T replace(T* target, T value) { T old = *target; return *targ
 template <class T> T atomicCAS(T* at, T wanted, T value) { return replace(at, *at == wanted ? value : *at); }
 template <class T> T atomicMax(T* at, T value) { return replace(at, value > *at ? value : *at); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 
 #define MATH(name) \

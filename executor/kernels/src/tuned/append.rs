@@ -6,18 +6,11 @@
 use oarlock_ir::geometry::{self, Appending};
 
 use super::copy::{Part, copy};
-use crate::{Bytes, Call, Error, Kernel, Layout, Machine, Request};
+use crate::{Bytes, Call, Error, InPlaceAppend, Kernel, Layout, Machine, Request};
 
-/// Prepares an `append` to a cache that is in its result's place already. The inputs are the rows and the `positions`, of
-/// which there are so many. The result has the dense layout `cache`, and only the new rows of it are touched.
-pub fn append_in_place(
-    machine: &Machine,
-    cache: &Layout,
-    rows: &Layout,
-    positions: usize,
-    axis: usize,
-    ends: bool,
-) -> Box<dyn Kernel> {
+/// Prepares an `append` to a cache that is in its result's place already.
+pub fn append_in_place(machine: &Machine, append: &InPlaceAppend<'_>) -> Box<dyn Kernel> {
+    let &InPlaceAppend { cache, rows, positions, axis, ends } = append;
     let length = cache.shape[axis];
     let appending = Appending { held: length, rows: rows.shape[axis], length, ends };
     Box::new(RowWriter::new(machine, cache, rows, positions, axis, appending))

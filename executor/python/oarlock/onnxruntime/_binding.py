@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock import Tensor
 from oarlock._arrays import Array
 from oarlock._native import synchronize, upload
 from oarlock.onnxruntime._errors import InvalidArgument
@@ -126,9 +125,6 @@ class IOBinding:
             if isinstance(target, OrtValue) and value is target._value:
                 continue
             result = OrtValue(value)
-            if isinstance(value, Tensor):
-                # Waits for the run.
-                result.data_ptr()
             if isinstance(target, OrtValue):
                 target.update_inplace(result)
             elif target == "cpu":

@@ -2,9 +2,10 @@
 
 import enum
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from oarlock import _native
+from oarlock import _cuda, _native
 
 VERSION = _native.ONNXRUNTIME_VERSION
 
@@ -93,4 +94,6 @@ def enable_telemetry_events() -> None:
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
-    """Does nothing: Oarlock finds CUDA's libraries when it opens a GPU."""
+    """Has CUDA's libraries looked for in `directory` first. Those of pip's packages are found without this call."""
+    if directory:
+        _cuda.prefer(str(Path(directory).resolve()))

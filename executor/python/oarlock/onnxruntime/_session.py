@@ -163,6 +163,8 @@ class InferenceSession:
         inputs = self._prepare(iobinding._inputs)
         try:
             tensors = self._executor._queue(inputs, names, self._native_options(run_options))
+            for tensor in tensors.values():
+                tensor.wait()
         except oarlock.Error as error:
             raise translate(error) from None
         if list(tensors) != names:

@@ -4,7 +4,7 @@
 //! writing it. The collector thus knows that it has contents from before the run, and puts nothing else in it.
 
 use oarlock_ir::{DType, Fact, Op, Type};
-use oarlock_kernels::{self as kernels, Layout, Part, Work};
+use oarlock_kernels::{InPlaceAppend, Layout, Part, Work};
 use smallvec::SmallVec;
 
 use super::{Local, Lowering, Prepared};
@@ -110,10 +110,10 @@ impl Lowering<'_> {
     ) -> Result<RowStep, String> {
         let [rows, positions] = [APPEND_ROWS, APPEND_POSITIONS].map(|operand| node.operands[operand]);
         let inputs = [self.site(rows)?, self.site(positions)?].into();
-        let machine = self.kernels.appends_for().expect("only such kernels are given appends");
         let rows = &self.locals[rows].layout;
-        let kernel =
-            kernels::append_in_place(machine, whole, rows, self.locals[positions].layout.count(), axis, placing.ends);
+        let positions = self.locals[positions].layout.count();
+        let append = InPlaceAppend { cache: whole, rows, positions, axis, ends: placing.ends };
+        let kernel = self.kernels.append_in_place(&append).map_err(|cause| cause.0)?;
         Ok(RowStep {
             prepared: Prepared { kernel: kernel.into(), work: Work::of_copy(rows), result: Some(whole.ty()) },
             inputs,

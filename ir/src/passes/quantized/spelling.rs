@@ -17,14 +17,7 @@ pub fn rewrite(rewriter: &mut Rewriter<'_>, instruction: &Instruction) -> Result
         }
         (&Op::GatherCoded(bits), &[indices, codes, scales, zeros]) => {
             let columns = builder.apply(Op::Gather { axis: 0 }, &[codes, indices])?;
-            decode(builder, columns, bits, [scales, zeros], Some(indices))?
-        }
-        (
-            Op::MatMul8Bit { epilogue: None } | Op::MatMulRounded { bits: CodeBits::Eight, epilogue: None },
-            &[a, codes, scales, zeros],
-        ) => {
-            let columns = decode(builder, codes, CodeBits::Eight, [scales, zeros], None)?;
-            multiply_by_columns(builder, a, columns)?
+            decode(builder, columns, bits, [scales, zeros], indices)?
         }
         _ => return Ok(None),
     };
@@ -37,14 +30,13 @@ fn centered(builder: &mut Builder, x: ValueId, zero: ValueId, dtype: DType) -> R
     builder.binary(BinaryOp::Sub, x, zero)
 }
 
-/// The weights that some columns' codes stand for, with each column along the last axis. The columns are those at the `indices`,
-/// or all.
+/// The weights that some columns' codes stand for, with each column along the last axis. The columns are those at the `indices`.
 fn decode(
     builder: &mut Builder,
     mut codes: ValueId,
     bits: CodeBits,
     parameters: [ValueId; 2],
-    indices: Option<ValueId>,
+    indices: ValueId,
 ) -> Result<ValueId> {
     let last = builder.constant(Constant::vector(&[-1_i64]));
     if bits == CodeBits::Four {
@@ -59,11 +51,9 @@ fn decode(
         if builder.program().ty(parameter).rank() == Some(0) {
             return Ok(parameter);
         }
-        let mut by_column = builder.apply(Op::Transpose { permutation: None }, &[parameter])?;
-        if let Some(indices) = indices {
-            by_column = builder.apply(Op::Gather { axis: 0 }, &[by_column, indices])?;
-        }
-        builder.apply(Op::Unsqueeze, &[by_column, last])
+        let by_column = builder.apply(Op::Transpose { permutation: None }, &[parameter])?;
+        let chosen = builder.apply(Op::Gather { axis: 0 }, &[by_column, indices])?;
+        builder.apply(Op::Unsqueeze, &[chosen, last])
     });
     let steps = centered(builder, codes, zeros?, DType::F32)?;
     let weights = builder.binary(BinaryOp::Mul, steps, scales?)?;
@@ -83,15 +73,6 @@ fn merge_last_axes(builder: &mut Builder, x: ValueId) -> Result<ValueId> {
     let merged = builder.binary(BinaryOp::Mul, pair[0], pair[1])?;
     let shape = builder.apply(Op::Concat { axis: 0 }, &[outer, merged])?;
     builder.apply(Op::Reshape { allow_zero: true }, &[x, shape])
-}
-
-/// The columns may be longer than the rows of `a`.
-fn multiply_by_columns(builder: &mut Builder, a: ValueId, columns: ValueId) -> Result<ValueId> {
-    let padded = builder.apply(Op::Transpose { permutation: None }, &[columns])?;
-    let start = builder.constant(Constant::vector(&[0_i64]));
-    let depth = sizes(builder, a, -1, i64::MAX)?;
-    let matrix = builder.apply(Op::Slice, &[padded, start, depth])?;
-    builder.apply(Op::MatMul { epilogue: None }, &[a, matrix])
 }
 
 /// The cast saturates. It makes NaN 0, which is the lowest level only of `u8`.

@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
+mod staging;
+
 use std::ptr::{null_mut, with_exposed_provenance_mut as pointer};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
 
+use self::staging::Staging;
 use crate::{Backend, Error, Launch, Place, Slice, SliceMut};
 
 /// Version 12.0. An older driver lacks symbols, which cudarc answers with a panic.
@@ -16,6 +19,7 @@ pub(crate) struct Cuda {
     place: Place,
     device: sys::CUdevice,
     context: usize,
+    staging: Staging,
 }
 
 pub(crate) struct CudaStream {
@@ -116,7 +120,7 @@ impl Cuda {
             check(place, "cuDeviceGet", sys::cuDeviceGet(&mut device, number as i32))?;
             check(place, "cuDevicePrimaryCtxRetain", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        Ok(Self { place, device, context: context.expose_provenance() })
+        Ok(Self { place, device, context: context.expose_provenance(), staging: Staging::new() })
     }
 
     /// Makes the context current, and gives what undoes that, unless it was current already.
@@ -142,13 +146,6 @@ impl Cuda {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::out_of_memory(place, bytes)),
             other => check(self.place, function, other),
         }
-    }
-
-    /// The driver stages a copy from pageable memory before it returns, but not one from memory that it has locked.
-    fn is_page_locked(&self, address: usize) -> bool {
-        let mut kind = 0_u32;
-        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-        call!(self, cuPointerGetAttribute((&raw mut kind).cast(), attribute, address as u64)).is_ok() && kind != 0
     }
 }
 
@@ -259,23 +256,13 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn upload(&self, stream: &CudaStream, bytes: &[u8], target: SliceMut<'_>) -> Result<(), Error> {
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        call!(
-            self,
-            cuMemcpyHtoDAsync_v2(target.address() as u64, bytes.as_ptr().cast(), bytes.len(), stream.handle())
-        )?;
-        if self.is_page_locked(bytes.as_ptr().addr()) {
-            call!(self, cuStreamSynchronize(stream.handle()))?;
-        }
-        Ok(())
+        // SAFETY: the caller vouches for the target.
+        unsafe { self.staging.upload(self, stream, bytes, target) }
     }
 
     unsafe fn download(&self, stream: &CudaStream, source: Slice<'_>, bytes: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: the bytes are borrowed until the stream has been waited for, and the caller vouches for the source.
-        unsafe { self.download_pinned(stream, source, bytes.as_mut_ptr()) }?;
-        call!(self, cuStreamSynchronize(stream.handle()))
+        // SAFETY: the caller vouches for the source.
+        unsafe { self.staging.download(self, stream, source, bytes) }
     }
 
     unsafe fn copy(&self, stream: &CudaStream, source: Slice<'_>, target: SliceMut<'_>) -> Result<(), Error> {
@@ -343,6 +330,7 @@ unsafe impl Backend for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        self.staging.free(self);
         let _ = call!(self, cuDevicePrimaryCtxRelease_v2(self.device));
     }
 }
