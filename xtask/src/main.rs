@@ -2,6 +2,7 @@
 
 mod arm;
 mod bench;
+mod bundle;
 mod c_library;
 mod cuda;
 mod fuzz;
@@ -27,7 +28,7 @@ Commands:
                (Python, downloads and Chromium)
   test --c     Make the same calls on the C library and on ONNX Runtime's, and run a C++ client on both, as --full
                does too (Python, g++, micromamba and downloads)
-  test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and a download)
+  test --cuda  Run the CUDA tests on a stand-in for a GPU, as --full does too (Python, g++ and downloads)
   test --python [ARGUMENT...]
                Run pytest on the Python package, as --full does too (Python, g++ and a download)
   clients [NAME...]
@@ -37,7 +38,8 @@ Commands:
                Export a tiny language model of each family, and compare its steps with ONNX Runtime's (Python and downloads)
   gpu [PART...]
                Run the CUDA `suite` and the `bench` beside PyTorch, on this machine's GPU
-  gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --dev, unoptimised
+  gpu-bundle   Pack those two for a machine with no network or Rust toolchain. With --rehearse, pack them
+               unoptimised, and run both from the archive on the stand-in (a `python3` with PyTorch)
   paddle [PATTERN...]
                Save small programs with Paddle, and compare results with Paddle Inference (Python and downloads)
   differential [COUNT [FIRST_SEED]]
@@ -84,13 +86,13 @@ fn main() -> ExitCode {
             .and_then(|()| c_library::test_if_possible())
             .and_then(|()| test_against_onnx()),
         ["test", "--c"] => c_library::test(),
-        ["test", "--cuda"] => cuda::test_on_stand_in(),
+        ["test", "--cuda"] => cuda::test_on_stand_in().and_then(|()| wheel::test(&["-k", "test_cuda"])),
         ["test", "--python", ref arguments @ ..] => wheel::test(arguments),
         ["clients", ref names @ ..] => c_library::compare_clients(names),
         ["decoders", ref patterns @ ..] => test_decoders(patterns),
-        ["gpu", ref parts @ ..] => cuda::run_on_gpu(parts),
-        ["gpu-bundle"] => cuda::bundle(false),
-        ["gpu-bundle", "--dev"] => cuda::bundle(true),
+        ["gpu", ref parts @ ..] => bundle::run_on_gpu(parts),
+        ["gpu-bundle"] => bundle::pack(false).map(drop),
+        ["gpu-bundle", "--rehearse"] => bundle::rehearse(),
         ["paddle", ref patterns @ ..] => test_release("paddle_tests", patterns),
         ["differential", ref range @ ..] => test_release("differential", range),
         ["fuzz", ref arguments @ ..] => fuzz::fuzz(arguments),
