@@ -213,13 +213,10 @@ pub fn supports(op: &Op, dtypes: &[DType]) -> bool {
 /// Whether an operation's kernel widens each 16-bit float as it reads it, and rounds its result as it writes it. So any of its
 /// tensors of `f32` may be stored in 16 bits, whatever the others are.
 pub fn converts(op: &Op) -> bool {
-    match op {
-        Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Cast(_) | Op::Select | Op::Shape => true,
-        Op::Reduce(_) | Op::Softmax { .. } | Op::Normalize(_) | Op::Pool(_) | Op::Resize(_) => true,
-        Op::MatMul { .. } | Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. } => true,
-        Op::Conv(_) | Op::Attention(_) | Op::SpanAttention(_) | Op::Rotate { .. } => true,
-        _ => false,
-    }
+    matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Formula(_) | Op::Cast(_) | Op::Select | Op::Shape)
+        || matches!(op, Op::Reduce(_) | Op::Softmax { .. } | Op::Normalize(_) | Op::Pool(_) | Op::Resize(_))
+        || matches!(op, Op::MatMul { .. } | Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. })
+        || matches!(op, Op::Conv(_) | Op::Attention(_) | Op::SpanAttention(_) | Op::Rotate { .. })
 }
 
 /// The strides that [`Gpu::prepare`] takes for one of an operation's operands, which have these element types.

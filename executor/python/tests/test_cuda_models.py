@@ -155,12 +155,13 @@ def test_a_decoder_appends_in_place_and_plans_no_step_again(half):
     for scope, name in itertools.product(scopes.values(), CACHES):
         scope[f"past.{name}"] = np.zeros((1, 2, 0, 16), helper.tensor_dtype_to_np_dtype(half))
     misses = []
-    for start, end in itertools.pairwise([0, 5, 6, 7, 8, 9]):
-        inputs = {"ids": 7 * np.arange(start, end)[None], "mask": np.ones((1, end), np.int64)}
+    for start, end in itertools.pairwise([0, *range(32, 41)]):
+        inputs = {"ids": 2 * np.arange(start, end)[None], "mask": np.ones((1, end), np.int64)}
         got, wanted = (side.run(inputs, outputs=["logits"], scope=scope)["logits"] for side, scope in scopes.items())
         assert_close(got, wanted, half)
         misses.append(gpu.statistics().plan_misses)
-    assert misses[-1] == misses[2]
+    # The caches have an eighth to spare, so the 37th token moves them to larger ones, which get a plan of their own.
+    assert misses[2] == misses[4] < misses[6] == misses[8]
     assert gpu.statistics().state_bytes > 0
     assert_close(*(scope["past.1.key"] for scope in scopes.values()), half)
     assert_nothing_fell_back(gpu)

@@ -116,7 +116,8 @@ def measure(name: str, model: Any, x: Any, precision: str, folder: Path) -> bool
     # The second run captures a graph, and the third is like all later ones.
     results = [executor.run(inputs)["y"] for executor in executors for _ in range(3)]
     error = float(np.abs(np.array(results, np.float32) - wanted).max() / np.abs(wanted).max())
-    calls = [*(partial(executor.run, inputs) for executor in executors), graph_call(model, x, precision)]
+    calls: list[Callable[[], object]] = [partial(executor.run, inputs) for executor in executors]
+    calls.append(graph_call(model, x, precision))
     best = np.min([[median_ms(call) for call in calls] for _ in range(ROUNDS)], axis=0)
 
     faults = {fault for executor, way in zip(executors, WAYS, strict=True) for fault in fallbacks(executor, way[1])}
