@@ -38,7 +38,8 @@ pub fn prepare(
     multiply(plan, &a, &b, epilogue, y)
 }
 
-/// Prepares a product with coded weights, which each run decodes into scratch space, in the type of what they multiply.
+/// Prepares a product with coded weights, which each run decodes into scratch space, in 16 bits if what they multiply and the
+/// result both have those.
 pub fn prepare_coded(
     plan: &mut Plan<'_>,
     bits: CodeBits,
@@ -49,7 +50,7 @@ pub fn prepare_coded(
     let [a, codes, scales, zeros] = [0, 1, 2, 3].map(|operand| &inputs[operand]);
     let [columns, runs, run_bytes] = [0, 1, 2].map(|axis| codes.shape[axis]);
     let depth = a.shape[a.rank() - 1];
-    let weights = plan.temporary(a.dtype, &[columns, depth])?;
+    let weights = plan.temporary(if a.dtype == y.dtype { a.dtype } else { DType::F32 }, &[columns, depth])?;
     let source = (Source::new(File::Matmul, "decode").constant("BITS", 8 / bits.per_byte()).writes("y", &weights))
         .reads("codes", codes)
         .reads("scales", scales)

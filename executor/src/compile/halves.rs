@@ -48,8 +48,11 @@ struct Group {
     /// The type that its readers cast it to.
     rounded: Agreement,
     is_wide: bool,
-    /// Whether it is a reduction's terms, or follows from totals alone. A sum of squares often overflows 16 bits.
-    may_overflow: bool,
+    /// Whether element-wise arithmetic makes it, also in a matrix product's epilogue. cuDNN gives no `f32` from halves.
+    is_computed: bool,
+    is_reduced: bool,
+    /// Whether it is a reduction's result, or follows from such results alone.
+    is_total: bool,
     /// Whether a product reads it. That needs it in the weights' type, and the model had it so.
     is_multiplied: bool,
 }
@@ -60,15 +63,22 @@ impl Group {
             made: self.made.and(other.made),
             rounded: self.rounded.and(other.rounded),
             is_wide: self.is_wide || other.is_wide,
-            may_overflow: self.may_overflow || other.may_overflow,
+            is_computed: self.is_computed || other.is_computed,
+            is_reduced: self.is_reduced || other.is_reduced,
+            is_total: self.is_total || other.is_total,
             is_multiplied: self.is_multiplied || other.is_multiplied,
         }
+    }
+
+    /// A sum of squares often overflows 16 bits, and so do its terms.
+    fn may_overflow(self) -> bool {
+        self.is_total || (self.is_computed && self.is_reduced)
     }
 
     fn half_type(self) -> Option<DType> {
         match (self.made, self.rounded) {
             _ if self.is_wide => None,
-            (Agreement::On(dtype), _) if self.is_multiplied || !self.may_overflow => Some(dtype),
+            (Agreement::On(dtype), _) if self.is_multiplied || !self.may_overflow() => Some(dtype),
             (_, Agreement::On(dtype)) => Some(dtype),
             _ => None,
         }
@@ -121,15 +131,13 @@ pub(super) fn choose(
     for outside in (0..first_result.index()).map(LocalId::new).chain(leaving.iter().map(|value| value.local)) {
         groups.of(outside).is_wide = true;
     }
-    let mut is_total = index_vec![false; count];
     let mut next = first_result;
     for node in nodes {
         let instruction = program.instruction(node.instruction);
         for &value in instruction.results() {
             groups.of(next).is_wide |= node.role != Role::Kernel || program.ty(value).dtype() != DType::F32;
             if node.role == Role::Kernel {
-                is_total[next] = gives_totals(program, node, &is_total);
-                groups.of(next).may_overflow |= is_total[next];
+                groups.of(next).is_total = gives_totals(program, node, &mut groups);
                 add_result(&mut groups, program, kernels, node, value, next);
             }
             next += 1;
@@ -144,15 +152,20 @@ fn results<'a>(program: &'a Program, node: &Node) -> &'a [ValueId] {
 }
 
 /// Whether a node is a reduction, or works element by element on nothing but constants and such totals.
-fn gives_totals(program: &Program, node: &Node, is_total: &IndexVec<LocalId, bool>) -> bool {
+fn gives_totals(program: &Program, node: &Node, groups: &mut Groups) -> bool {
     let instruction = program.instruction(node.instruction);
-    let is_total_or_constant = |(&value, &local)| is_total[local] || program.constant(value).is_some();
+    let is_total_or_constant = |(&value, &local)| groups.of(local).is_total || program.constant(value).is_some();
     matches!(instruction.op(), Op::Reduce(_))
         || (is_arithmetic(instruction) && instruction.operands().iter().zip(&node.operands).all(is_total_or_constant))
 }
 
 fn is_arithmetic(instruction: &Instruction) -> bool {
     matches!(instruction.op(), Op::Unary(_) | Op::Binary(_) | Op::Formula(_))
+}
+
+fn is_product(op: &Op) -> bool {
+    matches!(op, Op::MatMul { .. } | Op::Conv(_))
+        || matches!(op, Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. })
 }
 
 /// Notes what a kernel asks of one of its results, which is `value` in the program, and of its operands.
@@ -176,17 +189,20 @@ fn add_result(
         operands.for_each(|(_, &operand)| groups.of(operand).is_wide = true);
         return;
     }
-    let first = instruction.operands()[0];
     let (widened_from, rounded_to) = match *op {
-        Op::Cast(to) => (Some(program.ty(first).dtype()), Some(to)),
+        Op::Cast(to) => (Some(program.ty(instruction.operands()[0]).dtype()), Some(to)),
         _ => (None, None),
     };
     let half_type = widened_from.filter(|dtype| dtype.is_half()).or(program.half_type(value));
-    groups.of(result).made = groups.of(result).made.and(half_type.into());
+    let group = groups.of(result);
+    group.made = half_type.into();
+    group.is_computed = is_arithmetic(instruction) || (op.epilogue().is_some() && !matches!(op, Op::Conv(_)));
+    // With a result in 16 bits, a product rounds its bias, its decoded weights or its bare sums too.
+    group.is_wide |= is_product(op) && half_type.is_none();
     for (position, &operand) in operands {
         let group = groups.of(operand);
         group.rounded = group.rounded.and(rounded_to.filter(|dtype| dtype.is_half()).into());
         group.is_multiplied |= position == 0 && matches!(op, Op::MatMul { .. } | Op::Conv(_));
-        group.may_overflow |= matches!(op, Op::Reduce(_)) && program.producer(first).is_some_and(is_arithmetic);
+        group.is_reduced |= matches!(op, Op::Reduce(_));
     }
 }

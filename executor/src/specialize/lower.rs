@@ -194,10 +194,13 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    /// Whether a node is a cast whose operand is stored in the same 16-bit type as its result.
+    /// Whether a node is a cast between 16 bits and an `f32` that is stored in those.
     fn is_cast_in_name_only(&self, node: &Node, op: &Op, result: LocalId) -> bool {
         let stored = |value: LocalId| self.locals[value].layout.dtype;
-        matches!(op, Op::Cast(_)) && stored(result).is_half() && stored(node.operands[0]) == stored(result)
+        let is_narrowed = |value: LocalId| self.segment.half_type(value).is_some();
+        matches!(op, Op::Cast(_))
+            && (is_narrowed(node.operands[0]) || is_narrowed(result))
+            && stored(node.operands[0]) == stored(result)
     }
 
     fn operand_facts(&self, node: &Node) -> SmallVec<[&Fact; 4]> {

@@ -286,3 +286,59 @@ fn values_are_stored_in_16_bits_where_the_model_has_them_but_not_where_they_woul
         assert_eq!(results_of("cast").iter().filter(|&&dtype| dtype == "f16").count(), 2);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn what_would_overflow_16_bits_stays_wide_behind_views_and_epilogues() {
+    let start = "
+        input %x: f32[2, 2]
+        %last = constant i64[1] [-1]
+        %flat = constant i64[2] [1, 4]
+        %large = constant f16[] 300
+        %matrix = constant f16[2, 2] [300, 0, 0, 300]
+        %small = cast %x to=f16
+    ";
+    let viewed = "
+        %terms = mul %small, %large
+        %squares = mul %terms, %terms
+        %row = reshape %squares, %flat
+        %total = reduce %row, %last reduction=sum keep_axes=true
+    ";
+    let fused = "
+        %terms = matmul %small, %matrix
+        %squares = mul %terms, %terms
+        %total = reduce %squares, %last reduction=sum keep_axes=true
+    ";
+    let end = "
+        %column = unsqueeze %total, %last
+        %padded = add %column, %large
+        %joined = concat %padded, %column axis=0
+        %length = sqrt %joined
+        %y = cast %length to=f32
+        output %y
+    ";
+    let inputs = [("x", Tensor::new(&[2, 2], &[1.0_f32, 2.0, 3.0, 4.0]).unwrap())];
+    for text in [viewed, fused].map(|middle| format!("{start}{middle}{end}")) {
+        let [wanted, got] = [Options::default(), on_gpu()].map(|options| result(&compile(&text, options), &inputs));
+        assert!(wanted.iter().all(|length| length.is_finite()), "{wanted:?}");
+        assert_close(&got, &wanted);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-in"]
+fn a_convolution_that_the_model_does_in_f32_is_rounded_only_at_its_end() {
+    let text = "
+        input %x: f32[1, 1, 2, 2]
+        %scale = constant f32[] 1e-3
+        %small = cast %x to=f16
+        %wide = cast %small to=f32
+        %sum = conv %wide, %wide strides=[1, 1]
+        %scaled = mul %sum, %scale
+        %rounded = cast %scaled to=f16
+        %y = cast %rounded to=f32
+        output %y
+    ";
+    let inputs = [("x", Tensor::new(&[1, 1, 2, 2], &[500.0_f32; 4]).unwrap())];
+    assert_eq!(result(&compile(text, on_gpu()), &inputs), [1000.0]);
+}
