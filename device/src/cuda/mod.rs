@@ -133,6 +133,15 @@ impl Cuda {
         self.make_current().map(|()| Some(saved))
     }
 
+    /// A graph would replay a staged copy with whatever its slot holds by then.
+    fn refuse_capture(&self, stream: &CudaStream) -> Result<(), Error> {
+        use sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as NONE;
+        let mut status = NONE;
+        call!(self, cuStreamIsCapturing(stream.handle(), &mut status))?;
+        let refusal = Error::Unsupported { place: self.place(), what: "graphs of copies to or from ordinary memory" };
+        if status == NONE { Ok(()) } else { Err(refusal) }
+    }
+
     fn record_with(&self, stream: &CudaStream, flags: sys::CUevent_flags) -> Result<CudaEvent, Error> {
         let mut handle = null_mut();
         call!(self, cuEventCreate(&mut handle, flags as u32))?;
@@ -256,11 +265,13 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn upload(&self, stream: &CudaStream, bytes: &[u8], target: SliceMut<'_>) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
         // SAFETY: the caller vouches for the target.
         unsafe { self.staging.upload(self, stream, bytes, target) }
     }
 
     unsafe fn download(&self, stream: &CudaStream, source: Slice<'_>, bytes: &mut [u8]) -> Result<(), Error> {
+        self.refuse_capture(stream)?;
         // SAFETY: the caller vouches for the source.
         unsafe { self.staging.download(self, stream, source, bytes) }
     }

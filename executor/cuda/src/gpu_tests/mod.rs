@@ -325,6 +325,7 @@ fn long_copies_pass_through_more_slots_than_there_are() {
     let mut back = vec![0; sent.len()];
     stream.download(&buffer, 0, &mut back).unwrap();
     assert!(back == sent);
+    assert!(stream.capture(|| stream.upload(&sent, &mut buffer, 0)).is_err());
 }
 
 #[test]

@@ -350,6 +350,12 @@ int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
     return 0;
 }
 
+int cuStreamIsCapturing(void* handle, int* status) {
+    CALL;
+    STREAM(handle);
+    return *status = stream->capture != nullptr, 0;
+}
+
 int cuStreamBeginCapture_v2(void* handle, int) {
     BLOCKING_CALL;
     STREAM(handle);
