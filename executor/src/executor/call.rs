@@ -192,7 +192,12 @@ impl Executor {
                     self.leave_errors(&mut run, gathered, &lists.input_shapes)?
                 }
                 // A kernel that was queued before the host met an error would have been the first to fail on the CPU.
-                outcome => run.check_device().and(outcome).map_err(|error| self.explain(error, &lists.input_shapes))?,
+                outcome => {
+                    let outcome = run.check_device().and(outcome);
+                    // An earlier run's error names that run's inputs.
+                    run.check_inputs()?;
+                    outcome.map_err(|error| self.explain(error, &lists.input_shapes))?
+                }
             };
             self.conclude(job, &gathered)?;
             run.caches.keep_changes();

@@ -23,13 +23,17 @@ impl Verdicts {
         self.0.push(Arc::new(Verdict { known, outcome: LazyLock::new(Box::new(read)) }));
     }
 
-    /// Adds those of an input. The first ones are left out if they have turned out well, which keeps a chain of runs short.
+    /// Adds those of an input. To keep a chain of runs short, this leaves out the first ones if they have turned out well, and
+    /// all after a failure.
     pub fn inherit(&mut self, other: &Self) {
         let has_passed = |verdict: &&Arc<Verdict>| verdict.known.is_complete() && verdict.outcome.is_ok();
         let earlier = self.0.len();
         for verdict in other.0.iter().skip_while(has_passed) {
             if !self.0[..earlier].iter().any(|own| Arc::ptr_eq(own, verdict)) {
                 self.0.push(verdict.clone());
+            }
+            if verdict.known.is_complete() && verdict.outcome.is_err() {
+                break;
             }
         }
     }

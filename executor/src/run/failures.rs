@@ -41,8 +41,11 @@ impl Run<'_> {
         self.check_inputs().and(outcome)
     }
 
-    fn check_inputs(&mut self) -> Result<(), Error> {
-        std::mem::take(&mut self.inherited).wait()
+    /// Fails, each time it is asked, if a run that made the inputs has.
+    pub fn check_inputs(&mut self) -> Result<(), Error> {
+        self.inherited.wait()?;
+        self.inherited = Verdicts::default();
+        Ok(())
     }
 
     /// What [`check_device`](Self::check_device) would give, with no wait. `context` makes a last line for this run's own error.

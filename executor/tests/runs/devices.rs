@@ -230,6 +230,10 @@ fn a_gather_does_not_block_a_queue_and_its_error_follows_all_that_is_made_of_its
     let wanted = executor.run(inputs.iter().map(|(name, tensor)| (name, tensor.view()))).unwrap_err();
     let stream = executor.device().create_stream().unwrap();
     assert_eq!(derived.address_on(&stream), Err(wanted.clone()));
+    let scope = Scope::new();
+    let storing = compile(LOOKUP, Options::default().shared_device(executor.device()).carry("y", "x"));
+    let inputs = [("x", &bad), ("i", &DeviceTensor::from(count(0)))];
+    assert_eq!(storing.queue(inputs, RunOptions::default().scope(&scope)).err(), Some(wanted.clone()));
     drop(executor);
     assert_eq!(bad.download().unwrap_err(), wanted);
     assert_eq!(good.download().unwrap().as_slice::<f32>().unwrap(), [-1.0, 0.0]);
