@@ -33,10 +33,11 @@ pub fn rehearse() -> Result<()> {
     let archive = pack(true)?;
     let folder = empty_folder("xtask/rehearsal")?;
     run(command("tar").arg("-xzf").arg(archive).current_dir(&folder))?;
-    ["suite", "bench"].into_iter().try_for_each(|part| {
+    let outcomes = ["suite", "bench"].map(|part| {
         let mut script = command("python3");
         run(cuda::use_stand_in(script.current_dir(&folder).args(["oarlock-gpu/gpu.py", part, "--rehearse"]))?)
-    })
+    });
+    outcomes.into_iter().collect()
 }
 
 fn empty_folder(in_target: &str) -> Result<PathBuf> {

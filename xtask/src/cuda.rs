@@ -24,8 +24,9 @@ pub fn test_on_stand_in() -> Result<()> {
 /// Makes a command take the stand-in for its GPU.
 pub fn use_stand_in(command: &mut Command) -> Result<&mut Command> {
     let [folder, real] = stand_in()?;
-    command.env("STAND_IN", &folder).env("LD_LIBRARY_PATH", env::join_paths([folder, real])?);
-    Ok(command.env("OARLOCK_CUDA_CACHE", "").env("OARLOCK_CUDA_PATH", "").env_remove("OARLOCK_CUDNN"))
+    command.env("STAND_IN", &folder).env("OARLOCK_CUDA_PATH", folder.join("libraries"));
+    command.env("LD_LIBRARY_PATH", env::join_paths([folder, real])?);
+    Ok(command.env("OARLOCK_CUDA_CACHE", "").env_remove("OARLOCK_CUDNN"))
 }
 
 /// Builds the stand-in, unless it is newer than its sources, and gives the folders that the loader needs. The kernels that it has
@@ -38,7 +39,7 @@ fn stand_in() -> Result<[PathBuf; 2]> {
     if !real.join("libnvrtc.so.13").exists() {
         run(python()?.args(["-m", "pip", "install", "--quiet", "--no-deps", NVRTC, "--target"]).arg(wheel))?;
     }
-    let built = fs::metadata(folder.join("libcudnn.so.9")).and_then(|last| last.modified()).ok();
+    let built = fs::metadata(folder.join("libraries/libcudnn.so.9")).and_then(|last| last.modified()).ok();
     let mut changes = sources.read_dir()?.map(|source| source?.metadata()?.modified());
     if changes.all(|changed| changed.is_ok_and(|changed| Some(changed) < built)) {
         return Ok([folder, real]);
@@ -46,7 +47,7 @@ fn stand_in() -> Result<[PathBuf; 2]> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(folder.join("libraries"))?;
     let library = folder.join("libcuda.so");
     let mut build = command("g++");
     build.args(["-std=c++17", "-O2", "-shared", "-fPIC", "-Wl,-z,nodelete", "-o"]).arg(&library);
@@ -54,8 +55,8 @@ fn stand_in() -> Result<[PathBuf; 2]> {
         build.arg(format!("-D{name}={path:?}"));
     }
     run(build.args(["driver.cpp", "libraries.cpp"].map(|file| sources.join(file))).arg("-ldl"))?;
-    // The loader takes links to one file for one library.
-    for name in ["libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9"] {
+    // The loader takes links to one file for one library. Only the driver is on its path, so that PyTorch finds its own others.
+    for name in ["libcuda.so.1", "libraries/libnvrtc.so.13", "libraries/libcublasLt.so.13", "libraries/libcudnn.so.9"] {
         fs::hard_link(&library, folder.join(name))?;
     }
     Ok([folder, real])

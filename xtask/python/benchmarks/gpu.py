@@ -33,8 +33,9 @@ def environment() -> dict[str, str]:
 
 
 def suite() -> Jobs:
+    flags = ["-v", "-rs", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     return {
-        "python": [sys.executable, "-m", "pytest", "-v", "-rs", "-p", "no:cacheprovider", str(HERE / "python/tests")],
+        "python": [sys.executable, "-m", "pytest", *flags, str(HERE / "python/tests")],
         # These count failed captures, and a test on another thread could spoil one.
         "executor": [str(HERE / "executor-tests"), "--ignored", "--test-threads=1", "cuda::"],
         "kernels": [str(HERE / "kernel-tests"), "--ignored", "gpu_tests::"],
