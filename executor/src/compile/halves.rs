@@ -163,11 +163,6 @@ fn is_arithmetic(instruction: &Instruction) -> bool {
     matches!(instruction.op(), Op::Unary(_) | Op::Binary(_) | Op::Formula(_))
 }
 
-fn is_product(op: &Op) -> bool {
-    matches!(op, Op::MatMul { .. } | Op::Conv(_))
-        || matches!(op, Op::MatMul4Bit { .. } | Op::MatMul8Bit { .. } | Op::MatMulRounded { .. })
-}
-
 /// Notes what a kernel asks of one of its results, which is `value` in the program, and of its operands.
 fn add_result(
     groups: &mut Groups,
@@ -197,12 +192,13 @@ fn add_result(
     let group = groups.of(result);
     group.made = half_type.into();
     group.is_computed = is_arithmetic(instruction) || (op.epilogue().is_some() && !matches!(op, Op::Conv(_)));
-    // With a result in 16 bits, a product rounds its bias, its decoded weights or its bare sums too.
-    group.is_wide |= is_product(op) && half_type.is_none();
+    let is_product = matches!(op, Op::MatMul { .. } | Op::Conv(_));
+    // With a result in 16 bits, a product that the model does in `f32` would have its bias or its bare sums rounded too.
+    group.is_wide |= is_product && half_type.is_none() && !program.ty(instruction.operands()[1]).dtype().is_half();
     for (position, &operand) in operands {
         let group = groups.of(operand);
         group.rounded = group.rounded.and(rounded_to.filter(|dtype| dtype.is_half()).into());
-        group.is_multiplied |= position == 0 && matches!(op, Op::MatMul { .. } | Op::Conv(_));
+        group.is_multiplied |= position == 0 && is_product;
         group.is_reduced |= matches!(op, Op::Reduce(_));
     }
 }
