@@ -17,6 +17,7 @@ mod valgrind;
 mod wheel;
 
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tools::{Result, cargo, python, run};
 
@@ -127,18 +128,31 @@ fn test() -> Result<()> {
     run(cargo().args(["test", "--workspace"]).args(mpi::features()))
 }
 
+/// The scripts that CI runs. Long ones come first, so that both cores finish at about the same time.
+const CONFORMANCE: [&str; 8] = [
+    "models",
+    "node_tests",
+    "graph_tests",
+    "microsoft_tests",
+    "runtime_tests",
+    "ml_tests",
+    "quantized_tests",
+    "report_tests",
+];
+
 /// Uses the command that `test` has just built. It checks every plan, and a release build would take minutes more.
 fn test_against_onnx() -> Result<()> {
     let oarlock = tools::target()?.join(format!("debug/oarlock{}", std::env::consts::EXE_SUFFIX));
-    let in_turn = |scripts: &[&str]| {
-        let test =
-            |script| run(python()?.arg(format!("xtask/python/conformance/{script}.py")).env("OARLOCK", &oarlock));
-        scripts.iter().try_for_each(test).map_err(|error| error.to_string())
+    let test = |script| run(python()?.arg(format!("xtask/python/conformance/{script}.py")).env("OARLOCK", &oarlock));
+    let next = AtomicUsize::new(0);
+    let take_turns = || {
+        let mut scripts = std::iter::from_fn(|| CONFORMANCE.get(next.fetch_add(1, Ordering::Relaxed)));
+        scripts.try_for_each(test).map_err(|error| error.to_string())
     };
     // Each script keeps only one core busy.
     std::thread::scope(|threads| {
-        let beside = threads.spawn(|| in_turn(&["models", "report_tests", "quantized_tests"]));
-        let own = in_turn(&["node_tests", "microsoft_tests", "runtime_tests", "ml_tests", "graph_tests"]);
+        let beside = threads.spawn(take_turns);
+        let own = take_turns();
         Ok(own.and(beside.join().expect("running a script does not panic"))?)
     })
 }
