@@ -25,7 +25,7 @@ pub struct Rows {
     tier: Tier,
     source: RowSource,
     depth: usize,
-    /// The depth, rounded up to whole steps. What lies in the padding meets weights of zero.
+    /// The depth, rounded up to whole steps. The padding meets weights of zero.
     padded: usize,
     /// The bytes that the instructions want for an element.
     width: usize,
@@ -104,6 +104,12 @@ impl Rows {
         let length = rows.len() * self.padded;
         let bytes = if self.is_gathered() {
             let gathered = &mut areas.gathered[..length];
+            if self.padded != self.depth {
+                // Any bytes would do, but a memory checker would then take the sums for undefined.
+                for row in gathered.chunks_exact_mut(self.padded) {
+                    row[self.padded - STEP..].fill(0);
+                }
+            }
             match &self.source {
                 RowSource::Matrix => {
                     let sources = input[rows.start * self.depth..].chunks_exact(self.depth);
