@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::tools::{Result, cargo, command, python, root, run, target};
+use crate::tools::{Result, cargo, command, empty_folder, python, root, run, target};
 use crate::{cuda, wheel};
 
 const MOST_BYTES: u64 = 50 << 20;
@@ -40,15 +40,6 @@ pub fn rehearse() -> Result<()> {
     outcomes.into_iter().collect()
 }
 
-fn empty_folder(in_target: &str) -> Result<PathBuf> {
-    let folder = target()?.join(in_target);
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    Ok(folder)
-}
-
 /// Puts the test programs, the Python package with its tests and pytest, and the scripts in one folder.
 fn gather(dev: bool) -> Result<PathBuf> {
     let folder = empty_folder("oarlock-gpu")?;
@@ -58,7 +49,7 @@ fn gather(dev: bool) -> Result<PathBuf> {
     let packages = folder.join("packages");
     let install = ["-m", "pip", "install", "--quiet", "--no-compile", "--constraint=xtask/python/requirements.txt"];
     run(python()?.args(install).args(["pytest", "--target"]).arg(&packages))?;
-    let package = if dev { wheel::build_in_place(&[])? } else { wheel::build_release()? };
+    let package = if dev { wheel::build_dev(&[])? } else { wheel::build_release()? };
     run(command("cp").arg("-r").arg(package.join("oarlock")).arg(&packages))?;
     // No test here uses the C library.
     fs::remove_file(packages.join("oarlock/onnxruntime/capi/libonnxruntime.so"))?;

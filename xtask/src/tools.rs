@@ -99,3 +99,13 @@ pub fn python_with(folders: &[&Path]) -> Result<Command> {
     python.env("HF_HUB_DISABLE_TELEMETRY", "1").env("ORT_DISABLE_TELEMETRY", "1");
     Ok(python)
 }
+
+/// A folder under `target/`, with whatever it held removed.
+pub fn empty_folder(in_target: &str) -> Result<PathBuf> {
+    let folder = target()?.join(in_target);
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}

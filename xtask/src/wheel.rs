@@ -5,13 +5,15 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::tools::{Result, cargo, python, python_with, root, run, target};
+use crate::tools::{Result, cargo, empty_folder, python, python_with, root, run, target};
 use crate::{cuda, mpi};
 
-/// Puts the unoptimised extension and C library beside the package's sources, and gives the folder that holds the package.
-pub fn build_in_place(features: &[&str]) -> Result<PathBuf> {
+/// Puts an unoptimised package together, and gives the folder that holds it. Among the sources, maturin would pack its libraries.
+pub fn build_dev(features: &[&str]) -> Result<PathBuf> {
     run(cargo().args(["build", "--workspace", "--lib"]).args(features))?;
-    let folder = root().join("executor/python");
+    let folder = empty_folder("xtask/dev-package")?;
+    let copy = "import shutil, sys; shutil.copytree(*sys.argv[1:])";
+    run(python()?.args(["-c", copy, "executor/python/oarlock"]).arg(folder.join("oarlock")))?;
     let built = format!("debug/{DLL_PREFIX}oarlock_python{DLL_SUFFIX}");
     let extension = if cfg!(windows) { "oarlock/_native.pyd" } else { "oarlock/_native.abi3.so" };
     fs::copy(target()?.join(built), folder.join(extension))?;
@@ -24,9 +26,9 @@ pub fn build_in_place(features: &[&str]) -> Result<PathBuf> {
 /// Runs pytest on the unoptimised package.
 pub fn test(arguments: &[&str]) -> Result<()> {
     // With the features of `cargo xtask test`, so that little is built again.
-    let folder = build_in_place(mpi::features())?;
+    let folder = build_dev(mpi::features())?;
     let mut pytest = python_with(&[&folder])?;
-    pytest.current_dir(&folder).args(["-m", "pytest"]).args(arguments);
+    pytest.current_dir(&folder).args(["-m", "pytest"]).arg(root().join("executor/python/tests")).args(arguments);
     if cfg!(target_os = "linux") {
         cuda::use_stand_in(&mut pytest)?;
     }
