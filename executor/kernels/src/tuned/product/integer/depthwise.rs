@@ -322,6 +322,10 @@ impl Kernel for Depthwise {
             let [stage, list] = self.rooms.areas(rooms, member);
             // SAFETY: each member has its own room.
             let stage = unsafe { stage_in(stage) };
+            if !channels.is_multiple_of(self.tier.lanes()) {
+                // The epilogue converts whole vectors, and Valgrind cannot tell that it drops the lanes past the last channel.
+                stage.fill([0; BAND]);
+            }
             let mut results = share_by(self.image.output_pixels(), unit, chunk, self.chunks);
             while !results.is_empty() && !halt.is_due() {
                 // SAFETY: each member has its own room, and the last turn's list is no longer in use.

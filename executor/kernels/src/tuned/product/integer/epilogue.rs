@@ -105,6 +105,8 @@ tiered!(
         for column in (0..columns).step_by(2 * S::LANES) {
             let count = (2 * S::LANES).min(columns - column);
             let counts = [count.min(S::LANES), count.saturating_sub(S::LANES)];
+            // An empty second vector repeats the first, since nothing may have been staged in its place.
+            let starts = [column, if counts[1] == 0 { column } else { column + S::LANES }];
             let mut vectors = [[s.splat(0.0); 2]; 3];
             for (pair, part) in vectors.iter_mut().zip(parts) {
                 // SAFETY: these are `count` of the target's columns.
@@ -117,7 +119,7 @@ tiered!(
                         let mut $pair = addends;
                         for (half, x) in $pair.iter_mut().enumerate() {
                             // SAFETY: a row of the stage is a whole number of pairs of vectors.
-                            let sums = unsafe { s.load(stage.add($row * BAND + column + half * S::LANES).cast()) };
+                            let sums = unsafe { s.load(stage.add($row * BAND + starts[half]).cast()) };
                             *x = s.mul_add(s.add(s.convert_integers(sums), addends[half]), scales[half], biases[half]);
                         }
                         // SAFETY: this stores `count` of the target's columns, in one of its rows.
